@@ -1,0 +1,1 @@
+"""Conversations: chat templates, prompt files, and the Chat class."""

@@ -1,0 +1,86 @@
+"""DFlash in z-lab's layout: `config.json` and `model.safetensors`."""
+
+from pathlib import Path
+from typing import Any
+
+from mlx_spec.checkpoints.rope import read_rope
+from mlx_spec.checkpoints.tensors import Fields, Tensors, check_format_version
+from mlx_spec.drafters.dflash import DFlashCheckpoint, DFlashConfig, LayerConfig, LayerWeights
+from mlx_spec.errors import MlxSpecError
+
+# Other publishers reuse the architecture's name for other maths, and mark it with these.
+FOREIGN_SETTINGS = ("attention_sink_bias", "use_swa", "attention_value_scale", "projector_type", "attention_mode")
+
+
+def parse_config(content: dict[str, Any], source: Path) -> DFlashConfig:
+    fields = Fields(source, content.get("dflash_config"), content)
+    check_format_version(content.get("mlx_spec_format"), source)
+    foreign = [name for name in FOREIGN_SETTINGS if fields.get(name, object, None)]
+    if fields.get("partial_rotary_factor", float, 1) != 1:
+        foreign.append("partial_rotary_factor")
+    if fields.get("hidden_act", str, "silu") != "silu":
+        foreign.append("hidden_act")
+    if foreign:
+        raise MlxSpecError(f"{source} sets {', '.join(foreign)}, which mlx-spec does not support. Use another drafter.")
+
+    hidden, heads, count = (fields.size(name) for name in ("hidden_size", "num_attention_heads", "num_hidden_layers"))
+    head_dim, kv_heads = fields.size("head_dim", hidden // heads), fields.size("num_key_value_heads", heads)
+    kinds = fields.get("layer_types", list, ["full_attention"] * count)
+    if len(kinds) != count or any(kind not in ("full_attention", "sliding_attention") for kind in kinds):
+        raise fields.refusal(f"does not list {count} full or sliding layer_types")
+    windows = [fields.size("sliding_window") if kind == "sliding_attention" else 0 for kind in kinds]
+    return DFlashConfig(
+        hidden_size=hidden,
+        intermediate_size=fields.size("intermediate_size"),
+        vocab_size=fields.size("vocab_size"),
+        target_layers=fields.size("num_target_layers", None),
+        taps=tuple(fields.get("target_layer_ids", list, None) or _spread_taps(fields.size("num_target_layers"), count)),
+        block_size=fields.size("block_size", 16),
+        mask_token=fields.get("mask_token_id", int),
+        eps=fields.get("rms_norm_eps", float, 1e-6),
+        rope=read_rope(fields, head_dim),
+        layers=tuple(
+            LayerConfig(heads, kv_heads, head_dim, head_dim**-0.5, fields.get("is_causal", bool, window > 0), window)
+            for window in windows
+        ),
+        embedding_scale=fields.get("input_embedding_scale", float, 1.0),
+        output_multiplier=fields.get("output_multiplier", float, 1.0),
+        softcap=max(fields.get("final_logit_softcapping", float, 0.0), 0.0),
+    )
+
+
+def _spread_taps(target_layers: int, count: int) -> list[int]:
+    if count == 1:
+        return [target_layers // 2]
+    return [round(1 + i * (target_layers - 4) / (count - 1)) for i in range(count)]
+
+
+def read_weights(config: DFlashConfig, content: dict[str, Any], tensors: Tensors) -> DFlashCheckpoint:
+    hidden, biased = config.hidden_size, bool(content.get("attention_bias"))
+    checkpoint = DFlashCheckpoint(
+        config,
+        fc=tensors.matrix("fc", hidden, len(config.taps) * hidden),
+        context_norm=tensors.take("hidden_norm.weight", hidden),
+        layers=[_read_layer(config, index, biased, tensors) for index in range(len(config.layers))],
+        norm=tensors.take("norm.weight", hidden),
+    )
+    tensors.finish()
+    return checkpoint
+
+
+def _read_layer(config: DFlashConfig, index: int, biased: bool, tensors: Tensors) -> LayerWeights:
+    name, shape = f"layers.{index}", config.layers[index]
+    hidden, inner, queries = config.hidden_size, config.intermediate_size, shape.heads * shape.head_dim
+    kv = [tensors.matrix(f"{name}.self_attn.{x}_proj", shape.kv_heads * shape.head_dim, hidden, biased) for x in "kv"]
+    return LayerWeights(
+        attention_norm=tensors.take(f"{name}.input_layernorm.weight", hidden),
+        qkv=[tensors.matrix(f"{name}.self_attn.q_proj", queries, hidden, biased), *kv],
+        context_kv=kv,
+        q_norm=tensors.take(f"{name}.self_attn.q_norm.weight", shape.head_dim),
+        k_norm=tensors.take(f"{name}.self_attn.k_norm.weight", shape.head_dim),
+        out=tensors.matrix(f"{name}.self_attn.o_proj", hidden, queries, biased),
+        mlp_norm=tensors.take(f"{name}.post_attention_layernorm.weight", hidden),
+        gate=tensors.matrix(f"{name}.mlp.gate_proj", inner, hidden),
+        up=tensors.matrix(f"{name}.mlp.up_proj", inner, hidden),
+        down=tensors.matrix(f"{name}.mlp.down_proj", hidden, inner),
+    )

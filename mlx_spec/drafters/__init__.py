@@ -1,0 +1,1 @@
+"""Whatever proposes tokens, and the builder that makes one tree of their proposals."""

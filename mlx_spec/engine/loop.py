@@ -1,0 +1,33 @@
+"""The one decode loop. Plain decoding is a tree of one node, and a single user is a list of one."""
+
+from collections.abc import Iterator, Sequence
+
+import mlx.core as mx
+
+from mlx_spec.engine.generation import Generation, Pick
+from mlx_spec.engine.protocols import Target
+from mlx_spec.kernels.stream import engine_stream
+
+
+def advance(target: Target, generations: Sequence[Generation]) -> Iterator[tuple[Generation, Pick]]:
+    """One round: draft, verify, accept, commit.
+
+    Tokens are accepted as they are taken from the iterator. So if it is closed early, or a generation's
+    `finish_reason` is set between two tokens, the state holds exactly what was taken.
+    """
+    with engine_stream():
+        requests = [generation.draft() for generation in generations]
+        results = target.verify(requests)
+        mx.eval([g.receive(*parts) for g, *parts in zip(generations, requests, results, strict=True)])
+    try:
+        for generation in generations:
+            while True:
+                with engine_stream():
+                    pick = generation.accept()
+                if pick is None:
+                    break
+                yield generation, pick
+    finally:
+        with engine_stream():
+            for generation in generations:
+                generation.commit()

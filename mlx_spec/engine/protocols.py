@@ -1,0 +1,58 @@
+"""What the loop needs from a target and from a drafter."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import mlx.core as mx
+
+from mlx_spec.engine.tree import Tree
+from mlx_spec.kernels.backend import Backend
+from mlx_spec.kernels.sampling import Sampling
+
+
+class Cache(Protocol):
+    """A target's state for one sequence."""
+
+    def commit(self, path: Sequence[int]) -> None:
+        """Keep the nodes `path` of the last tree verified, from its root down, and nothing else."""
+
+
+class Request(NamedTuple):
+    """One sequence's part of a pass."""
+
+    cache: Any
+    tree: Tree
+    scored: int  # how many nodes need logits, counted from the last
+    taps: Sequence[int] = ()  # the layers whose outputs the drafter reads
+
+
+class Verified(NamedTuple):
+    logits: mx.array  # [scored, V]; evaluating it runs the pass, even if it is empty
+    features: mx.array | None = None  # [nodes, taps * H], if there are taps
+    final: mx.array | None = None  # [nodes, H], after the last norm, if there are taps
+
+
+class Target(Protocol):
+    backend: Backend
+
+    def make_cache(self) -> Cache: ...
+
+    def verify(self, requests: Sequence[Request]) -> list[Verified]:
+        """One pass over all the trees. It changes no committed state."""
+
+
+class DraftState(Protocol):
+    """A drafter's state for one sequence."""
+
+    def observe(self, features: mx.array, final: mx.array) -> None:
+        """Take in the target's hidden states for newly committed positions."""
+
+    def propose(self, tokens: Sequence[int], size: int, max_depth: int, sampling: Sampling) -> Tree:
+        """A tree of at most `size` nodes whose root is `tokens[-1]`, the one token not yet committed."""
+
+
+class Drafter(Protocol):
+    @property
+    def taps(self) -> Sequence[int]: ...
+
+    def start(self) -> DraftState: ...

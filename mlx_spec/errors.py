@@ -1,0 +1,15 @@
+"""The errors that a user can cause. Each message is one line that says what to do next."""
+
+
+class MlxSpecError(Exception):
+    """A model, file or setting cannot be used."""
+
+
+class ArgumentError(MlxSpecError, ValueError):
+    """An argument is of the wrong kind or out of range."""
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's error, short enough to quote inside one of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:200].rstrip(".: ") if lines else type(error).__name__

@@ -1,0 +1,74 @@
+"""Reading files that may be damaged, and writing files that never are."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+from safetensors import SafetensorError, safe_open
+
+from mlx_spec.errors import MlxSpecError, first_line
+
+
+def damaged(path: Path, reason: object) -> MlxSpecError:
+    # A file in the hub's cache is a link, and the download is repeated only if its target is gone.
+    where = f"Delete {path.resolve()} and" if path.is_symlink() else "Delete it and"
+    return MlxSpecError(f"{path} is damaged or cut short ({reason}). {where} fetch or make it again.")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise MlxSpecError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    except (ValueError, RecursionError) as error:
+        raise damaged(path, first_line(error)) from error
+    if not isinstance(content, dict):
+        raise damaged(path, "it is not a JSON object")
+    return content
+
+
+def check_safetensors(path: Path) -> dict[str, str]:
+    """Refuse a file that is not whole, which MLX would only find in mid-evaluation. Returns its metadata."""
+    try:
+        with safe_open(path, "numpy") as file:
+            return file.metadata() or {}
+    except (SafetensorError, OSError) as error:
+        raise damaged(path, first_line(error)) from error
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomically(path: Path) -> Iterator[Path]:
+    """A place to write a file or a new folder, which takes the name `path` only when it is complete."""
+    partial = path.with_name(f".partial-{path.name}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        _remove(partial)
+        try:
+            yield partial
+            os.replace(partial, path)
+        finally:
+            _remove(partial)
+    except OSError as error:
+        raise MlxSpecError(f"Cannot write {path}: {error.strerror}. Check the path and the free space.") from error
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    with atomically(path) as partial:
+        partial.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+
+def write_safetensors(path: Path, arrays: dict[str, mx.array], metadata: dict[str, str] | None = None) -> None:
+    with atomically(path) as partial, partial.open("wb") as file:
+        mx.save_safetensors(file, arrays, metadata)

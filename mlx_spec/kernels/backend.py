@@ -1,0 +1,86 @@
+"""The `mlx` back end, made of the twins. The other back ends override what they run faster."""
+
+import copy
+from collections.abc import Iterable
+from itertools import groupby
+from typing import Self
+
+import mlx.core as mx
+
+from mlx_spec.kernels.attention import Attention, AttentionSpec, PlainAttention
+from mlx_spec.kernels.gradients import TrainingOps
+from mlx_spec.kernels.linear import JoinedLinear, Linear, PlainLinear, Table, rms_norm, swiglu
+from mlx_spec.kernels.frontier import Frontier, PlainFrontier, rescore
+from mlx_spec.kernels.sampling import Sampling, argmax, gumbel, sample, top_k
+from mlx_spec.kernels.matrix import Matrix, Norm, stack
+
+
+class Backend:
+    name = "mlx"
+    tree_size = 8  # what `tree_size="auto"` stands for
+
+    def __init__(self, dtype: mx.Dtype = mx.float32, precise: bool = False) -> None:
+        self.dtype = mx.float32 if precise else dtype  # of the activations
+        self.precise = precise
+
+    def with_precision(self) -> Self:
+        other = copy.copy(self)
+        other.dtype, other.precise = mx.float32, True
+        return other
+
+    def for_target(self, matrices: Iterable[Matrix], specs: Iterable[AttentionSpec]) -> Self:
+        """The back end for a target made of these parts."""
+        return self
+
+    def for_drafter(self) -> Self:
+        """The back end for a drafter, whose inputs are residual streams that can overflow float16."""
+        other = copy.copy(self)
+        other.dtype = mx.bfloat16 if self.dtype == mx.float16 else self.dtype
+        return other
+
+    def norm(self, weight: mx.array, eps: float, bias: mx.array | None = None) -> Norm:
+        norm = Norm(weight.astype(self.dtype), eps, None if bias is None else bias.astype(self.dtype))
+        mx.eval(norm)
+        return norm
+
+    def table(self, matrix: Matrix) -> Table:
+        return PlainLinear(matrix, self.dtype)
+
+    def linear(self, *matrices: Matrix) -> Linear:
+        """One layer with the outputs of all `matrices`, fused as far as their formats allow."""
+        parts = [self.table(stack(list(run))) for _, run in groupby(matrices, key=lambda m: m.format)]
+        return parts[0] if len(parts) == 1 else JoinedLinear(parts, None)
+
+    def gated_linear(self, gate: Matrix, up: Matrix) -> Linear:
+        return JoinedLinear([self.linear(gate, up)], self.swiglu)
+
+    def attention(self, spec: AttentionSpec) -> Attention:
+        return PlainAttention(spec, self.dtype)
+
+    def frontier(self, root: int, pool_ids: mx.array, children: int, capacity: int) -> Frontier:
+        """`pool_ids [depths, pool]` holds the possible children of a node at each depth."""
+        return PlainFrontier(root, pool_ids, children, capacity)
+
+    def training_ops(self) -> TrainingOps:
+        return TrainingOps()
+
+    def rms_norm(self, x: mx.array, norm: Norm) -> mx.array:
+        return rms_norm(x, norm)
+
+    def swiglu(self, gate: mx.array, up: mx.array) -> mx.array:
+        return swiglu(gate, up)
+
+    def argmax(self, logits: mx.array) -> mx.array:
+        return argmax(logits)
+
+    def sample(self, logits: mx.array, sampling: Sampling, keys: mx.array) -> mx.array:
+        return sample(logits, sampling, keys)
+
+    def gumbel(self, tokens: mx.array, keys: mx.array) -> mx.array:
+        return gumbel(tokens, keys)
+
+    def top_k(self, logits: mx.array, k: int) -> tuple[mx.array, mx.array]:
+        return top_k(logits, k)
+
+    def rescore(self, queries: mx.array, vectors: mx.array, logits: mx.array, depths: mx.array) -> mx.array:
+        return rescore(queries, vectors, logits, depths)

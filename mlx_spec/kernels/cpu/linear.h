@@ -1,0 +1,129 @@
+// norm -> matmul -> bias -> SwiGLU or residual, reading the weights once for all rows; and row look-up.
+#pragma once
+
+#include "int8.h"
+#include "rows.h"
+#include "threads.h"
+
+constexpr int ROW_BATCH = 48;      // rows whose sums and activations stay in the first-level cache
+constexpr int PREFETCH_WORDS = 1024;
+
+struct LinearJob {
+  Packed weights;
+  int rows;
+  bool int8, gated;
+  float eps;
+  const float *x, *bias, *norm_weight, *norm_bias, *residual;
+  float* out;
+
+  explicit LinearJob(Arguments& args)
+      : weights(args), rows(args.integer()), int8(args.integer()), gated(args.integer()), eps(args.real()),
+        x(args.buffer<float>()), bias(args.buffer_if<float>(args.integer())),
+        norm_weight(args.buffer_if<float>(args.integer())), norm_bias(args.buffer_if<float>(args.integer())),
+        residual(args.buffer_if<float>(args.integer())), out(args.buffer<float>()) {}
+
+  const float* normed_row(int row, float* scratch) const {
+    const float* source = x + size_t(row) * weights.inputs;
+    if (!norm_weight) return source;
+    rms_norm(source, weights.inputs, norm_weight, norm_bias, eps, scratch);
+    return scratch;
+  }
+
+  // A gated tile holds 16 gate outputs, then their 16 up outputs.
+  INLINE void finish_row(int row, int tile, float* sums) const {
+    if (bias)
+      for (int i = 0; i < TILE; i++) sums[i] += bias[tile * TILE + i];
+    int span = gated ? TILE / 2 : TILE, width = gated ? weights.outputs / 2 : weights.outputs;
+    for (int i = 0; i < span; i += LANES) {
+      int column = tile * span + i;
+      size_t at = size_t(row) * width + column;
+      Floats value = load(sums + i);
+      if (gated) value = value * sigmoid(value) * load(sums + span + i);
+      if (residual) value += load_some(residual + at, width - column);
+      store_some(out + at, width - column, value);
+    }
+  }
+
+  // add_block(block, group, first row, row count, sums) is called for every block, in order within a tile.
+  template <class AddBlock>
+  INLINE void for_each_block(const AddBlock& add_block) const {
+    int groups = weights.groups(), block_size = weights.block_size();
+    parallel_for(weights.tiles(), [&](int tile) {
+      alignas(64) float sums[ROW_BATCH * TILE];
+      for (int first = 0; first < rows; first += ROW_BATCH) {
+        int count = std::min(ROW_BATCH, rows - first);
+        std::fill_n(sums, count * TILE, 0.0f);
+        const uint32_t* block = weights.tile(tile);
+        for (int g = 0; g < groups; g++, block += block_size) {
+          for (int i = 0; i < block_size; i += 16) __builtin_prefetch(block + PREFETCH_WORDS + i);
+          add_block(block, g, first, count, sums);
+        }
+        for (int r = 0; r < count; r++) finish_row(first + r, tile, sums + r * TILE);
+      }
+    }, size_t(weights.outputs) * weights.inputs * (rows + 3) > 1 << 20);
+  }
+
+  template <int GROUP>
+  void run_int8() const {
+    static thread_local std::vector<Int8Group<GROUP>> scratch;
+    auto* quantized = at_least(scratch, size_t(rows) * weights.groups());  // [group][row]
+    parallel_for(rows, [&](int row) {
+      static thread_local std::vector<float> normed;
+      const float* source = normed_row(row, at_least(normed, weights.inputs));
+      for (int g = 0, groups = weights.groups(); g < groups; g++)
+        quantize_group(source + g * GROUP, quantized[size_t(g) * rows + row]);
+    }, rows >= 16);
+    for_each_block([&](const uint32_t* block, int g, int first, int count, float* sums) {
+      for (int r = 0; r < count; r += INT8_ROWS)
+        with_constant<INT8_ROWS>(count - r, [&](auto size) {
+          add_int8_block<GROUP, size>(weights, block, quantized + size_t(g) * rows + first + r, sums + r * TILE);
+        });
+    });
+  }
+
+  void run_float() const {
+    static thread_local std::vector<float> scratch;
+    size_t stride = weights.inputs;
+    const float* source = x;
+    if (norm_weight) {
+      float* normed = at_least(scratch, rows * stride);
+      for (int row = 0; row < rows; row++) normed_row(row, normed + row * stride);
+      source = normed;
+    }
+    for_each_block([&](const uint32_t* block, int g, int first, int count, float* sums) {
+      alignas(64) float values[64 * TILE];
+      weights.dequantize(block, values);
+      for (int r = 0; r < count; r += PANEL_ROWS)
+        with_constant<PANEL_ROWS>(count - r, [&](auto size) {
+          for (int column = 0; column < TILE; column += PANEL)
+            add_product<size>(sums + r * TILE + column, TILE, source + (first + r) * stride + g * weights.group,
+                              stride, values + column, TILE, weights.group);
+        });
+    });
+  }
+};
+
+KERNEL(linear) {
+  LinearJob job(args);
+  if (!job.int8) return job.run_float();
+  job.weights.group == 64 ? job.run_int8<64>() : job.run_int8<32>();
+}
+
+KERNEL(embed) {
+  Packed weights(args);
+  int count = args.integer();
+  const int32_t* ids = args.buffer<int32_t>();
+  float* out = args.buffer<float>();
+  parallel_for(count, [&](int i) {
+    weights.read_row(std::clamp(ids[i], 0, weights.outputs - 1), out + size_t(i) * weights.inputs);
+  }, count >= 16);
+}
+
+KERNEL(norm) {
+  int rows = args.integer(), size = args.integer();
+  float eps = args.real();
+  const float *x = args.buffer<float>(), *weight = args.buffer<float>();
+  const float* bias = args.buffer_if<float>(args.integer());
+  float* out = args.buffer<float>();
+  for (size_t row = 0; row < size_t(rows); row++) rms_norm(x + row * size, size, weight, bias, eps, out + row * size);
+}

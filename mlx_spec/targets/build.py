@@ -1,0 +1,72 @@
+"""Turns a loaded mlx-lm model into a target, once our layers have been checked against its own."""
+
+import logging
+from typing import Any
+
+import mlx.core as mx
+from mlx_lm.models.base import create_causal_mask
+
+from mlx_spec.kernels.backend import Backend
+from mlx_spec.kernels.layout import Layout
+from mlx_spec.targets.decoder import Decoder
+from mlx_spec.targets.families import (
+    NotTuned,
+    language_model,
+    read_attention,
+    read_layer,
+    read_matrix,
+    read_norm,
+)
+from mlx_spec.targets.stock import StockTarget
+
+logger = logging.getLogger(__name__)
+
+# Relative to a layer's largest change to its input. Some GPUs multiply float32 with ten bits of mantissa.
+TOLERANCE = 0.01
+
+
+def build_target(model: Any, backend: Backend) -> Decoder | StockTarget:
+    """`model` may be lazy. It is emptied layer by layer, so that its weights are never held twice."""
+    try:
+        text = language_model(model)
+        layers = text.model.layers
+        leaves = (module for _, module in text.named_modules() if hasattr(module, "to_quantized") or "scales" in module)
+        specs = [read_attention(layer, backend) for layer in layers if "self_attn" in layer]
+        backend = backend.for_target([read_matrix(module) for module in leaves], specs)
+        for layer in {_kind(layer): layer for layer in reversed(layers)}.values():
+            _check_layer(layer, backend.with_precision())
+    except NotTuned as reason:
+        logger.warning(f"This model decodes plainly, on mlx-lm's own layers: {reason}.")
+        if backend.precise:
+            model.set_dtype(mx.float32)
+        mx.eval(model.parameters())
+        return StockTarget(backend, model)
+
+    embedding = backend.table(read_matrix(text.model.pop("embed_tokens")))
+    head = backend.table(read_matrix(text.pop("lm_head"))) if "lm_head" in text else embedding
+    mx.clear_cache()
+    tuned = [read_layer(layers.pop(0), backend) for _ in range(len(layers))]
+    mx.clear_cache()
+    return Decoder(backend, embedding, tuned, read_norm(text.model.norm, backend), head, text.args.vocab_size)
+
+
+def _kind(layer: Any) -> tuple[object, ...]:
+    return *layer.keys(), getattr(layer, "use_sliding", False)
+
+
+def _check_layer(stock: Any, backend: Backend) -> None:
+    """Verify a fork, commit its second branch and go on, beside the stock layer on each whole path."""
+    layer = read_layer(stock, backend)
+    x = mx.random.normal((4, stock.input_layernorm.weight.size), key=mx.random.key(0))
+    state = layer.mixer.new_state()
+    fork = layer(x[:3], [state], [Layout.tree(0, [-1, 0, 0])])
+    state.commit([0, 2])
+    ours = mx.concatenate([fork, layer(x[3:], [state], [Layout.chain(2, 1)])])
+
+    window = read_attention(stock, backend).window or None
+    first, second = (
+        stock(x[mx.array([path])], create_causal_mask(len(path), window_size=window))[0] for path in ([0, 1], [0, 2, 3])
+    )
+    expected = mx.concatenate([first, second[1:]])
+    if not mx.abs(ours - expected).max() <= TOLERANCE * mx.abs(expected - x).max():
+        raise NotTuned("our layers failed their check against mlx-lm's")

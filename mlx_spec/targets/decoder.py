@@ -1,0 +1,69 @@
+"""The tuned decoder: one pass over the trees of several sequences."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import mlx.core as mx
+
+from mlx_spec.engine.protocols import Cache, Request, Verified
+from mlx_spec.kernels.backend import Backend
+from mlx_spec.kernels.layout import Layout
+from mlx_spec.kernels.linear import Table
+from mlx_spec.kernels.matrix import Norm
+from mlx_spec.targets.layers import Layer
+
+
+@dataclass
+class DecoderCache:
+    states: list[Cache]  # one for each layer
+    length: int = 0
+
+    def commit(self, path: Sequence[int]) -> None:
+        for state in self.states:
+            state.commit(path)
+        self.length += len(path)
+
+
+@dataclass
+class Decoder:
+    backend: Backend
+    embedding: Table
+    layers: list[Layer]
+    norm: Norm
+    head: Table
+    vocab_size: int
+
+    @property
+    def hidden_size(self) -> int:
+        return self.norm.weight.size
+
+    def make_cache(self) -> DecoderCache:
+        return DecoderCache([layer.mixer.new_state() for layer in self.layers])
+
+    def verify(self, requests: Sequence[Request]) -> list[Verified]:
+        layouts = [Layout.tree(r.cache.length, r.tree.parents) for r in requests]
+        states = zip(*(r.cache.states for r in requests), strict=True)
+        tapped = dict.fromkeys(tap for r in requests for tap in r.taps)
+        x = self.embedding.rows(mx.array([token for r in requests for token in r.tree.tokens]))
+        for index, (layer, layer_states) in enumerate(zip(self.layers, states, strict=True)):
+            x = layer(x, layer_states, layouts)
+            if index in tapped:
+                tapped[index] = x
+
+        ends = list(accumulate(len(r.tree) for r in requests))
+        scored = [row for r, end in zip(requests, ends, strict=True) for row in range(end - r.scored, end)]
+        if not scored:
+            logits = mx.depends(mx.zeros((0, self.vocab_size)), [x])
+        else:
+            logits = self.head(x if len(scored) == ends[-1] else x[mx.array(scored)], self.norm)
+        results, first = [], 0
+        for request, end in zip(requests, ends, strict=True):
+            own, rows = logits[first : first + request.scored], slice(end - len(request.tree), end)
+            first += request.scored
+            if request.taps:
+                features = mx.concatenate([tapped[tap] for tap in request.taps], axis=1)[rows]
+                results.append(Verified(own, features, self.backend.rms_norm(x[rows], self.norm)))
+            else:
+                results.append(Verified(own))
+        return results

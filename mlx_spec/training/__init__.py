@@ -1,0 +1,1 @@
+"""Trains a DFlash drafter and a Weaver on the target's own replies."""

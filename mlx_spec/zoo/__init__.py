@@ -1,0 +1,1 @@
+"""From a name to files on disk: cards, downloads, and quantising once."""

@@ -1,0 +1,56 @@
+"""Builds the CPU back end on Linux. Every part is optional: without a compiler the plain-MLX twins run."""
+
+import importlib.util
+import platform
+import sys
+from pathlib import Path
+
+from setuptools import Extension, setup
+
+SOURCES = Path("mlx_spec/kernels/cpu")
+# A contracted multiply-add would make a row's bits depend on which loop computed it.
+FLAGS = ["-std=c++20", "-O3", "-g0", "-ffp-contract=off", "-fno-strict-aliasing", "-fvisibility=hidden"]
+X86_FLAGS = {
+    "avx2": ["-DISA_AVX2", "-mavx2", "-mfma"],
+    "avx512": ["-DISA_AVX512", "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512vnni", "-mfma"],
+}
+
+
+def extension(name: str, sources: list[Path], flags: list[str], **options: list[str]) -> Extension:
+    return Extension(
+        f"mlx_spec.kernels.cpu.{name}",
+        [str(source) for source in sources],
+        depends=[str(header) for header in sorted(SOURCES.glob("*.h"))],
+        extra_compile_args=FLAGS + flags,
+        language="c++",
+        optional=True,
+        **options,
+    )
+
+
+def package_folder(name: str) -> Path:
+    spec = importlib.util.find_spec(name)
+    if spec is None or not spec.submodule_search_locations:
+        sys.exit(f"Building mlx-spec on Linux needs {name}: see [build-system] in pyproject.toml.")
+    return Path(next(iter(spec.submodule_search_locations)))
+
+
+def cpu_extensions() -> list[Extension]:
+    mlx, nanobind = package_folder("mlx"), package_folder("nanobind")
+    binding = extension(
+        "_binding",
+        [SOURCES / "binding.cpp"],
+        ["-O2", "-DNB_DOMAIN=mlx"],
+        include_dirs=[
+            str(folder)
+            for folder in (mlx / "include", nanobind / "include", nanobind / "src", nanobind / "ext/robin_map/include")
+        ],
+        library_dirs=[str(mlx / "lib")],
+        libraries=["mlx"],
+    )
+    variants = {"portable": [], **(X86_FLAGS if platform.machine() == "x86_64" else {})}
+    kernels = [extension(f"_{isa}", [SOURCES / "kernels.cpp"], flags) for isa, flags in variants.items()]
+    return [binding, extension("_blas", [SOURCES / "blas.cpp"], []), *kernels]
+
+
+setup(ext_modules=cpu_extensions() if sys.platform == "linux" else [])
