@@ -1,0 +1,1 @@
+"""Speed against mlx-lm and against our own plain decoding, side by side."""

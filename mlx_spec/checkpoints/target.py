@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+import mlx.core as mx
+from mlx.utils import tree_flatten
 from mlx_lm.utils import load_adapters, load_model, load_tokenizer
 
 from mlx_spec.errors import MlxSpecError, first_line
@@ -54,7 +56,23 @@ def read_tokenizer(folder: Path, config: dict[str, Any], options: dict[str, Any]
         if (folder / name).exists():
             read_json(folder / name)
     try:
-        return load_tokenizer(folder, options, eos_token_ids=text_config(config).get("eos_token_id"))
+        return load_tokenizer(folder, options, eos_token_ids=config.get("eos_token_id"))
     except LOADER_ERRORS as error:
         advice = "Check that the folder has its tokenizer files"
         raise MlxSpecError(f"Cannot load the tokenizer in {folder}: {first_line(error)}. {advice}.") from error
+
+
+def context_length(config: dict[str, Any]) -> int | None:
+    fields = text_config(config)
+    length = fields.get("max_position_embeddings") or fields.get("n_positions")
+    scaling = fields.get("rope_scaling") or fields.get("rope_parameters") or {}
+    if length and "yarn" in str(scaling.get("rope_type") or scaling.get("type")):
+        # Users add YaRN to a config to lengthen the context, and leave max_position_embeddings as it was.
+        return max(length, int(scaling.get("original_max_position_embeddings", 0) * scaling.get("factor", 1)))
+    return length
+
+
+def activation_dtype(stock: Any) -> mx.Dtype:
+    """The type of the model's activations, which is that of its largest array of floats."""
+    floats = (array for _, array in tree_flatten(stock.parameters()) if mx.issubdtype(array.dtype, mx.floating))
+    return max(floats, key=lambda array: array.size).dtype

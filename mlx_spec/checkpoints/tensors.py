@@ -84,7 +84,9 @@ class Tensors:
         if bits not in (2, 3, 4, 5, 6, 8) or group_size not in (32, 64, 128):
             raise self.refusal(f"has a quantised {name} that does not fit {inputs} inputs")
         scales, biases = (self.take(f"{name}.{part}", outputs, inputs // group_size) for part in ("scales", "biases"))
-        return Matrix(self.take(f"{name}.weight", outputs, inputs * bits // 32), offset, scales, biases, bits, group_size)
+        return Matrix(
+            self.take(f"{name}.weight", outputs, inputs * bits // 32), offset, scales, biases, bits, group_size
+        )
 
     def rounded(self, matrix: Matrix) -> Matrix:
         return matrix if self._bits is None else matrix.quantized(self._bits)

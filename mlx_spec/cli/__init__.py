@@ -1,0 +1,1 @@
+"""The `mlx-spec` command. Each subcommand imports the library only when it runs."""

@@ -9,9 +9,10 @@ from mlx_spec.drafters.builder import MAX_CHILDREN, Candidate, grow, merge, prun
 from mlx_spec.drafters.dflash import DFlash
 from mlx_spec.drafters.lookup import Lookup
 from mlx_spec.drafters.weaver import Weaver
+from mlx_spec.engine.protocols import Wanted
 from mlx_spec.engine.tree import Tree
 from mlx_spec.kernels.backend import Backend
-from mlx_spec.kernels.sampling import Sampling, log_softmax
+from mlx_spec.kernels.sampling import log_softmax
 
 UNREAD_LIMIT = 256  # positions whose features may wait for the next draft
 
@@ -47,33 +48,32 @@ class SpeculatorState:
             self._read_features()
             mx.eval([store.buffers for store in self._stores])
 
-    def propose(self, tokens: Sequence[int], size: int, max_depth: int, sampling: Sampling) -> Tree:
+    def propose(self, tokens: Sequence[int], wanted: Wanted) -> Tree:
         root, dflash = Candidate(tokens[-1]), self._speculator.dflash
         if dflash is not None and self._final is not None:
-            root = self._draft(dflash, self._final, tokens, size, max_depth, sampling)
+            root = self._draft(dflash, self._final, tokens[-1], wanted)
         if self._lookup is not None:
-            merge(root, self._lookup.continuation(tokens, max_depth))
-        return prune(root, size)
+            merge(root, self._lookup.continuation(tokens, wanted.max_depth))
+        return prune(root, wanted.size)
 
     def _read_features(self) -> None:
         if self._unread and self._speculator.dflash is not None:
             self._speculator.dflash.extend(self._stores, mx.concatenate(self._unread))
         self._unread = []
 
-    def _draft(
-        self, dflash: DFlash, final: mx.array, tokens: Sequence[int], size: int, max_depth: int, sampling: Sampling
-    ) -> Candidate:
+    def _draft(self, dflash: DFlash, final: mx.array, anchor: int, wanted: Wanted) -> Candidate:
+        size, max_depth, position, sampling = wanted
         backend, weaver = self._speculator.backend, self._speculator.weaver
         self._read_features()
-        hidden = dflash.block(self._stores, tokens[-1], dflash.config.block_size)[1:]
+        hidden = dflash.block(self._stores, anchor, dflash.config.block_size)[1:]
         if weaver is not None:
             hidden = hidden[: weaver.config.max_depth]
         pool = max(size, 4 * MAX_CHILDREN) if weaver is None else weaver.config.pool_size
         ids, logprobs = backend.top_k(dflash.logits(hidden[:max_depth]), min(pool, dflash.config.vocab_size))
         if sampling.temperature:
             # The target will add this same noise, so it says which of several likely tokens will be picked.
-            keys = sampling.keys(range(len(tokens), len(tokens) + ids.shape[0]))
+            keys = sampling.keys(range(position + 1, position + 1 + ids.shape[0]))
             logprobs = log_softmax(logprobs + sampling.temperature * backend.gumbel(ids, keys))
         if weaver is None:
-            return grow(backend, tokens[-1], ids, lambda wave: logprobs[wave.depths], size, self._speculator.exact)
-        return grow(backend, tokens[-1], ids, weaver.scorer(final, hidden, ids, logprobs), size, self._speculator.exact)
+            return grow(backend, anchor, ids, lambda wave: logprobs[wave.depths], size, self._speculator.exact)
+        return grow(backend, anchor, ids, weaver.scorer(final, hidden, ids, logprobs), size, self._speculator.exact)

@@ -52,7 +52,9 @@ class _Block:
         self._attention_norm, self._mlp_norm = backend.norm(*weights.attention_norm), backend.norm(*weights.mlp_norm)
         self._qkv, self._out = backend.linear(*weights.qkv), backend.linear(weights.out)
         self._gelu = weights.gate is None
-        self._up = backend.linear(weights.up) if weights.gate is None else backend.gated_linear(weights.gate, weights.up)
+        self._up = (
+            backend.linear(weights.up) if weights.gate is None else backend.gated_linear(weights.gate, weights.up)
+        )
         self._down = backend.linear(weights.down)
 
     def __call__(self, x: mx.array, store: KVStore, layout: Layout) -> mx.array:

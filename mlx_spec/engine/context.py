@@ -12,7 +12,7 @@ class Context:
     """It can outlive a reply, and serve any later prompt that starts with its tokens."""
 
     def __init__(self, target: Target, drafter: Drafter | None) -> None:
-        self.tokens: list[int] = []
+        self.tokens: list[int] = []  # without those that came in a caller's prompt_cache
         self.cache = target.make_cache()
         self.draft = None if drafter is None else drafter.start()
         self._taps = () if drafter is None else drafter.taps

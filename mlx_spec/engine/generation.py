@@ -6,7 +6,7 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from mlx_spec.engine.context import Context
-from mlx_spec.engine.protocols import Request, Verified
+from mlx_spec.engine.protocols import Request, Verified, Wanted
 from mlx_spec.engine.settings import Settings
 from mlx_spec.engine.tree import Tree
 from mlx_spec.kernels.backend import Backend
@@ -37,6 +37,7 @@ class Generation:
         self.passes = 0  # of the target, after the prefill
         self.finish_reason: str | None = None
         self._round: _Round | None = None
+        self._earlier = context.cache.length - len(context.tokens)  # positions before `tokens`
         self._picks_ahead = settings.sampler is None and not settings.logits_processors
 
     @property
@@ -56,7 +57,8 @@ class Generation:
             max_depth = min(max_depth, settings.max_tokens - self.generated - 1)
         if context.draft is None or max_depth == 0:
             return context.request(Tree.chain(self.tokens[-1:]), scored=1)
-        tree = context.draft.propose(self.tokens, settings.tree_size, max_depth, settings.sampling)
+        wanted = Wanted(settings.tree_size, max_depth, context.cache.length, settings.sampling)
+        tree = context.draft.propose(self.tokens, wanted)
         return context.request(tree, scored=len(tree))
 
     def receive(self, request: Request, verified: Verified) -> mx.array:
@@ -64,7 +66,7 @@ class Generation:
         tree, picks = request.tree, verified.logits
         unscored = len(tree) - request.scored
         if request.scored and self._picks_ahead:
-            first = len(self.context.tokens) + 1
+            first = self.context.cache.length + 1
             picks = self._sample(picks, [first + depth for depth in tree.depths[unscored:]])
         self._round = _Round(tree, verified, unscored, picks, unscored if request.scored else None)
         self._round.path += range(unscored)
@@ -106,7 +108,7 @@ class Generation:
         for processor in self.settings.logits_processors:
             logits = processor(mx.array(self.tokens), logits)
         if self.settings.sampler is None:
-            token = self._sample(logits, [len(self.tokens)])
+            token = self._sample(logits, [self._earlier + len(self.tokens)])
         else:
             token = self.settings.sampler(logits - mx.logsumexp(logits, axis=-1, keepdims=True))
         mx.eval(token, logits)

@@ -13,8 +13,15 @@ from mlx_spec.kernels.sampling import Sampling
 class Cache(Protocol):
     """A target's state for one sequence."""
 
+    length: int  # committed positions
+
     def commit(self, path: Sequence[int]) -> None:
         """Keep the nodes `path` of the last tree verified, from its root down, and nothing else."""
+
+    def copy_from(self, prompt_cache: list[Any]) -> None:
+        """Start from what a list of mlx-lm's caches holds."""
+
+    def copy_to(self, prompt_cache: list[Any]) -> None: ...
 
 
 class Request(NamedTuple):
@@ -37,8 +44,20 @@ class Target(Protocol):
 
     def make_cache(self) -> Cache: ...
 
+    def make_prompt_cache(self) -> list[Any]:
+        """Empty caches of mlx-lm's kinds."""
+
     def verify(self, requests: Sequence[Request]) -> list[Verified]:
         """One pass over all the trees. It changes no committed state."""
+
+
+class Wanted(NamedTuple):
+    """The tree that a drafter is asked for."""
+
+    size: int  # nodes at most, the root included
+    max_depth: int
+    position: int = 0  # the root's, which keys the noise
+    sampling: Sampling = Sampling()
 
 
 class DraftState(Protocol):
@@ -47,8 +66,8 @@ class DraftState(Protocol):
     def observe(self, features: mx.array, final: mx.array) -> None:
         """Take in the target's hidden states for newly committed positions."""
 
-    def propose(self, tokens: Sequence[int], size: int, max_depth: int, sampling: Sampling) -> Tree:
-        """A tree of at most `size` nodes whose root is `tokens[-1]`, the one token not yet committed."""
+    def propose(self, tokens: Sequence[int], wanted: Wanted) -> Tree:
+        """A tree whose root is `tokens[-1]`, the one token not yet committed."""
 
 
 class Drafter(Protocol):

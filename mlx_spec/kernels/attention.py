@@ -56,6 +56,9 @@ class KVStore(Protocol):
     def export(self) -> tuple[mx.array, mx.array]:
         """A copy of the committed keys and values, each `[kv_heads, length, head_dim]`."""
 
+    def restore(self, keys: mx.array, values: mx.array) -> None:
+        """Fill an empty store with a copy of what `export` gave."""
+
 
 class Attention(Protocol):
     def new_store(self) -> KVStore: ...
@@ -101,6 +104,9 @@ class PlainStore:
     def export(self) -> tuple[mx.array, mx.array]:
         keys, values = (buffer[:, : self.length] for buffer in self.buffers)
         return keys, values
+
+    def restore(self, keys: mx.array, values: mx.array) -> None:
+        self.length = self._put([keys, values], 0)
 
     def _put(self, rows: list[mx.array], first: int) -> int:
         end = first + rows[0].shape[1]

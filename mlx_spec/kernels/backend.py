@@ -8,11 +8,11 @@ from typing import Self
 import mlx.core as mx
 
 from mlx_spec.kernels.attention import Attention, AttentionSpec, PlainAttention
+from mlx_spec.kernels.frontier import Frontier, PlainFrontier, rescore
 from mlx_spec.kernels.gradients import TrainingOps
 from mlx_spec.kernels.linear import JoinedLinear, Linear, PlainLinear, Table, rms_norm, swiglu
-from mlx_spec.kernels.frontier import Frontier, PlainFrontier, rescore
-from mlx_spec.kernels.sampling import Sampling, argmax, gumbel, sample, top_k
 from mlx_spec.kernels.matrix import Matrix, Norm, stack
+from mlx_spec.kernels.sampling import Sampling, argmax, gumbel, sample, top_k
 
 
 class Backend:

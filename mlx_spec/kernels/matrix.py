@@ -32,8 +32,8 @@ class Matrix:
         """The weights of one of MLX's linear or embedding modules."""
         if "scales" not in module:
             return cls(module["weight"], module.get("bias"))
-        arrays = (module.get(name) for name in ("bias", "scales", "biases"))
-        return cls(module["weight"], *arrays, module.bits, module.group_size, module.mode)  # type: ignore[call-arg, arg-type]
+        arrays = {name: module.get(name) for name in ("weight", "bias", "scales", "biases")}
+        return cls(**arrays, bits=module.bits, group_size=module.group_size, mode=module.mode)
 
     @property
     def shape(self) -> tuple[int, int]:

@@ -6,17 +6,26 @@ from typing import Any, Protocol
 
 import mlx.core as mx
 
-from mlx_spec.engine.protocols import Cache
 from mlx_spec.kernels.attention import Attention
 from mlx_spec.kernels.layout import Layout
 from mlx_spec.kernels.linear import Linear
 from mlx_spec.kernels.matrix import Norm
 
 
+class State(Protocol):
+    """A mixer's memory of one sequence."""
+
+    def commit(self, path: Sequence[int]) -> None: ...
+
+    def export(self) -> tuple[mx.array, mx.array]: ...
+
+    def restore(self, first: mx.array, second: mx.array, /) -> None: ...
+
+
 class Mixer(Protocol):
     """Mixes across positions, and so has a state for each sequence."""
 
-    def new_state(self) -> Cache: ...
+    def new_state(self) -> State: ...
 
     def __call__(self, x: mx.array, states: Sequence[Any], layouts: Sequence[Layout]) -> mx.array: ...
 
@@ -32,7 +41,7 @@ class SelfAttention:
     attention: Attention
     out: Linear
 
-    def new_state(self) -> Cache:
+    def new_state(self) -> State:
         return self.attention.new_store()
 
     def __call__(self, x: mx.array, states: Sequence[Any], layouts: Sequence[Layout]) -> mx.array:

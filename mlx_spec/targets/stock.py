@@ -14,9 +14,17 @@ from mlx_spec.kernels.backend import Backend
 @dataclass
 class StockCache:
     layers: list[Any]
+    length: int = 0
 
     def commit(self, path: Sequence[int]) -> None:
         """The pass has already kept every row, and only chains that are certain are passed."""
+        self.length += len(path)
+
+    def copy_from(self, prompt_cache: list[Any]) -> None:
+        self.layers, self.length = prompt_cache, max(getattr(cache, "offset", 0) for cache in prompt_cache)
+
+    def copy_to(self, prompt_cache: list[Any]) -> None:
+        mx.eval([cache.state for cache in prompt_cache])  # they were used in place
 
 
 @dataclass
@@ -25,7 +33,10 @@ class StockTarget:
     model: Any
 
     def make_cache(self) -> StockCache:
-        return StockCache(make_prompt_cache(self.model))
+        return StockCache(self.make_prompt_cache())
+
+    def make_prompt_cache(self) -> list[Any]:
+        return make_prompt_cache(self.model)
 
     def verify(self, requests: Sequence[Request]) -> list[Verified]:
         return [Verified(self._run(request)) for request in requests]

@@ -60,7 +60,7 @@ class Corpus:
 
     def batch(self, replies: Sequence[int], rng: np.random.Generator) -> Batch:
         hidden, depths = self._sizes.hidden, np.arange(self._sizes.block - 1)
-        anchors, features, finals, paths, labels, weights = ([] for _ in range(6))  # type: ignore[var-annotated]
+        anchors, features, finals, paths, labels, weights = [], [], [], [], [], []
         for reply in replies:
             arrays = _load(self.paths[reply])
             tokens, ids, logprobs = (np.array(arrays[name]) for name in ("tokens", "label_ids", "label_logprobs"))

@@ -13,6 +13,7 @@ from mlx_spec.chat.template import prompt_tokens, user_turn
 from mlx_spec.engine.context import Context
 from mlx_spec.engine.generation import Generation, Pick
 from mlx_spec.engine.loop import advance
+from mlx_spec.engine.protocols import Wanted
 from mlx_spec.engine.repetition import SPAN, is_looping
 from mlx_spec.engine.settings import Settings
 from mlx_spec.engine.tree import Tree
@@ -45,7 +46,7 @@ class Recorder:
         self.states.append(mx.concatenate([features, final], axis=1).astype(mx.bfloat16))
         mx.async_eval(self.states[-1], self.labels[-1:])
 
-    def propose(self, tokens: Sequence[int], size: int, max_depth: int, sampling: Sampling) -> Tree:
+    def propose(self, tokens: Sequence[int], wanted: Wanted) -> Tree:
         return Tree.chain(tokens[-1:])
 
 

@@ -37,7 +37,9 @@ class Sizes:
             return unit * max(1, round(size * hidden / 960 / unit))
 
         inner = scaled(cls.inner, 64)
-        return cls(hidden, taps, inner=inner, kv_heads=scaled(cls.kv_heads, 1), rank=scaled(cls.rank, 64), weaver_inner=inner)
+        return cls(
+            hidden, taps, inner=inner, kv_heads=scaled(cls.kv_heads, 1), rank=scaled(cls.rank, 64), weaver_inner=inner
+        )
 
 
 class Inputs(NamedTuple):
@@ -98,7 +100,7 @@ def _split_heads(x: mx.array) -> mx.array:
 
 
 def _pieces(x: mx.array, lengths: list[int], axis: int) -> list[mx.array]:
-    return mx.split(x, list(accumulate(lengths[:-1])), axis=axis) if len(lengths) > 1 else [x]
+    return list(mx.split(x, list(accumulate(lengths[:-1])), axis=axis)) if len(lengths) > 1 else [x]
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,7 @@ def _orthogonalize(matrix: mx.array) -> mx.array:
         gram = x @ x.swapaxes(1, 2)
         scale = mx.array(1.0)
         if iteration == 0:  # the Gram matrix's norm bounds the largest singular value closely
-            scale = mx.rsqrt(mx.linalg.norm(gram, axis=(1, 2), keepdims=True) + 1e-24)
+            scale = mx.rsqrt(mx.linalg.norm(gram, axis=[1, 2], keepdims=True) + 1e-24)
             gram = gram * scale.square()
         x = (scale * (a * identity + b * gram + c * (gram @ gram))) @ x
     x = x.reshape(-1, x.shape[2])

@@ -24,7 +24,9 @@ def pair_logits(network: Network, batch: Batch, nearness: float = 0.0) -> tuple[
     hidden = network.draft_hidden(batch.inputs, nearness)
     drafted = hidden.flatten(0, 1) @ batch.head.T + batch.logit_bias
     narrow_head = batch.head @ network.parameters[WEAVER + "lm_head_query_in.weight"]
-    return drafted, mx.stop_gradient(drafted) + network.weaver_states(batch.inputs, hidden).flatten(0, 1) @ narrow_head.T
+    return drafted, mx.stop_gradient(drafted) + network.weaver_states(batch.inputs, hidden).flatten(
+        0, 1
+    ) @ narrow_head.T
 
 
 class Trainer:

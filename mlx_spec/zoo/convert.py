@@ -3,7 +3,6 @@
 import hashlib
 import json
 import shutil
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ from mlx_lm.utils import save_config, save_model
 from mlx_spec.checkpoints.target import read_target
 from mlx_spec.errors import MlxSpecError
 from mlx_spec.files import atomically, write_json
+from mlx_spec.kernels.stream import engine_stream
 from mlx_spec.progress import progress_bar
 
 FORMAT_VERSION = 1
@@ -40,16 +40,14 @@ def folder_identity(folder: Path) -> str:
     return json.dumps([(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in files])
 
 
-def convert_once(destination: Path, source: Callable[[], Path], bits: int, trust_remote_code: bool) -> Path:
-    """`source` is asked for only if `destination` has still to be made."""
+def convert_once(source: Path, destination: Path, bits: int, trust_remote_code: bool) -> Path:
     if destination.is_dir():
         return destination
-    folder = source()
     try:
         with FileLock(destination.with_name(f".{destination.name}.lock")):
             if not destination.is_dir():
-                with atomically(destination) as partial:
-                    _convert(folder, partial, bits, trust_remote_code)
+                with engine_stream(), atomically(destination) as partial:
+                    _convert(source, partial, bits, trust_remote_code)
     except OSError as error:
         raise MlxSpecError(f"Cannot write {destination}: {error.strerror}. Set HF_HOME to another folder.") from error
     return destination

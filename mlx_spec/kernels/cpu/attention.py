@@ -44,6 +44,13 @@ class BlockStore:
         mx.eval(copies)
         return copies
 
+    def restore(self, keys: mx.array, values: mx.array) -> None:
+        self.length = keys.shape[1]
+        self._capacity = grown_capacity(self.length)
+        heads, dim, padding = self._kv_heads, self._head_dim, [(0, 0), (0, self._capacity - self.length), (0, 0)]
+        keys, values = (mx.pad(a.astype(mx.float32), padding).reshape(heads, -1, SLOTS, dim) for a in (keys, values))
+        self.buffers = mx.stack([keys.transpose(1, 0, 3, 2).flatten(2), values.swapaxes(0, 1).flatten(2)], axis=2)
+
 
 class CpuAttention:
     def __init__(self, library: Library, spec: AttentionSpec) -> None:

@@ -10,11 +10,11 @@ from mlx_spec.kernels.attention import Attention, AttentionSpec
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.cpu.attention import CpuAttention, can_attend
 from mlx_spec.kernels.cpu.frontier import CpuFrontier
+from mlx_spec.kernels.cpu.gradients import CpuTrainingOps
 from mlx_spec.kernels.cpu.library import Library
 from mlx_spec.kernels.cpu.linear import TILE, PackedLinear, can_pack
 from mlx_spec.kernels.frontier import Frontier
 from mlx_spec.kernels.gradients import TrainingOps
-from mlx_spec.kernels.cpu.gradients import CpuTrainingOps
 from mlx_spec.kernels.linear import Linear, Table
 from mlx_spec.kernels.matrix import Matrix, Norm, stack
 from mlx_spec.kernels.sampling import Sampling

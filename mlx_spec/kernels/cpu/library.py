@@ -53,18 +53,17 @@ def usable_cores() -> int:
 
 @cache
 def _launcher() -> Launch:
-    import mlx.core as mx
-
+    installed = importlib.import_module("mlx.core").__version__  # the binding needs its library loaded first
     if _compiled("binding") is None or _compiled("portable") is None:
         if sys.platform != "linux":
             raise KernelsUnavailable("they are built on Linux only")
         raise KernelsUnavailable("they were not built; install g++ and Python's headers, then reinstall mlx-spec")
-    mismatch = f"they were built for another MLX than {mx.__version__}; reinstall mlx-spec"
+    mismatch = f"they were built for another MLX than {installed}; reinstall mlx-spec"
     try:
         binding = importlib.import_module(f"{__package__}._binding")
     except ImportError as error:
         raise KernelsUnavailable(mismatch) from error
-    if ".".join(map(str, binding.mlx_version)) != mx.__version__:
+    if ".".join(map(str, binding.mlx_version)) != installed:
         raise KernelsUnavailable(mismatch)
     return binding.launch
 

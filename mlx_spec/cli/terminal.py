@@ -1,0 +1,64 @@
+"""Output and Ctrl-C. Text goes to stdout, and everything else to stderr."""
+
+import os
+import re
+import signal
+import sys
+import threading
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+
+if TYPE_CHECKING:
+    from mlx_spec.engine.response import GenerationResponse
+    from mlx_spec.model import Model
+
+INTERRUPTED = 130
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def note(text: str, style: str = "dim") -> None:
+    Console(stderr=True).print(
+        _CONTROLS.sub("", text), style=style, markup=False, emoji=False, highlight=False, soft_wrap=True
+    )
+
+
+def describe(model: "Model") -> str:
+    lookup = model.speculator is not None and model.speculator.lookup
+    parts = [name for name, used in (("DFlash", model.drafter), ("Weaver", model.weaver), ("lookup", lookup)) if used]
+    return f"{model.name} on {model.backend}, {' + '.join(parts) or 'no drafter'}"
+
+
+def print_reply(responses: Iterable["GenerationResponse"]) -> "GenerationResponse":
+    """Streams the text, and returns the last response. A terminal never gets the model's control characters."""
+    for response in responses:
+        print(_CONTROLS.sub("", response.text) if sys.stdout.isatty() else response.text, end="", flush=True)
+    print(flush=True)
+    return response
+
+
+def exit_on_interrupt() -> None:
+    """Make Ctrl-C end the process at once, even inside a long evaluation or a download.
+
+    Python would wait for those to return. Whatever we write is written atomically, so nothing is lost.
+    """
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+
+    def watch() -> None:
+        while os.read(reader, 1) != bytes([signal.SIGINT]):
+            pass
+        if os.isatty(2):
+            os.write(2, b"\x1b[?25h\n")  # a progress bar hides the cursor
+        os._exit(INTERRUPTED)
+
+    signal.signal(signal.SIGINT, lambda *_: None)
+    signal.set_wakeup_fd(writer)
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def raise_on_interrupt() -> None:
+    """Back to KeyboardInterrupt."""
+    signal.set_wakeup_fd(-1)
+    signal.signal(signal.SIGINT, signal.default_int_handler)

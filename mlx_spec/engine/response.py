@@ -1,0 +1,48 @@
+"""What a caller gets for each token."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import mlx.core as mx
+
+from mlx_spec.engine.generation import Pick
+from mlx_spec.kernels.sampling import log_softmax
+from mlx_spec.kernels.stream import engine_stream
+
+
+@dataclass(frozen=True)
+class Stats:
+    passes: int  # of the target, after the prefill
+    tokens_per_pass: float  # without the first token, which the prefill gives; 1 for plain decoding
+
+
+@dataclass
+class GenerationResponse:
+    """mlx-lm's fields, and `stats`."""
+
+    text: str
+    token: int
+    from_draft: bool
+    prompt_tokens: int
+    prompt_tps: float
+    generation_tokens: int
+    generation_tps: float
+    peak_memory: float  # GB
+    finish_reason: str | None
+    stats: Stats
+    _pick: Pick = field(repr=False, compare=False)
+
+    @cached_property
+    def logprobs(self) -> mx.array:
+        """Over the whole vocabulary, after processors and before temperature. Computed when first read."""
+        with engine_stream():
+            logprobs = log_softmax(self._pick.logits[self._pick.row])
+            mx.eval(logprobs)
+        return logprobs
+
+    def summary(self) -> str:
+        return (
+            f"{self.generation_tokens} tokens at {self.generation_tps:.1f} tok/s, "
+            f"{self.stats.tokens_per_pass:.2f} per pass; "
+            f"prompt of {self.prompt_tokens} at {self.prompt_tps:.0f} tok/s"
+        )

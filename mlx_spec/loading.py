@@ -1,0 +1,72 @@
+"""`load`: from a name to a model that is ready to run."""
+
+from os import PathLike, fspath
+from typing import Any
+
+from mlx_lm.utils import maybe_set_recommended_wired_limit
+
+from mlx_spec.checkpoints.target import activation_dtype, context_length, read_target, read_tokenizer, text_config
+from mlx_spec.errors import ArgumentError
+from mlx_spec.kernels.select import check_backend, select_backend
+from mlx_spec.kernels.stream import engine_stream
+from mlx_spec.model import Model
+from mlx_spec.pairing import with_drafters
+from mlx_spec.targets.build import build_target
+from mlx_spec.zoo.targets import locate_target
+
+Name = str | PathLike[str] | None
+
+
+def load(
+    path_or_hf_repo: Name = None,
+    tokenizer_config: dict[str, Any] | None = None,
+    model_config: dict[str, Any] | None = None,
+    adapter_path: str | None = None,
+    lazy: bool = False,
+    return_config: bool = False,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    *,
+    drafter: Name = "auto",
+    weaver: Name = "auto",
+    lookup: bool = True,
+    bits: int | None = None,
+    backend: str = "auto",
+    precise: bool = False,
+) -> tuple[Any, ...]:
+    """Return `(model, tokenizer)`, and the config too with `return_config`. The first arguments are mlx-lm's.
+
+    Args:
+        path_or_hf_repo: A zoo name, a hub id or a folder. If omitted, the best default for this machine.
+        lazy: Has no effect: weights are packed for the kernels as they load.
+        drafter: A hub id or a folder; None for none; "auto" for the one on the model's card.
+        weaver: A hub id, a folder or a file; None for none; "auto" for the one that goes with the drafter.
+        lookup: Also propose text copied from the context.
+        bits: 4 or 8 quantises an unquantised model once, and keeps the result. Zoo names are 4-bit.
+        backend: "auto", "cpu" for our CPU kernels, or "mlx" for MLX's own operations.
+        precise: Keep activations in float32 and the drafter unquantised.
+
+    Raises:
+        MlxSpecError: If something cannot be found, downloaded or used.
+    """
+    name, drafter, weaver = _name("model", path_or_hf_repo), _name("drafter", drafter), _name("weaver", weaver)
+    if bits not in (None, 4, 8):
+        raise ArgumentError(f"bits must be 4 or 8, not {bits!r}. Leave it out to use the model as it is stored.")
+    check_backend(backend)
+    located = locate_target(name, revision, bits, trust_remote_code)
+    with engine_stream():
+        maybe_set_recommended_wired_limit()
+        stock, config = read_target(located.folder, model_config, adapter_path, trust_remote_code)
+        options = {"trust_remote_code": trust_remote_code, **(tokenizer_config or {})}
+        tokenizer = read_tokenizer(located.folder, config, options)
+        target = build_target(stock, select_backend(backend, activation_dtype(stock), precise))
+    vocab_size = text_config(config).get("vocab_size") or len(tokenizer.get_vocab())
+    model = Model(located.name, located.folder, vocab_size, context_length(config), target)
+    model = with_drafters(model, tokenizer, located.cards, drafter, weaver, lookup, precise)
+    return (model, tokenizer, config) if return_config else (model, tokenizer)
+
+
+def _name(what: str, value: Any) -> str | None:
+    if value is not None and not (isinstance(value, str | PathLike) and fspath(value)):
+        raise ArgumentError(f"The {what} must be a name, a hub id or a path, not {value!r}.")
+    return None if value is None else fspath(value)

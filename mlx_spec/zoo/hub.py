@@ -1,0 +1,92 @@
+"""Files from a local folder or from the Hugging Face hub, with each failure explained in a line."""
+
+import re
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from pathlib import Path
+
+import httpx2
+from huggingface_hub import constants, errors, model_info, snapshot_download
+
+from mlx_spec.errors import MlxSpecError, first_line
+from mlx_spec.zoo.machine import check_fits
+
+MODEL_FILES = ("*.json", "model*.safetensors", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py")
+TIMEOUT = 15  # seconds to wait for the hub's listing
+HUB_ERRORS = (OSError, httpx2.HTTPError, errors.XetDownloadError, errors.HFValidationError, RuntimeError)
+
+
+@dataclass(frozen=True)
+class Source:
+    """A path, or a repository on the hub."""
+
+    location: str
+    revision: str | None = None
+    path: str = ""  # the folder or file within it
+
+    def __str__(self) -> str:
+        return f"{self.location}/{self.path}" if self.path else self.location
+
+    @property
+    def local(self) -> Path | None:
+        path = Path(self.location).expanduser()
+        return path if self.location and path.exists() else None
+
+    @property
+    def is_pinned(self) -> bool:
+        return re.fullmatch(r"[0-9a-f]{40}", self.revision or "") is not None
+
+    def patterns(self, files: tuple[str, ...]) -> list[str]:
+        if not self.path:
+            return list(files)
+        return [self.path] if Path(self.path).suffix else [f"{self.path}/*"]
+
+
+def on_disk(source: Source, files: tuple[str, ...]) -> Path | None:
+    """Where `source` is, if it is local or all downloaded. It never uses the network."""
+    if source.local is not None:
+        return source.local / source.path
+    try:
+        root = snapshot_download(
+            source.location, revision=source.revision, allow_patterns=source.patterns(files), local_files_only=True
+        )
+    except (errors.LocalEntryNotFoundError, errors.HFValidationError):
+        return None
+    path = Path(root) / source.path
+    return path if path.is_file() or any(any(path.rglob(weights)) for weights in ("*.safetensors", "*.pth")) else None
+
+
+def fetch(source: Source, files: tuple[str, ...], kept: float = 1.0) -> Path:
+    """The folder or file of `source`. Once loaded, its weights take the share `kept` of their size on disk."""
+    cached = on_disk(source, files)
+    if cached is not None and (source.local is not None or source.is_pinned or constants.HF_HUB_OFFLINE):
+        return cached
+    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", source.location):
+        raise MlxSpecError(f"There is no {source.location!r}. Give a path that exists, or a hub id like owner/name.")
+    patterns = source.patterns(files)
+    try:
+        info = model_info(source.location, revision=source.revision, files_metadata=True, timeout=TIMEOUT)
+        if cached is not None and info.sha in cached.parts:
+            return cached
+        wanted = [file for file in info.siblings or () if any(fnmatch(file.rfilename, p) for p in patterns)]
+        if not any(file.rfilename.endswith((".safetensors", ".pth")) for file in wanted):
+            raise MlxSpecError(f"{source} has no weights of the kind that is needed here. Check the name.")
+        check_fits(str(source), kept * sum(file.size or 0 for file in wanted))
+        return Path(snapshot_download(source.location, revision=source.revision, allow_patterns=patterns)) / source.path
+    except HUB_ERRORS as error:
+        if cached is not None:
+            return cached
+        raise MlxSpecError(_explain(source, error)) from error
+
+
+def _explain(source: Source, error: Exception) -> str:
+    name = source.location
+    if isinstance(error, errors.GatedRepoError):
+        return f"{name} is gated. Ask for access at https://huggingface.co/{name}, then run `hf auth login`."
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f"{name} has no revision {source.revision!r}. Check it, or leave it out."
+    if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403, 404):
+        return f"{name} is not a folder, and the hub does not offer it. Check the name, or run `hf auth login`."
+    if constants.HF_HUB_OFFLINE:
+        return f"{name} is not downloaded, and HF_HUB_OFFLINE is set. Unset it for one run."
+    return f"Cannot download {name} ({first_line(error)}). Check the network and the free space, then run this again."
