@@ -10,7 +10,7 @@ from mlx_spec.errors import ArgumentError
 from mlx_spec.kernels.select import check_backend, select_backend
 from mlx_spec.kernels.stream import engine_stream
 from mlx_spec.model import Model
-from mlx_spec.pairing import with_drafters
+from mlx_spec.pairing import Choice
 from mlx_spec.targets.build import build_target
 from mlx_spec.zoo.targets import locate_target
 
@@ -62,7 +62,7 @@ def load(
         target = build_target(stock, select_backend(backend, activation_dtype(stock), precise))
     vocab_size = text_config(config).get("vocab_size") or len(tokenizer.get_vocab())
     model = Model(located.name, located.folder, vocab_size, context_length(config), target)
-    model = with_drafters(model, tokenizer, located.cards, drafter, weaver, lookup, precise)
+    model = Choice(drafter, weaver, lookup, precise).apply(model, tokenizer, located.cards)
     return (model, tokenizer, config) if return_config else (model, tokenizer)
 
 

@@ -23,12 +23,12 @@ def check_text(text: str) -> str:
     return text
 
 
-def prompt_tokens(tokenizer: Any, messages: Sequence[Message]) -> list[int]:
+def prompt_tokens(tokenizer: Any, messages: Sequence[Message], **variables: Any) -> list[int]:
     """The tokens after which the assistant speaks. Without a chat template, the contents one after another."""
     contents = [check_text(message["content"]) for message in messages]
     if not tokenizer.has_chat_template:
         return tokenizer.encode("\n\n".join(contents))
     try:
-        return tokenizer.apply_chat_template(list(messages), add_generation_prompt=True)
+        return tokenizer.apply_chat_template(list(messages), add_generation_prompt=True, **variables)
     except TemplateError as error:
         raise ArgumentError(f"The model's chat template refuses these messages: {first_line(error)}.") from error

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mlx_spec.checkpoints import zlab
+from mlx_spec.checkpoints import uzu, zlab
 from mlx_spec.checkpoints.tensors import Tensors
 from mlx_spec.checkpoints.weaver import read_weaver_file
 from mlx_spec.drafters.dflash import DFlashCheckpoint, DFlashConfig
@@ -12,6 +12,7 @@ from mlx_spec.errors import MlxSpecError
 from mlx_spec.files import read_json
 
 WEAVER_FILE = "weaver.safetensors"
+BUNDLE_FOLDER = "speculator"  # the rest of such a repository is a target in uzu's own format
 DRAFTER_FILES = ("config.json", "model*.safetensors", WEAVER_FILE)
 WEAVER_FILES = ("*.pth", WEAVER_FILE)
 
@@ -25,6 +26,8 @@ class TargetShape(NamedTuple):
 def parse_drafter_config(content: dict[str, Any], source: Path) -> DFlashConfig:
     """The order matters: several layouts call their architecture DFlashDraftModel."""
     architectures = str(content.get("architectures"))
+    if uzu.is_bundle(content):
+        return uzu.parse_config(content, source)
     if "speculators_model_type" in content:
         raise _unsupported(source, "Red Hat's speculators layout")
     if "markov_rank" in content or "DSpark" in architectures:
@@ -46,6 +49,8 @@ def read_drafter(folder: Path, target: TargetShape, bits: int | None) -> DFlashC
     content = read_json(folder / "config.json")
     config = parse_drafter_config(content, folder / "config.json")
     _check_against(target, config, folder)
+    if uzu.is_bundle(content):
+        return uzu.read_drafter(config, folder, bits)
     if not (files := sorted(folder.glob("model*.safetensors"))):
         raise MlxSpecError(f"{folder} has no model.safetensors. Fetch the drafter again.")
     return zlab.read_weights(config, content, Tensors.read(files, bits))
@@ -68,18 +73,26 @@ def _for_another_model(path: Path, difference: str) -> MlxSpecError:
     return MlxSpecError(f"{path} was made for another model: {difference}. Use one that was made for this model.")
 
 
-def own_weaver(folder: Path) -> Path | None:
-    """The Weaver that comes with the drafter in `folder`."""
-    return folder / WEAVER_FILE if (folder / WEAVER_FILE).exists() else None
+def has_weaver(folder: Path) -> bool:
+    """Whether a Weaver comes with the drafter in `folder`."""
+    config = folder / "config.json"
+    return (folder / WEAVER_FILE).is_file() or (config.is_file() and uzu.has_weaver(read_json(config)))
+
+
+def _find_and_read_weaver(path: Path, bits: int | None) -> WeaverCheckpoint:
+    if not path.is_dir():
+        return read_weaver_file(path, bits)
+    if (path / WEAVER_FILE).is_file():
+        return read_weaver_file(path / WEAVER_FILE, bits)
+    if has_weaver(path):
+        return uzu.read_weaver(read_json(path / "config.json"), path, bits)
+    if len(found := list(path.rglob("*.pth"))) != 1:
+        raise MlxSpecError(f"{path} holds {len(found)} Weavers. Give the path of one .pth or {WEAVER_FILE} file.")
+    return read_weaver_file(found[0], bits)
 
 
 def read_weaver(path: Path, target: TargetShape, bits: int | None) -> WeaverCheckpoint:
-    if path.is_dir():
-        found = [own] if (own := own_weaver(path)) else sorted(path.rglob("*.pth"))
-        if len(found) != 1:
-            raise MlxSpecError(f"{path} holds {len(found)} Weavers. Give the path of one .pth or {WEAVER_FILE} file.")
-        path = found[0]
-    checkpoint = read_weaver_file(path, bits)
+    checkpoint = _find_and_read_weaver(path, bits)
     config = checkpoint.config
     if config.hidden_size != target.hidden_size:
         raise _for_another_model(

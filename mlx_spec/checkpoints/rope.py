@@ -12,8 +12,7 @@ def read_rope(config: Fields, dims: int) -> Rope:
     fields = Fields(config.source, config.get("rope_parameters", dict, {}), config.get("rope_scaling", dict, {}))
     base = config.get("rope_theta", float, None) or fields.get("rope_theta", float, 10000.0)
     kind = fields.get("rope_type", str, None) or fields.get("type", str, "default")
-    if fields.get("partial_rotary_factor", float, 1) != 1:
-        raise config.refusal("sets partial_rotary_factor, which is not supported")
+    fields.require("partial_rotary_factor", 1)
     plain = Rope.plain(dims, base)
     if kind == "default":
         return plain

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
+from huggingface_hub.errors import StrictDataclassError
 from mlx.utils import tree_flatten
 from mlx_lm.utils import load_adapters, load_model, load_tokenizer
 
@@ -11,7 +12,16 @@ from mlx_spec.errors import MlxSpecError, first_line
 from mlx_spec.files import check_safetensors, read_json
 
 # What mlx-lm and Transformers raise when a folder's files are not as they expect.
-LOADER_ERRORS = (ValueError, TypeError, KeyError, AttributeError, ImportError, OSError, RuntimeError)
+LOADER_ERRORS = (
+    ValueError,
+    TypeError,
+    KeyError,
+    AttributeError,
+    ImportError,
+    OSError,
+    RuntimeError,
+    StrictDataclassError,
+)
 
 
 def read_target_config(folder: Path) -> dict[str, Any]:

@@ -39,6 +39,14 @@ class Fields:
             raise self.refusal(f"has {name} = {value}")
         return value
 
+    def require(self, name: str, supported: object) -> None:
+        """Refuse any other value, if the setting is there. None stands for anything that is switched off."""
+        if (value := self.get(name, object, supported) or None) != supported:
+            shown = "" if isinstance(value, dict) else f" to {value!r}"
+            raise MlxSpecError(
+                f"{self.source} sets {name}{shown}, which mlx-spec does not support. Use another drafter."
+            )
+
     def section(self, name: str) -> "Fields":
         return Fields(self.source, self.get(name, dict))
 
@@ -90,6 +98,9 @@ class Tensors:
 
     def rounded(self, matrix: Matrix) -> Matrix:
         return matrix if self._bits is None else matrix.quantized(self._bits)
+
+    def discard(self, prefix: str) -> None:
+        self._arrays = {name: array for name, array in self._arrays.items() if not name.startswith(prefix)}
 
     def finish(self) -> None:
         if self._arrays:

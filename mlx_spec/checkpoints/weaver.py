@@ -36,8 +36,7 @@ def read_weaver_file(path: Path, bits: int | None) -> WeaverCheckpoint:
     fields, tensors = _open(path, bits)
     learned_positions = "pos_emb" in tensors
     for name, value in (FIXED_SETTINGS if learned_positions else {**FIXED_SETTINGS, "activation": "swiglu"}).items():
-        if fields.get(name, object, value) != value:
-            raise fields.refusal(f"has another {name} than {value}, which is not supported")
+        fields.require(name, value)
     hidden, rank = fields.size("d_model"), fields.size("d_rank")
     config = WeaverConfig(
         hidden_size=hidden,

@@ -6,22 +6,20 @@ from typing import Any
 from mlx_spec.checkpoints.rope import read_rope
 from mlx_spec.checkpoints.tensors import Fields, Tensors, check_format_version
 from mlx_spec.drafters.dflash import DFlashCheckpoint, DFlashConfig, LayerConfig, LayerWeights
-from mlx_spec.errors import MlxSpecError
 
-# Other publishers reuse the architecture's name for other maths, and mark it with these.
-FOREIGN_SETTINGS = ("attention_sink_bias", "use_swa", "attention_value_scale", "projector_type", "attention_mode")
+# Other publishers reuse the architecture's name for other maths, and mark it with other values for these.
+FIXED_SETTINGS = {
+    **dict.fromkeys(("attention_sink_bias", "use_swa", "attention_value_scale", "projector_type", "attention_mode")),
+    "partial_rotary_factor": 1,
+    "hidden_act": "silu",
+}
 
 
 def parse_config(content: dict[str, Any], source: Path) -> DFlashConfig:
     fields = Fields(source, content.get("dflash_config"), content)
     check_format_version(content.get("mlx_spec_format"), source)
-    foreign = [name for name in FOREIGN_SETTINGS if fields.get(name, object, None)]
-    if fields.get("partial_rotary_factor", float, 1) != 1:
-        foreign.append("partial_rotary_factor")
-    if fields.get("hidden_act", str, "silu") != "silu":
-        foreign.append("hidden_act")
-    if foreign:
-        raise MlxSpecError(f"{source} sets {', '.join(foreign)}, which mlx-spec does not support. Use another drafter.")
+    for name, supported in FIXED_SETTINGS.items():
+        fields.require(name, supported)
 
     hidden, heads, count = (fields.size(name) for name in ("hidden_size", "num_attention_heads", "num_hidden_layers"))
     head_dim, kv_heads = fields.size("head_dim", hidden // heads), fields.size("num_key_value_heads", heads)

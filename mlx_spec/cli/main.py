@@ -11,6 +11,7 @@ import typer
 from mlx_spec.cli.bench import bench
 from mlx_spec.cli.chat import chat
 from mlx_spec.cli.generate import generate
+from mlx_spec.cli.models import models
 from mlx_spec.cli.terminal import exit_on_interrupt, note
 from mlx_spec.cli.train import train
 from mlx_spec.errors import MlxSpecError
@@ -18,7 +19,7 @@ from mlx_spec.errors import MlxSpecError
 app = typer.Typer(
     add_completion=False, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
 )
-for command in (generate, chat, bench, train):
+for command in (generate, chat, bench, train, models):
     app.command()(command)
 
 
@@ -57,6 +58,7 @@ def main() -> None:
     exit_on_interrupt()
     # Transformers is here for its tokenizers, so its advice to install PyTorch is beside the point.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # it logs each retry, and our one line gives the outcome
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]

@@ -14,6 +14,7 @@ from mlx_spec.engine.tree import Tree
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.sampling import log_softmax
 
+SHORTEST_BLOCK = 8  # rows beyond the tree's depth still inform those before them, but cost as much
 UNREAD_LIMIT = 256  # positions whose features may wait for the next draft
 
 
@@ -65,7 +66,10 @@ class SpeculatorState:
         size, max_depth, position, sampling = wanted
         backend, weaver = self._speculator.backend, self._speculator.weaver
         self._read_features()
-        hidden = dflash.block(self._stores, anchor, dflash.config.block_size)[1:]
+        rows = dflash.config.block_size
+        if not self._speculator.exact:
+            rows = min(rows, max(SHORTEST_BLOCK, max_depth + 1))
+        hidden = dflash.block(self._stores, anchor, rows)[1:]
         if weaver is not None:
             hidden = hidden[: weaver.config.max_depth]
         pool = max(size, 4 * MAX_CHILDREN) if weaver is None else weaver.config.pool_size

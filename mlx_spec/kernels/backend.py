@@ -2,17 +2,23 @@
 
 import copy
 from collections.abc import Iterable
+from dataclasses import replace
 from itertools import groupby
 from typing import Self
 
 import mlx.core as mx
 
 from mlx_spec.kernels.attention import Attention, AttentionSpec, PlainAttention
+from mlx_spec.kernels.delta import DeltaNet, DeltaSpec, PlainDeltaNet
+from mlx_spec.kernels.experts import Experts, PlainExperts
 from mlx_spec.kernels.frontier import Frontier, PlainFrontier, rescore
 from mlx_spec.kernels.gradients import TrainingOps
 from mlx_spec.kernels.linear import JoinedLinear, Linear, PlainLinear, Table, rms_norm, swiglu
 from mlx_spec.kernels.matrix import Matrix, Norm, stack
+from mlx_spec.kernels.rotation import RotatedLinear, rotate
 from mlx_spec.kernels.sampling import Sampling, argmax, gumbel, sample, top_k
+
+Part = Matrix | AttentionSpec | DeltaSpec | tuple[Matrix, Matrix, Matrix]  # the last is a set of experts
 
 
 class Backend:
@@ -28,7 +34,7 @@ class Backend:
         other.dtype, other.precise = mx.float32, True
         return other
 
-    def for_target(self, matrices: Iterable[Matrix], specs: Iterable[AttentionSpec]) -> Self:
+    def for_target(self, parts: Iterable[Part]) -> Self:
         """The back end for a target made of these parts."""
         return self
 
@@ -48,8 +54,22 @@ class Backend:
 
     def linear(self, *matrices: Matrix) -> Linear:
         """One layer with the outputs of all `matrices`, fused as far as their formats allow."""
-        parts = [self.table(stack(list(run))) for _, run in groupby(matrices, key=lambda m: m.format)]
+        parts = [self._single_linear(stack(list(run))) for _, run in groupby(matrices, key=lambda m: m.format)]
         return parts[0] if len(parts) == 1 else JoinedLinear(parts, None)
+
+    def _single_linear(self, matrix: Matrix) -> Linear:
+        if matrix.input_signs is None:
+            return self.table(matrix)
+        wide = copy.copy(self)
+        wide.dtype = mx.float32  # 16 bits would round the groups' biases
+        inner = wide.table(replace(matrix, bias=None, input_signs=None, output_signs=None))
+        return RotatedLinear(inner, matrix, self.dtype, self.rms_norm, self.rotate)
+
+    def experts(self, gate: Matrix, up: Matrix, down: Matrix) -> Experts:
+        return PlainExperts(gate, up, down, self.dtype)
+
+    def delta_net(self, spec: DeltaSpec) -> DeltaNet:
+        return PlainDeltaNet(spec, self.dtype)
 
     def gated_linear(self, gate: Matrix, up: Matrix) -> Linear:
         return JoinedLinear([self.linear(gate, up)], self.swiglu)
@@ -66,6 +86,9 @@ class Backend:
 
     def rms_norm(self, x: mx.array, norm: Norm) -> mx.array:
         return rms_norm(x, norm)
+
+    def rotate(self, x: mx.array, signs: mx.array, signs_first: bool) -> mx.array:
+        return rotate(x, signs, signs_first)
 
     def swiglu(self, gate: mx.array, up: mx.array) -> mx.array:
         return swiglu(gate, up)

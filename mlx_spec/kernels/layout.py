@@ -1,7 +1,7 @@
 """How the rows of one sequence in a pass relate to each other."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import mlx.core as mx
 import numpy as np
@@ -14,7 +14,9 @@ class Layout:
     start: int  # the position at depth 0
     depths: mx.array  # [rows] int32
     visible: mx.array  # [rows, pending] bool: which pending rows each row attends to
-    is_chain: bool = False  # no row was pending before, and each row follows the one before it
+    parents: Sequence[int] = ()  # if the rows are a tree that the host knows, and none was pending before
+    height: int = 0  # that tree's greatest depth
+    _windows: dict[int, mx.array] = field(default_factory=dict)
 
     @classmethod
     def tree(cls, start: int, parents: Sequence[int]) -> "Layout":
@@ -24,13 +26,27 @@ class Layout:
             if parent >= 0:
                 visible[node] |= visible[parent]
         depths = visible.sum(axis=1, dtype=np.int32) - 1
-        return cls(start, mx.array(depths), mx.array(visible), bool(visible[-1].all()))
+        return cls(start, mx.array(depths), mx.array(visible), parents, int(depths.max()))
 
     @classmethod
     def chain(cls, start: int, rows: int) -> "Layout":
-        return cls(start, mx.array(np.arange(rows, dtype=np.int32)), mx.array(np.tri(rows, dtype=bool)), True)
+        depths, visible = np.arange(rows, dtype=np.int32), np.tri(rows, dtype=bool)
+        return cls(start, mx.array(depths), mx.array(visible), range(-1, rows - 1), rows - 1)
 
     @classmethod
     def block(cls, start: int, rows: int) -> "Layout":
         """Consecutive positions that all see each other."""
         return cls(start, mx.array(np.arange(rows, dtype=np.int32)), mx.array(np.ones((rows, rows), dtype=bool)))
+
+    @property
+    def is_chain(self) -> bool:
+        return len(self.parents) == self.height + 1
+
+    def windows(self, taps: int) -> mx.array:
+        """`[rows, taps]`: each node's nearest ancestors and itself, among `taps - 1` saved rows and then the nodes."""
+        if taps not in self._windows:
+            table: list[list[int]] = []
+            for node, parent in enumerate(self.parents):
+                table.append([*(range(taps - 1) if parent < 0 else table[parent][1:]), taps - 1 + node])
+            self._windows[taps] = mx.array(table)
+        return self._windows[taps]

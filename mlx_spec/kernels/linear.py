@@ -35,8 +35,7 @@ class PlainLinear:
     """The twin of the matmul kernels: one matrix through MLX's own operations."""
 
     def __init__(self, matrix: Matrix, dtype: mx.Dtype) -> None:
-        cast = {name: a.astype(dtype) for name, a in matrix.arrays.items() if mx.issubdtype(a.dtype, mx.floating)}
-        self._matrix, self._dtype = matrix.with_arrays(cast), dtype
+        self._matrix, self._dtype = matrix.astype(dtype), dtype
         mx.eval(self._matrix.arrays)
 
     def __call__(self, x: mx.array, norm: Norm | None = None, residual: mx.array | None = None) -> mx.array:

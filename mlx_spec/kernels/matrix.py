@@ -26,6 +26,8 @@ class Matrix:
     bits: int = 0
     group_size: int = 0
     mode: str = "affine"
+    input_signs: mx.array | None = None  # both are set if the matrix lies between rotations: see rotation.py
+    output_signs: mx.array | None = None
 
     @classmethod
     def of(cls, module: Any) -> "Matrix":
@@ -44,16 +46,20 @@ class Matrix:
     def format(self) -> tuple[object, ...]:
         """Matrices of one format can be stacked."""
         floats = self.weight if self.scales is None else self.scales
-        return self.bits, self.group_size, self.mode, floats.dtype, self.bias is None
+        return self.bits, self.group_size, self.mode, floats.dtype, self.bias is None, id(self.input_signs)
 
     @property
     def arrays(self) -> dict[str, mx.array]:
         """Everything that has an entry per output, by MLX's name for it."""
-        named = {name: getattr(self, name) for name in ("weight", "bias", "scales", "biases")}
+        named = {name: getattr(self, name) for name in ("weight", "bias", "scales", "biases", "output_signs")}
         return {name: array for name, array in named.items() if array is not None}
 
     def with_arrays(self, arrays: dict[str, Any]) -> "Matrix":
         return replace(self, **arrays)
+
+    def astype(self, dtype: mx.Dtype) -> "Matrix":
+        floats = {name: array for name, array in self.arrays.items() if mx.issubdtype(array.dtype, mx.floating)}
+        return self.with_arrays({name: array.astype(dtype) for name, array in floats.items()})
 
     def take(self, outputs: slice | mx.array) -> "Matrix":
         return self.with_arrays({name: array[outputs] for name, array in self.arrays.items()})

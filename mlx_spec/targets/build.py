@@ -16,6 +16,7 @@ from mlx_spec.targets.families import (
     read_layer,
     read_matrix,
     read_norm,
+    read_parts,
 )
 from mlx_spec.targets.stock import StockTarget
 
@@ -30,9 +31,7 @@ def build_target(model: Any, backend: Backend) -> Decoder | StockTarget:
     try:
         text = language_model(model)
         layers = text.model.layers
-        leaves = (module for _, module in text.named_modules() if hasattr(module, "to_quantized") or "scales" in module)
-        specs = [read_attention(layer, backend) for layer in layers if "self_attn" in layer]
-        backend = backend.for_target([read_matrix(module) for module in leaves], specs)
+        backend = backend.for_target(list(read_parts(text, backend)))
         for layer in {_kind(layer): layer for layer in reversed(layers)}.values():
             _check_layer(layer, backend.with_precision())
     except NotTuned as reason:
@@ -63,10 +62,12 @@ def _check_layer(stock: Any, backend: Backend) -> None:
     state.commit([0, 2])
     ours = mx.concatenate([fork, layer(x[3:], [state], [Layout.chain(2, 1)])])
 
-    window = read_attention(stock, backend).window or None
-    first, second = (
-        stock(x[mx.array([path])], create_causal_mask(len(path), window_size=window))[0] for path in ([0, 1], [0, 2, 3])
-    )
-    expected = mx.concatenate([first, second[1:]])
+    def run_stock(path: list[int]) -> mx.array:
+        if "self_attn" not in stock:
+            return stock(x[mx.array([path])])[0]
+        mask = create_causal_mask(len(path), window_size=read_attention(stock, backend).window or None)
+        return stock(x[mx.array([path])], mask)[0]
+
+    expected = mx.concatenate([run_stock([0, 1]), run_stock([0, 2, 3])[1:]])
     if not mx.abs(ours - expected).max() <= TOLERANCE * mx.abs(expected - x).max():
         raise NotTuned("our layers failed their check against mlx-lm's")

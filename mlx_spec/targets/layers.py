@@ -2,11 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, Protocol
 
 import mlx.core as mx
 
 from mlx_spec.kernels.attention import Attention
+from mlx_spec.kernels.backend import Backend
+from mlx_spec.kernels.delta import DeltaNet
+from mlx_spec.kernels.experts import Experts
 from mlx_spec.kernels.layout import Layout
 from mlx_spec.kernels.linear import Linear
 from mlx_spec.kernels.matrix import Norm
@@ -49,6 +53,24 @@ class SelfAttention:
 
 
 @dataclass(frozen=True)
+class LinearAttention:
+    norm: Norm
+    inputs: Linear
+    delta_net: DeltaNet
+    out: Linear
+
+    def new_state(self) -> State:
+        return self.delta_net.new_state()
+
+    def __call__(self, x: mx.array, states: Sequence[Any], layouts: Sequence[Layout]) -> mx.array:
+        projected = self.inputs(x, self.norm)
+        if len(states) == 1:
+            return self.out(self.delta_net(projected, states[0], layouts[0]), None, x)
+        parts = mx.split(projected, list(accumulate(layout.depths.size for layout in layouts[:-1])))
+        return self.out(mx.concatenate(list(map(self.delta_net, parts, states, layouts))), None, x)
+
+
+@dataclass(frozen=True)
 class MLP:
     norm: Norm
     gate_up: Linear
@@ -56,6 +78,28 @@ class MLP:
 
     def __call__(self, x: mx.array) -> mx.array:
         return self.down(self.gate_up(x, self.norm), None, x)
+
+
+@dataclass(frozen=True)
+class SparseMLP:
+    """A few experts chosen for each row, beside one gated expert that all rows share."""
+
+    backend: Backend
+    norm: Norm
+    router: Linear  # a logit for each expert, and last the shared one's gate
+    experts: Experts
+    chosen: int
+    renormalize: bool
+    shared_gate_up: Linear
+    shared_down: Linear
+
+    def __call__(self, x: mx.array) -> mx.array:
+        normed = self.backend.rms_norm(x, self.norm)
+        logits = self.router(normed)
+        chosen, logprobs = self.backend.top_k(logits[:, :-1], self.chosen)
+        weights = mx.softmax(logprobs, axis=-1) if self.renormalize else mx.exp(logprobs)
+        shared = mx.sigmoid(logits[:, -1:]) * self.shared_down(self.shared_gate_up(normed))
+        return x + (self.experts(normed, chosen, weights) + shared)
 
 
 @dataclass(frozen=True)

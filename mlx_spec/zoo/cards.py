@@ -20,9 +20,10 @@ FOLDER = Path(str(files("mlx_spec.models")))
 class Pairing:
     name: str
     drafter: Source
-    weaver: Source | None  # None: the one that comes with the drafter, if any
-    download_gb: float
-    memory_gb: float
+    weaver: Source | None = None  # None: the one that comes with the drafter, if any
+    download_gb: float = 0.0
+    memory_gb: float = 0.0
+    least_tokens_per_pass: float = 1.8  # in the probe; a drafter for another model gives about 1
 
 
 @dataclass(frozen=True)
@@ -60,8 +61,7 @@ def read_card(path: Path) -> Card:
             name=table.get("repo") or f"{table['bundled']} (bundled)",
             drafter=_source(table, path.parent),
             weaver=_source(table["weaver"], path.parent) if "weaver" in table else None,
-            download_gb=table.get("download_gb", 0.0),
-            memory_gb=table["memory_gb"],
+            **{key: table[key] for key in ("download_gb", "memory_gb", "least_tokens_per_pass") if key in table},
         )
         for table in content.get("drafters", ())
     )

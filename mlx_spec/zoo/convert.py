@@ -35,8 +35,9 @@ def converted_folder(name: str, identity: str, bits: int) -> Path:
     return cache_folder() / "models" / f"{name}-{bits}bit-{digest}"
 
 
-def folder_identity(folder: Path) -> str:
-    files = sorted(path for path in folder.iterdir() if path.is_file())
+def files_identity(location: Path) -> str:
+    """Of a file, or of those directly in a folder."""
+    files = sorted(path for path in location.iterdir() if path.is_file()) if location.is_dir() else [location]
     return json.dumps([(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in files])
 
 

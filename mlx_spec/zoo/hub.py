@@ -1,7 +1,7 @@
 """Files from a local folder or from the Hugging Face hub, with each failure explained in a line."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from mlx_spec.errors import MlxSpecError, first_line
 from mlx_spec.zoo.machine import check_fits
 
 MODEL_FILES = ("*.json", "model*.safetensors", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py")
+HUB_ID = r"\w[\w.-]*/[\w.-]+"
 TIMEOUT = 15  # seconds to wait for the hub's listing
 HUB_ERRORS = (OSError, httpx2.HTTPError, errors.XetDownloadError, errors.HFValidationError, RuntimeError)
 
@@ -23,6 +24,12 @@ class Source:
     location: str
     revision: str | None = None
     path: str = ""  # the folder or file within it
+
+    @classmethod
+    def parse(cls, text: str) -> "Source":
+        """A path, `owner/name`, or `owner/name/path/within`."""
+        match = re.fullmatch(f"({HUB_ID})/(.+)", text)
+        return cls(text) if match is None or cls(text).local else cls(match[1], None, match[2].rstrip("/"))
 
     def __str__(self) -> str:
         return f"{self.location}/{self.path}" if self.path else self.location
@@ -45,7 +52,7 @@ class Source:
 def on_disk(source: Source, files: tuple[str, ...]) -> Path | None:
     """Where `source` is, if it is local or all downloaded. It never uses the network."""
     if source.local is not None:
-        return source.local / source.path
+        return path if (path := source.local / source.path).exists() else None
     try:
         root = snapshot_download(
             source.location, revision=source.revision, allow_patterns=source.patterns(files), local_files_only=True
@@ -56,18 +63,24 @@ def on_disk(source: Source, files: tuple[str, ...]) -> Path | None:
     return path if path.is_file() or any(any(path.rglob(weights)) for weights in ("*.safetensors", "*.pth")) else None
 
 
-def fetch(source: Source, files: tuple[str, ...], kept: float = 1.0) -> Path:
-    """The folder or file of `source`. Once loaded, its weights take the share `kept` of their size on disk."""
-    cached = on_disk(source, files)
+def fetch(source: Source, files: tuple[str, ...], kept: float = 1.0, inner: str | None = None) -> Path:
+    """The folder or file of `source`, downloaded if need be.
+
+    Once loaded, its weights take the share `kept` of their size on disk. If it has a folder `inner`, that is meant.
+    """
+    narrowed = replace(source, path=inner) if inner and not source.path else None
+    cached = (narrowed and on_disk(narrowed, files)) or on_disk(source, files)
     if cached is not None and (source.local is not None or source.is_pinned or constants.HF_HUB_OFFLINE):
         return cached
-    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", source.location):
+    if not re.fullmatch(HUB_ID, source.location):
         raise MlxSpecError(f"There is no {source.location!r}. Give a path that exists, or a hub id like owner/name.")
-    patterns = source.patterns(files)
     try:
         info = model_info(source.location, revision=source.revision, files_metadata=True, timeout=TIMEOUT)
         if cached is not None and info.sha in cached.parts:
             return cached
+        if narrowed and any(file.rfilename == f"{inner}/config.json" for file in info.siblings or ()):
+            source = narrowed
+        patterns = source.patterns(files)
         wanted = [file for file in info.siblings or () if any(fnmatch(file.rfilename, p) for p in patterns)]
         if not any(file.rfilename.endswith((".safetensors", ".pth")) for file in wanted):
             raise MlxSpecError(f"{source} has no weights of the kind that is needed here. Check the name.")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from mlx_spec.checkpoints.target import read_target_config
 from mlx_spec.errors import ArgumentError, MlxSpecError
 from mlx_spec.zoo.cards import Card, all_cards, default_card, matching_cards
-from mlx_spec.zoo.convert import convert_once, converted_folder, folder_identity
+from mlx_spec.zoo.convert import convert_once, converted_folder, files_identity
 from mlx_spec.zoo.hub import MODEL_FILES, Source, fetch, on_disk
 from mlx_spec.zoo.machine import GB, check_fits
 
@@ -64,5 +64,5 @@ def _folder(source: Source, bits: int | None, trust_remote_code: bool) -> Path:
     if source.is_pinned:
         destination = _pinned_conversion(source, bits)
     else:
-        destination = converted_folder(Path(source.location).resolve().name, folder_identity(folder), bits)
+        destination = converted_folder(Path(source.location).resolve().name, files_identity(folder), bits)
     return convert_once(folder, destination, bits, trust_remote_code)

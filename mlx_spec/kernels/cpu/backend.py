@@ -4,20 +4,31 @@ from collections.abc import Iterable
 from typing import Self
 
 import mlx.core as mx
-import numpy as np
 
 from mlx_spec.kernels.attention import Attention, AttentionSpec
-from mlx_spec.kernels.backend import Backend
+from mlx_spec.kernels.backend import Backend, Part
 from mlx_spec.kernels.cpu.attention import CpuAttention, can_attend
+from mlx_spec.kernels.cpu.delta import CpuDeltaNet, can_step
+from mlx_spec.kernels.cpu.experts import CpuExperts, can_mix
 from mlx_spec.kernels.cpu.frontier import CpuFrontier
 from mlx_spec.kernels.cpu.gradients import CpuTrainingOps
 from mlx_spec.kernels.cpu.library import Library
-from mlx_spec.kernels.cpu.linear import TILE, PackedLinear, can_pack
+from mlx_spec.kernels.cpu.linear import PackedLinear, can_gate, can_pack, interleave
+from mlx_spec.kernels.delta import DeltaNet, DeltaSpec
+from mlx_spec.kernels.experts import Experts
 from mlx_spec.kernels.frontier import Frontier
 from mlx_spec.kernels.gradients import TrainingOps
 from mlx_spec.kernels.linear import Linear, Table
-from mlx_spec.kernels.matrix import Matrix, Norm, stack
+from mlx_spec.kernels.matrix import Matrix, Norm
 from mlx_spec.kernels.sampling import Sampling
+
+
+def _has_kernel(part: Part) -> bool:
+    if isinstance(part, Matrix):
+        return can_pack(part)
+    if isinstance(part, AttentionSpec):
+        return can_attend(part)
+    return can_step(part) if isinstance(part, DeltaSpec) else can_mix(*part)
 
 
 class CpuBackend(Backend):
@@ -28,20 +39,25 @@ class CpuBackend(Backend):
         super().__init__(mx.float32, precise)
         self.library = library
 
-    def for_target(self, matrices: Iterable[Matrix], specs: Iterable[AttentionSpec]) -> Self:
+    def for_target(self, parts: Iterable[Part]) -> Self:
         # A twin's rounding depends on the number of rows, and int8 would blow that up into another token.
-        row_invariant = all(map(can_pack, matrices)) and all(map(can_attend, specs))
-        return self if row_invariant else self.with_precision()
+        return self if all(map(_has_kernel, parts)) else self.with_precision()
 
     def table(self, matrix: Matrix) -> Table:
         return PackedLinear(self.library, matrix, self.precise) if can_pack(matrix) else super().table(matrix)
 
     def gated_linear(self, gate: Matrix, up: Matrix) -> Linear:
-        outputs, run = gate.shape[0], TILE // 2
-        if gate.format != up.format or not can_pack(gate) or outputs % run:
+        if not can_gate(gate, up):
             return super().gated_linear(gate, up)
-        order = np.arange(2 * outputs).reshape(2, -1, run).swapaxes(0, 1).flatten()
-        return PackedLinear(self.library, stack([gate, up]).take(mx.array(order)), self.precise, gated=True)
+        return PackedLinear(self.library, interleave(gate, up), self.precise, gated=True)
+
+    def experts(self, gate: Matrix, up: Matrix, down: Matrix) -> Experts:
+        if not can_mix(gate, up, down):
+            return super().experts(gate, up, down)
+        return CpuExperts(self.library, gate, up, down, self.precise)
+
+    def delta_net(self, spec: DeltaSpec) -> DeltaNet:
+        return CpuDeltaNet(self.library, spec) if can_step(spec) else super().delta_net(spec)
 
     def attention(self, spec: AttentionSpec) -> Attention:
         return CpuAttention(self.library, spec) if can_attend(spec) else super().attention(spec)
@@ -56,6 +72,9 @@ class CpuBackend(Backend):
         arrays = [x, norm.weight] if norm.bias is None else [x, norm.weight, norm.bias]
         numbers = (x.size // x.shape[-1], x.shape[-1], norm.eps, norm.bias is not None)
         return self.library["norm"](arrays, [(x.shape, mx.float32)], numbers, 0)[0]
+
+    def rotate(self, x: mx.array, signs: mx.array, signs_first: bool) -> mx.array:
+        return self.library["rotate"]([x, signs], [(x.shape, mx.float32)], (*x.shape, signs_first), 0)[0]
 
     def swiglu(self, gate: mx.array, up: mx.array) -> mx.array:
         return self.library["swiglu"]([gate, up], [(gate.shape, mx.float32)], (gate.size,), 0)[0]

@@ -1,6 +1,8 @@
 // The CPU kernels, built once for each instruction set. They know nothing of MLX or Python.
 
 #include "attention.h"
+#include "delta.h"
+#include "experts.h"
 #include "frontier.h"
 #include "gradients.h"
 #include "linear.h"

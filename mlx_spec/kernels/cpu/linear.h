@@ -12,9 +12,12 @@ struct LinearJob {
   Packed weights;
   int rows;
   bool int8, gated;
-  float eps;
-  const float *x, *bias, *norm_weight, *norm_bias, *residual;
+  float eps = 0;
+  const float *x, *bias = nullptr, *norm_weight = nullptr, *norm_bias = nullptr, *residual = nullptr;
   float* out;
+
+  LinearJob(Packed weights, int rows, bool int8, bool gated, const float* x, float* out)
+      : weights(weights), rows(rows), int8(int8), gated(gated), x(x), out(out) {}
 
   explicit LinearJob(Arguments& args)
       : weights(args), rows(args.integer()), int8(args.integer()), gated(args.integer()), eps(args.real()),
@@ -101,13 +104,14 @@ struct LinearJob {
         });
     });
   }
+
+  void run() const {
+    if (!int8) return run_float();
+    weights.group == 64 ? run_int8<64>() : run_int8<32>();
+  }
 };
 
-KERNEL(linear) {
-  LinearJob job(args);
-  if (!job.int8) return job.run_float();
-  job.weights.group == 64 ? job.run_int8<64>() : job.run_int8<32>();
-}
+KERNEL(linear) { LinearJob(args).run(); }
 
 KERNEL(embed) {
   Packed weights(args);
@@ -126,4 +130,26 @@ KERNEL(norm) {
   const float* bias = args.buffer_if<float>(args.integer());
   float* out = args.buffer<float>();
   for (size_t row = 0; row < size_t(rows); row++) rms_norm(x + row * size, size, weight, bias, eps, out + row * size);
+}
+
+// The Hadamard transform of each run of 32 channels, with signs applied before it or after it.
+KERNEL(rotate) {
+  size_t rows = args.integer(), size = args.integer();
+  bool signs_first = args.integer();
+  const float *x = args.buffer<float>(), *signs = args.buffer<float>();
+  float* out = args.buffer<float>();
+  constexpr int RUN = 32;
+  alignas(64) float hadamard[RUN * RUN];
+  for (int i = 0; i < RUN * RUN; i++) hadamard[i] = (__builtin_parity(i / RUN & i % RUN) ? -1 : 1) / std::sqrt(float(RUN));
+  parallel_for(rows, [&](int row) {
+    for (size_t first = 0; first < size; first += RUN) {
+      Floats sums[RUN / LANES] = {};
+      for (int i = 0; i < RUN; i++) {
+        Floats value = splat(x[row * size + first + i] * (signs_first ? signs[first + i] : 1));
+        UNROLL for (int j = 0; j < RUN; j += LANES) sums[j / LANES] = multiply_add(value, load(hadamard + i * RUN + j), sums[j / LANES]);
+      }
+      UNROLL for (int j = 0; j < RUN; j += LANES)
+        store(out + row * size + first + j, signs_first ? sums[j / LANES] : sums[j / LANES] * load(signs + first + j));
+    }
+  });
 }

@@ -4,7 +4,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_spec.kernels.cpu.library import Library
-from mlx_spec.kernels.matrix import Matrix, Norm
+from mlx_spec.kernels.matrix import Matrix, Norm, stack
 
 TILE = 32
 FLOAT_KINDS = (mx.bfloat16, mx.float16, mx.float32)
@@ -15,6 +15,16 @@ def can_pack(matrix: Matrix) -> bool:
     if matrix.scales is None:
         return matrix.shape[1] % 32 == 0 and matrix.weight.dtype in FLOAT_KINDS
     return matrix.mode == "affine" and matrix.bits in (4, 8)
+
+
+def can_gate(gate: Matrix, up: Matrix) -> bool:
+    return gate.format == up.format and can_pack(gate) and gate.input_signs is None and gate.shape[0] % (TILE // 2) == 0
+
+
+def interleave(gate: Matrix, up: Matrix) -> Matrix:
+    """Each tile gets half a tile of gate outputs, and then their up outputs."""
+    order = np.arange(2 * gate.shape[0]).reshape(2, -1, TILE // 2).swapaxes(0, 1).flatten()
+    return stack([gate, up]).take(mx.array(order))
 
 
 def _words(array: mx.array) -> np.ndarray:
@@ -47,14 +57,14 @@ def _pack(matrix: Matrix, group: int) -> mx.array:
 
 class PackedLinear:
     def __init__(self, library: Library, matrix: Matrix, precise: bool, gated: bool = False) -> None:
-        """A gated `matrix` has its gate and up outputs in alternate runs of `TILE // 2`."""
+        """A gated `matrix` comes from `interleave`."""
         outputs, self._inputs = matrix.shape
         floats = matrix.weight if matrix.scales is None else matrix.scales
         bits, group = matrix.bits or 8 * floats.itemsize, min(matrix.group_size or 32, 64)
         self._linear, self._embed = library["linear"], library["embed"]
-        self._packed = _pack(matrix, group)
-        self._format = (outputs, self._inputs, bits, group, FLOAT_KINDS.index(floats.dtype))
-        self._flags = (bits == 4 and not precise, gated)
+        self.packed = _pack(matrix, group)
+        self.format = (outputs, self._inputs, bits, group, FLOAT_KINDS.index(floats.dtype))
+        self.int8, self._gated = bits == 4 and not precise, gated
         self._width = outputs // 2 if gated else outputs
         self._bias = [] if matrix.bias is None else [mx.pad(matrix.bias.astype(mx.float32), (0, -outputs % TILE))]
         mx.eval(self._bias)
@@ -64,7 +74,7 @@ class PackedLinear:
         if inputs != self._inputs or x.dtype != mx.float32:
             raise TypeError(f"Expected float32 rows of {self._inputs}, not {x.dtype} {x.shape}.")
         weight, eps, bias = norm or (None, 0.0, None)
-        arrays = [self._packed, x, *self._bias]
+        arrays = [self.packed, x, *self._bias]
         if weight is not None:
             arrays.append(weight)
         if bias is not None:
@@ -72,9 +82,9 @@ class PackedLinear:
         if residual is not None:
             arrays.append(residual)
         present = (len(self._bias), weight is not None, bias is not None, residual is not None)
-        numbers = (*self._format, rows, *self._flags, eps, *present)
+        numbers = (*self.format, rows, self.int8, self._gated, eps, *present)
         return self._linear(arrays, [((rows, self._width), mx.float32)], numbers, 0)[0]
 
     def rows(self, ids: mx.array) -> mx.array:
         output = ((ids.size, self._inputs), mx.float32)
-        return self._embed([self._packed, ids.astype(mx.int32)], [output], (*self._format, ids.size), 0)[0]
+        return self._embed([self.packed, ids.astype(mx.int32)], [output], (*self.format, ids.size), 0)[0]

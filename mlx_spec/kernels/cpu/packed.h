@@ -32,6 +32,14 @@ struct Packed {
   int block_size() const { return TILE * (code_words() + (bits > 8 ? 0 : kind == FLOAT32 ? 2 : 1)); }
   const uint32_t* tile(int index) const { return words + size_t(index) * groups() * block_size(); }
 
+  // One of `count` equal runs of tiles.
+  Packed part(int index, int count) const {
+    Packed part = *this;
+    part.outputs /= count;
+    part.words = tile(index * part.tiles());
+    return part;
+  }
+
   INLINE void read_affine(const uint32_t* at, Floats& scale, Floats& bias) const {
     if (kind == FLOAT32) {
       scale = load(at), bias = load(at + TILE);

@@ -1,0 +1,167 @@
+import json
+import shutil
+from pathlib import Path
+
+import mlx.core as mx
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from mlx_spec import MlxSpecError, load
+from mlx_spec.checkpoints.drafters import TargetShape, parse_drafter_config, read_drafter
+from mlx_spec.checkpoints.tensors import Tensors
+from mlx_spec.checkpoints.uzu_matrices import read_matrix
+from tests.support.models import FIXTURES, HYBRID, assert_close, edit_json
+
+SHAPE = TargetShape(128, 512, 8)
+PUBLISHED = Path(__file__).parents[3] / "shared/fixtures/configs"
+
+
+@pytest.fixture
+def drafter(tmp_path):
+    return shutil.copytree(FIXTURES / "dflash", tmp_path / "drafter")
+
+
+def parse(path, **changes):
+    return parse_drafter_config({**json.loads(path.read_text()), **changes}, path)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"hidden_size": 64}, "hidden_size 64, and this one 128"),
+        ({"vocab_size": 513}, "another model"),
+        ({"num_target_layers": 9}, "another model"),
+        ({"dflash_config": {"mask_token_id": 1, "target_layer_ids": [1, 3, 8]}}, "reads layers"),
+        ({"dflash_config": {"mask_token_id": 512, "target_layer_ids": [1, 3, 5]}}, "mask token"),
+        ({"dflash_config": {}}, "no mask_token_id"),
+        ({"intermediate_size": 64}, "gate_proj.weight of shape"),
+        ({"attention_bias": True}, "no tensor"),
+        ({"num_hidden_layers": 2, "layer_types": None}, "does not use, such as layers.2"),
+        ({"sliding_window": None}, "no sliding_window"),
+        ({"use_swa": True}, "use_swa"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
+        ({"mlx_spec_format": 2}, "later mlx-spec"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_loading_is_strict(drafter, changes, message):
+    edit_json(drafter / "config.json", **changes)
+    with pytest.raises(MlxSpecError, match=message):
+        read_drafter(drafter, SHAPE, 4)
+
+
+@pytest.mark.parametrize("file", ["config.json", "model.safetensors"])
+def test_a_truncated_file_is_named(drafter, file):
+    (drafter / file).write_bytes((drafter / file).read_bytes()[:-9])
+    with pytest.raises(MlxSpecError, match=f"{file} is damaged"):
+        load(HYBRID, drafter=drafter)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"drafter": HYBRID}, "not a DFlash drafter"),
+        ({"drafter": FIXTURES / "weaver_v1"}, "not a drafter"),
+        ({"drafter": "./nowhere"}, "There is no"),
+        ({"drafter": FIXTURES / "dflash2"}, "DFlash2"),
+        ({"drafter": FIXTURES / "dspark"}, "speculators"),
+        ({"drafter": FIXTURES / "speculators_dflash"}, "speculators"),
+        ({"drafter": FIXTURES / "uzu_bundle_conv"}, "mixer_conv_config"),
+        ({"weaver": FIXTURES / "weaver_v1"}, "needs the drafter"),
+        ({"drafter": FIXTURES / "dflash", "weaver": FIXTURES / "dflash"}, "holds 0 Weavers"),
+        ({"drafter": FIXTURES / "dflash", "weaver": FIXTURES / "dflash/model.safetensors"}, "not a Weaver"),
+    ],
+    ids=lambda value: str(value)[-20:],
+)
+def test_a_folder_of_the_wrong_kind(options, message):
+    with pytest.raises(MlxSpecError, match=message):
+        load(HYBRID, **options)
+
+
+def test_defaults_and_overrides():
+    path = FIXTURES / "dflash/config.json"
+    config = parse(path, dflash_config={"mask_token_id": 0}, num_target_layers=36, is_causal=False)
+    assert (config.taps, config.block_size, config.mask_token) == ((1, 17, 33), 16, 0)
+    assert [(layer.causal, layer.window) for layer in config.layers] == [(False, 12), (False, 12), (False, 0)]
+
+
+def test_scales_and_the_soft_cap(drafter):
+    hidden = mx.random.normal((2, 128), key=mx.random.key(0))
+    plain = load(HYBRID, drafter=drafter)[0].speculator.dflash.logits(hidden)
+    edit_json(drafter / "config.json", output_multiplier=3.0, final_logit_softcapping=2.0)
+    assert_close(load(HYBRID, drafter=drafter)[0].speculator.dflash.logits(hidden), 2 * mx.tanh(1.5 * plain))
+
+
+@settings(max_examples=150)
+@given(data=st.data(), name=st.sampled_from(["dflash_legacy", "dflash", "uzu_bundle/speculator"]))
+def test_a_mangled_config_parses_or_is_refused(data, name):
+    path = FIXTURES / name / "config.json"
+    content = section = json.loads(path.read_text())
+    key = data.draw(st.sampled_from(sorted(section)))
+    while isinstance(section[key], dict) and section[key] and data.draw(st.integers(0, 3)):
+        section = section[key]
+        key = data.draw(st.sampled_from(sorted(section)))
+    section[key] = data.draw(st.sampled_from([None, 0, 1, -1, 0.5, "x", [], [None], {}, True]))
+    try:
+        config = parse_drafter_config(content, path)
+    except MlxSpecError as error:
+        assert "\n" not in str(error)
+    else:
+        assert config.layers
+        assert mx.isfinite(config.rope.periods).all()
+
+
+@pytest.mark.parametrize("groups_first", [True, False])
+@pytest.mark.parametrize(("bits", "symmetric"), [(4, True), (4, False), (8, True), (8, False)])
+def test_the_other_ways_that_a_bundle_stores_a_matrix(bits, symmetric, groups_first):
+    codes = mx.random.randint(0, 2**bits, (32, 96), key=mx.random.key(0)).astype(mx.uint8)
+    zeros, scales = codes[:, :3], mx.random.uniform(shape=(32, 3), key=mx.random.key(1)).astype(mx.bfloat16)
+
+    def packed(a):
+        a = mx.pad(a, [(0, 0), (0, a.shape[1] % 2)]) if bits == 4 else a
+        return a[:, ::2] | a[:, 1::2] << 4 if bits == 4 else a
+
+    arrays = {"quantized.weights": packed(codes), "quantized.scales": scales.T if groups_first else scales}
+    arrays |= {"incoherence_signs.input_signs": mx.ones(96), "incoherence_signs.output_signs": mx.ones(32)}
+    if not symmetric:
+        arrays["quantized.zero_points"] = packed(zeros.T if groups_first else zeros)
+    inner = {"type": "IntSpec", "bits": bits, "group_size": 32, "is_symmetric": symmetric}
+    spec = {"type": "HybridSpec", "quantization_spec": inner}
+    spec["incoherence_spec"] = {"block_size": 32, "processing_mode": "input_output"}
+    tensors = Tensors({f"m.weights.{name}": array for name, array in arrays.items()}, Path("file"), None)
+    matrix = read_matrix(tensors, {"m.weights.spec": json.dumps(spec)}, "m", 32, 96, bias=False)
+    centred = codes.astype(mx.float32) - (2 ** (bits - 1) if symmetric else mx.repeat(zeros, 32, axis=1))
+    assert_close(matrix.dense(), centred * mx.repeat(scales, 32, axis=1), 0)
+
+
+PUBLISHED_CONFIGS = {
+    "z-lab--LLaMA3.1-8B-Instruct-DFlash-UltraChat": (10, 128002, (1, 8, 15, 22, 29), [0] * 5),
+    "z-lab--Qwen3.5-4B-DFlash": (16, 248077, tuple(range(1, 30, 4)), [4096] * 5 + [0]),
+    "z-lab--Qwen3.5-9B-DFlash.reconstructed": (16, 248077, tuple(range(1, 30, 4)), [4096] * 5 + [0]),
+    "z-lab--Qwen3.6-27B-DFlash.partial": (16, 248070, (1, 16, 31, 46, 61), [2048] * 4 + [0]),
+    "z-lab--gpt-oss-20b-DFlash.partial": (8, 200000, (1, 6, 11, 16, 21), [0] * 8),
+    "z-lab--Kimi-K2.5-DFlash.partial": "no intermediate_size",
+    "z-lab--Qwen3.8-27B-DFlash2": "DFlash2",
+    "z-lab--Muse-Glimmer-30B-DFlash2": "DFlash2",
+    "incoai--Qwen3.6-35B-A3B-DFlash2": "DFlash2",
+    "XiaomiMiMo--MiMo-V2.5-Pro-FP4-DFlash": "attention_sink_bias",
+}
+
+
+@pytest.mark.skipif(not PUBLISHED.is_dir(), reason="the publishers' config files are not part of this repository")
+@pytest.mark.parametrize("name", PUBLISHED_CONFIGS)
+def test_a_published_config_parses_or_is_refused_by_name(name):
+    path, expected = PUBLISHED / f"{name}.json", PUBLISHED_CONFIGS[name]
+    if isinstance(expected, str):
+        with pytest.raises(MlxSpecError, match=expected):
+            parse(path)
+    else:
+        config = parse(path)
+        assert (
+            config.block_size,
+            config.mask_token,
+            config.taps,
+            [layer.window for layer in config.layers],
+        ) == expected

@@ -1,0 +1,119 @@
+import io
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from mlx_spec import Chat, generate
+from mlx_spec.chat.template import prompt_tokens, user_turn
+from mlx_spec.cli import chat
+from mlx_spec.cli.main import run
+from mlx_spec.zoo.cards import all_cards
+from tests.support.models import FIXTURES
+
+
+@pytest.fixture
+def command(tiny, capsys, monkeypatch):
+    def command(name, *arguments, stdin=""):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin.encode())))
+        monkeypatch.setattr(chat, "raise_on_interrupt", lambda: None)
+        status = run([name, "--model", str(tiny()), *map(str, arguments)])
+        return status, *capsys.readouterr()
+
+    return command
+
+
+def test_generate_streams_text_and_ends_with_statistics(command, llama):
+    prompt = prompt_tokens(llama[1], user_turn("Hi", "Be [bold]"))
+    expected = generate(*llama, prompt, max_tokens=9, temperature=0.8, top_k=9, seed=3)
+    status, out, err = command(
+        "generate",
+        *["-p", "-", "-m", "9", "--temp", "0.8", "--top-k", "9", "--seed", "3"],
+        "--system-prompt",
+        "Be [bold]",
+        stdin="Hi",
+    )
+    assert (status, out, err.count("\n")) == (0, expected + "\n", 1)
+    assert err.startswith("9 tokens at")
+
+
+def test_generate_json(command, llama):
+    _, out, err = command(
+        "generate", "-p", "Hi", "-m", 4, "--json", "--ignore-chat-template", "--no-lookup", "--backend", "mlx"
+    )
+    result = json.loads(out)
+    assert result.pop("generation_tps") > 0
+    assert result.pop("text") == llama[1].decode(result.pop("tokens"))
+    assert (result, err) == (
+        {"finish_reason": "length", "prompt_tokens": 2, "passes": 3, "tokens_per_pass": 1.0, "backend": "mlx"}
+        | {"model": llama[0].name, "drafter": None, "weaver": None},
+        "",
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["generate"], "--prompt"),
+        (["generate", "-p", " "], "empty"),
+        (["generate", "-p", "X" * 500], "context length"),
+        (["generate", "-p", "a", "--temp", "-1"], "--temp"),
+        (["generate", "-p", "a", "--temp", "inf"], "temperature"),
+        (["generate", "-p", "a", "-m", "0"], "max_tokens"),
+        (["generate", "-p", "a", "--tree-size", "65"], "1 to 64"),
+        (["generate", "-p", "a", "--tree-size", "-3"], "1 to 64"),
+        (["generate", "-p", "a", "--nonsense"], "--nonsense"),
+        (["generate", "-p", "a", "--model", "[/nope]"], "[/nope]"),
+        (["generate", "-p", "a", "--drafter", FIXTURES / "dflash"], "another model"),
+        (["bench", "--prompts", "missing.jsonl"], "missing.jsonl"),
+        (["train", "--out", FIXTURES / "README.md"], "not a training run"),
+    ],
+    ids=lambda value: str(value)[-24:],
+)
+def test_a_mistake_gives_one_line_and_status_2(command, arguments, words):
+    status, out, err = command(*arguments)
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert words in err
+
+
+def test_chat_keeps_the_conversation_until_it_is_reset(command, llama):
+    reference = Chat(*llama)
+    first, second = (reference.send("Hi", max_tokens=4).text for _ in range(2))
+    status, out, err = command("chat", "-m", 4, stdin=f"Hi\n\n{'X' * 500}\nHi\n/reset\nHi\n/quit\nHi\n")
+    assert (status, out) == (0, f"{first}\n{second}\n{first}\n")
+    assert "context length" in err
+
+
+def test_bench_has_three_arms_on_the_same_text(command):
+    status, out, _ = command("bench", "--limit", 2, "-m", 8, "--precise", "--json")
+    rows = {row["arm"]: row for row in json.loads(out)["rows"]}
+    assert (status, set(rows)) == (0, {"plain", "drafted", "mlx-lm"})
+    assert [(row["replies"], row["same_text"]) for row in rows.values()] == [(2, 2)] * 3
+    assert (rows["plain"]["speedup"], rows["plain"]["tokens_per_pass"]) == (1, 1)
+    assert "drafted, 3 nodes" in command("bench", "--limit", 1, "-m", 4, "--tree-size", 3, "--no-mlx-lm")[1]
+
+
+def test_train_with_no_data_names_the_flag_that_uses_it(command, tmp_path):
+    status, out, _ = command("train", "--out", tmp_path, "--replies", 3, "--steps", 1, "-m", 6)
+    assert (status, out.split()[-2:]) == (0, ["--drafter", str(tmp_path)])
+    assert json.loads(command("generate", "-p", "a", "-m", 3, "--json", "--drafter", tmp_path)[1])["weaver"] == str(
+        tmp_path
+    )
+
+
+def test_models_lists_every_card(capsys):
+    assert run(["models"]) == 0
+    out = capsys.readouterr().out
+    assert all(name in out for name in all_cards())
+    assert out.count(" *") == 1
+
+
+def test_ctrl_c_ends_the_process_without_a_traceback(tiny):
+    folder = tiny(max_position_embeddings=10**6)
+    command = [sys.executable, "-m", "mlx_spec", "generate", "--model", folder, "-p", "a", "-m", "-1"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.read(1)
+        process.send_signal(signal.SIGINT)
+        assert (process.communicate(timeout=60)[1], process.returncode) == (b"", 130)

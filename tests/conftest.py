@@ -1,0 +1,89 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from huggingface_hub import constants
+from hypothesis import HealthCheck, settings
+
+import mlx_spec  # before MLX is imported, so that float32 matmuls get a real BLAS
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=25, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+BUILDS = ["portable", "avx2", "avx512"]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Conversions and verdicts stay out of the user's cache. Downloads are shared with it."""
+    with pytest.MonkeyPatch.context() as patch:
+        folder = str(tmp_path_factory.mktemp("assets"))
+        patch.setattr(constants, "HF_ASSETS_CACHE", folder)
+        patch.setenv("HF_ASSETS_CACHE", folder)
+        yield
+
+
+@pytest.fixture(scope="session")
+def libraries(tmp_path_factory):
+    """Gives a build of the kernels by name. Where the CPU lacks AVX-512, its two instructions are emulated."""
+    from mlx_spec.kernels.cpu.library import Library, runnable_builds
+
+    if sys.platform != "linux":
+        pytest.skip("the CPU kernels are built on Linux only")
+    paths = runnable_builds()
+
+    def library(name):
+        if name == "avx512" and name not in paths:
+            paths[name] = str(tmp_path_factory.mktemp("kernels") / "avx512.so")
+            source = Path(mlx_spec.__file__).parent / "kernels/cpu/kernels.cpp"
+            intrinsics = Path(__file__).parent / "support/intrinsics"
+            flags = "-std=c++20 -O1 -ffp-contract=off -fno-strict-aliasing -fvisibility=hidden -Wno-psabi -shared -fPIC"
+            subprocess.run(
+                ["c++", *flags.split(), "-DISA_AVX512", "-I", intrinsics, source, "-o", paths[name]], check=True
+            )
+        if name not in paths:
+            pytest.skip(f"this CPU cannot run {name}")
+        return Library(paths[name])
+
+    return library
+
+
+def _backend(request):
+    from mlx_spec.kernels.backend import Backend
+    from mlx_spec.kernels.cpu.backend import CpuBackend
+
+    return Backend() if request.param == "mlx" else CpuBackend(request.getfixturevalue("libraries")(request.param))
+
+
+@pytest.fixture(scope="session", params=BUILDS)
+def cpu(request):
+    return _backend(request)
+
+
+@pytest.fixture(scope="session", params=["mlx", *BUILDS])
+def backend(request):
+    return _backend(request)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """Gives the folder of a tiny random model: see `support.models.write_model`."""
+    from tests.support.models import write_model
+
+    folders = {}
+
+    def folder(kind="llama", bits=4, **overrides):
+        key = repr((kind, bits, overrides))
+        if key not in folders:
+            folders[key] = write_model(tmp_path_factory.mktemp(kind), kind, bits, **overrides)
+        return folders[key]
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def llama(tiny):
+    return mlx_spec.load(tiny())

@@ -1,0 +1,125 @@
+"""The drafters against values that their publishers' packages computed."""
+
+from functools import cache
+
+import mlx.core as mx
+import pytest
+
+from mlx_spec import draft, load
+from mlx_spec.checkpoints.drafters import TargetShape, read_drafter, read_weaver
+from mlx_spec.drafters.dflash import DFlash
+from mlx_spec.drafters.weaver import Weaver
+from mlx_spec.kernels.backend import Backend
+from mlx_spec.kernels.frontier import Wave
+from mlx_spec.kernels.layout import Layout
+from mlx_spec.kernels.matrix import Matrix
+from mlx_spec.kernels.sampling import log_softmax
+from tests.support.models import FIXTURES, HYBRID, assert_close, stock_model
+from tests.support.trees import path_to
+
+SHAPE = TargetShape(128, 512, 8)
+
+
+@cache
+def golden(name):
+    return mx.load(str(FIXTURES / name / "expected.safetensors"))
+
+
+def rounds(name):
+    values = golden(name)
+    prefixes = sorted({key.partition(".")[0] for key in values if key.startswith("round")})
+    assert len(prefixes) >= 2
+    return [{key.partition(".")[2]: value for key, value in values.items() if key.startswith(p)} for p in prefixes]
+
+
+def folder(name):
+    return FIXTURES / name / "speculator" if name.startswith("uzu") else FIXTURES / name
+
+
+def tables(backend):
+    text = stock_model(HYBRID).language_model
+    return backend.table(Matrix.of(text.model.embed_tokens)), backend.table(Matrix.of(text.lm_head))
+
+
+def blocks(dflash, name, scale=1):
+    stores = dflash.new_stores()
+    for values in rounds(name):
+        dflash.extend(
+            stores, scale * golden(name)["target_features"][stores[0].length : values["anchor_position"].item()]
+        )
+        yield dflash.block(stores, values["block_ids"][0].item(), values["block_ids"].size), values
+
+
+@pytest.mark.parametrize("name", ["dflash", "dflash_legacy", "uzu_bundle", "uzu_bundle_old"])
+def test_dflash(backend, name):
+    backend = backend.with_precision()
+    dflash = DFlash(read_drafter(folder(name), SHAPE, None), backend, *tables(backend))
+    for hidden, values in blocks(dflash, name):
+        assert_close(hidden, values["draft_hidden"])
+        assert_close(dflash.logits(hidden[1:]), values["draft_logits"])
+
+
+@pytest.mark.parametrize("name", ["dflash", "uzu_bundle"])
+def test_quantised_in_16_bits_with_features_beyond_float16(name):
+    narrow, wide = (
+        DFlash(read_drafter(folder(name), SHAPE, 4), backend.for_drafter(), *tables(backend))
+        for backend in (Backend(mx.float16), Backend())
+    )
+    for (hidden, _), (expected, _) in zip(blocks(narrow, name, scale=1e5), blocks(wide, name), strict=True):
+        assert mx.abs(hidden - expected).mean() < 0.1 * mx.abs(expected).mean()
+
+
+@pytest.mark.parametrize("name", ["weaver_v1", "weaver_v2", "uzu_bundle", "uzu_bundle_old"])
+def test_weaver(backend, name):
+    backend = backend.with_precision()
+    weaver = Weaver(read_weaver(folder(name), SHAPE, None), backend, *tables(backend))
+    for values, drafted in zip(rounds(name), rounds(name if "uzu" in name else "dflash"), strict=True):
+        pools = values["candidate_ids"], values["candidate_logits"]
+        score = weaver.scorer(values["target_hidden"][None], drafted["draft_hidden"][1:], *pools)
+        tree, scores = Layout.tree(0, values["node_parents"].tolist()), []
+        for first in range(0, tree.depths.size, 3):
+            wave = slice(first, first + 3)
+            scores.append(score(Wave(values["node_ids"][wave], tree.depths[wave], tree.visible[wave, : first + 3])))
+        assert_close(mx.concatenate(scores), log_softmax(values.get("node_logits_erf", values["node_logits"])))
+
+
+def test_a_bundles_weights_are_rounded_once_only():
+    expected = golden("uzu_bundle")["dense.context_projection"]
+    fc = Backend().linear(read_drafter(folder("uzu_bundle"), SHAPE, 4).fc)
+    assert_close(fc(mx.eye(expected.shape[1])).T, expected, 1e-6)
+
+
+@pytest.mark.parametrize("backend_name", ["auto", "mlx"])
+class TestDraft:
+    """From the target's own pass to the public `draft`."""
+
+    tokens = golden("target_qwen3_5")["input_ids"].tolist()[:22]
+
+    def test_without_a_weaver_nodes_carry_dflashs_probabilities(self, backend_name):
+        model, _ = load(HYBRID, drafter=folder("dflash"), precise=True, backend=backend_name)
+        tree, logprobs = draft(model, self.tokens, 40), log_softmax(golden("dflash")["round0.draft_logits"])
+        assert (len(tree), tree.tokens[0], tree.parents[0]) == (40, self.tokens[-1], -1)
+        assert_close(
+            tree.logprobs[1:],
+            [logprobs[d - 1, t].item() for d, t in zip(tree.depths[1:], tree.tokens[1:], strict=True)],
+        )
+
+    @pytest.mark.parametrize(("drafter", "weaver"), [("dflash", "weaver_v2"), ("uzu_bundle", "uzu_bundle")])
+    def test_with_a_weaver_they_carry_its(self, backend_name, drafter, weaver):
+        named = "auto" if weaver == drafter else FIXTURES / weaver
+        model, _ = load(HYBRID, drafter=FIXTURES / drafter, weaver=named, precise=True, backend=backend_name)
+        tree, values = draft(model, self.tokens, 64), rounds(weaver)[0]
+        ids, parents, logprobs = (
+            values["node_ids"].tolist(),
+            values["node_parents"].tolist(),
+            log_softmax(values["node_logits"]),
+        )
+        known = {tuple(ids[n] for n in path_to(parents, node)): node for node in range(len(ids))}
+        checked = 0
+        for node in range(1, 64):
+            path = tuple(tree.tokens[n] for n in path_to(tree.parents, tree.parents[node]))
+            if path in known:
+                index = values["candidate_ids"][len(path) - 1].tolist().index(tree.tokens[node])
+                assert tree.logprobs[node] == pytest.approx(logprobs[known[path], index].item(), abs=5e-4)
+                checked += 1
+        assert checked >= 10

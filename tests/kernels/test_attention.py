@@ -1,0 +1,77 @@
+import mlx.core as mx
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mlx_spec.kernels.attention import AttentionSpec, Rope
+from mlx_spec.kernels.backend import Backend
+from mlx_spec.kernels.layout import Layout
+from mlx_spec.kernels.matrix import Norm
+from tests.support.models import assert_close, assert_same_bits
+from tests.support.trees import parent_lists, path_to
+
+NORM = Norm(mx.linspace(0.5, 1.5, 32), 1e-6)
+SPECS = {
+    "plain": AttentionSpec(2, 2, 16, 0.25),
+    "grouped": AttentionSpec(10, 2, 32, 0.2, Rope.plain(32, 100), (NORM, NORM)),
+    "windowed": AttentionSpec(3, 1, 32, 0.2, Rope(Rope.plain(32, 100).periods, 1.3, True), window=5),
+    "gated": AttentionSpec(4, 1, 256, 0.06, Rope.plain(64, 1e7), gated=True),
+}
+each_spec = pytest.mark.parametrize("spec", SPECS.values(), ids=SPECS)
+
+
+def inputs(spec, rows, seed=0):
+    width = (spec.heads * (1 + spec.gated) + 2 * spec.kv_heads) * spec.head_dim
+    return mx.array(np.random.default_rng(seed).standard_normal((rows, width)), mx.float32)
+
+
+def after_context(backend, spec, length):
+    attention = backend.attention(spec)
+    store = attention.new_store()
+    if length:
+        attention.append(
+            inputs(spec, length, 1)[:, -2 * spec.kv_heads * spec.head_dim :], store, Layout.chain(0, length)
+        )
+    return attention, store
+
+
+@each_spec
+@given(parents=parent_lists(40), length=st.integers(0, 70), data=st.data())
+def test_a_tree_is_its_paths_and_matches_the_twin(cpu, spec, parents, length, data):
+    x, path = inputs(spec, len(parents)), path_to(parents, data.draw(st.integers(0, len(parents) - 1)))
+    (attention, store), (twin, twin_store) = (after_context(b, spec, length) for b in (cpu, Backend()))
+    tree = attention(x, [store], [Layout.tree(length, parents)])
+    assert_close(tree, twin(x, [twin_store], [Layout.tree(length, parents)]), 1e-4)
+    store.commit(path)
+    twin_store.commit(path)
+
+    _, stepwise = after_context(cpu, spec, length)
+    for node in path:
+        assert_same_bits(attention(x[node][None], [stepwise], [Layout.chain(stepwise.length, 1)])[0], tree[node])
+        stepwise.commit([0])
+    for ours, plain, twins in zip(store.export(), stepwise.export(), twin_store.export(), strict=True):
+        assert_same_bits(ours, plain)
+        assert_close(ours, twins, 1e-4)
+
+
+@each_spec
+def test_a_block_sees_ahead(cpu, spec):
+    results = []
+    for backend in (cpu, Backend()):
+        attention, store = after_context(backend, spec, 21)
+        results.append(attention(inputs(spec, 9), [store], [Layout.block(21, 9)]))
+    assert_close(*results, 1e-4)
+    assert mx.abs(results[1] - attention(inputs(spec, 9), [store], [Layout.chain(21, 9)]))[0].max() > 0.01
+
+
+def test_an_export_is_a_copy_that_restores(backend):
+    spec = SPECS["grouped"]
+    attention, store = after_context(backend, spec, 19)
+    snapshot, restored = store.export(), attention.new_store()
+    before = [np.array(array) for array in snapshot]
+    restored.restore(*snapshot)
+    outputs = [attention(inputs(spec, 100), [s], [Layout.chain(19, 100)]) for s in (store, restored)]
+    assert_close(*outputs, 1e-6)
+    for array, values in zip(snapshot, before, strict=True):
+        assert_same_bits(array, values)

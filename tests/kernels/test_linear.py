@@ -1,0 +1,97 @@
+import mlx.core as mx
+import numpy as np
+import pytest
+import scipy.linalg
+
+from mlx_spec.kernels.backend import Backend
+from mlx_spec.kernels.matrix import Matrix
+from tests.support.models import assert_close, assert_same_bits
+
+FORMATS = [
+    (4, 64, mx.bfloat16),
+    (4, 32, mx.float16),
+    (4, 128, mx.float32),
+    (8, 64, mx.bfloat16),
+    (0, 0, mx.bfloat16),
+    (0, 0, mx.float16),
+    (0, 0, mx.float32),
+]
+
+
+def normal(*shape, seed=0):
+    return mx.array(np.random.default_rng([seed, *shape]).standard_normal(shape), mx.float32)
+
+
+def matrix(outputs, inputs, bits=4, group=64, dtype=mx.bfloat16, seed=0, experts=()):
+    weight = (normal(*experts, outputs, inputs, seed=seed) / inputs**0.5).astype(dtype)
+    bias = None if experts else normal(outputs, seed=seed).astype(dtype)
+    if not bits:
+        return Matrix(weight, bias)
+    weight, scales, biases = mx.quantize(weight, group, bits)
+    return Matrix(weight, bias, scales, biases, bits, group)
+
+
+@pytest.mark.parametrize("format", FORMATS, ids=str)
+@pytest.mark.parametrize(("outputs", "rows"), [(1, 1), (70, 5), (96, 59)])
+def test_matches_its_twin(cpu, format, outputs, rows):
+    weights, x, residual = matrix(outputs, 256, *format), normal(rows, 256), normal(rows, outputs)
+    norm = cpu.norm(1 + 0.1 * normal(256), 1e-5, 0.1 * normal(256))
+    expected = Backend().linear(weights)(x, norm, residual)
+    assert_close(cpu.with_precision().linear(weights)(x, norm, residual), expected, 2e-5)
+    assert_close(cpu.linear(weights)(x, norm, residual), expected, 0.04 if format[0] == 4 else 2e-5)
+
+
+@pytest.mark.parametrize("up_bits", [4, 8])
+@pytest.mark.parametrize("outputs", [48, 40])
+def test_gated(backend, outputs, up_bits):
+    gate, up, x = matrix(outputs, 128), matrix(outputs, 128, up_bits, seed=1), normal(3, 128)
+    g, u = (x @ m.dense().T + m.bias for m in (gate, up))
+    assert_close(backend.with_precision().gated_linear(gate, up)(x), g * mx.sigmoid(g) * u, 2e-5)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("code", [0, 15])
+def test_extreme_sums_are_exact(cpu, code, sign):
+    words = mx.full((32, 8), code * 0x11111111, mx.uint32)
+    weights = Matrix(words, None, mx.ones((32, 1)), mx.zeros((32, 1)), 4, 64)
+    assert_same_bits(cpu.linear(weights)(mx.full((1, 64), 127.0 * sign)), mx.full((1, 32), 127.0 * sign * code * 64))
+
+
+@pytest.mark.parametrize("format", FORMATS[:5], ids=str)
+def test_a_row_does_not_depend_on_the_others(cpu, format):
+    layer, x = cpu.gated_linear(*(matrix(272, 384, *format, seed=s) for s in (0, 1))), normal(61, 384)
+    alone = mx.concatenate([layer(row[None]) for row in x])
+    for rows in (2, 3, 7, 8, 9, 17, 61):
+        assert_same_bits(layer(x[:rows]), alone[:rows])
+
+
+@pytest.mark.parametrize("format", FORMATS, ids=str)
+def test_rows_are_the_weights(backend, format):
+    weights, ids = matrix(8300, 128, *format), mx.array([0, 31, 32, 8191, 8192, 8299, 31])
+    assert_close(backend.table(weights).rows(ids), weights.dense()[ids], 1e-6)
+
+
+def test_strided_and_zero_inputs(cpu):
+    layer, x = cpu.linear(weights := matrix(32, 64)), normal(64, 5)
+    assert_same_bits(layer(x.T), layer(mx.array(np.array(x).T.copy())))
+    assert_same_bits(layer(mx.zeros((1, 64)))[0], weights.bias)
+
+
+def test_rotated_matrix_is_its_dense_equivalent(backend):
+    plain, x = matrix(64, 128), normal(3, 128)
+    signs = {"input_signs": mx.sign(normal(128)), "output_signs": mx.sign(normal(64))}
+    before, after = (mx.array(np.kron(np.eye(n // 32), scipy.linalg.hadamard(32)) / 32**0.5) for n in (128, 64))
+    dense = signs["output_signs"][:, None] * (after @ plain.dense() @ before) * signs["input_signs"]
+    assert_close(backend.with_precision().linear(plain.with_arrays(signs))(x), x @ dense.T + plain.bias, 2e-5)
+
+
+@pytest.mark.parametrize("rows", [1, 30])
+@pytest.mark.parametrize("bits", [4, 0])
+def test_experts(backend, bits, rows):
+    shapes = [(64, 128), (64, 128), (128, 64)]
+    gate, up, down = (matrix(*shape, bits, seed=seed, experts=[5]) for seed, shape in enumerate(shapes))
+    x, weights = normal(rows, 128), normal(rows, 3)
+    chosen = mx.argsort(normal(rows, 5), axis=1)[:, :3].astype(mx.int32)
+    g, u = (mx.einsum("rkoi,ri->rko", m.dense()[chosen], x) for m in (gate, up))
+    expected = mx.einsum("rkoi,rki,rk->ro", down.dense()[chosen], g * mx.sigmoid(g) * u, weights)
+    assert_close(backend.with_precision().experts(gate, up, down)(x, chosen, weights), expected, 5e-5)

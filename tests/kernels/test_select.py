@@ -1,0 +1,53 @@
+import sys
+
+import mlx.core as mx
+import pytest
+
+from mlx_spec import MlxSpecError, generate, load
+from mlx_spec.kernels import select
+from mlx_spec.kernels.cpu import library
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="the CPU kernels are built on Linux only")
+
+
+@pytest.fixture
+def uncached():
+    functions = library.best_library, library._launcher
+    for function in functions:
+        function.cache_clear()
+    yield
+    for function in functions:
+        function.cache_clear()
+
+
+@linux_only
+def test_the_kernels_were_built_and_are_chosen(llama):
+    assert llama[0].backend == "cpu"
+
+
+@linux_only
+def test_without_a_build_the_twins_run_and_say_so(tiny, monkeypatch, caplog, uncached):
+    expected = generate(*load(tiny(), precise=True), "abc", max_tokens=8)
+    library.best_library.cache_clear()
+    library._launcher.cache_clear()
+    monkeypatch.setattr(library, "_compiled", lambda name: None)
+    model, tokenizer = load(tiny())
+    assert model.backend == "mlx"
+    assert "install g++" in caplog.text
+    assert generate(model, tokenizer, "abc", max_tokens=8) == expected
+    with pytest.raises(MlxSpecError, match="were not built"):
+        load(tiny(), backend="cpu")
+
+
+@linux_only
+def test_a_build_for_another_mlx_is_not_used(monkeypatch, caplog, uncached):
+    monkeypatch.setattr(mx, "__version__", "0.99.0")
+    assert select.select_backend("auto", mx.float32, False).name == "mlx"
+    assert "reinstall" in caplog.text
+
+
+def test_a_gpu_keeps_the_models_type_but_never_drafts_in_float16(monkeypatch):
+    monkeypatch.setattr(select, "on_gpu", lambda: True)
+    backend = select.select_backend("auto", mx.float16, False)
+    assert (backend.name, backend.dtype, backend.for_drafter().dtype) == ("mlx", mx.float16, mx.bfloat16)
+    assert select.select_backend("auto", mx.float16, True).dtype == mx.float32

@@ -1,0 +1,21 @@
+// The two AVX-512 instructions that the kernels name, written from Intel's definitions, so that the
+// 16-lane build can be tested on a CPU that lacks them.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+typedef float __m512 __attribute__((vector_size(64)));
+typedef int32_t __m512i __attribute__((vector_size(64)));
+
+__attribute__((noinline)) inline __m512 _mm512_fmadd_ps(__m512 a, __m512 b, __m512 c) {
+  for (int i = 0; i < 16; i++) c[i] = std::fma(a[i], b[i], c[i]);
+  return c;
+}
+
+// Four unsigned bytes of `a` times four signed bytes of `b`, added to each lane without saturation.
+__attribute__((noinline)) inline __m512i _mm512_dpbusd_epi32(__m512i sums, __m512i a, __m512i b) {
+  for (int i = 0; i < 16; i++)
+    for (int shift = 0; shift < 32; shift += 8) sums[i] += uint8_t(a[i] >> shift) * int8_t(b[i] >> shift);
+  return sums;
+}

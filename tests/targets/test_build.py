@@ -1,0 +1,30 @@
+import mlx_lm
+import pytest
+
+from mlx_spec import MlxSpecError, generate, load
+from mlx_spec.targets import families
+from mlx_spec.targets.stock import StockTarget
+from tests.support.models import FIXTURES
+
+
+def assert_decodes_as_mlx_lm(folder):
+    model, tokenizer = load(folder)
+    assert isinstance(model.target, StockTarget)
+    expected = mlx_lm.generate(*mlx_lm.load(str(folder)), "one two three", max_tokens=12)
+    assert generate(model, tokenizer, "one two three", max_tokens=12, prefill_step_size=4) == expected
+
+
+def test_another_architecture_decodes_plainly_and_says_why(tiny, caplog):
+    folder = tiny("qwen2", num_attention_heads=4)
+    assert_decodes_as_mlx_lm(folder)
+    assert "decodes plainly" in caplog.text
+    assert "qwen2" in caplog.text
+    with pytest.raises(MlxSpecError, match="cannot use a drafter"):
+        load(folder, drafter=FIXTURES / "dflash")
+
+
+def test_a_layer_that_differs_from_mlx_lms_is_not_trusted(tiny, monkeypatch, caplog):
+    read_rope = families.read_rope
+    monkeypatch.setattr(families, "read_rope", lambda module: read_rope(module)._replace(interleaved=True))
+    assert_decodes_as_mlx_lm(tiny())
+    assert "failed their check" in caplog.text

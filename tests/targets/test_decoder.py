@@ -1,0 +1,136 @@
+import mlx.core as mx
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from mlx_spec.engine.protocols import Request
+from mlx_spec.engine.tree import Tree
+from mlx_spec.kernels.backend import Backend
+from mlx_spec.kernels.select import select_backend
+from mlx_spec.targets.decoder import Decoder
+from tests.support.models import HYBRID, assert_close, assert_same_bits, stock_model, tuned_target
+from tests.support.trees import parent_lists, path_to
+
+PROMPT = list(range(40, 61))
+SHORT = {"original_max_position_embeddings": 16}
+FACTORS = [1 + i / 4 for i in range(16)]
+MODELS = {
+    "llama": ("llama", 4, {}),
+    "tied, biased, unquantised": ("llama", 0, {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}),
+    "8 bits": ("llama", 8, {}),
+    "3 bits": ("llama", 3, {}),
+    "mxfp4": ("llama", 4, {"mode": "mxfp4"}),
+    "odd heads": ("llama", 0, {"head_dim": 24}),
+    "windows": ("llama", 4, {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 3}),
+    "traditional rope": ("llama", 4, {"rope_traditional": True}),
+    "linear rope": ("llama", 4, {"rope_scaling": {"type": "linear", "factor": 3.0}}),
+    "dynamic rope": ("llama", 4, {"rope_scaling": {"type": "dynamic", "factor": 3.0}}),
+    "llama3 rope": ("llama", 4, {"rope_scaling": {"rope_type": "llama3", "factor": 8.0, **SHORT}}),
+    "longrope": (
+        "llama",
+        4,
+        {"rope_scaling": {"type": "longrope", "short_factor": FACTORS, "long_factor": FACTORS, **SHORT}},
+    ),
+    "qwen3": ("qwen3", 4, {"tie_word_embeddings": True}),
+    "qwen3 yarn": ("qwen3", 4, {"rope_scaling": {"rope_type": "yarn", "factor": 4.0, **SHORT}}),
+    "qwen3.5": ("qwen3_5", 4, {}),
+    "qwen3.5 moe": ("qwen3_5_moe", 4, {}),
+    "qwen3.5 moe, raw weights": ("qwen3_5_moe", 0, {"norm_topk_prob": False}),
+}
+
+
+def run(target, cache, tree, path=None):
+    (verified,) = target.verify([Request(cache, tree, len(tree))])
+    mx.eval(verified.logits)
+    cache.commit(range(len(tree)) if path is None else path)
+    return verified.logits
+
+
+def after_prompt(target):
+    cache = target.make_cache()
+    run(target, cache, Tree.chain(PROMPT))
+    return cache
+
+
+def tree_of(parents):
+    return Tree([7 * node + 3 for node in range(len(parents))], parents, [0.0] * len(parents))
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("backend_name", ["auto", "mlx"])
+def test_a_tree_and_its_commit_match_stock_mlx_lm(tiny, name, backend_name):
+    kind, bits, overrides = MODELS[name]
+    folder = tiny(kind, bits, **overrides)
+    target, stock = tuned_target(folder, select_backend(backend_name, mx.float32, True)), stock_model(folder)
+    assert isinstance(target, Decoder)
+    cache, tree = after_prompt(target), tree_of([-1, 0, 0, 1, 2, 2, 5, 6, 7])
+    logits = run(target, cache, tree, path=[0, 2, 5])
+    for leaf in (3, 4, 8):
+        path = path_to(tree.parents, leaf)
+        expected = stock(mx.array([PROMPT + [tree.tokens[node] for node in path]]))[0, len(PROMPT) :]
+        assert_close(logits[mx.array(path)], expected)
+    committed = PROMPT + [tree.tokens[node] for node in (0, 2, 5)]
+    assert_close(run(target, cache, Tree.chain([9]))[0], stock(mx.array([[*committed, 9]]))[0, -1])
+
+
+@pytest.fixture(scope="module", params=["llama", "windows", "qwen3", "qwen3.5", "qwen3.5 moe"])
+def int8_target(request, tiny, cpu):
+    kind, bits, overrides = MODELS[request.param]
+    return tuned_target(tiny(kind, bits, **overrides), cpu)
+
+
+@settings(max_examples=5)
+@given(parents=parent_lists(24), data=st.data())
+def test_each_node_equals_token_by_token_decoding_bit_for_bit(int8_target, parents, data):
+    target, tree = int8_target, tree_of(parents)
+    assert not target.backend.precise
+    accepted = path_to(parents, data.draw(st.integers(0, len(parents) - 1)))
+    cache = after_prompt(target)
+    logits = run(target, cache, tree, accepted)
+    for path in (*(path_to(parents, leaf) for leaf in set(range(len(parents))) - set(parents)), accepted):
+        plain = after_prompt(target)
+        for node in path:
+            assert_same_bits(run(target, plain, Tree.chain([tree.tokens[node]]))[0], logits[node])
+    for ours, expected in zip(cache.states, plain.states, strict=True):
+        for pair in zip(ours.export(), expected.export(), strict=True):
+            assert_same_bits(*pair)
+
+
+def test_prefill_and_batching_change_no_bit(int8_target):
+    target, tree = int8_target, tree_of([-1, 0, 0, 2])
+    stepwise = target.make_cache()
+    alone = mx.concatenate([run(target, stepwise, Tree.chain([token])) for token in PROMPT])
+    requests = [
+        Request(target.make_cache(), Tree.chain(PROMPT[:5]), 0),
+        Request(after_prompt(target), tree, 4),
+        Request(target.make_cache(), Tree.chain(PROMPT), 2),
+    ]
+    _, branched, prefilled = target.verify(requests)
+    assert_same_bits(prefilled.logits, alone[-2:])
+    assert_same_bits(branched.logits, run(target, stepwise, tree, []))
+
+
+@pytest.mark.parametrize("name", ["3 bits", "odd heads"])
+def test_int8_is_off_when_a_twin_takes_part(tiny, cpu, name):
+    kind, bits, overrides = MODELS[name]
+    assert tuned_target(tiny(kind, bits, **overrides), cpu).backend.precise
+
+
+def test_the_hybrid_fixture_matches_transformers(backend):
+    golden, target = mx.load(str(HYBRID / "expected.safetensors")), tuned_target(HYBRID, backend)
+    tokens = golden["input_ids"].tolist()
+    (verified,) = target.verify([Request(target.make_cache(), Tree.chain(tokens), len(tokens), taps=range(7))])
+    assert_close(verified.logits, golden["logits"])
+    assert_close(verified.features, mx.concatenate(list(golden["hidden_states"][1:8]), axis=1))
+    assert_close(verified.final, golden["hidden_states"][-1])
+
+
+@pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float16], ids=str)
+@pytest.mark.parametrize("kind", ["qwen3", "qwen3_5"])
+def test_sixteen_bit_activations_as_on_a_gpu(tiny, kind, dtype):
+    tree, folder = tree_of([-1, 0, 0, 2, 3]), tiny(kind, 4, dtype=dtype)
+    narrow, wide = (tuned_target(folder, Backend(d)) for d in (dtype, mx.float32))
+    logits = run(narrow, after_prompt(narrow), tree, [0, 2])
+    assert logits.dtype == dtype
+    error = mx.abs(logits - run(wide, after_prompt(wide), tree, [0, 2])).mean()
+    assert error < 12 * mx.finfo(dtype).eps  # the logits are of order 1

@@ -1,0 +1,47 @@
+"""SmolLM2 itself, downloaded once into the hub's cache."""
+
+import mlx_lm
+import pytest
+
+from mlx_spec import Chat, load, stream_generate
+from mlx_spec.chat.template import prompt_tokens, user_turn
+from tests.support.models import stock_model
+
+PROMPT = "Write a python function to merge two sorted lists"
+
+
+def test_precise_greedy_text_is_mlx_lms_in_float32():
+    model, tokenizer = load("smollm2-135m", precise=True)
+    prompt = tokenizer.encode("def add(a, b):\n    return a + b\n\ndef sub(a, b):")
+    ours = list(stream_generate(model, tokenizer, prompt, 40))
+    stock = list(mlx_lm.stream_generate(stock_model(model.folder), tokenizer, prompt, 40))
+    assert [(r.token, r.text) for r in ours] == [(r.token, r.text) for r in stock]
+    assert ours[-1].stats.tokens_per_pass > 1.2  # by lookup
+
+
+@pytest.fixture(scope="module")
+def bundled():
+    model, tokenizer = load("smollm2-360m", lookup=False)
+    if model.backend != "cpu":
+        pytest.skip("only the CPU kernels give the same bits for any number of rows")
+    assert model.drafter == model.weaver == "smollm2-360m (bundled)"
+    return model, tokenizer
+
+
+@pytest.mark.parametrize("options", [{}, {"temperature": 0.8, "top_p": 0.95, "seed": 1}], ids=["greedy", "sampled"])
+def test_the_bundled_pair_gives_plain_text_in_fewer_passes(bundled, options):
+    prompt = prompt_tokens(bundled[1], user_turn(PROMPT))
+    plain = [response.token for response in stream_generate(*bundled, prompt, 80, tree_size=1, **options)]
+    for size in ("auto", 8, 24):
+        drafted = list(stream_generate(*bundled, prompt, 80, tree_size=size, **options))
+        assert [response.token for response in drafted] == plain
+        assert drafted[-1].stats.tokens_per_pass > 1.7
+
+
+def test_a_second_turn_drafts_on_the_kept_context(bundled):
+    chats = {size: Chat(*bundled) for size in (1, 8)}
+    for size, chat in chats.items():
+        chat.send(PROMPT, max_tokens=30, tree_size=size)
+        last = chat.send("Now write one that reverses a string.", max_tokens=40, tree_size=size)
+    assert chats[1].messages == chats[8].messages
+    assert last.stats.tokens_per_pass > 1.5

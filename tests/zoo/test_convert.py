@@ -1,0 +1,77 @@
+import shutil
+
+import mlx.core as mx
+import mlx_lm
+import pytest
+
+from mlx_spec import MlxSpecError, generate, load
+from mlx_spec.zoo import convert
+from tests.support.models import FIXTURES, assert_same_bits, edit_json
+
+
+@pytest.fixture
+def source(tiny, tmp_path):
+    return shutil.copytree(tiny(bits=0), tmp_path / "model")
+
+
+@pytest.mark.parametrize(("kind", "bits"), [("llama", 4), ("llama", 8), ("qwen3_5_moe", 4)])
+def test_the_result_is_that_of_mlx_lms_convert(tiny, tmp_path, kind, bits):
+    model, tokenizer = load(tiny(kind, 0), bits=bits)
+    mlx_lm.convert(str(tiny(kind, 0)), str(tmp_path / "stock"), quantize=True, q_bits=bits)
+    ours, theirs = (mx.load(str(folder / "model.safetensors")) for folder in (model.folder, tmp_path / "stock"))
+    assert ours.keys() == theirs.keys()
+    for name in ours:
+        assert_same_bits(ours[name], theirs[name])
+    assert generate(model, tokenizer, "a", max_tokens=9) == generate(*load(tmp_path / "stock"), "a", max_tokens=9)
+
+
+def test_it_converts_once_until_the_source_changes(source, monkeypatch):
+    folder = load(source, bits=4)[0].folder
+    with monkeypatch.context() as patch:
+        patch.delattr(convert, "_convert")
+        assert load(source, bits=4)[0].folder == folder
+    edit_json(source / "config.json", rope_theta=50.0)
+    assert load(source, bits=4)[0].folder != folder
+
+
+def test_a_killed_conversion_does_not_break_the_next(source):
+    folder = load(source, bits=4)[0].folder
+    partial = folder.rename(folder.with_name(f".partial-{folder.name}"))
+    (partial / "model.safetensors").write_bytes(b"half")
+    assert load(source, bits=4)[0].folder == folder
+    assert not partial.exists()
+
+
+@pytest.mark.parametrize("file", ["config.json", "model.safetensors", "tokenizer.json"])
+def test_a_truncated_model(source, file):
+    (source / file).write_bytes((source / file).read_bytes()[:-5])
+    with pytest.raises(MlxSpecError, match=f"{file} is damaged"):
+        load(source)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [({"model_type": "unheard"}, "unheard"), ({"intermediate_size": 64}, "shape"), ({"model_file": "x.py"}, "custom")],
+)
+def test_a_model_that_mlx_lm_refuses(source, changes, message):
+    edit_json(source / "config.json", **changes)
+    with pytest.raises(MlxSpecError, match=message):
+        load(source)
+
+
+def test_names_and_options_that_make_no_sense(tiny, tmp_path):
+    for name, options, message in [
+        ("smollm2-360", {}, "Did you mean smollm2-360m"),
+        ("./no/such/folder", {}, "There is no"),
+        (tmp_path, {}, "no config.json"),
+        (tiny() / "config.json", {}, "no config.json"),
+        (FIXTURES / "dflash", {}, "is a drafter"),
+        (tiny(), {"bits": 8}, "already quantised"),
+        (tiny(), {"bits": 5}, "4 or 8"),
+        (tiny(), {"revision": "main"}, "no revision"),
+        (tiny(), {"backend": "cuda"}, "Unknown backend"),
+        ("qwen3.5-9b", {"bits": 8}, "4-bit model"),
+        ("", {}, "must be a name"),
+    ]:
+        with pytest.raises(MlxSpecError, match=message):
+            load(name, **options)
