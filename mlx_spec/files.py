@@ -4,14 +4,20 @@ import json
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
+from huggingface_hub import constants
 from safetensors import SafetensorError, safe_open
 
 from mlx_spec.errors import MlxSpecError, first_line
+
+
+def cache_folder() -> Path:
+    """Where we keep what can be made again. It follows `HF_HOME`."""
+    return Path(constants.HF_ASSETS_CACHE) / "mlx-spec"
 
 
 def damaged(path: Path, reason: object) -> MlxSpecError:
@@ -67,6 +73,18 @@ def atomically(path: Path) -> Iterator[Path]:
 def write_json(path: Path, content: dict[str, Any]) -> None:
     with atomically(path) as partial:
         partial.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+
+def write_record(path: Path, format_version: int, content: dict[str, Any]) -> None:
+    write_json(path, {"format_version": format_version, **content})
+
+
+def read_record(path: Path, format_version: int) -> dict[str, Any]:
+    """Something that can be made again: empty if it is missing, damaged or of another format."""
+    with suppress(MlxSpecError):
+        if (content := read_json(path)).get("format_version") == format_version:
+            return content
+    return {}
 
 
 def write_safetensors(path: Path, arrays: dict[str, mx.array], metadata: dict[str, str] | None = None) -> None:

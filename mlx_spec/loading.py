@@ -43,7 +43,7 @@ def load(
         weaver: A hub id, a folder or a file; None for none; "auto" for the one that goes with the drafter.
         lookup: Also propose text copied from the context.
         bits: 4 or 8 quantises an unquantised model once, and keeps the result. Zoo names are 4-bit.
-        backend: "auto", "cpu" for our CPU kernels, or "mlx" for MLX's own operations.
+        backend: "auto", "metal" or "cpu" for our kernels, or "mlx" for MLX's own operations.
         precise: Keep activations in float32 and the drafter unquantised.
 
     Raises:

@@ -8,10 +8,9 @@ from typing import Any
 
 from mlx_spec.chat.template import prompt_tokens, user_turn
 from mlx_spec.errors import MlxSpecError
-from mlx_spec.files import read_json, write_json
+from mlx_spec.files import cache_folder, read_record, write_record
 from mlx_spec.generating import stream_generate
 from mlx_spec.model import Model
-from mlx_spec.zoo.convert import cache_folder
 
 FORMAT_VERSION = 1
 PROMPT = "Write a Python function that counts how often each word occurs in a text file, with a docstring."
@@ -25,11 +24,8 @@ def verdict_path(identity: str) -> Path:
 
 
 def remembered(path: Path) -> float | None:
-    with suppress(MlxSpecError):
-        verdict = read_json(path)
-        if verdict.get("format_version") == FORMAT_VERSION and isinstance(verdict.get("tokens_per_pass"), float):
-            return verdict["tokens_per_pass"]
-    return None
+    result = read_record(path, FORMAT_VERSION).get("tokens_per_pass")
+    return result if isinstance(result, float) else None
 
 
 def probe(model: Model, tokenizer: Any, path: Path) -> float:
@@ -41,5 +37,5 @@ def probe(model: Model, tokenizer: Any, path: Path) -> float:
     result = response.stats.tokens_per_pass
     with suppress(MlxSpecError):  # a read-only cache costs a probe at each start, and no more
         pair = {"model": model.name, "drafter": model.drafter, "weaver": model.weaver}
-        write_json(path, {"format_version": FORMAT_VERSION, **pair, "tokens_per_pass": result})
+        write_record(path, FORMAT_VERSION, {**pair, "tokens_per_pass": result})
     return result

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -7,6 +8,8 @@ from huggingface_hub import constants
 from hypothesis import HealthCheck, settings
 
 import mlx_spec  # before MLX is imported, so that float32 matmuls get a real BLAS
+
+os.environ["MLX_ENABLE_TF32"] = "0"  # or an M5 would multiply float32 too coarsely for the golden values
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=25, database=None, suppress_health_check=list(HealthCheck)

@@ -10,6 +10,7 @@ import typer
 
 from mlx_spec.cli.bench import bench
 from mlx_spec.cli.chat import chat
+from mlx_spec.cli.doctor import doctor
 from mlx_spec.cli.generate import generate
 from mlx_spec.cli.models import models
 from mlx_spec.cli.terminal import exit_on_interrupt, note
@@ -19,7 +20,7 @@ from mlx_spec.errors import MlxSpecError
 app = typer.Typer(
     add_completion=False, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
 )
-for command in (generate, chat, bench, train, models):
+for command in (generate, chat, bench, train, models, doctor):
     app.command()(command)
 
 

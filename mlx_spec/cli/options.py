@@ -17,7 +17,7 @@ Model = Annotated[
 ]
 Revision = Annotated[str | None, Option(help="A branch, tag or commit of the model on the hub.", rich_help_panel=MODEL)]
 Bits = Annotated[int | None, Option(help="Quantise an unquantised model to 4 or 8 bits, once.", rich_help_panel=MODEL)]
-Backend = Annotated[str, Option(help="auto, cpu or mlx.", rich_help_panel=MODEL)]
+Backend = Annotated[str, Option(help="auto, metal, cpu or mlx.", rich_help_panel=MODEL)]
 Precise = Annotated[
     bool, Option("--precise", help="Float32 activations and an unquantised drafter.", rich_help_panel=MODEL)
 ]

@@ -74,6 +74,7 @@ class SpeculatorState:
             hidden = hidden[: weaver.config.max_depth]
         pool = max(size, 4 * MAX_CHILDREN) if weaver is None else weaver.config.pool_size
         ids, logprobs = backend.top_k(dflash.logits(hidden[:max_depth]), min(pool, dflash.config.vocab_size))
+        backend.submit(ids)
         if sampling.temperature:
             # The target will add this same noise, so it says which of several likely tokens will be picked.
             keys = sampling.keys(range(position + 1, position + 1 + ids.shape[0]))

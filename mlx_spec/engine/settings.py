@@ -9,8 +9,8 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_spec.engine.tree import MAX_TREE_SIZE
 from mlx_spec.errors import ArgumentError
+from mlx_spec.kernels.layout import MAX_NODES
 from mlx_spec.kernels.sampling import Sampling
 
 Sampler = Callable[[mx.array], mx.array]
@@ -51,7 +51,7 @@ def checked_max_tokens(value: Any) -> int:
 
 
 def checked_tree_size(value: Any, auto: int) -> int:
-    return auto if value == "auto" else whole_number("tree_size (or 'auto')", value, 1, MAX_TREE_SIZE)
+    return auto if value == "auto" else whole_number("tree_size (or 'auto')", value, 1, MAX_NODES)
 
 
 def checked_sampling(temperature: Any, top_p: Any, top_k: Any, min_p: Any, seed: Any) -> Sampling:

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-MAX_TREE_SIZE = 64
-
 
 @dataclass(frozen=True)
 class Tree:

@@ -84,19 +84,27 @@ class PlainStore:
         self.buffers = [mx.zeros((kv_heads, 0, head_dim), dtype) for _ in range(2)]
         # A commit gathers from these. Gathering from a buffer while writing to it would copy the whole buffer.
         self._pending: list[mx.array] = []
+        self._in_buffers = False
+
+    def pending_with(self, rows: list[mx.array], earlier: int) -> list[mx.array]:
+        """The first `earlier` pending keys and values, and then `rows`."""
+        if not earlier:
+            return rows
+        return [mx.concatenate([a[:, :earlier], b], axis=1) for a, b in zip(self._pending, rows, strict=True)]
+
+    def hold(self, pending: list[mx.array]) -> None:
+        """Keep these pending keys and values, apart from the buffers."""
+        self._pending, self._in_buffers = pending, False
 
     def write(self, keys: mx.array, values: mx.array, earlier: int) -> list[mx.array]:
-        """Put rows after the first `earlier` pending ones, and return the keys and values up to them."""
-        rows = [keys, values]
-        end = self._put(rows, self.length + earlier)
-        if earlier:
-            rows = [mx.concatenate([a[:, :earlier], b], axis=1) for a, b in zip(self._pending, rows, strict=True)]
-        self._pending = rows
+        """Add pending rows after the first `earlier`, in the buffers too. Returns the buffers up to them."""
+        self._pending, self._in_buffers = self.pending_with([keys, values], earlier), True
+        end = self._put(self._pending, self.length)
         return [buffer[:, :end] for buffer in self.buffers]
 
     def commit(self, path: Sequence[int]) -> None:
-        if path and path[-1] != len(path) - 1:
-            nodes = mx.array(list(path))
+        if path and not (self._in_buffers and path[-1] == len(path) - 1):
+            nodes = slice(len(path)) if path[-1] == len(path) - 1 else mx.array(list(path))
             self._put([rows[:, nodes] for rows in self._pending], self.length)
         self.length += len(path)
         self._pending = []

@@ -44,6 +44,13 @@ class Backend:
         other.dtype = mx.bfloat16 if self.dtype == mx.float16 else self.dtype
         return other
 
+    def for_check(self) -> "Backend":
+        """The back end on which our layers are compared with mlx-lm's."""
+        return self.with_precision()
+
+    def submit(self, x: mx.array) -> None:
+        """Start on `x` while the rest of the graph is built, if the device can work beside Python."""
+
     def norm(self, weight: mx.array, eps: float, bias: mx.array | None = None) -> Norm:
         norm = Norm(weight.astype(self.dtype), eps, None if bias is None else bias.astype(self.dtype))
         mx.eval(norm)

@@ -4,7 +4,7 @@ Each value head has a state `S [Dv, Dk]`. A step is `u = beta (v - g S k)`, `S' 
 where q, k and v come from a short convolution over the node and its nearest ancestors.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -81,20 +81,15 @@ def _advance(spec: DeltaSpec, steps: _Steps, matrices: mx.array) -> tuple[mx.arr
 
 class PlainDeltaState:
     def __init__(self, spec: DeltaSpec, dtype: mx.Dtype) -> None:
-        self._spec = spec
         self.window = mx.zeros((spec.taps - 1, spec.channels), dtype)
         self.matrices = mx.zeros((spec.value_heads, spec.value_dim, spec.key_dim))
-        # The last pass's inputs and steps; and if it was a chain, the matrices at its end.
-        self.pending: tuple[mx.array, _Steps, mx.array | None] | None = None
+        # Left by each pass: from a path to the window and matrices at its end.
+        self.after: Callable[[Sequence[int]], tuple[mx.array, mx.array]] | None = None
 
     def commit(self, path: Sequence[int]) -> None:
-        if path and self.pending is not None:
-            inputs, steps, after = self.pending
-            if after is None or len(path) < inputs.shape[0]:
-                nodes = mx.array(list(path))
-                _, after = _advance(self._spec, _Steps(*(part[nodes] for part in steps)), self.matrices)
-            self.window, self.matrices = window_after(self.window, inputs, path), after
-        self.pending = None
+        if path and self.after is not None:
+            self.window, self.matrices = self.after(path)
+        self.after = None
 
     def export(self) -> tuple[mx.array, mx.array]:
         return self.window, self.matrices
@@ -123,10 +118,18 @@ class PlainDeltaNet:
         q, k = normalize_qk(q, k, inv_scale=spec.key_dim**-0.5, eps=L2_EPS)
         steps = _Steps(q, k, v.reshape(rows, heads, -1), a, b)
         if layout.is_chain:
-            outputs, after = _advance(spec, steps, state.matrices)
+            outputs, at_end = _advance(spec, steps, state.matrices)
         else:
-            outputs, after = self._solve(steps, state.matrices, layout), None
-        state.pending = raw, steps, after
+            outputs = self._solve(steps, state.matrices, layout)
+
+        def after(path: Sequence[int]) -> tuple[mx.array, mx.array]:
+            window = window_after(state.window, raw, path)
+            if layout.is_chain and len(path) == rows:
+                return window, at_end
+            nodes = mx.array(list(path))
+            return window, _advance(spec, _Steps(*(part[nodes] for part in steps)), state.matrices)[1]
+
+        state.after = after
         gate = z.reshape(outputs.shape).astype(mx.float32)
         return swiglu(gate, rms_norm(outputs, spec.norm)).astype(self._dtype).reshape(rows, -1)
 

@@ -29,7 +29,7 @@ def rescore(queries: mx.array, vectors: mx.array, logits: mx.array, depths: mx.a
 
     `queries` is `[nodes, H]`, `vectors` is `[depths, pool, H]` and `logits` is `[depths, pool]`.
     """
-    return log_softmax(logits[depths] + mx.gather_mm(vectors, queries[:, :, None], lhs_indices=depths)[:, :, 0])
+    return log_softmax(logits[depths] + (vectors[depths] @ queries[:, :, None])[:, :, 0])
 
 
 class Frontier(Protocol):
@@ -83,3 +83,21 @@ class PlainFrontier:
         mx.eval(self._origins, self._tokens, self._logprobs)
         tokens, logprobs = (np.array(a).reshape(-1, self._children) for a in (self._tokens, self._logprobs))
         return Expansions(np.array(self._origins), tokens, logprobs)
+
+
+class TableFrontier:
+    """The one table in which the `grow` kernels keep a frontier, with floats stored as their bits.
+
+    Each node has (origin, depth, path score), and then for each child (token, logprob, path score while open).
+    """
+
+    def __init__(self, root: int, pool_ids: mx.array, children: int, capacity: int) -> None:
+        self.wave = Wave(mx.array([root]), mx.array([0]), mx.array([[True]]))
+        self._pool_ids, self._known = pool_ids, 0
+        table = np.zeros((capacity, 1 + children, 3), np.int32)
+        table[0, 0, 0] = -1
+        self._table = mx.array(table)
+
+    def read(self) -> Expansions:
+        table = np.array(self._table)[: self._known]
+        return Expansions(table[:, 0, 0], table[:, 1:, 0], table.view(np.float32)[:, 1:, 1])

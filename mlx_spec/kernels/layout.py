@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 import mlx.core as mx
 import numpy as np
 
+MAX_NODES = 64  # in a tree; a chain may be longer
+
 
 @dataclass(frozen=True)
 class Layout:

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from functools import cache
 
 import mlx.core as mx
 
@@ -9,6 +10,9 @@ from mlx_spec.errors import ArgumentError, MlxSpecError
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.cpu.backend import CpuBackend
 from mlx_spec.kernels.cpu.library import KernelsUnavailable, best_library
+from mlx_spec.kernels.metal.admission import Admission
+from mlx_spec.kernels.metal.chip import Chip
+from mlx_spec.kernels.metal.library import Library
 
 logger = logging.getLogger(__name__)
 
@@ -19,12 +23,21 @@ def on_gpu() -> bool:
     return mx.default_device().type == mx.gpu
 
 
+def has_metal() -> bool:
+    return mx.metal.is_available() and on_gpu()
+
+
+@cache
+def metal_admission() -> Admission:
+    return Admission(Library(mx.fast.metal_kernel), Chip.detect())
+
+
 def check_backend(name: str) -> None:
     """Refuse a back end that cannot run here, before anything is downloaded for it."""
     if name not in BACKENDS:
         raise ArgumentError(f"Unknown backend {name!r}. Choose one of: {', '.join(BACKENDS)}.")
-    if name == "metal":
-        raise MlxSpecError("This version has no Metal kernels. Use backend 'auto', which runs MLX's own on the GPU.")
+    if name == "metal" and not has_metal():
+        raise MlxSpecError("The metal backend needs a Mac with Apple Silicon. Use backend 'auto'.")
     if name == "cpu":
         try:
             best_library()
@@ -35,6 +48,8 @@ def check_backend(name: str) -> None:
 def select_backend(name: str, dtype: mx.Dtype, precise: bool) -> Backend:
     """`dtype` is the model's own. Only a GPU keeps it: on a CPU, float32 is faster than 16 bits."""
     check_backend(name)
+    if name in ("auto", "metal") and has_metal():
+        return metal_admission().backend(dtype, precise)
     if name == "cpu" or (name == "auto" and sys.platform == "linux" and not on_gpu()):
         try:
             return CpuBackend(best_library(), precise)

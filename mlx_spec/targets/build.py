@@ -33,7 +33,7 @@ def build_target(model: Any, backend: Backend) -> Decoder | StockTarget:
         layers = text.model.layers
         backend = backend.for_target(list(read_parts(text, backend)))
         for layer in {_kind(layer): layer for layer in reversed(layers)}.values():
-            _check_layer(layer, backend.with_precision())
+            _check_layer(layer, backend.for_check())
     except NotTuned as reason:
         logger.warning(f"This model decodes plainly, on mlx-lm's own layers: {reason}.")
         if backend.precise:

@@ -16,6 +16,8 @@ from mlx_spec.kernels.linear import Table
 from mlx_spec.kernels.matrix import Norm
 from mlx_spec.targets.layers import Layer, SelfAttention, State
 
+SUBMIT_EVERY = 4  # layers
+
 
 @dataclass
 class DecoderCache:
@@ -80,6 +82,8 @@ class Decoder:
             x = layer(x, layer_states, layouts)
             if index in taps:
                 tapped[index] = x
+            if index % SUBMIT_EVERY == 0:
+                self.backend.submit(x)
 
         ends = list(accumulate(len(r.tree) for r in requests))
         scored = [row for r, end in zip(requests, ends, strict=True) for row in range(end - r.scored, end)]

@@ -14,7 +14,7 @@ from mlx_spec.chat.prompt_files import Prompt
 from mlx_spec.chat.template import prompt_tokens, user_turn
 from mlx_spec.engine.settings import Settings
 from mlx_spec.errors import MlxSpecError
-from mlx_spec.files import read_json, write_json
+from mlx_spec.files import read_json, write_json, write_record
 from mlx_spec.targets.decoder import Decoder
 from mlx_spec.training.corpus import reply_path, write_prompts, write_replies
 
@@ -49,7 +49,7 @@ def claim_folder(out: Path, plan: DataPlan) -> Path:
     elif out.exists() and (not out.is_dir() or any(_is_foreign(path) for path in out.rglob("*"))):
         raise MlxSpecError(f"{out} is not empty, and is not a training run. Choose a new folder for --out.")
     else:
-        write_json(record, {"format_version": FORMAT_VERSION, **asdict(plan)})
+        write_record(record, FORMAT_VERSION, asdict(plan))
     return record.parent
 
 

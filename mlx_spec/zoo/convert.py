@@ -9,24 +9,18 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 from filelock import FileLock
-from huggingface_hub import constants
 from mlx.utils import tree_flatten
 from mlx_lm.utils import save_config, save_model
 
 from mlx_spec.checkpoints.target import read_target
 from mlx_spec.errors import MlxSpecError
-from mlx_spec.files import atomically, write_json
+from mlx_spec.files import atomically, cache_folder, write_record
 from mlx_spec.kernels.stream import engine_stream
 from mlx_spec.progress import progress_bar
 
 FORMAT_VERSION = 1
 GROUP_SIZE = 64
 COPIED_SUFFIXES = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py")
-
-
-def cache_folder() -> Path:
-    """Where we keep what can be made again. It follows `HF_HOME`."""
-    return Path(constants.HF_ASSETS_CACHE) / "mlx-spec"
 
 
 def converted_folder(name: str, identity: str, bits: int) -> Path:
@@ -76,5 +70,5 @@ def _convert(source: Path, destination: Path, bits: int, trust_remote_code: bool
     for path in source.iterdir():
         if path.suffix in COPIED_SUFFIXES and not (destination / path.name).exists():
             shutil.copyfile(path, destination / path.name)
-    write_json(destination / "mlx_spec.json", {"format_version": FORMAT_VERSION})
+    write_record(destination / "mlx_spec.json", FORMAT_VERSION, {})
     mx.clear_cache()

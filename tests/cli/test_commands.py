@@ -117,3 +117,8 @@ def test_ctrl_c_ends_the_process_without_a_traceback(tiny):
         process.stdout.read(1)
         process.send_signal(signal.SIGINT)
         assert (process.communicate(timeout=60)[1], process.returncode) == (b"", 130)
+
+
+def test_doctor_names_the_back_end_that_load_chooses(capsys, llama):
+    assert run(["doctor", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["backend"] == llama[0].backend

@@ -5,6 +5,7 @@ import scipy.linalg
 
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.matrix import Matrix
+from tests.support.arrays import matrix, normal
 from tests.support.models import assert_close, assert_same_bits
 
 FORMATS = [
@@ -16,19 +17,6 @@ FORMATS = [
     (0, 0, mx.float16),
     (0, 0, mx.float32),
 ]
-
-
-def normal(*shape, seed=0):
-    return mx.array(np.random.default_rng([seed, *shape]).standard_normal(shape), mx.float32)
-
-
-def matrix(outputs, inputs, bits=4, group=64, dtype=mx.bfloat16, seed=0, experts=()):
-    weight = (normal(*experts, outputs, inputs, seed=seed) / inputs**0.5).astype(dtype)
-    bias = None if experts else normal(outputs, seed=seed).astype(dtype)
-    if not bits:
-        return Matrix(weight, bias)
-    weight, scales, biases = mx.quantize(weight, group, bits)
-    return Matrix(weight, bias, scales, biases, bits, group)
 
 
 @pytest.mark.parametrize("format", FORMATS, ids=str)

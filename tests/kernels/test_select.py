@@ -48,6 +48,6 @@ def test_a_build_for_another_mlx_is_not_used(monkeypatch, caplog, uncached):
 
 def test_a_gpu_keeps_the_models_type_but_never_drafts_in_float16(monkeypatch):
     monkeypatch.setattr(select, "on_gpu", lambda: True)
-    backend = select.select_backend("auto", mx.float16, False)
+    backend = select.select_backend("mlx", mx.float16, False)
     assert (backend.name, backend.dtype, backend.for_drafter().dtype) == ("mlx", mx.float16, mx.bfloat16)
-    assert select.select_backend("auto", mx.float16, True).dtype == mx.float32
+    assert select.select_backend("mlx", mx.float16, True).dtype == mx.float32

@@ -19,7 +19,7 @@ KERNEL(rescore) {
 }
 
 // Records the children of the nodes [first, first + count), then opens `width` more nodes at the best
-// children still open. `table` is laid out as frontier.py says.
+// children still open. `table` is that of TableFrontier in ../frontier.py.
 KERNEL(grow) {
   int first = args.integer(), count = args.integer(), width = args.integer(), children = args.integer();
   int max_depth = args.integer(), pool = args.integer();
@@ -34,7 +34,6 @@ KERNEL(grow) {
   auto node = [&](int index) { return reinterpret_cast<Node*>(table + size_t(index) * 3 * (1 + children)); };
   auto child = [&](int index) { return reinterpret_cast<Child*>(node(index / children) + 1) + index % children; };
 
-  if (first == 0) *node(0) = {-1, 0, 0};
   int known = first + count;
   for (int n = first; n < known; n++) {
     const Node& parent = *node(n);

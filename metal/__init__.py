@@ -1,0 +1,1 @@
+"""The Metal sources. Each has helpers, then a line that names its inputs and outputs, then its body."""

@@ -1,0 +1,16 @@
+// Joins the splits of attention_split.metal, applies the output gate, and writes [row][head][DIM].
+
+// kernel(partials, weights, qkv) -> (out)
+const int d = thread_position_in_grid.x, head = thread_position_in_grid.y, row = thread_position_in_grid.z;
+const int rows = qkv_shape[0], splits = partials_shape[0], query = head * rows + row;
+
+float top = -1e30f, total = 0.0f, sum = 0.0f;
+for (int split = 0; split < splits; split++) top = max(top, weights[2 * (split * HEADS * rows + query)]);
+for (int split = 0; split < splits; split++) {
+  const int slot = split * HEADS * rows + query;
+  const float share = exp(weights[2 * slot] - top);
+  total += share * weights[2 * slot + 1];
+  sum += share * partials[slot * DIM + d];
+}
+const float gate = GATED ? logistic(float(qkv[row * qkv_shape[1] + (2 * head + 1) * DIM + d])) : 1.0f;
+out[(row * HEADS + head) * DIM + d] = T(gate * sum / total);

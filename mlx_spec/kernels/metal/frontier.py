@@ -1,0 +1,39 @@
+"""Launches the frontier's kernel."""
+
+import mlx.core as mx
+
+from mlx_spec.kernels.frontier import Expansions, PlainFrontier, TableFrontier, Wave
+from mlx_spec.kernels.metal.gate import Gate
+
+
+class MetalFrontier(TableFrontier):
+    def __init__(self, gate: Gate, root: int, pool_ids: mx.array, children: int, capacity: int) -> None:
+        super().__init__(root, pool_ids, children, capacity)
+        self._gate, self._arguments = gate, (root, pool_ids, children, capacity)
+        self._history: list[tuple[mx.array, int]] = []  # to bring the twin up to date if the kernel fails
+        self._twin: PlainFrontier | None = None
+
+    def grow(self, logprobs: mx.array, width: int) -> None:
+        self._history.append((logprobs, width))
+        self._gate.attempt("frontier", lambda: self._launch(logprobs, width), self._grow_twin)
+
+    def read(self) -> Expansions:
+        return super().read() if self._twin is None else self._twin.read()
+
+    def _launch(self, logprobs: mx.array, width: int) -> None:
+        known, rows = self._known + logprobs.shape[0], max(width, 1)
+        outputs = [
+            (self._table.shape, mx.int32),
+            ((rows,), mx.int32),
+            ((rows,), mx.int32),
+            ((rows, known + width), mx.bool_),
+        ]
+        inputs = [logprobs, self._pool_ids, self._table, mx.array([self._known, width])]
+        self._table, *wave = self._gate.library.launch("grow", inputs, [], (32, 1, 1), (32, 1, 1), outputs)
+        self._known, self.wave = known, Wave(*wave)
+
+    def _grow_twin(self) -> None:
+        self._twin = self._twin or PlainFrontier(*self._arguments)
+        while self._history:
+            self._twin.grow(*self._history.pop(0))
+        self.wave = self._twin.wave

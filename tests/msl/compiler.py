@@ -1,0 +1,135 @@
+"""Compiles the source that MLX generates for a kernel: once to refuse what Metal would, and once to run it."""
+
+import ctypes
+import hashlib
+import re
+import subprocess
+import tempfile
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+
+HERE = Path(__file__).parent
+FLAGS = [
+    *("-x", "c++", "-std=c++20", "-nostdinc", "-fPIC", "-fno-exceptions", "-fno-rtti", "-fno-strict-aliasing"),
+    *("-mf16c", "-ffp-contract=off", "-fexcess-precision=16", "-Xclang", "-cl-single-precision-constant"),
+    *("-flax-vector-conversions=none", "-Werror=vla", "-Wno-unknown-attributes", "-fno-color-diagnostics"),
+]
+ASAN_OPTIONS = ["instrumentation-with-call-threshold=0", "stack=0", "globals=0", "opt=0", "kernel-mem-intrinsic-prefix"]
+HOOKS = [
+    "-fsanitize=kernel-address,array-bounds,alignment,shift-exponent",
+    *(flag for option in ASAN_OPTIONS for flag in ("-mllvm", f"-asan-{option}")),
+]
+ATTRIBUTES = {
+    "thread_position_in_grid": "uint3{a[0], a[1], a[2]}",
+    "thread_position_in_threadgroup": "uint3{a[3], a[4], a[5]}",
+    "threadgroup_position_in_grid": "uint3{a[6], a[7], a[8]}",
+    "thread_index_in_threadgroup": "a[9]",
+    "thread_index_in_simdgroup": "a[10]",
+    "simdgroup_index_in_threadgroup": "a[11]",
+}
+SPACES = ("device", "constant", "threadgroup")
+TYPE = r"(?:T|float\d?|half\d?|bfloat|u?int\d?|u?short|u?char|bool|vec<[^>]*>)"
+
+# What clang accepts and Metal refuses, as patterns in the text and in the syntax tree.
+TEXT_FAULTS = {
+    "a pointer or reference with no address space": rf"(?:^|[(;,{{<])\s*(?:const\s+)?{TYPE}\s*[*&]",
+    "double": r"\bdouble\b",
+}
+TREE_FAULTS = {
+    "an implicit conversion to bfloat": r"ImplicitCastExpr.*'__bf16' <FloatingCast>$",
+    "a cast that changes address space": r"<AddressSpaceConversion>",
+    "a vector cast that C++ takes as a bit cast": r"CastExpr.*ext_vector_type\(\d+\)\)\)'.*<BitCast>",
+    "a lambda": r"LambdaExpr",
+}
+
+
+class CompileError(RuntimeError):
+    """As on a Mac, where MLX raises RuntimeError."""
+
+
+@cache
+def _workshop():
+    return tempfile.TemporaryDirectory(prefix="msl-")
+
+
+def _zig(*arguments, source=None):
+    zig = Path(find_spec("ziglang").origin).with_name("zig")
+    result = subprocess.run([zig, *map(str, arguments)], input=source, capture_output=True, text=True)
+    if result.returncode:
+        raise CompileError(result.stderr)
+    return result.stdout
+
+
+def _build(source, *flags, mode=ctypes.RTLD_LOCAL):
+    path = Path(_workshop().name) / hashlib.sha1(source.encode()).hexdigest()
+    _zig("clang", *FLAGS, "-I", HERE / "include", *flags, "-c", "-", "-o", f"{path}.o", source=source)
+    _zig("ld.lld", "-shared", "-Bsymbolic", f"{path}.o", "-o", f"{path}.so")
+    return ctypes.CDLL(f"{path}.so", mode)
+
+
+@cache
+def runtime():
+    ctypes.CDLL("libm.so.6", ctypes.RTLD_GLOBAL)
+    return _build((HERE / "runtime.cpp").read_text(), "-O2", mode=ctypes.RTLD_GLOBAL)
+
+
+def parameters(source):
+    """`(declared type, name, attribute)` for each parameter of the kernel."""
+    signature = re.search(r"\[\[kernel\]\] void \w+\((.*?)\) \{\n", source, re.DOTALL)[1]
+    return re.findall(r"\s*(.+?) (\w+) \[\[(\w+)", signature)
+
+
+def _as_cpp(source, spaces, shared):
+    """The kernel and a call to it, which instantiates its template."""
+    instance = re.search(r"^template \[\[host_name.*decltype\((.*)\) \1;$", source, re.MULTILINE)
+    name = instance[1] if instance else re.search(r"\[\[kernel\]\] void (\w+)", source)[1]
+    kernel = source[: instance.start()] if instance else source
+    kernel = re.sub(
+        r"^(\s*)threadgroup (?=\w+ \w+[\[;])", rf"\1static {shared} threadgroup ", kernel, flags=re.MULTILINE
+    )
+    arguments = [
+        ATTRIBUTES[attribute]
+        if attribute != "buffer"
+        else f"*({kind[:-1]}*)buffers[{index}].begin"
+        if kind.endswith("&")
+        else f"({kind})buffers[{index}].begin"
+        for index, (kind, _, attribute) in enumerate(parameters(source))
+    ]
+    defines = "".join(f"#define {space} {value}\n" for space, value in zip(SPACES, spaces, strict=True))
+    return f"""{defines}#define thread
+#include "metal_stand_in.h"
+{kernel.replace("[[kernel]]", "__attribute__((noinline))")}
+struct Buffer {{ size_t name, begin, rest[4]; }};
+extern "C" UNCHECKED void entry(Buffer* buffers, const uint* a) {{ {name}({", ".join(arguments)}); }}
+"""
+
+
+def _refuse_as_metal_would(source):
+    text = re.sub(r"//.*", "", source)
+    faults = [name for name, pattern in TEXT_FAULTS.items() if re.search(pattern, text, re.MULTILINE)]
+    checked = _as_cpp(source, [f"__attribute__((address_space({n})))" for n in (1, 2, 3)], "")
+    tree = _zig("clang", *FLAGS, "-I", HERE / "include", "-fsyntax-only", "-Xclang", "-ast-dump", "-", source=checked)
+    tree = tree[tree.index("UsingDirectiveDecl") :]  # the end of the stand-in
+    faults += [name for name, pattern in TREE_FAULTS.items() if re.search(pattern, tree, re.MULTILINE)]
+    if faults:
+        raise CompileError(f"error: Metal refuses {faults[0]}")
+
+
+@cache
+def compile_kernel(source):
+    """A library with `entry`, and with `bounds`: of its threadgroup memory, and of its whole image."""
+    runtime()
+    _refuse_as_metal_would(source)
+    extras = """
+extern "C" __attribute__((weak)) char __start_shared[], __stop_shared[];
+extern "C" __attribute__((visibility("hidden"))) char __ehdr_start[], _end[];
+extern "C" { void* bounds[] = {__start_shared, __stop_shared, __ehdr_start, _end}; }
+extern "C" UNCHECKED __bf16 __truncsfbf2(float x) {
+  uint bits = as_type<uint>(x);
+  return as_type<__bf16>(ushort(x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16));
+}
+"""
+    # Unrolling changes no result, and would make the hooks take seconds to compile.
+    source = source.replace('_Pragma("clang loop unroll(full)")', "")
+    return _build(_as_cpp(source, ["", "", ""], '__attribute__((section("shared"), used))') + extras, "-O1", *HOOKS)

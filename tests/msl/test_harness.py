@@ -1,0 +1,100 @@
+"""The emulator itself: it runs another project's kernels correctly, and catches each seeded fault."""
+
+import mlx.core as mx
+import pytest
+from mlx_lm.models import gated_delta
+
+from tests.support.metal import ON_MAC, compiler
+from tests.support.models import assert_close
+
+pytestmark = pytest.mark.metal
+
+
+@pytest.mark.parametrize(("key_dim", "name"), [(64, "_gated_delta_kernel"), (128, "_gated_delta_kernel_packed")])
+def test_it_runs_mlx_lms_gated_delta_kernels(monkeypatch, key_dim, name):
+    with monkeypatch.context() as patch:
+        patch.setattr(mx.fast, "metal_kernel", compiler())
+        patch.setattr(mx.metal, "is_available", lambda: True)
+        kernel = (
+            gated_delta._make_gated_delta_packed_kernel()
+            if "packed" in name
+            else gated_delta._make_gated_delta_kernel()
+        )
+    monkeypatch.setattr(gated_delta, name, kernel)
+    mx.random.seed(0)
+    q, k = (mx.random.normal((1, 6, 2, key_dim)) / key_dim**0.5 for _ in range(2))
+    v, state = mx.random.normal((1, 6, 4, 32)), mx.random.normal((1, 4, 32, key_dim))
+    arguments = q, k, v, mx.random.uniform(shape=(1, 6, 4)), mx.random.uniform(shape=(1, 6, 4)), state
+    for pair in zip(gated_delta.gated_delta_kernel(*arguments), gated_delta.gated_delta_ops(*arguments), strict=True):
+        assert_close(*pair, 1e-5)
+
+
+REVERSE = """
+uint t = thread_position_in_threadgroup.x, i = thread_position_in_grid.x;
+threadgroup float tile[64];
+const device float* from = x;
+tile[t] = from[i];
+threadgroup_barrier(mem_flags::mem_threadgroup);
+float value = tile[63 - t];
+out[i] = T(value + simd_sum(0.0f));
+"""
+BARRIER = "threadgroup_barrier(mem_flags::mem_threadgroup);"
+FAULTS = [
+    (BARRIER, "", "uninitialised read"),
+    ("mem_threadgroup", "mem_none", "race on threadgroup"),
+    ("mem_threadgroup", "mem_device", "race on threadgroup"),
+    ("threadgroup_barrier", "simdgroup_barrier", "uninitialised read"),
+    ("out[i] =", "tile[t] = 0; out[i] =", "race on threadgroup"),
+    ("tile[t] = from", "tile[t / 2] = from", "race on threadgroup"),
+    (BARRIER, f"if (t < 32) {BARRIER} else return;", "divergence"),
+    ("simd_sum(0.0f)", "(t > 3 ? simd_sum(0.0f) : 0.0f)", "divergence"),
+    ("from[i]", "from[i + 1]", "out of bounds near x"),
+    ("from[i]", "from[int(i) - 1]", "out of bounds near x"),
+    ("tile[63 - t]", "tile[64 - t]", "out of bounds"),
+    ("out[i] = T(value + simd_sum(0.0f))", "if (i != 70) out[i] = T(value)", "unwritten output"),
+    ("out[i] =", "out[t] =", "race between threadgroups"),
+    ("value +", "float(out[i]) +", "uninitialised read of out"),
+    ("from[i]", "(*(const device float4*)(from + 1))[0]", "misaligned"),
+    ("from[i]", "float(1u << t)", "shift"),
+    ("tile[64]", "tile[8193]", "32 KB"),
+    ("const device float*", "const float*", "cannot initialize"),
+    ("const device float*", "const constant float*", "cannot initialize"),
+    ("from = x", "from = (const device float*)tile", "changes address space"),
+    ("float value =", "float own[1], kept; float* value_at = own; float value =", "no address space"),
+    ("out[i] = T(", "out[i] = (", "implicit conversion to bfloat"),
+    ("float value", "double value", "double"),
+    ("from[i]", "min(from[i], 1)", "ambiguous"),
+    ("from[i]", "float4(uint4(t))[0]", "bit cast"),
+    ("simd_sum(0.0f)", "simd_sum(size_t(0))", "64-bit"),
+    ("float value =", "float own[t + 1]; float value =", "variable length"),
+]
+
+
+def run(compile_kernel, source):
+    kernel = compile_kernel(name="reverse", input_names=["x"], output_names=["out"], source=source)
+    options = {
+        "grid": (128, 1, 1),
+        "threadgroup": (64, 1, 1),
+        "output_shapes": [(128,)],
+        "output_dtypes": [mx.bfloat16],
+    }
+    return kernel(inputs=[mx.arange(128.0)], template=[("T", mx.bfloat16)], **options)[0].tolist()
+
+
+def test_the_sound_kernel_runs():
+    assert run(compiler(), REVERSE) == [*range(63, -1, -1), *range(127, 63, -1)]
+
+
+if not ON_MAC:  # a GPU reports none of this
+    from tests.msl.emulator import Emulator, Fault
+
+    @pytest.mark.parametrize(("old", "new", "message"), FAULTS, ids=[fault[2] for fault in FAULTS])
+    def test_a_seeded_fault_is_caught(old, new, message):
+        assert old in REVERSE
+        with pytest.raises((Fault, RuntimeError), match=message):
+            run(Emulator(), REVERSE.replace(old, new))
+
+    def test_bytes_are_counted_once_for_each_threadgroup():
+        emulator = Emulator()
+        run(emulator, REVERSE.replace("from[i]", "from[t % 8] + from[t % 16]"))
+        assert emulator.bytes_read["reverse", "x"] == 2 * 16 * 4
