@@ -1,5 +1,8 @@
 """SmolLM2 itself, downloaded once into the hub's cache."""
 
+import re
+from pathlib import Path
+
 import mlx_lm
 import pytest
 
@@ -45,3 +48,10 @@ def test_a_second_turn_drafts_on_the_kept_context(bundled):
         last = chat.send("Now write one that reverses a string.", max_tokens=40, tree_size=size)
     assert chats[1].messages == chats[8].messages
     assert last.stats.tokens_per_pass > 1.5
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
+def test_the_examples_run(page, capsys):
+    blocks = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / page).read_text(), re.DOTALL)
+    exec("\n".join(blocks), {})
+    assert len(capsys.readouterr().out) > 40

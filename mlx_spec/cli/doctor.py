@@ -65,7 +65,6 @@ def _kernels(recheck: bool) -> dict[str, Any]:
     from mlx_spec.kernels.metal.admission import switched_off
     from mlx_spec.kernels.metal.trials import TRIALS
     from mlx_spec.kernels.stream import engine_stream
-    from mlx_spec.progress import progress_bar
 
     if not select.has_metal():
         try:
@@ -76,8 +75,8 @@ def _kernels(recheck: bool) -> dict[str, Any]:
     if recheck:
         admission.forget()
     trials = [(name, dtype) for name in TRIALS for dtype in (mx.bfloat16, mx.float16, mx.float32)]
-    with engine_stream(), progress_bar() as bar:
-        for name, dtype in bar.track(trials, description="Checking the kernels"):
+    with engine_stream():
+        for name, dtype in trials:
             if name not in switched_off():
                 admission.verdict(name, dtype)
     verdicts = sorted(admission.entries(), key=lambda entry: (entry["kernel"], entry["dtype"]))

@@ -18,7 +18,7 @@ def train(
         int, Option(min=2, help="Replies to learn from. The model writes the prompts that --prompts leaves open.")
     ] = 2400,
     max_tokens: Annotated[int, Option("--max-tokens", "-m", min=2, help="The longest reply.")] = 256,
-    steps: Annotated[int, Option(min=1, help="Training steps.")] = 1500,
+    steps: Annotated[int, Option(min=1, help="Training steps.")] = 1000,
     seed: Annotated[int, Option(min=0, help="Decides the prompts, their order and the first weights.")] = 0,
     drafter_bits: Annotated[int | None, Option(help="Store the pair at 4 or 8 bits, not in bfloat16.")] = None,
     model: options.Model = None,
@@ -37,6 +37,7 @@ def train(
 
     given = [prompt for path in prompts or () for prompt in read_prompts(path)]
     loaded, tokenizer = options.load_model({**flags, "drafter": "none", "lookup": False})
-    plan = DataPlan(loaded.name, digest(given), replies, max_tokens, seed)
+    variant = " ".join(str(part) for part in (loaded.name, revision, bits) if part)
+    plan = DataPlan(variant, digest(given), replies, max_tokens, seed)
     train_pair(loaded, tokenizer, given, plan, steps, out, drafter_bits, note)
     print(f"Use the pair with: {shlex.join(['--model', loaded.name, '--drafter', str(out)])}")

@@ -10,7 +10,11 @@ OCCURRENCES_TRIED = 16
 
 
 def copy_probability(matched: int) -> float:
-    """How often the copy goes on for another token, once `matched` tokens agree."""
+    """How often the copy goes on for another token, once `matched` tokens agree.
+
+    On SmolLM2's replies the odds are about 0.5 for each matched token. They are halved here, since the easiest
+    of those copies are ones that a drafter proposes anyway.
+    """
     return 1 - 1 / (1 + 0.25 * matched)
 
 

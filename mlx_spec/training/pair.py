@@ -8,10 +8,12 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_spec.chat.prompt_files import Prompt
+from mlx_spec.chat.template import prompt_tokens
 from mlx_spec.errors import MlxSpecError
 from mlx_spec.kernels.stream import engine_stream
 from mlx_spec.model import Model
 from mlx_spec.progress import progress_bar
+from mlx_spec.reply import checked_tokens
 from mlx_spec.targets.decoder import Decoder
 from mlx_spec.training.batches import Corpus
 from mlx_spec.training.export import export_pair
@@ -37,19 +39,18 @@ def train_pair(
     target = model.target
     if not isinstance(target, Decoder):
         raise MlxSpecError(f"{model.name} can only decode plainly, so a drafter would not help it. Choose another.")
-    work = claim_folder(out, plan)
+    for prompt in prompts:
+        checked_tokens(model, prompt_tokens(tokenizer, prompt.messages))
     taps = tapped_layers(len(target.layers))
     sizes = Sizes.for_target(target.hidden_size, len(taps))
     # Any token that text never holds will do.
     mask_token = min(max(tokenizer.added_tokens_decoder, default=0), target.vocab_size - 1)
     mx.set_cache_limit(CACHE_LIMIT)
-    with engine_stream(), progress_bar() as bar:
+    with claim_folder(out, plan) as work, engine_stream(), progress_bar() as bar:
         corpus = Corpus(gather_replies(target, tokenizer, prompts, plan, work, bar), target, sizes, mask_token)
         report(f"{len(corpus.paths)} replies, {sum(corpus.lengths)} tokens")
-        trainer, checkpoint = (
-            Trainer(corpus, sizes, target.backend.training_ops(), steps, plan.seed),
-            work / "checkpoint.safetensors",
-        )
+        trainer = Trainer(corpus, sizes, target.backend.training_ops(), steps, plan.seed)
+        checkpoint = work / "checkpoint.safetensors"
         if checkpoint.exists():
             trainer.restore(checkpoint)
         task, saved_at = bar.add_task("Training", total=steps, completed=trainer.step), time.monotonic()

@@ -3,11 +3,13 @@
 import hashlib
 import json
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
 from rich.progress import Progress
 
 from mlx_spec.chat.prompt_files import Prompt
@@ -36,7 +38,8 @@ def digest(prompts: Sequence[Prompt]) -> str:
     return hashlib.sha256(json.dumps([prompt.messages for prompt in prompts]).encode()).hexdigest()[:16]
 
 
-def claim_folder(out: Path, plan: DataPlan) -> Path:
+@contextmanager
+def claim_folder(out: Path, plan: DataPlan) -> Iterator[Path]:
     """The folder inside `out` for the work in progress. Refuses an `out` that holds anything else."""
     record = out / "training" / "run.json"
     if record.exists():
@@ -50,7 +53,11 @@ def claim_folder(out: Path, plan: DataPlan) -> Path:
         raise MlxSpecError(f"{out} is not empty, and is not a training run. Choose a new folder for --out.")
     else:
         write_record(record, FORMAT_VERSION, asdict(plan))
-    return record.parent
+    try:
+        with FileLock(record.with_name("lock"), timeout=0):
+            yield record.parent
+    except Timeout:
+        raise MlxSpecError(f"Another run is writing to {out}. Wait for it, or choose another --out.") from None
 
 
 def _is_foreign(path: Path) -> bool:

@@ -14,7 +14,7 @@ from mlx_spec.training import pair, trainer
 from mlx_spec.training.batches import Corpus
 from mlx_spec.training.export import export_pair
 from mlx_spec.training.network import Network, Sizes, initial_parameters
-from mlx_spec.training.run import DataPlan, digest
+from mlx_spec.training.run import DataPlan, claim_folder, digest
 from tests.support.models import EOS, assert_close, assert_same_bits
 
 PROMPTS = [Prompt(user_turn(text), "any") for text in ("one", "two", "three", "four")]
@@ -105,6 +105,8 @@ def test_it_writes_only_into_its_own_folder(llama, trained, tmp_path):
     with pytest.raises(MlxSpecError, match="not a training run"):
         train(llama, tmp_path, 1)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+    with claim_folder(trained, PLAN), pytest.raises(MlxSpecError, match="Another run"):
+        train(llama, trained, 1)
     with pytest.raises(MlxSpecError, match="other --max-tokens, --seed"):
         train(llama, trained, 1, plan=DataPlan("tiny", digest(PROMPTS), 6, 9, 1))
 

@@ -1,5 +1,5 @@
 // Row-wise steps of training, with their gradients. Stock MLX runs these as scalar loops, where they
-// cost more than the matmuls. Each runs on its stream's thread: training keeps one stream per core.
+// cost more than the matmuls. Each runs on its stream's thread, beside another stream's matmul.
 #pragma once
 
 #include "launch.h"

@@ -7,7 +7,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_spec.kernels.cpu.library import Library, set_blas_threads, usable_cores
+from mlx_spec.kernels.cpu.library import Library
 from mlx_spec.kernels.gradients import Job, Result, TrainingOps
 
 WORKERS = 2
@@ -15,7 +15,6 @@ WORKERS = 2
 
 @cache
 def _workers() -> ThreadPoolExecutor:
-    set_blas_threads(max(1, usable_cores() // WORKERS))
     return ThreadPoolExecutor(WORKERS)
 
 

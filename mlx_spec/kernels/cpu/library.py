@@ -35,12 +35,6 @@ def preload_blas() -> None:
         ctypes.CDLL(shim, ctypes.RTLD_GLOBAL)
 
 
-def set_blas_threads(count: int) -> None:
-    if openblas := sys.modules.get("scipy_openblas32"):
-        (path,) = Path(openblas.get_lib_dir()).glob("libscipy_openblas*.so")
-        ctypes.CDLL(str(path)).scipy_openblas_set_num_threads(count)
-
-
 def usable_cores() -> int:
     """The cores that this process may run on, within its container's quota."""
     cores = len(os.sched_getaffinity(0))

@@ -19,6 +19,7 @@ from mlx_spec.kernels.metal.backend import MetalBackend
 from mlx_spec.kernels.metal.chip import Chip
 from mlx_spec.kernels.metal.library import KernelFailed, Library
 from mlx_spec.kernels.metal.trials import TRIALS, Sizes, Trial
+from mlx_spec.progress import progress_bar
 
 logger = logging.getLogger(__name__)
 
@@ -91,7 +92,10 @@ class Admission:
 
     def verdict(self, name: str, dtype: mx.Dtype) -> Verdict:
         if (name, dtype) not in self._verdicts:
-            self._record(name, dtype, self._judge(name, dtype))
+            with progress_bar() as bar:
+                bar.add_task(f"Trying our {name} kernel on this Mac, once", total=1)
+                verdict = self._judge(name, dtype)
+            self._record(name, dtype, verdict)
             mx.clear_cache()
         return self._verdicts[name, dtype]
 
