@@ -96,11 +96,11 @@ def count(folder: Path) -> dict[str, float]:
     with patch("mlx_spec.loading.select_backend", lambda *_: MetalBackend(library, AdmitAll(), M5, mx.bfloat16)):
         model, _ = load(target, drafter=bundle, lookup=False)
 
-    stock_bytes, expansions, multiply, read = [], [], mx.quantized_matmul, TableFrontier.read
+    stock_bytes, expansions, read = [], [], TableFrontier.read
 
     def stock_matmul(x: mx.array, *matrix: Any) -> mx.array:
         stock_bytes.append(sum(array.nbytes for array in matrix[:3]))
-        return multiply(x, *matrix)
+        return mx.zeros((x.shape[0], matrix[0].shape[0]), x.dtype)  # the values do not matter here
 
     with (
         patch.object(mx, "quantized_matmul", stock_matmul),

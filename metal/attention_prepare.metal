@@ -7,7 +7,8 @@ const int head = thread_position_in_grid.y, row = thread_position_in_grid.z, row
 const float eps = numbers[0], rope_scale = numbers[1];
 const int query_stride = GATED ? 2 * DIM : DIM;
 const bool is_query = head < HEADS, is_value = head >= HEADS + KV_HEADS;
-const device T* x = qkv + row * qkv_shape[1] + (is_query ? head * query_stride : HEADS * query_stride + (head - HEADS) * DIM);
+const device T* x =
+    qkv + row * qkv_shape[1] + (is_query ? head * query_stride : HEADS * query_stride + (head - HEADS) * DIM);
 const device float* weights = norms + (is_query ? 0 : DIM);
 const bool normed = NORMED && !is_value;
 

@@ -79,7 +79,8 @@ total += simd_shuffle_xor(total, ushort(8));
 if (first_query + r >= stacked) return;
 const int slot = (split * KV_HEADS + kv_head) * stacked + query;
 UNROLL for (int m = 0; m < DIM / 8; m++)
-  UNROLL for (int e = 0; e < 2; e++) partials[slot * DIM + m / 4 * 32 + 4 * c + m % 4 * 2 + e] = mixed[m].thread_elements()[e];
+  UNROLL for (int e = 0; e < 2; e++)
+    partials[slot * DIM + m / 4 * 32 + 4 * c + m % 4 * 2 + e] = mixed[m].thread_elements()[e];
 if (c == 0) {
   weights[2 * slot] = top;
   weights[2 * slot + 1] = total;

@@ -46,3 +46,9 @@ inline float gumbel_noise(uint token, uint first_key, uint second_key) {
   float series = u * (1.0f + u * (0.5f + u * (0.33333334f + u * (0.25f + u * 0.2f))));
   return -precise::log(u < 0.05f ? series : -precise::log(1.0f - u));
 }
+
+// The Hadamard transform of the 32 values that a SIMD-group's lanes hold.
+inline float hadamard32(float x, int lane) {
+  UNROLL for (int bit = 1; bit < 32; bit *= 2) x = simd_shuffle_xor(x, ushort(bit)) + ((lane & bit) != 0 ? -x : x);
+  return x * 0.17677670f;
+}

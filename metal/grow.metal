@@ -35,7 +35,8 @@ for (int n = first; n < known; n++) {
     last_key = key;
     last_index = index;
     if (lane == 0) {
-      const float logprob = logprobs[(n - first) * pool + index], score = as_type<float>(old_table[n * stride + 2]) + logprob;
+      const float logprob = logprobs[(n - first) * pool + index],
+                  score = as_type<float>(old_table[n * stride + 2]) + logprob;
       device int* child = table + n * stride + 3 * (1 + c);
       child[0] = pool_ids[depth * pool + index];
       child[1] = as_type<int>(logprob);

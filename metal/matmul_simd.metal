@@ -27,7 +27,8 @@ for (int k = 64 * part; k < inputs; k += 512) {
     }
     UNROLL for (int i = 0; i < 8; i++) {
       const simdgroup_matrix<float, 8, 8> weights =
-          matrix_of(float((word[0] >> (4 * i)) & 15u) * scale[0] + offset[0], float((word[1] >> (4 * i)) & 15u) * scale[1] + offset[1]);
+          matrix_of(float((word[0] >> (4 * i)) & 15u) * scale[0] + offset[0],
+                    float((word[1] >> (4 * i)) & 15u) * scale[1] + offset[1]);
       UNROLL for (int m = 0; m < ROW_TILES; m++)
         simdgroup_multiply_accumulate(products[m][n], matrix_of(own[m][i], own[m][8 + i]), weights, products[m][n]);
     }
@@ -36,6 +37,7 @@ for (int k = 64 * part; k < inputs; k += 512) {
 
 UNROLL for (int m = 0; m < ROW_TILES; m++)
   UNROLL for (int n = 0; n < 4; n++)
-    UNROLL for (int e = 0; e < 2; e++) sums[(16 * part + 8 * m + r) * 32 + 8 * n + c + e] = products[m][n].thread_elements()[e];
+    UNROLL for (int e = 0; e < 2; e++)
+      sums[(16 * part + 8 * m + r) * 32 + 8 * n + c + e] = products[m][n].thread_elements()[e];
 threadgroup_barrier(mem_flags::mem_threadgroup);
 finish_tile<T, GATED, BIASED, RESIDUAL>(sums, t, tile, rows, outputs, offsets, residual, out);

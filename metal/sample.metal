@@ -81,7 +81,8 @@ threadgroup_barrier(mem_flags::mem_threadgroup);
 if (t == 0) {
   int winner = 0;
   for (int part = 1; part < 8; part++)
-    if (ranks_before(ordered_bits(best_scores[part]), best_tokens[part], ordered_bits(best_scores[winner]), best_tokens[winner]))
+    if (ranks_before(ordered_bits(best_scores[part]), best_tokens[part], ordered_bits(best_scores[winner]),
+                     best_tokens[winner]))
       winner = part;
   picks[row] = best_tokens[winner];
 }

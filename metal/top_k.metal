@@ -48,7 +48,8 @@ for (bool complete = size <= SETS;;) {
     const uint key = keys[entry];
     const int index = indices[entry];
     int rank = 0;
-    for (int other = 0; other < listed && rank < k; other++) rank += ranks_before(keys[other], indices[other], key, index) ? 1 : 0;
+    for (int other = 0; other < listed && rank < k; other++)
+      rank += ranks_before(keys[other], indices[other], key, index) ? 1 : 0;
     if (complete && rank < k) {
       ids[row * k + rank] = index;
       logprobs[row * k + rank] = float(logits[first + index]) - top - precise::log(sum);

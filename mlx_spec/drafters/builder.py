@@ -13,6 +13,7 @@ from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.frontier import Wave
 
 MAX_CHILDREN = 8
+SUBMIT_EVERY = 2  # waves
 
 
 @dataclass(slots=True, eq=False)
@@ -38,6 +39,8 @@ def grow(
     frontier = backend.frontier(root, pool_ids, children, 1 + (waves - 1) * width)
     for wave in range(waves):
         frontier.grow(score(frontier.wave), width if wave < waves - 1 else 0)
+        if wave % SUBMIT_EVERY == 0:
+            backend.submit(frontier.wave.tokens)
 
     origins, tokens, logprobs = (table.tolist() for table in frontier.read())
     top = Candidate(root)

@@ -61,25 +61,28 @@ class Backend:
 
     def linear(self, *matrices: Matrix) -> Linear:
         """One layer with the outputs of all `matrices`, fused as far as their formats allow."""
-        parts = [self._single_linear(stack(list(run))) for _, run in groupby(matrices, key=lambda m: m.format)]
+        fused = (stack(list(run)) for _, run in groupby(matrices, key=lambda m: m.format))
+        parts = [self.table(m) if m.input_signs is None else self._rotated(m, gated=False) for m in fused]
         return parts[0] if len(parts) == 1 else JoinedLinear(parts, None)
 
-    def _single_linear(self, matrix: Matrix) -> Linear:
-        if matrix.input_signs is None:
-            return self.table(matrix)
+    def gated_linear(self, gate: Matrix, up: Matrix) -> Linear:
+        if gate.input_signs is not None and gate.format == up.format:
+            return self._rotated(stack([gate, up]), gated=True)
+        return JoinedLinear([self.linear(gate, up)], self.swiglu)
+
+    def _rotated(self, matrix: Matrix, gated: bool) -> Linear:
+        return RotatedLinear(self, self._between_rotations(matrix), matrix, gated)
+
+    def _between_rotations(self, matrix: Matrix) -> Linear:
         wide = copy.copy(self)
         wide.dtype = mx.float32  # 16 bits would round the groups' biases
-        inner = wide.table(replace(matrix, bias=None, input_signs=None, output_signs=None))
-        return RotatedLinear(inner, matrix, self.dtype, self.rms_norm, self.rotate)
+        return wide.table(replace(matrix, bias=None, input_signs=None, output_signs=None))
 
     def experts(self, gate: Matrix, up: Matrix, down: Matrix) -> Experts:
         return PlainExperts(gate, up, down, self.dtype)
 
     def delta_net(self, spec: DeltaSpec) -> DeltaNet:
         return PlainDeltaNet(spec, self.dtype)
-
-    def gated_linear(self, gate: Matrix, up: Matrix) -> Linear:
-        return JoinedLinear([self.linear(gate, up)], self.swiglu)
 
     def attention(self, spec: AttentionSpec) -> Attention:
         return PlainAttention(spec, self.dtype)

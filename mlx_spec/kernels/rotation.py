@@ -1,6 +1,6 @@
 """Matrices that were quantised between two Hadamard rotations, as uzu's are."""
 
-from collections.abc import Callable
+from typing import Protocol
 
 import mlx.core as mx
 
@@ -17,25 +17,38 @@ def rotate(x: mx.array, signs: mx.array, signs_first: bool) -> mx.array:
     return y if signs_first else y * signs
 
 
+class Steps(Protocol):
+    """What a rotated layer needs of its back end."""
+
+    dtype: mx.Dtype
+
+    def rms_norm(self, x: mx.array, norm: Norm) -> mx.array: ...
+
+    def rotate(self, x: mx.array, signs: mx.array, signs_first: bool) -> mx.array: ...
+
+    def swiglu(self, gate: mx.array, up: mx.array) -> mx.array: ...
+
+
 class RotatedLinear:
     """`output_signs * Had(inner(Had(input_signs * x))) + bias`: the stored codes are used as they are."""
 
-    def __init__(
-        self,
-        inner: Linear,
-        matrix: Matrix,
-        dtype: mx.Dtype,
-        normalize: Callable[[mx.array, Norm], mx.array],
-        rotate: Callable[[mx.array, mx.array, bool], mx.array],
-    ) -> None:
+    def __init__(self, steps: Steps, inner: Linear, matrix: Matrix, gated: bool) -> None:
         assert matrix.input_signs is not None and matrix.output_signs is not None
-        self._inner, self._dtype, self._normalize, self._rotate = inner, dtype, normalize, rotate
-        self._signs = matrix.input_signs.astype(mx.float32), matrix.output_signs.astype(mx.float32)
+        self._steps, self._inner, self._gated = steps, inner, gated
+        self._input_signs = matrix.input_signs.astype(mx.float32)
+        self._output_signs = matrix.output_signs.astype(mx.float32)
         self._bias = None if matrix.bias is None else matrix.bias.astype(mx.float32)
-        mx.eval(self._signs, self._bias)
+        mx.eval(self._input_signs, self._output_signs, self._bias)
 
     def __call__(self, x: mx.array, norm: Norm | None = None, residual: mx.array | None = None) -> mx.array:
-        x = x if norm is None else self._normalize(x, norm)
-        y = self._rotate(self._inner(self._rotate(x, self._signs[0], True)), self._signs[1], False)
-        y = (y if self._bias is None else y + self._bias).astype(self._dtype)
+        return self._after(self._inner(self._before(x, norm)), residual)
+
+    def _before(self, x: mx.array, norm: Norm | None) -> mx.array:
+        return self._steps.rotate(x if norm is None else self._steps.rms_norm(x, norm), self._input_signs, True)
+
+    def _after(self, y: mx.array, residual: mx.array | None) -> mx.array:
+        y = self._steps.rotate(y, self._output_signs, False)
+        if self._bias is not None:
+            y = y + self._bias
+        y = (self._steps.swiglu(*mx.split(y, 2, axis=-1)) if self._gated else y).astype(self._steps.dtype)
         return y if residual is None else residual + y

@@ -78,7 +78,8 @@ void pause(State state, int line = 0, int flags = 0) {
 }
 
 bool report(const char* what, const char* where = "", long offset = 0) {
-  snprintf(launch->fault, sizeof launch->fault, "%s %s[%ld] (thread %d of group %u)", what, where, offset, current, group_number);
+  snprintf(launch->fault, sizeof launch->fault, "%s %s[%ld] (thread %d of group %u)", what, where, offset, current,
+           group_number);
   return false;
 }
 
@@ -108,7 +109,8 @@ void check(Cell* cells, Address offset, Address size, Kind kind, Space space, co
     } else if (ordered(cell->reader, space)) {
       cell->reader = now;
     } else {
-      bool same = cell->reader.thread < SEVERAL && ((cell->reader.thread & ~SOME_OF_SIMD_GROUP) - 1) / 32 == current / 32;
+      bool same =
+          cell->reader.thread < SEVERAL && ((cell->reader.thread & ~SOME_OF_SIMD_GROUP) - 1) / 32 == current / 32;
       cell->reader = {same ? Short(now.thread | SOME_OF_SIMD_GROUP) : SEVERAL, now.barriers, now.simd_barriers};
     }
   }
@@ -124,12 +126,14 @@ void access_memory(Address at, Address size, Kind kind) {
       if (buffer->cells) return check(buffer->cells, offset, size, kind, DEVICE, buffer->name);
       if (kind != READ) stop("write to the input", buffer->name, offset);
       Short stamp = group_number % 65535 + 1;
-      for (Short* reader = buffer->readers + offset; size--; reader++) buffer->distinct += *reader != stamp, *reader = stamp;
+      for (Short* reader = buffer->readers + offset; size--; reader++)
+        buffer->distinct += *reader != stamp, *reader = stamp;
       return;
     }
     if (__builtin_labs(offset) < __builtin_labs(at - nearest->begin)) nearest = buffer;
   }
-  bool literal = kind == READ && at >= launch->image_begin && at < launch->image_end && at - launch->shared_begin + 4096 > 2 * SHARED;
+  bool literal = kind == READ && at >= launch->image_begin && at < launch->image_end &&
+                 at - launch->shared_begin + 4096 > 2 * SHARED;
   if (!literal) stop("out of bounds near", nearest->name, at - nearest->begin);
 }
 
@@ -196,7 +200,8 @@ bool run_threadgroup(const unsigned* position) {
     fibers[t] = {top - 8, READY};
     unsigned local[3] = {t % size[0], t / size[0] % size[1], t / size[0] / size[1]}, *a = fibers[t].attributes;
     for (int axis = 0; axis < 3; axis++)
-      a[axis] = position[axis] * launch->group[axis] + local[axis], a[3 + axis] = local[axis], a[6 + axis] = position[axis];
+      a[axis] = position[axis] * launch->group[axis] + local[axis], a[3 + axis] = local[axis],
+      a[6 + axis] = position[axis];
     a[9] = t, a[10] = t % 32, a[11] = t / 32;
   }
   __builtin_memset(shared_cells, 0, (launch->shared_end - launch->shared_begin) * sizeof(Cell));
@@ -218,14 +223,17 @@ void emulator_run(Launch* given) {
   launch = given, random_state = 1;
   if (launch->shared_end - launch->shared_begin > SHARED) return (void)report("more than 32 KB of threadgroup memory");
   unsigned counts[3];
-  for (int axis = 0; axis < 3; axis++) counts[axis] = (launch->grid[axis] + launch->group[axis] - 1) / launch->group[axis];
+  for (int axis = 0; axis < 3; axis++)
+    counts[axis] = (launch->grid[axis] + launch->group[axis] - 1) / launch->group[axis];
   Shuffle order(counts[0] * counts[1] * counts[2]);
   for (unsigned i = 0; i < order.count && i < unsigned(launch->most_groups); i++) {
     group_number = order[i];
-    unsigned position[3] = {group_number % counts[0], group_number / counts[0] % counts[1], group_number / counts[0] / counts[1]};
+    unsigned position[3] = {group_number % counts[0], group_number / counts[0] % counts[1],
+                            group_number / counts[0] / counts[1]};
     if (!run_threadgroup(position)) return;
   }
-  for (Buffer* b = launch->buffers; order.count <= unsigned(launch->most_groups) && b < launch->buffers + launch->count; b++)
+  for (Buffer* b = launch->buffers; order.count <= unsigned(launch->most_groups) && b < launch->buffers + launch->count;
+       b++)
     for (Address offset = 0; b->cells && offset < b->size; offset++)
       if (!b->cells[offset].writer.thread) return (void)report("unwritten output", b->name, offset);
 }
@@ -238,7 +246,9 @@ const void* emulator_exchange(const void* value, int size, int line) {
   return slots;
 }
 int emulator_lane() { return current % 32; }
-void emulator_barrier(int flags, bool whole_threadgroup, int line) { pause(whole_threadgroup ? AT_BARRIER : AT_SIMD, line, flags); }
+void emulator_barrier(int flags, bool whole_threadgroup, int line) {
+  pause(whole_threadgroup ? AT_BARRIER : AT_SIMD, line, flags);
+}
 void emulator_atomic(Address at, Kind kind) { access(at, 4, kind); }
 
 #define HOOKS(SIZE)                                                      \

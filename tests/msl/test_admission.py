@@ -19,7 +19,7 @@ from tests.support.models import FIXTURES, HYBRID
 
 pytestmark = pytest.mark.metal
 
-SMALL = Sizes(hidden=64, vocabulary=1100, pool=16, context=40, key_heads=1, head_dim=64, links=2)
+SMALL = Sizes(hidden=128, vocabulary=1100, pool=16, context=40, key_heads=1, head_dim=64, links=2)
 
 
 @pytest.fixture(autouse=True)
@@ -51,6 +51,7 @@ def test_a_sound_and_fast_kernel_is_admitted(name, dtype, caplog):
         ("gumbel", "keys[2 * row + 1]", "0u"),
         ("matmul_8", "& 15u", "& 7u"),
         ("rescore", "depths[node] * pool + ", ""),
+        ("rotate", "* signs[up]", ""),
         ("sample", "temperature * ", "0.0f * "),
         ("top_k", " - precise::log(sum)", " * INFINITY"),
     ],

@@ -56,7 +56,7 @@ def test_the_hybrid_with_dflash_and_weaver(on_metal):
     assert tokens(model, tokenizer, 5, **SAMPLED) == expected[:5]
     assert used == {
         *("attention_prepare", "attention_split", "attention_merge", "delta_steps", "delta_tree", "delta_commit"),
-        *("matmul_simd", "top_k", "gumbel", "rescore", "grow", "sample"),
+        *("matmul_simd", "top_k", "gumbel", "rescore", "grow", "sample", "rotate_in", "rotate_out"),
     }
     drafted = list(stream_generate(with_oracle(model, PROMPT + expected), tokenizer, PROMPT, 12, **SAMPLED))
     assert [response.token for response in drafted] == expected

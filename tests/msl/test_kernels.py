@@ -124,6 +124,19 @@ def test_top_k(size, k, dtype):
     )
 
 
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs", "dtype"), [(16, 4096, 64, BF16), (1, 64, 96, F16), (3, 192, 32, F32)], ids=str
+)
+def test_rotations(rows, inputs, outputs, dtype):
+    signs = {"input_signs": mx.sign(normal(inputs)), "output_signs": mx.sign(normal(outputs, seed=1))}
+    gate, up = (matrix(outputs, inputs, dtype=F32, seed=seed).with_arrays(signs) for seed in (0, 1))
+    x, residual, results = normal(rows, inputs).astype(dtype), normal(rows, outputs).astype(dtype), []
+    for backend in (metal_backend(dtype), Backend()):
+        norm = backend.norm(1 + 0.1 * normal(inputs), 1e-6, 0.1 * normal(inputs))
+        results.append(mx.stack([backend.gated_linear(gate, up)(x, norm), backend.linear(up)(x, None, residual)]))
+    assert_near(*results, dtype)
+
+
 def test_top_k_when_the_best_crowd_into_few_sets_or_all_tie():
     crowded = mx.where(mx.arange(65536) % 1024 < 60, 9 + normal(65536), -mx.inf)
     logits = mx.stack([crowded, mx.zeros(65536)])

@@ -157,7 +157,8 @@ struct AttentionJob {
       prefetch(b + 1 < end_block ? s.store.keys(b + 1, kv_head) : s.store.values(first_block, kv_head));
       add_product<COUNT>(scores + b * SLOTS, stride, q, dim, s.store.keys(b, kv_head), SLOTS, dim);
     }
-    for (int i = 0; i < COUNT; i++) sums[i] = weigh(s, row_of(i), scores + i * stride, first_block * SLOTS, end, stride);
+    for (int i = 0; i < COUNT; i++)
+      sums[i] = weigh(s, row_of(i), scores + i * stride, first_block * SLOTS, end, stride);
     std::fill_n(mixed, COUNT * dim, 0.0f);
     for (int b = first_block; b < end_block; b++) {
       if (b + 1 < end_block) prefetch(s.store.values(b + 1, kv_head));
@@ -190,7 +191,8 @@ KERNEL(attention) {
       for (int first = 0; first < queries; first += PANEL_ROWS) tasks.push_back({&s, head, first, queries - first});
   parallel_for(tasks.size(), [&](int i) {
     const Task& task = tasks[i];
-    with_constant<PANEL_ROWS>(task.count, [&](auto count) { job.attend<count>(*task.sequence, task.index, task.first); });
+    with_constant<PANEL_ROWS>(task.count,
+                              [&](auto count) { job.attend<count>(*task.sequence, task.index, task.first); });
   });
 }
 

@@ -20,7 +20,9 @@ struct DeltaShape {
   int channels() const { return 2 * key_heads * key_dim + value_heads * value_dim; }
   size_t input_size() const { return channels() + value_heads * (value_dim + 2); }  // qkv, z, b, a
   size_t step_size() const { return channels() + 2 * value_heads; }                 // q, k, v, beta, g
-  float* strip(float* state, int head, int channel) const { return state + (size_t(head) * value_dim + channel) * key_dim; }
+  float* strip(float* state, int head, int channel) const {
+    return state + (size_t(head) * value_dim + channel) * key_dim;
+  }
 
   // Advances one strip by one row of steps. `to` may be `from`.
   INLINE void step(const float* row, int head, int channel, const float* from, float* to, float* out) const {
@@ -30,7 +32,8 @@ struct DeltaShape {
     float beta = row[channels() + head], g = row[channels() + value_heads + head];
     Floats u[VECTORS] = {}, o[VECTORS] = {};
     for (int i = 0; i < key_dim; i++)
-      UNROLL for (int j = 0; j < VECTORS; j++) u[j] = multiply_add(load(from + i * STRIP + j * LANES), splat(k[i]), u[j]);
+      UNROLL for (int j = 0; j < VECTORS; j++)
+        u[j] = multiply_add(load(from + i * STRIP + j * LANES), splat(k[i]), u[j]);
     UNROLL for (int j = 0; j < VECTORS; j++) u[j] = beta * (load(v + j * LANES) - g * u[j]);
     for (int i = 0; i < key_dim; i++) {
       Floats key = splat(k[i]), query = splat(q[i]);
@@ -67,7 +70,8 @@ KERNEL(delta_steps) {
     }
     for (int head = 0; head < 2 * shape.key_heads; head++) {
       float* vector = out + head * shape.key_dim;
-      float scale = 1 / std::sqrt((dot(vector, vector, shape.key_dim) + eps) * (head < shape.key_heads ? shape.key_dim : 1));
+      float squares = dot(vector, vector, shape.key_dim) + eps;
+      float scale = 1 / std::sqrt(head < shape.key_heads ? squares * shape.key_dim : squares);
       for (int i = 0; i < shape.key_dim; i++) vector[i] *= scale;
     }
     const float *b = x + (row + 1) * shape.input_size() - 2 * shape.value_heads, *a = b + shape.value_heads;
@@ -89,7 +93,8 @@ KERNEL(delta_tree) {
   for (int node = 0; node < rows; node++)
     if ((parents[node] = args.integer()) >= 0) last_child[parents[node]] = node;
   // A last child overwrites its parent's copy of the strip, so a chain needs only one.
-  for (int node = 1; node < rows; node++) copy[node] = last_child[parents[node]] == node ? copy[parents[node]] : copies++;
+  for (int node = 1; node < rows; node++)
+    copy[node] = last_child[parents[node]] == node ? copy[parents[node]] : copies++;
   const float *x = args.buffer<float>(), *steps = args.buffer<float>(), *norm = args.buffer<float>();
   float *state = args.buffer<float>(), *out = args.buffer<float>();
   size_t strip_size = shape.key_dim * STRIP, dim = shape.value_dim;

@@ -34,5 +34,6 @@ KERNEL(experts) {
   }
   std::fill_n(out, rows * size, 0.0f);
   for (int choice = 0; choice < choices; choice++)
-    for (size_t i = 0; i < size; i++) out[choice / k * size + i] += weights[choice] * gathered[place[choice] * size + i];
+    for (size_t i = 0; i < size; i++)
+      out[choice / k * size + i] += weights[choice] * gathered[place[choice] * size + i];
 }

@@ -72,7 +72,8 @@ KERNEL(cross_entropy) {
   for (size_t row = 0; row < rows; row++, logits += size, gradient += size, labels += count, weights += count) {
     float top = row_max(logits, size), sum = sum_exp(logits, size, top, gradient), mass = 0;
     loss[row] = 0;
-    for (size_t i = 0; i < count; i++) mass += weights[i], loss[row] += weights[i] * (top + std::log(sum) - logits[labels[i]]);
+    for (size_t i = 0; i < count; i++)
+      mass += weights[i], loss[row] += weights[i] * (top + std::log(sum) - logits[labels[i]]);
     float scale = mass / sum;
     for (size_t i = 0; i < size; i++) gradient[i] = gradient[i] > 1e-20f ? gradient[i] * scale : 0;
     for (size_t i = 0; i < count; i++) gradient[labels[i]] -= weights[i];

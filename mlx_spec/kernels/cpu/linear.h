@@ -140,13 +140,15 @@ KERNEL(rotate) {
   float* out = args.buffer<float>();
   constexpr int RUN = 32;
   alignas(64) float hadamard[RUN * RUN];
-  for (int i = 0; i < RUN * RUN; i++) hadamard[i] = (__builtin_parity(i / RUN & i % RUN) ? -1 : 1) / std::sqrt(float(RUN));
+  for (int i = 0; i < RUN * RUN; i++)
+    hadamard[i] = (__builtin_parity(i / RUN & i % RUN) ? -1 : 1) / std::sqrt(float(RUN));
   parallel_for(rows, [&](int row) {
     for (size_t first = 0; first < size; first += RUN) {
       Floats sums[RUN / LANES] = {};
       for (int i = 0; i < RUN; i++) {
         Floats value = splat(x[row * size + first + i] * (signs_first ? signs[first + i] : 1));
-        UNROLL for (int j = 0; j < RUN; j += LANES) sums[j / LANES] = multiply_add(value, load(hadamard + i * RUN + j), sums[j / LANES]);
+        UNROLL for (int j = 0; j < RUN; j += LANES)
+          sums[j / LANES] = multiply_add(value, load(hadamard + i * RUN + j), sums[j / LANES]);
       }
       UNROLL for (int j = 0; j < RUN; j += LANES)
         store(out + row * size + first + j, signs_first ? sums[j / LANES] : sums[j / LANES] * load(signs + first + j));

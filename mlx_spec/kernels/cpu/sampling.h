@@ -145,6 +145,7 @@ KERNEL(top_k) {
     const float* x = logits + size_t(row) * size;
     const auto& entries = best_entries(x, size, k);
     float normaliser = entries[0].value + std::log(sum_exp(x, size, entries[0].value));
-    for (int i = 0; i < k; i++) ids[row * k + i] = entries[i].index, logprobs[row * k + i] = entries[i].value - normaliser;
+    for (int i = 0; i < k; i++)
+      ids[row * k + i] = entries[i].index, logprobs[row * k + i] = entries[i].value - normaliser;
   });
 }

@@ -18,6 +18,7 @@ from mlx_spec.kernels.metal.frontier import MetalFrontier
 from mlx_spec.kernels.metal.gate import Gate, Verdicts
 from mlx_spec.kernels.metal.library import Library
 from mlx_spec.kernels.metal.linear import MATMULS, MetalLinear, can_multiply
+from mlx_spec.kernels.metal.rotation import MetalRotatedLinear
 from mlx_spec.kernels.sampling import Sampling, gumbel, log_softmax, sample, top_k
 
 LARGEST_K = 512
@@ -70,6 +71,10 @@ class MetalBackend(Backend):
         if gate.format != up.format or not can_multiply(gate) or gate.input_signs is not None:
             return super().gated_linear(gate, up)
         return MetalLinear(self._gate, self._matmul, stack([gate, up]), gated=True)
+
+    def _rotated(self, matrix: Matrix, gated: bool) -> Linear:
+        self._decide(["rotate"])
+        return MetalRotatedLinear(self._gate, self, self._between_rotations(matrix), matrix, gated)
 
     def attention(self, spec: AttentionSpec) -> Attention:
         if not can_attend(spec):

@@ -9,7 +9,7 @@ import mlx.core as mx
 
 from mlx_spec.errors import first_line
 
-Compiler = Callable[..., Callable[..., Any]]  # as `mx.fast.metal_kernel`
+Compiler = Callable[..., Any]  # as `mx.fast.metal_kernel`
 Triple = tuple[int, int, int]
 
 CONSTANT_BELOW = 8  # MLX passes a smaller input in another address space, and so compiles anew

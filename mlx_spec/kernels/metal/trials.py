@@ -52,19 +52,33 @@ def _chain(links: list[Callable[[mx.array], mx.array]], x: mx.array) -> Trial:
     return run
 
 
-def _matmul(rows: int, backend: Backend, sizes: Sizes) -> Trial:
-    def matrix(outputs: int, inputs: int, seed: int) -> Matrix:
-        words = mx.random.randint(-(2**31), 2**31 - 1, (outputs, inputs // 8), key=mx.random.key(seed)).view(mx.uint32)
-        scales = (1 + 0.1 * _normal(outputs, inputs // 64, seed=seed)) * 0.2 / inputs**0.5
-        return Matrix(words, None, scales, -7.5 * scales, 4, 64)
+def _matrix(outputs: int, inputs: int, seed: int) -> Matrix:
+    halves = mx.random.randint(0, 2**16, (outputs, inputs // 4), mx.uint16, key=mx.random.key(seed))
+    scales = (1 + 0.1 * _normal(outputs, inputs // 64, seed=seed)) * 0.2 / inputs**0.5
+    return Matrix(halves.view(mx.uint32), None, scales, -7.5 * scales, 4, 64)
 
+
+def _matmul(rows: int, backend: Backend, sizes: Sizes) -> Trial:
     def mlp(seed: int) -> Callable[[mx.array], mx.array]:
         hidden, inner = sizes.hidden, 3 * sizes.hidden
-        gate_up = backend.gated_linear(matrix(inner, hidden, 3 * seed), matrix(inner, hidden, 3 * seed + 1))
-        down = backend.linear(matrix(hidden, inner, 3 * seed + 2))
+        gate_up = backend.gated_linear(_matrix(inner, hidden, 3 * seed), _matrix(inner, hidden, 3 * seed + 1))
+        down = backend.linear(_matrix(hidden, inner, 3 * seed + 2))
         return lambda x: down(gate_up(x), None, x) - x
 
     return _chain([mlp(seed) for seed in range(sizes.links)], _normal(rows, sizes.hidden).astype(backend.dtype))
+
+
+def _rotate(backend: Backend, sizes: Sizes) -> Trial:
+    size = sizes.hidden // 2  # a Weaver's width
+    signs = {
+        "input_signs": mx.sign(_normal(size)),
+        "output_signs": mx.sign(_normal(size, seed=1)),
+        "bias": _normal(size),
+    }
+    gate, up, down = (_matrix(size, size, seed).with_arrays(signs) for seed in range(3))
+    gate_up, last = backend.gated_linear(gate, up), backend.linear(down)
+    norm = backend.norm(1 + 0.1 * _normal(size), 1e-6, 0.1 * _normal(size, seed=2))
+    return _chain([lambda x: last(gate_up(x, norm), None, x)] * sizes.links, _normal(1, size).astype(backend.dtype))
 
 
 def _attention(backend: Backend, sizes: Sizes) -> Trial:
@@ -131,7 +145,8 @@ def _frontier(backend: Backend, sizes: Sizes) -> Trial:
     ids, logprobs = mx.arange(7 * sizes.pool).reshape(7, -1), log_softmax(3 * _normal(7, sizes.pool))
 
     def run() -> list[mx.array]:
-        frontier, waves = backend.frontier(0, ids, 4, 13), []
+        frontier = backend.frontier(0, ids, 4, 13)
+        waves: list[mx.array] = []
         for _ in range(6):
             frontier.grow(logprobs[frontier.wave.depths] * (1 + 0.01 * frontier.wave.tokens[:, None] % 0.7), 2)
             waves += frontier.wave
@@ -147,6 +162,7 @@ TRIALS: dict[str, Callable[[Backend, Sizes], Trial]] = {
     "gumbel": _gumbel,
     **{f"matmul_{rows}": partial(_matmul, rows) for rows in (4, 8, 16)},
     "rescore": _rescore,
+    "rotate": _rotate,
     "sample": _sample,
     "top_k": _top_k,
 }

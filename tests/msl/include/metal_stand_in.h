@@ -111,7 +111,8 @@ UNCHECKED inline void simdgroup_multiply_accumulate(simdgroup_float8x8& d, simdg
   int lane = emulator_lane(), row = owned_row(lane), pair = owned_pair(lane);
 #pragma clang loop unroll(full)
   for (int k = 0; k < 8; k++)
-    for (int e = 0; e < 2; e++) c.elements[e] += slots[owner(row, k / 2)].values[k % 2] * slots[owner(k, pair)].values[2 + e];
+    for (int e = 0; e < 2; e++)
+      c.elements[e] += slots[owner(row, k / 2)].values[k % 2] * slots[owner(k, pair)].values[2 + e];
   d = c;
 }
 

@@ -33,7 +33,8 @@ struct matmul2d {
 
   // Element i of a 16x16 fragment is at row owned_row + 8 * (i / 4), column 4 * owned_pair + i % 4.
   template <typename T>
-  UNCHECKED void run(cooperative_tensor<T, 8>& a, cooperative_tensor<T, 16>& b, cooperative_tensor<float, 16>& c, HERE) {
+  UNCHECKED void run(cooperative_tensor<T, 8>& a, cooperative_tensor<T, 16>& b, cooperative_tensor<float, 16>& c,
+                     HERE) {
     float own[24];
     for (int i = 0; i < 24; i++) own[i] = float(i < 8 ? a.elements[i] : b.elements[i - 8]);
     const EmulatedSlot* slots = emulator_exchange(own, sizeof own, line);
