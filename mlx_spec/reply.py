@@ -150,7 +150,8 @@ class Reply:
                         prompt_tokens=len(self.prompt),
                         prompt_tps=unread / (first_token_at - started),
                         generation_tokens=count,
-                        generation_tps=(count - 1) / (time.perf_counter() - first_token_at or 1),
+                        generation_tps=max(count - 1, 1)
+                        / (time.perf_counter() - (first_token_at if passes else started)),
                         peak_memory=mx.get_peak_memory() / 1e9,
                         finish_reason=generation.finish_reason,
                         stats=Stats(passes, (count - 1) / passes if passes else 1.0),

@@ -31,6 +31,9 @@ def build_target(model: Any, backend: Backend) -> Decoder | StockTarget:
     try:
         text = language_model(model)
         layers = text.model.layers
+        tables = [
+            read_matrix(module) for module in (text.model.embed_tokens, text.get("lm_head")) if module is not None
+        ]
         backend = backend.for_target(list(read_parts(text, backend)))
         for layer in {_kind(layer): layer for layer in reversed(layers)}.values():
             _check_layer(layer, backend.for_check())
@@ -41,8 +44,10 @@ def build_target(model: Any, backend: Backend) -> Decoder | StockTarget:
         mx.eval(model.parameters())
         return StockTarget(backend, model)
 
-    embedding = backend.table(read_matrix(text.model.pop("embed_tokens")))
-    head = backend.table(read_matrix(text.pop("lm_head"))) if "lm_head" in text else embedding
+    del text.model["embed_tokens"]
+    text.pop("lm_head", None)
+    embedding = backend.table(tables.pop(0))
+    head = backend.table(tables.pop()) if tables else embedding
     mx.clear_cache()
     tuned = [read_layer(layers.pop(0), backend) for _ in range(len(layers))]
     mx.clear_cache()
@@ -50,7 +55,7 @@ def build_target(model: Any, backend: Backend) -> Decoder | StockTarget:
 
 
 def _kind(layer: Any) -> tuple[object, ...]:
-    return *layer.keys(), getattr(layer, "use_sliding", False)
+    return *((name, type(module)) for name, module in layer.named_modules()), getattr(layer, "use_sliding", False)
 
 
 def _check_layer(stock: Any, backend: Backend) -> None:

@@ -70,7 +70,11 @@ def test_attention(name, dtype, nodes, length):
 
 @pytest.mark.parametrize(
     ("sizes", "dtype", "nodes"),
-    [((16, 32, 128, 128), BF16, 16), *(((1, 2, 64, 32), F32, n) for n in (1, 2, 9, 64)), ((3, 3, 32, 96), F16, 33)],
+    [
+        *(((16, 32, 128, 128), BF16, n) for n in (1, 16, 64)),
+        *(((1, 2, 64, 32), F32, n) for n in (1, 2, 9, 64)),
+        ((3, 3, 32, 96), F16, 33),
+    ],
     ids=str,
 )
 def test_delta_net(sizes, dtype, nodes):
@@ -93,7 +97,7 @@ def test_delta_net(sizes, dtype, nodes):
 @pytest.mark.parametrize(
     ("rows", "inputs", "outputs", "group", "dtype", "gated"),
     [
-        *[(16, 4096, 1024, 64, BF16, False), (9, 12288, 128, 64, BF16, False), (8, 4096, 96, 64, F16, True)],
+        *[(16, 4096, 4096, 64, BF16, False), (9, 12288, 128, 64, BF16, False), (8, 4096, 96, 64, F16, True)],
         *[
             (2, 64, 33, 32, F32, False),
             (13, 640, 41, 128, F32, True),
