@@ -119,8 +119,10 @@ class PlainStore:
     def _put(self, rows: list[mx.array], first: int) -> int:
         end = first + rows[0].shape[1]
         for i, new in enumerate(rows):
-            if (capacity := self.buffers[i].shape[1]) < end:
-                self.buffers[i] = mx.pad(self.buffers[i], [(0, 0), (0, grown_capacity(end) - capacity), (0, 0)])
+            heads, capacity, dim = self.buffers[i].shape
+            if capacity < end:
+                room = mx.zeros((heads, grown_capacity(end) - capacity, dim), self.buffers[i].dtype)
+                self.buffers[i] = mx.concatenate([self.buffers[i], room], axis=1) if capacity else room
             self.buffers[i][:, first:end] = new
         return end
 

@@ -36,7 +36,9 @@ def build_target(model: Any, backend: Backend) -> Decoder | StockTarget:
         ]
         backend = backend.for_target(list(read_parts(text, backend)))
         for layer in {_kind(layer): layer for layer in reversed(layers)}.values():
-            _check_layer(layer, backend.for_check())
+            # A second input, in case the first meets a near tie between two experts.
+            if not any(_matches(layer, backend.for_check(), seed) for seed in range(2)):
+                raise NotTuned("our layers failed their check against mlx-lm's")
     except NotTuned as reason:
         logger.warning(f"This model decodes plainly, on mlx-lm's own layers: {reason}.")
         if backend.precise:
@@ -58,10 +60,10 @@ def _kind(layer: Any) -> tuple[object, ...]:
     return *((name, type(module)) for name, module in layer.named_modules()), getattr(layer, "use_sliding", False)
 
 
-def _check_layer(stock: Any, backend: Backend) -> None:
+def _matches(stock: Any, backend: Backend, seed: int) -> bool:
     """Verify a fork, commit its second branch and go on, beside the stock layer on each whole path."""
     layer = read_layer(stock, backend)
-    x = mx.random.normal((4, stock.input_layernorm.weight.size), key=mx.random.key(0))
+    x = mx.random.normal((4, stock.input_layernorm.weight.size), key=mx.random.key(seed))
     state = layer.mixer.new_state()
     fork = layer(x[:3], [state], [Layout.tree(0, [-1, 0, 0])])
     state.commit([0, 2])
@@ -74,5 +76,4 @@ def _check_layer(stock: Any, backend: Backend) -> None:
         return stock(x[mx.array([path])], mask)[0]
 
     expected = mx.concatenate([run_stock([0, 1]), run_stock([0, 2, 3])[1:]])
-    if not mx.abs(ours - expected).max() <= TOLERANCE * mx.abs(expected - x).max():
-        raise NotTuned("our layers failed their check against mlx-lm's")
+    return bool(mx.abs(ours - expected).max() <= TOLERANCE * mx.abs(expected - x).max())

@@ -60,7 +60,14 @@ def on_disk(source: Source, files: tuple[str, ...]) -> Path | None:
     except (errors.LocalEntryNotFoundError, errors.HFValidationError):
         return None
     path = Path(root) / source.path
-    return path if path.is_file() or any(any(path.rglob(weights)) for weights in ("*.safetensors", "*.pth")) else None
+    return path if path.is_file() or _has_all_weights(path) else None
+
+
+def _has_all_weights(folder: Path) -> bool:
+    """The hub's client cannot tell that a download is partial if an older client began it."""
+    names = [file.name for pattern in ("*.safetensors", "*.pth") for file in folder.rglob(pattern)]
+    totals = [int(match[1]) for name in names if (match := re.fullmatch(r"model-\d+-of-(\d+)\.safetensors", name))]
+    return bool(names) and len(totals) >= max(totals, default=0)
 
 
 def fetch(source: Source, files: tuple[str, ...], kept: float = 1.0, inner: str | None = None) -> Path:

@@ -1,9 +1,10 @@
 import pytest
+from huggingface_hub import constants
 
 from mlx_spec import MlxSpecError, load
 from mlx_spec.zoo import cards, machine
 from mlx_spec.zoo.cards import all_cards, default_card, matching_cards
-from mlx_spec.zoo.hub import Source
+from mlx_spec.zoo.hub import MODEL_FILES, Source, on_disk
 
 
 def qwen(hidden, layers, **extra):
@@ -54,3 +55,13 @@ def test_a_file_within_a_repository():
     assert Source.parse("owner/name/weaver/a.pth") == Source("owner/name", None, "weaver/a.pth")
     assert Source.parse("owner/name") == Source("owner/name")
     assert Source.parse("../a/b") == Source("../a/b")
+
+
+def test_a_snapshot_that_lacks_a_shard_is_not_on_disk(tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    source, snapshot = Source("a/b", "0" * 40), tmp_path / "models--a--b/snapshots" / ("0" * 40)
+    snapshot.mkdir(parents=True)
+    for name in ("config.json", "model-00002-of-00002.safetensors", "model-00001-of-00002.safetensors"):
+        assert on_disk(source, MODEL_FILES) is None
+        (snapshot / name).touch()
+    assert on_disk(source, MODEL_FILES) == snapshot
