@@ -76,6 +76,8 @@ class Choice:
 
     def _proven(self, model: Model, target: Decoder, tokenizer: Any, pairing: Pairing) -> Model:
         files = self._fetch(pairing)
+        if target.backend.tree_size == 1:  # it drafts only when told to, and a probe would take minutes
+            return self._load(model, target, pairing, files)
         verdict = verdict_path(" ".join(files_identity(path) for path in (model.folder, *files[:2]) if path))
         acceptance = remembered(verdict)
         if acceptance is None or acceptance >= pairing.least_tokens_per_pass:

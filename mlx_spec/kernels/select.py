@@ -55,4 +55,8 @@ def select_backend(name: str, dtype: mx.Dtype, precise: bool) -> Backend:
             return CpuBackend(best_library(), precise)
         except KernelsUnavailable as error:
             logger.warning(f"Running on plain MLX, which is far slower than the CPU kernels: {error}.")
-    return Backend(dtype if on_gpu() else mx.float32, precise)
+    if on_gpu():
+        return Backend(dtype, precise)
+    backend = Backend(mx.float32, precise)
+    backend.tree_size = 1  # on a CPU, stock MLX pays in full for each extra row, so drafting can only lose
+    return backend

@@ -32,7 +32,7 @@ def test_without_a_build_the_twins_run_and_say_so(tiny, monkeypatch, caplog, unc
     library._launcher.cache_clear()
     monkeypatch.setattr(library, "_compiled", lambda name: None)
     model, tokenizer = load(tiny())
-    assert model.backend == "mlx"
+    assert (model.backend, model.target.backend.tree_size) == ("mlx", 1)
     assert "install g++" in caplog.text
     assert generate(model, tokenizer, "abc", max_tokens=8) == expected
     with pytest.raises(MlxSpecError, match="were not built"):
