@@ -19,7 +19,7 @@ CHIPS = {
     "M5": (153, 16.0),
     "M5 Max": (614, 70.0),
 }
-UZU = {"M5": "70-86 ms, 92 tok/s"}  # as published
+UZU = {"M5": "70-86 ms; 92 tok/s at 7.5 tokens per pass"}  # as published
 REACHED_BANDWIDTH = 122 / 153  # measured by others on a base M5
 EFFICIENCY = (0.75, 0.59)  # of the binding limit: the best and the worst that other engines' kernels have shown
 READ_BACKS_MS = 2 * 0.5
