@@ -84,7 +84,10 @@ def traced_round(model: Model, expansions: Any) -> tuple[float, int]:
     with (
         patch.object(MetalBackend, "submit", Backend.submit),
         patch.object(TableFrontier, "read", lambda self: tables.append(self._table) or expansions),
-        patch.object(mx.fast, "rms_norm", lambda x, weight, eps: x * weight),  # one primitive, as on a GPU
+        # On a GPU each of these is one primitive. On a CPU, MLX traces their many-step fallbacks.
+        patch.object(mx.fast, "rms_norm", lambda x, weight, eps: x * weight),
+        patch.object(mx.fast, "rope", lambda x, *_, **__: -x),
+        patch.object(mx, "dequantize", lambda words, scales, *_: mx.repeat(-scales, 64, axis=-1)),
     ):
         mx.export_function(records.append, build, mx.zeros(1))
     return seconds[0], sum(r["type"] == "primitive" and r["name"] not in VIEWS for r in records)

@@ -86,8 +86,9 @@ def test_chat_keeps_the_conversation_until_it_is_reset(command, llama):
     assert "context length" in err
 
 
-def test_bench_has_three_arms_on_the_same_text(command):
-    status, out, _ = command("bench", "--limit", 2, "-m", 8, "--precise", "--json")
+@pytest.mark.parametrize("backend_name", ["auto", "mlx"])
+def test_bench_has_three_arms_on_the_same_text(command, backend_name):
+    status, out, _ = command("bench", "--limit", 2, "-m", 8, "--precise", "--json", "--backend", backend_name)
     rows = {row["arm"]: row for row in json.loads(out)["rows"]}
     assert (status, set(rows)) == (0, {"plain", "drafted", "mlx-lm"})
     assert [(row["replies"], row["same_text"]) for row in rows.values()] == [(2, 2)] * 3
@@ -95,8 +96,11 @@ def test_bench_has_three_arms_on_the_same_text(command):
     assert "drafted, 3 nodes" in command("bench", "--limit", 1, "-m", 4, "--tree-size", 3, "--no-mlx-lm")[1]
 
 
-def test_train_with_no_data_names_the_flag_that_uses_it(command, tmp_path):
-    status, out, _ = command("train", "--out", tmp_path, "--replies", 3, "--steps", 1, "-m", 6)
+@pytest.mark.parametrize("backend_name", ["auto", "mlx"])
+def test_train_with_no_data_names_the_flag_that_uses_it(command, tmp_path, backend_name):
+    status, out, _ = command(
+        "train", "--out", tmp_path, "--replies", 3, "--steps", 1, "-m", 6, "--backend", backend_name
+    )
     assert (status, out.split()[-2:]) == (0, ["--drafter", str(tmp_path)])
     assert json.loads(command("generate", "-p", "a", "-m", 3, "--json", "--drafter", tmp_path)[1])["weaver"] == str(
         tmp_path
