@@ -6,7 +6,7 @@ import mlx.core as mx
 import pytest
 from huggingface_hub import constants
 
-from mlx_spec import load, stream_generate
+from mlx_spec import load, probe, stream_generate
 from mlx_spec.cli.main import run
 from mlx_spec.kernels import select
 from mlx_spec.kernels.metal import admission as admission_module
@@ -14,6 +14,9 @@ from mlx_spec.kernels.metal.admission import Admission
 from mlx_spec.kernels.metal.chip import Chip
 from mlx_spec.kernels.metal.library import Library
 from mlx_spec.kernels.metal.trials import TRIALS, Sizes
+from mlx_spec.zoo import targets
+from mlx_spec.zoo.cards import all_cards
+from mlx_spec.zoo.hub import Source
 from tests.support.metal import M2, compiler
 from tests.support.models import FIXTURES, HYBRID
 
@@ -144,3 +147,18 @@ def test_doctor_reports_and_switches(monkeypatch, capsys):
         ("top_k", 1000)
     ] * 3
     assert doctor("--disable", "nonsense")[0] == 2
+
+
+def test_a_first_load_runs_the_trials_and_the_probe(monkeypatch, tmp_path, caplog):
+    judge, card = admission(), all_cards()["qwen3.5-9b"]
+    bundle = replace(card.pairings[0], drafter=Source(str(FIXTURES / "uzu_bundle")), least_tokens_per_pass=1.0)
+    card = replace(card, target=Source(str(HYBRID)), quantize=4, memory_gb=0, pairings=(bundle,))
+    monkeypatch.setattr(targets, "default_card", lambda: card)
+    monkeypatch.setattr(probe, "PASSES", 2)
+    monkeypatch.setattr(select, "has_metal", lambda: True)
+    monkeypatch.setattr(select, "metal_admission", lambda: judge)
+    model, _ = load()
+    assert (model.backend, model.drafter, model.weaver) == ("metal", bundle.name, bundle.name)
+    assert {(e["kernel"], e["verdict"]["outcome"]) for e in judge.entries()} == {(name, "admitted") for name in TRIALS}
+    assert len(list(tmp_path.rglob("verdicts/*.json"))) == 1
+    assert not caplog.text
