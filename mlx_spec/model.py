@@ -20,6 +20,8 @@ class Model:
     speculator: Speculator | None = field(default=None, repr=False)
     drafter: str | None = None  # where it came from
     weaver: str | None = None
+    drafter_path: Path | None = field(default=None, repr=False)  # and where it lies
+    weaver_path: Path | None = field(default=None, repr=False)
 
     @property
     def backend(self) -> str:

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from mlx_spec.checkpoints import drafters as checkpoints
+from mlx_spec.checkpoints.vocabulary import read_vocabulary
 from mlx_spec.drafters.dflash import DFlash
+from mlx_spec.drafters.shortlist import Shortlist
 from mlx_spec.drafters.speculator import Speculator
 from mlx_spec.drafters.weaver import Weaver
 from mlx_spec.errors import MlxSpecError
@@ -99,12 +101,15 @@ class Choice:
         return _Files(folder, folder, pairing.name) if checkpoints.has_weaver(folder) else _Files(folder, None, None)
 
     def _load(self, model: Model, target: Decoder, pairing: Pairing, files: _Files) -> Model:
-        shape = checkpoints.TargetShape(target.hidden_size, target.vocab_size, len(target.layers))
+        shape = checkpoints.TargetShape.of(target)
         bits, backend = None if self.precise else DRAFTER_BITS, target.backend.for_drafter()
         with engine_stream():
             parts = backend, target.embedding, target.head
             dflash = DFlash(checkpoints.read_drafter(files.drafter, shape, bits), *parts)
             weaver = Weaver(checkpoints.read_weaver(files.weaver, shape, bits), *parts) if files.weaver else None
+            tokens = read_vocabulary([files.weaver, files.drafter], shape.vocab_size)
+            shortlist = Shortlist(tokens, target.head, backend, bits) if tokens else None
             mx.clear_cache()
-        speculator = Speculator(backend, dflash, weaver)
+        speculator = Speculator(backend, dflash, weaver, shortlist)
+        model = replace(model, drafter_path=files.drafter, weaver_path=files.weaver)
         return replace(model, speculator=speculator, drafter=pairing.name, weaver=files.weaver_name)

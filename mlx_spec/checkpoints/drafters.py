@@ -5,22 +5,28 @@ from typing import Any, NamedTuple
 
 from mlx_spec.checkpoints import uzu, zlab
 from mlx_spec.checkpoints.tensors import Tensors
+from mlx_spec.checkpoints.vocabulary import VOCABULARY_FILE
 from mlx_spec.checkpoints.weaver import read_weaver_file
 from mlx_spec.drafters.dflash import DFlashCheckpoint, DFlashConfig
 from mlx_spec.drafters.weaver import WeaverCheckpoint
+from mlx_spec.engine.protocols import TreeTarget
 from mlx_spec.errors import MlxSpecError
 from mlx_spec.files import read_json
 
 WEAVER_FILE = "weaver.safetensors"
 BUNDLE_FOLDER = "speculator"  # the rest of such a repository is a target in uzu's own format
-DRAFTER_FILES = ("config.json", "model*.safetensors", WEAVER_FILE)
-WEAVER_FILES = ("*.pth", WEAVER_FILE)
+DRAFTER_FILES = ("config.json", "model*.safetensors", WEAVER_FILE, VOCABULARY_FILE)
+WEAVER_FILES = ("*.pth", WEAVER_FILE, VOCABULARY_FILE)
 
 
 class TargetShape(NamedTuple):
     hidden_size: int
     vocab_size: int
     layers: int
+
+    @classmethod
+    def of(cls, target: TreeTarget) -> "TargetShape":
+        return cls(target.hidden_size, target.vocab_size, target.depth)
 
 
 def parse_drafter_config(content: dict[str, Any], source: Path) -> DFlashConfig:

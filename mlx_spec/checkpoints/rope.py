@@ -1,11 +1,22 @@
 """A drafter's RoPE, from either spelling of a Transformers config."""
 
 import math
+from typing import Any
 
 import mlx.core as mx
 
 from mlx_spec.checkpoints.tensors import Fields
 from mlx_spec.kernels.attention import Rope
+
+FIELDS = ("rope_theta", "rope_parameters", "rope_scaling", "max_position_embeddings")
+
+
+def rope_fields(config: Fields) -> dict[str, Any]:
+    return {name: value for name in FIELDS if (value := config.get(name, object, None)) is not None}
+
+
+def plain_rope_fields(base: float) -> dict[str, Any]:
+    return {"rope_parameters": {"rope_theta": base, "rope_type": "default"}}
 
 
 def read_rope(config: Fields, dims: int) -> Rope:

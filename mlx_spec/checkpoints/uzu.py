@@ -6,6 +6,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlx_spec.checkpoints.rope import plain_rope_fields
 from mlx_spec.checkpoints.tensors import Fields, Tensors
 from mlx_spec.checkpoints.uzu_matrices import read_matrix
 from mlx_spec.drafters.dflash import DFlashCheckpoint, DFlashConfig, LayerConfig, LayerWeights
@@ -55,6 +56,7 @@ def parse_config(content: dict[str, Any], source: Path) -> DFlashConfig:
         eps=_norm_eps(fields, "context_norm_config"),
         rope=Rope.plain(layers[0].head_dim, _rope_base(fields)),
         layers=layers,
+        rope_fields=plain_rope_fields(_rope_base(fields)),
     )
 
 

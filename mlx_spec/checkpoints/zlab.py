@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from mlx_spec.checkpoints.rope import read_rope
+from mlx_spec.checkpoints.rope import read_rope, rope_fields
 from mlx_spec.checkpoints.tensors import Fields, Tensors, check_format_version
 from mlx_spec.drafters.dflash import DFlashCheckpoint, DFlashConfig, LayerConfig, LayerWeights
 
@@ -44,6 +44,7 @@ def parse_config(content: dict[str, Any], source: Path) -> DFlashConfig:
         embedding_scale=fields.get("input_embedding_scale", float, 1.0),
         output_multiplier=fields.get("output_multiplier", float, 1.0),
         softcap=max(fields.get("final_logit_softcapping", float, 0.0), 0.0),
+        rope_fields=rope_fields(fields),
     )
 
 

@@ -16,6 +16,7 @@ Model = Annotated[
     ),
 ]
 Revision = Annotated[str | None, Option(help="A branch, tag or commit of the model on the hub.", rich_help_panel=MODEL)]
+AdapterPath = Annotated[str | None, Option(help="A folder with LoRA adapters for the model.", rich_help_panel=MODEL)]
 Bits = Annotated[int | None, Option(help="Quantise an unquantised model to 4 or 8 bits, once.", rich_help_panel=MODEL)]
 Backend = Annotated[str, Option(help="auto, metal, cpu or mlx.", rich_help_panel=MODEL)]
 Precise = Annotated[
@@ -42,7 +43,7 @@ Seed = Annotated[int | None, Option(help="The same seed gives the same text.", r
 Prompts = Annotated[list[Path] | None, Option(help="A JSON Lines or text file of prompts. May be repeated.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
-LOAD_FLAGS = ("revision", "bits", "backend", "precise", "trust_remote_code", "lookup")
+LOAD_FLAGS = ("adapter_path", "revision", "bits", "backend", "precise", "trust_remote_code", "lookup")
 
 
 def load_model(flags: dict[str, Any]) -> tuple[Any, ...]:

@@ -1,5 +1,6 @@
 """`mlx-spec train`."""
 
+import math
 import shlex
 from pathlib import Path
 from typing import Annotated
@@ -10,34 +11,62 @@ from mlx_spec.cli import options
 from mlx_spec.cli.terminal import note
 from mlx_spec.errors import ArgumentError
 
+START, SIZE = "Where to start", "Size of the run"
+
 
 def train(
-    out: Annotated[Path, Option(help="A new folder for the pair, or that of a run to resume.")],
+    out: Annotated[Path, Option(help="A new folder for the result, or that of a run to resume.")],
     prompts: options.Prompts = None,
-    replies: Annotated[
-        int, Option(min=2, help="Replies to learn from. The model writes the prompts that --prompts leaves open.")
-    ] = 2400,
+    drafter: Annotated[
+        str | None,
+        Option(help="Tune this pair: a hub id, a folder or auto.", show_default="a new pair", rich_help_panel=START),
+    ] = None,
+    weaver: Annotated[str, Option(help="That drafter's Weaver; none for a new one.", rich_help_panel=START)] = "auto",
+    weaver_only: Annotated[
+        bool, Option("--weaver-only", help="Leave the drafter as it is.", rich_help_panel=START)
+    ] = False,
+    minutes: Annotated[float, Option(help="About how long to run.", rich_help_panel=SIZE)] = 60,
+    replies: Annotated[int | None, Option(min=2, help="Replies to learn from.", rich_help_panel=SIZE)] = None,
+    steps: Annotated[int | None, Option(min=1, help="Training steps.", rich_help_panel=SIZE)] = None,
+    max_disk: Annotated[float, Option(help="GB that the folder never exceeds.", rich_help_panel=SIZE)] = 16,
     max_tokens: Annotated[int, Option("--max-tokens", "-m", min=2, help="The longest reply.")] = 256,
-    steps: Annotated[int, Option(min=1, help="Training steps.")] = 1000,
+    block_size: Annotated[
+        int | None, Option(min=2, max=32, help="Rows of a draft, the anchor included.", show_default="8")
+    ] = None,
     seed: Annotated[int, Option(min=0, help="Decides the prompts, their order and the first weights.")] = 0,
-    drafter_bits: Annotated[int | None, Option(help="Store the pair at 4 or 8 bits, not in bfloat16.")] = None,
+    drafter_bits: Annotated[int | None, Option(help="Store the result at 4 or 8 bits, not in bfloat16.")] = None,
     model: options.Model = None,
+    adapter_path: options.AdapterPath = None,
     revision: options.Revision = None,
     bits: options.Bits = None,
     backend: options.Backend = "auto",
+    precise: options.Precise = False,
     trust_remote_code: options.TrustRemoteCode = False,
 ) -> None:
-    """Train a DFlash drafter and a Weaver on a model's own replies. The same command resumes."""
-    flags = dict(locals())
+    """Train or tune a DFlash drafter and a Weaver on a model's own replies. The same command resumes."""
+    flags = {**locals(), "drafter": drafter or ("auto" if weaver_only else "none"), "lookup": False}
     if drafter_bits not in (None, 4, 8):
         raise ArgumentError(f"--drafter-bits must be 4 or 8, not {drafter_bits}.")
+    for name, value in (("--minutes", minutes), ("--max-disk", max_disk)):
+        if not 0 < value < math.inf:
+            raise ArgumentError(f"{name} must be a number above 0, not {value}.")
     from mlx_spec.chat.prompt_files import read_prompts
+    from mlx_spec.training.card import TREE_SIZE
     from mlx_spec.training.pair import train_pair
-    from mlx_spec.training.run import DataPlan, digest
+    from mlx_spec.training.plan import Budget
+    from mlx_spec.training.run import Job, Run, prompts_digest, weights_digest
 
     given = [prompt for path in prompts or () for prompt in read_prompts(path)]
-    loaded, tokenizer = options.load_model({**flags, "drafter": "none", "lookup": False})
-    variant = " ".join(str(part) for part in (loaded.name, revision, bits) if part)
-    plan = DataPlan(variant, digest(given), replies, max_tokens, seed)
-    train_pair(loaded, tokenizer, given, plan, steps, out, drafter_bits, note)
-    print(f"Use the pair with: {shlex.join(['--model', loaded.name, '--drafter', str(out)])}")
+    loaded, tokenizer = options.load_model(flags)
+    if flags["drafter"] == "auto" and loaded.drafter is None:
+        raise ArgumentError(f"{loaded.name} has no drafter of its own to start from. Name one with --drafter.")
+    variant = " ".join(str(part) for part in (loaded.name, revision, bits, adapter_path) if part)
+    start = weights_digest([loaded.drafter_path, loaded.weaver_path])
+    run = Run(out, Job(variant, start, weaver_only, prompts_digest(given), max_tokens, block_size, seed))
+    scores = train_pair(loaded, tokenizer, given, run, Budget(minutes, replies, steps, max_disk), drafter_bits, note)
+    print(f"Tokens per pass on held-out prompts, with {TREE_SIZE} nodes:")
+    for score in scores:
+        print(f"  {score.prompts}: {score.before:.2f} before, {score.after:.2f} after")
+    kept = {"--model": loaded.name, "--revision": revision, "--bits": bits, "--adapter-path": adapter_path}
+    kept |= {"--drafter": flags["drafter"], "--weaver": out} if weaver_only else {"--drafter": out}
+    print(f"Use it with: {shlex.join(str(word) for flag in kept.items() if flag[1] for word in flag)}")

@@ -1,7 +1,7 @@
 """DFlash: reads the target's hidden states, and proposes a whole block of positions in one pass."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
@@ -37,6 +37,12 @@ class DFlashConfig:
     embedding_scale: float = 1.0
     output_multiplier: float = 1.0
     softcap: float = 0.0
+    rope_fields: dict[str, Any] = field(default_factory=dict)  # what gives `rope`, in Transformers' spelling
+
+    def finish_logits(self, logits: mx.array) -> mx.array:
+        if self.output_multiplier != 1:
+            logits = logits * self.output_multiplier
+        return self.softcap * mx.tanh(logits / self.softcap) if self.softcap else logits
 
 
 class LayerWeights(NamedTuple):
@@ -85,6 +91,7 @@ class DFlash:
     def __init__(self, checkpoint: DFlashCheckpoint, backend: Backend, embedding: Table, head: Table) -> None:
         """`embedding` and `head` are the target's. The checkpoint's layers are given up as they are packed."""
         self.config = config = checkpoint.config
+        self.dtype = backend.dtype
         self._backend, self._embedding, self._head = backend, embedding, head
         self._fc = backend.linear(checkpoint.fc)
         self._context_norm = backend.norm(checkpoint.context_norm, config.eps)
@@ -113,7 +120,4 @@ class DFlash:
         return self._backend.rms_norm(x, self._norm)
 
     def logits(self, hidden: mx.array) -> mx.array:
-        logits, config = self._head(hidden), self.config
-        if config.output_multiplier != 1:
-            logits = logits * config.output_multiplier
-        return config.softcap * mx.tanh(logits / config.softcap) if config.softcap else logits
+        return self.config.finish_logits(self._head(hidden))

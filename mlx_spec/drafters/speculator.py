@@ -1,5 +1,6 @@
 """DFlash, Weaver and lookup together, as the one drafter that the engine sees."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,6 +9,7 @@ import mlx.core as mx
 from mlx_spec.drafters.builder import MAX_CHILDREN, Candidate, grow, merge, prune
 from mlx_spec.drafters.dflash import DFlash
 from mlx_spec.drafters.lookup import Lookup
+from mlx_spec.drafters.shortlist import ShortHead, Shortlist
 from mlx_spec.drafters.weaver import Weaver
 from mlx_spec.engine.protocols import Wanted
 from mlx_spec.engine.tree import Tree
@@ -23,6 +25,7 @@ class Speculator:
     backend: Backend
     dflash: DFlash | None = None
     weaver: Weaver | None = None
+    shortlist: Shortlist | None = None
     lookup: bool = False
     exact: bool = False  # search for the very best tree, whatever that costs
 
@@ -39,8 +42,16 @@ class SpeculatorState:
         self._speculator = speculator
         self._stores = [] if speculator.dflash is None else speculator.dflash.new_stores()
         self._lookup = Lookup() if speculator.lookup else None
+        self._head = speculator.shortlist and ShortHead(speculator.shortlist)
         self._unread: list[mx.array] = []
         self._final: mx.array | None = None
+
+    def fork(self) -> "SpeculatorState":
+        other = copy.copy(self)
+        other._stores, other._unread = [store.fork() for store in self._stores], list(self._unread)
+        other._lookup = self._lookup and Lookup()
+        other._head = self._speculator.shortlist and ShortHead(self._speculator.shortlist)
+        return other
 
     def observe(self, features: mx.array, final: mx.array) -> None:
         self._unread.append(features)
@@ -52,7 +63,7 @@ class SpeculatorState:
     def propose(self, tokens: Sequence[int], wanted: Wanted) -> Tree:
         root, dflash = Candidate(tokens[-1]), self._speculator.dflash
         if dflash is not None and self._final is not None:
-            root = self._draft(dflash, self._final, tokens[-1], wanted)
+            root = self._draft(dflash, self._final, tokens, wanted)
         if self._lookup is not None:
             merge(root, self._lookup.continuation(tokens, wanted.max_depth))
         return prune(root, wanted.size)
@@ -62,9 +73,9 @@ class SpeculatorState:
             self._speculator.dflash.extend(self._stores, mx.concatenate(self._unread))
         self._unread = []
 
-    def _draft(self, dflash: DFlash, final: mx.array, anchor: int, wanted: Wanted) -> Candidate:
+    def _draft(self, dflash: DFlash, final: mx.array, tokens: Sequence[int], wanted: Wanted) -> Candidate:
         size, max_depth, position, sampling = wanted
-        backend, weaver = self._speculator.backend, self._speculator.weaver
+        backend, weaver, anchor = self._speculator.backend, self._speculator.weaver, tokens[-1]
         self._read_features()
         rows = dflash.config.block_size
         if not self._speculator.exact:
@@ -73,7 +84,12 @@ class SpeculatorState:
         if weaver is not None:
             hidden = hidden[: weaver.config.max_depth]
         pool = max(size, 4 * MAX_CHILDREN) if weaver is None else weaver.config.pool_size
-        ids, logprobs = backend.top_k(dflash.logits(hidden[:max_depth]), min(pool, dflash.config.vocab_size))
+        if self._head is not None and not self._speculator.exact and self._head.suits(tokens):
+            logits = dflash.config.finish_logits(self._head(hidden[:max_depth]))
+            columns, logprobs = backend.top_k(logits, min(pool, logits.shape[1]))
+            ids = self._head.ids[columns]
+        else:
+            ids, logprobs = backend.top_k(dflash.logits(hidden[:max_depth]), min(pool, dflash.config.vocab_size))
         backend.submit(ids)
         if sampling.temperature:
             # The target will add this same noise, so it says which of several likely tokens will be picked.

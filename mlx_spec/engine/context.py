@@ -1,5 +1,6 @@
 """Everything that has been committed for one sequence."""
 
+import copy
 from collections.abc import Sequence
 
 import mlx.core as mx
@@ -16,6 +17,13 @@ class Context:
         self.cache = target.make_cache()
         self.draft = None if drafter is None else drafter.start()
         self._taps = () if drafter is None else drafter.taps
+
+    def fork(self) -> "Context":
+        """A copy that goes its own way."""
+        other = copy.copy(self)
+        other.tokens, other.cache = list(self.tokens), self.cache.fork()
+        other.draft = None if self.draft is None else self.draft.fork()
+        return other
 
     def can_serve(self, prompt: list[int]) -> bool:
         return len(self.tokens) < len(prompt) and prompt[: len(self.tokens)] == self.tokens

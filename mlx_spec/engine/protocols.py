@@ -1,12 +1,13 @@
 """What the loop needs from a target and from a drafter."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import mlx.core as mx
 
 from mlx_spec.engine.tree import Tree
 from mlx_spec.kernels.backend import Backend
+from mlx_spec.kernels.linear import Table
 from mlx_spec.kernels.sampling import Sampling
 
 
@@ -17,6 +18,9 @@ class Cache(Protocol):
 
     def commit(self, path: Sequence[int]) -> None:
         """Keep the nodes `path` of the last tree verified, from its root down, and nothing else."""
+
+    def fork(self) -> "Cache":
+        """A copy of what has been committed."""
 
     def copy_from(self, prompt_cache: list[Any]) -> None:
         """Start from what a list of mlx-lm's caches holds."""
@@ -51,6 +55,22 @@ class Target(Protocol):
         """One pass over all the trees. It changes no committed state."""
 
 
+@runtime_checkable
+class TreeTarget(Target, Protocol):
+    """One that can take nodes back, and that lends a drafter its tables and its hidden states."""
+
+    embedding: Table
+    head: Table
+    vocab_size: int
+
+    @property
+    def hidden_size(self) -> int: ...
+
+    @property
+    def depth(self) -> int:
+        """Its number of layers."""
+
+
 class Wanted(NamedTuple):
     """The tree that a drafter is asked for."""
 
@@ -62,6 +82,8 @@ class Wanted(NamedTuple):
 
 class DraftState(Protocol):
     """A drafter's state for one sequence."""
+
+    def fork(self) -> "DraftState": ...
 
     def observe(self, features: mx.array, final: mx.array) -> None:
         """Take in the target's hidden states for newly committed positions."""

@@ -1,5 +1,6 @@
 """Tree attention over a store of keys and values, and its plain-MLX twin."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -52,6 +53,9 @@ class KVStore(Protocol):
 
     def commit(self, path: Sequence[int]) -> None:
         """Keep the pending rows `path`, which ascend, and forget the others."""
+
+    def fork(self) -> "KVStore":
+        """A store with a copy of what has been committed."""
 
     def export(self) -> tuple[mx.array, mx.array]:
         """A copy of the committed keys and values, each `[kv_heads, length, head_dim]`."""
@@ -108,6 +112,11 @@ class PlainStore:
             self._put([rows[:, nodes] for rows in self._pending], self.length)
         self.length += len(path)
         self._pending = []
+
+    def fork(self) -> "PlainStore":
+        other = copy.copy(self)
+        other.buffers, other._pending = list(self.export()), []
+        return other
 
     def export(self) -> tuple[mx.array, mx.array]:
         keys, values = (buffer[:, : self.length] for buffer in self.buffers)

@@ -4,6 +4,7 @@ Each value head has a state `S [Dv, Dk]`. A step is `u = beta (v - g S k)`, `S' 
 where q, k and v come from a short convolution over the node and its nearest ancestors.
 """
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -43,6 +44,9 @@ class DeltaState(Protocol):
 
     def commit(self, path: Sequence[int]) -> None:
         """Advance along the nodes `path` of the last pass."""
+
+    def fork(self) -> "DeltaState":
+        """A copy of what has been committed."""
 
     def export(self) -> tuple[mx.array, mx.array]:
         """A copy of the convolution's last inputs `[taps - 1, channels]`, and of `S [value_heads, Dv, Dk]`."""
@@ -90,6 +94,9 @@ class PlainDeltaState:
         if path and self.after is not None:
             self.window, self.matrices = self.after(path)
         self.after = None
+
+    def fork(self) -> "PlainDeltaState":
+        return copy.copy(self)
 
     def export(self) -> tuple[mx.array, mx.array]:
         return self.window, self.matrices

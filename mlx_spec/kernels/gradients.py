@@ -24,8 +24,8 @@ class TrainingOps:
         return mx.fast.rms_norm(x, weight, eps)
 
     def cross_entropy(self, logits: mx.array, labels: mx.array, weights: mx.array) -> mx.array:
-        """Summed over the rows, each of which has a few `labels` with `weights`."""
-        return -(mx.take_along_axis(log_softmax(logits), labels, axis=-1) * weights).sum()
+        """Of each row, which has a few `labels` with `weights`."""
+        return -(mx.take_along_axis(log_softmax(logits), labels, axis=-1) * weights).sum(axis=-1)
 
     def evaluate_each(self, function: Callable[[Job], Result], jobs: Sequence[Job]) -> list[Result]:
         """`function` may read only arrays that are already evaluated, as it may run on another thread."""

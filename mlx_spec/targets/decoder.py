@@ -30,6 +30,9 @@ class DecoderCache:
             state.commit(path)
         self.length += len(path)
 
+    def fork(self) -> "DecoderCache":
+        return DecoderCache(self.layers, [state.fork() for state in self.states], self.length)
+
     def copy_from(self, prompt_cache: list[Any]) -> None:
         if [type(cache) for cache in prompt_cache] != [type(_stock_cache(layer)) for layer in self.layers]:
             raise ArgumentError("This prompt_cache is rotating, quantised or for another model. See make_cache().")
@@ -66,6 +69,10 @@ class Decoder:
     @property
     def hidden_size(self) -> int:
         return self.norm.weight.size
+
+    @property
+    def depth(self) -> int:
+        return len(self.layers)
 
     def make_cache(self) -> DecoderCache:
         return DecoderCache(self.layers, [layer.mixer.new_state() for layer in self.layers])

@@ -33,7 +33,7 @@ def _orthogonalize(matrix: mx.array) -> mx.array:
     x = x.reshape(bands, -1, x.shape[1])
     a, b, c = NEWTON_SCHULZ
     identity = mx.eye(x.shape[1])
-    for iteration in range(5):
+    for iteration in range(4):
         gram = x @ x.swapaxes(1, 2)
         scale = mx.array(1.0)
         if iteration == 0:  # the Gram matrix's norm bounds the largest singular value closely

@@ -1,8 +1,7 @@
-"""A training run's folder: what was asked for, and how far it has got."""
+"""A training run's folder: what was asked for, and how it is to be done."""
 
 import hashlib
 import json
-import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -10,90 +9,90 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
-from rich.progress import Progress
 
 from mlx_spec.chat.prompt_files import Prompt
-from mlx_spec.chat.template import prompt_tokens, user_turn
-from mlx_spec.engine.settings import Settings
 from mlx_spec.errors import MlxSpecError
-from mlx_spec.files import read_json, write_json, write_record
-from mlx_spec.targets.decoder import Decoder
-from mlx_spec.training.corpus import reply_path, write_prompts, write_replies
+from mlx_spec.files import read_json, write_record
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+WORK = "training"
 
 
 @dataclass(frozen=True)
-class DataPlan:
-    """All that the replies depend on. A folder is resumed only with the same plan."""
+class Job:
+    """All that the replies and the shapes depend on, named as the flags are. A folder is resumed only with the same."""
 
     model: str
-    prompts: str  # a digest of the user's
-    replies: int
-    max_tokens: int
-    seed: int
+    drafter: str | None = None  # a digest of its files, and the Weaver's
+    weaver_only: bool = False
+    prompts: str = ""  # a digest
+    max_tokens: int = 256
+    block_size: int | None = None
+    seed: int = 0
 
 
-def digest(prompts: Sequence[Prompt]) -> str:
-    return hashlib.sha256(json.dumps([prompt.messages for prompt in prompts]).encode()).hexdigest()[:16]
+def _digest(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:16]
 
 
-@contextmanager
-def claim_folder(out: Path, plan: DataPlan) -> Iterator[Path]:
-    """The folder inside `out` for the work in progress. Refuses an `out` that holds anything else."""
-    record = out / "training" / "run.json"
-    if record.exists():
-        saved = read_json(record)
+def prompts_digest(prompts: Sequence[Prompt]) -> str:
+    return _digest([prompt.messages for prompt in prompts])
+
+
+def weights_digest(places: Sequence[Path | None]) -> str | None:
+    """Of the last bytes of the weights in these files or folders, which is as telling as all of them."""
+    paths = [path for place in places if place for path in (sorted(place.glob("*.*")) if place.is_dir() else [place])]
+    ends = []
+    for path in (path for path in paths if path.suffix in (".safetensors", ".pth")):
+        with path.open("rb") as file:
+            file.seek(max(0, path.stat().st_size - 2**16))
+            ends.append(file.read().hex())
+    return _digest(ends) if ends else None
+
+
+class Run:
+    def __init__(self, out: Path, job: Job) -> None:
+        self.out, self.job, self.work = out, job, out / WORK
+        self._path = self.work / "run.json"
+        self._notes: dict[str, Any] = {}
+
+    def check(self) -> None:
+        """Refuse an `out` that holds anything but this job."""
+        if not self._path.exists():
+            if self.out.exists() and (not self.out.is_dir() or any(map(_is_foreign, self.out.rglob("*")))):
+                raise MlxSpecError(
+                    f"{self.out} is not empty, and is not a training run. Choose a new folder for --out."
+                )
+            return
+        saved = read_json(self._path)
         if saved.get("format_version") != FORMAT_VERSION:
-            raise MlxSpecError(f"{out} was started by a later mlx-spec. Upgrade it, or choose another --out.")
-        if changed := [name for name, value in asdict(plan).items() if saved.get(name) != value]:
+            raise MlxSpecError(f"{self.out} was started by another version of mlx-spec. Choose another --out.")
+        if changed := [name for name, value in asdict(self.job).items() if saved.get(name) != value]:
             names = ", ".join(f"--{name.replace('_', '-')}" for name in changed)
-            raise MlxSpecError(f"{out} holds a run with other {names}. Repeat its command, or choose another --out.")
-    elif out.exists() and (not out.is_dir() or any(_is_foreign(path) for path in out.rglob("*"))):
-        raise MlxSpecError(f"{out} is not empty, and is not a training run. Choose a new folder for --out.")
-    else:
-        write_record(record, FORMAT_VERSION, asdict(plan))
-    try:
-        with FileLock(record.with_name("lock"), timeout=0):
-            yield record.parent
-    except Timeout:
-        raise MlxSpecError(f"Another run is writing to {out}. Wait for it, or choose another --out.") from None
+            raise MlxSpecError(
+                f"{self.out} holds a run with other {names}. Repeat its command, or choose another --out."
+            )
+        self._notes = saved.get("notes", {})
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        self.check()
+        if not self._path.exists():
+            self.note()
+        try:
+            with FileLock(self.work / "lock", timeout=0):
+                yield
+        except Timeout:
+            raise MlxSpecError(f"Another run is writing to {self.out}. Wait for it, or choose another --out.") from None
+
+    def noted(self, name: str) -> Any:
+        return self._notes.get(name)
+
+    def note(self, **notes: Any) -> None:
+        """Keep what was measured or decided, for a run that resumes."""
+        self._notes |= notes
+        write_record(self._path, FORMAT_VERSION, {**asdict(self.job), "notes": self._notes})
 
 
 def _is_foreign(path: Path) -> bool:
-    return path.name not in ("training", ".partial-run.json", ".DS_Store")
-
-
-def tapped_layers(layers: int) -> list[int]:
-    """Up to four layers, spread as z-lab spreads them. The last is never one."""
-    last = max(layers - 3, 0)
-    return sorted({round(min(1, last) + i * (last - min(1, last)) / 3) for i in range(4)})
-
-
-def gather_replies(
-    target: Decoder, tokenizer: Any, given: Sequence[Prompt], plan: DataPlan, work: Path, bar: Progress
-) -> list[Path]:
-    """The files of all the plan's replies, after writing those that are missing."""
-    conversations = [prompt.messages for prompt in given]
-    conversations += map(user_turn, _own_prompts(target, tokenizer, plan.replies - len(given), plan.seed, work, bar))
-    random.Random(plan.seed).shuffle(conversations)
-    paths = [reply_path(work / "replies", number) for number in range(plan.replies)]
-    missing = {n: prompt_tokens(tokenizer, conversations[n]) for n, path in enumerate(paths) if not path.exists()}
-    settings = Settings(plan.max_tokens, eos_ids=frozenset(tokenizer.eos_token_ids))
-    task = bar.add_task("Writing replies", total=plan.replies, completed=plan.replies - len(missing))
-    for _ in write_replies(target, missing, tapped_layers(len(target.layers)), settings, work / "replies"):
-        bar.advance(task)
-    return paths
-
-
-def _own_prompts(target: Decoder, tokenizer: Any, count: int, seed: int, work: Path, bar: Progress) -> list[str]:
-    path = work / "prompts.json"
-    prompts = read_json(path) if path.exists() else {}
-    if missing := [number for number in range(count) if str(number) not in prompts]:
-        task = bar.add_task("Writing prompts", total=count, completed=len(prompts))
-        for number, text in write_prompts(target, tokenizer, missing, seed):
-            prompts[str(number)] = text
-            if len(prompts) % 32 == 0 or len(prompts) == count:
-                write_json(path, prompts)
-            bar.advance(task)
-    return [prompts[str(number)] for number in range(count)]
+    return path.name not in (WORK, ".partial-run.json", ".DS_Store")

@@ -8,81 +8,79 @@ import numpy as np
 
 from mlx_spec.errors import MlxSpecError
 from mlx_spec.files import check_safetensors, write_safetensors
-from mlx_spec.kernels.gradients import TrainingOps
 from mlx_spec.training import optimizer
-from mlx_spec.training.batches import Batch, Corpus
-from mlx_spec.training.network import WEAVER, Network, Parameters, Sizes, initial_parameters
+from mlx_spec.training.batches import Batch, Batcher, Corpus
+from mlx_spec.training.loss import chain_length, pair_loss
+from mlx_spec.training.network import Network
+from mlx_spec.training.start import Pair, Parameters
 
 FORMAT_VERSION = 1
 BATCHES, SEQUENCES = 2, 4  # a step has so many batches, each of so many sequences
 WARM_UP, DECAY, NEARNESS = 0.02, 0.7, 0.4  # shares of the run
-HELD_OUT = 32  # replies, and at most a tenth of all
-
-
-def pair_logits(network: Network, batch: Batch, nearness: float = 0.0) -> tuple[mx.array, mx.array]:
-    """DFlash's logits and the Weaver's, each `[all anchors * (block - 1), sampled vocabulary]`."""
-    hidden = network.draft_hidden(batch.inputs, nearness)
-    drafted = hidden.flatten(0, 1) @ batch.head.T + batch.logit_bias
-    narrow_head = batch.head @ network.parameters[WEAVER + "lm_head_query_in.weight"]
-    return drafted, mx.stop_gradient(drafted) + network.weaver_states(batch.inputs, hidden).flatten(
-        0, 1
-    ) @ narrow_head.T
+TUNING_RATE = 0.5  # of the full rate, for parameters that have been trained before
 
 
 class Trainer:
-    def __init__(self, corpus: Corpus, sizes: Sizes, ops: TrainingOps, steps: int, seed: int) -> None:
-        self._corpus, self._sizes, self._ops, self._steps, self._seed = corpus, sizes, ops, steps, seed
-        self._held_out = min(HELD_OUT, max(1, len(corpus.paths) // 10))
-        if len(corpus.paths) <= self._held_out:
-            raise MlxSpecError("The model wrote too little to train on. Raise --replies or --max-tokens.")
+    def __init__(self, pair: Pair, batcher: Batcher, is_tuning: bool, seed: int) -> None:
+        self._batcher, self._is_tuning, self._seed = batcher, is_tuning, seed
+        self._ops = batcher.target.backend.training_ops()
+        self._pair = pair._replace(parameters=_with_scaled_fc(pair.parameters, 1 / batcher.scales if is_tuning else 1))
+        self._states = {name: optimizer.initial_state(value) for name, value in pair.parameters.items()}
         self.step = 0
-        self.parameters = initial_parameters(sizes, seed)
-        self._states = {name: optimizer.initial_state(value) for name, value in self.parameters.items()}
-        mx.eval(self.parameters, self._states)
+        self.counts = np.zeros(pair.dflash.vocab_size)  # of the tokens in the replies, as in a Corpus
+        mx.eval(self._pair.parameters, self._states, batcher.scales, pair.dflash.rope.periods)
 
-    def train_step(self) -> float:
-        """Returns the Weaver's loss."""
-        done = self.step / self._steps
-        rate = min((self.step + 1) / (WARM_UP * self._steps), 1, (1 - done) / DECAY)
-        lengths = np.array(self._corpus.lengths[self._held_out :])
+    @property
+    def pair(self) -> Pair:
+        """As it is run, on features that are not scaled."""
+        return self._pair._replace(parameters=_with_scaled_fc(self._pair.parameters, self._batcher.scales))
 
-        def losses(parameters: Parameters, batch: Batch) -> tuple[mx.array, mx.array]:
-            logits = pair_logits(Network(self._sizes, parameters, self._ops), batch, max(0, 1 - done / NEARNESS))
-            drafted, woven = (self._ops.cross_entropy(x, batch.labels, batch.weights) for x in logits)
-            return drafted + woven, woven
+    def _nearness(self, steps: int) -> float:
+        return 0 if self._is_tuning else max(0, 1 - self.step / steps / NEARNESS)
+
+    def train_step(self, corpus: Corpus, steps: int) -> float:
+        """One of so many `steps`. Returns the Weaver's loss."""
+        rate = min((self.step + 1) / max(WARM_UP * steps, 5), 1, (1 - self.step / steps) / DECAY)
+        rate *= TUNING_RATE if self._is_tuning else 1
+        lengths, parameters = np.array(corpus.lengths), self._pair.parameters
+
+        def losses(traced: Parameters, batch: Batch) -> tuple[mx.array, mx.array]:
+            return pair_loss(Network(self._pair._replace(parameters=traced), self._ops), batch, self._nearness(steps))
 
         def gradients(number: int) -> Any:
             rng = np.random.default_rng([self._seed, self.step, number])
-            replies = self._held_out + rng.choice(len(lengths), SEQUENCES, p=lengths / lengths.sum())
+            replies = rng.choice(len(lengths), SEQUENCES, p=lengths / lengths.sum())
             # A copy, because MLX puts its tracers into the dict that it is given.
-            return mx.value_and_grad(losses)(dict(self.parameters), self._corpus.batch(replies.tolist(), rng))
+            return mx.value_and_grad(losses)(dict(parameters), self._batcher.batch(corpus, replies.tolist(), rng))
 
         results = self._ops.evaluate_each(gradients, range(BATCHES))
+        loss = sum(result[0][1].item() for result in results) / BATCHES
+        if not np.isfinite(loss):
+            raise MlxSpecError(f"The loss overflowed at step {self.step}. Try --precise, or another --seed.")
 
         def update(name: str) -> list[mx.array]:
             first, *others = (result[1][name] for result in results)
-            return optimizer.update(self.parameters[name], self._states[name], sum(others, first), self.step, rate)
+            return optimizer.update(parameters[name], self._states[name], sum(others, first), self.step, rate)
 
-        names = sorted(self.parameters, key=lambda name: -self.parameters[name].size)
+        names = sorted(parameters, key=lambda name: -parameters[name].size)
         for name, updated in zip(names, self._ops.evaluate_each(update, names), strict=True):
-            self.parameters[name], self._states[name] = updated
+            parameters[name], self._states[name] = updated
+        self.counts += corpus.counts / corpus.counts.sum()
         self.step += 1
-        return sum(result[0][1].item() for result in results) / BATCHES
+        return loss
 
-    def validate(self) -> float:
-        """The tokens per pass of the Weaver's best chain on held-out replies, within a sampled vocabulary."""
+    def validate(self, corpus: Corpus, steps: int) -> float:
+        def measure(first: int) -> mx.array:
+            replies = range(first, min(first + SEQUENCES, len(corpus.paths)))
+            batch = self._batcher.batch(corpus, replies, np.random.default_rng(first))
+            return chain_length(Network(self._pair, self._ops), batch, self._nearness(steps)) * len(replies)
 
-        def chain_length(first: int) -> mx.array:
-            replies = range(first, min(first + SEQUENCES, self._held_out))
-            batch = self._corpus.batch(replies, np.random.default_rng(first))
-            _, logits = pair_logits(Network(self._sizes, self.parameters, self._ops), batch)
-            right = (mx.argmax(logits - batch.logit_bias, axis=-1) == batch.labels[:, 0]) & (batch.weights[:, 0] > 0)
-            return 1 + mx.cumprod(right.reshape(-1, self._sizes.block - 1).astype(mx.int32), axis=1).sum(axis=1).mean()
-
-        return mx.stack(self._ops.evaluate_each(chain_length, range(0, self._held_out, SEQUENCES))).mean().item()  # type: ignore[return-value]
+        totals = self._ops.evaluate_each(measure, range(0, len(corpus.paths), SEQUENCES))
+        return sum(map(float, totals)) / len(corpus.paths)
 
     def save(self, path: Path) -> None:
-        arrays = {**self.parameters, **{f"state.{name}": state for name, state in self._states.items()}}
+        arrays = {**self._pair.parameters, **{f"state.{name}": state for name, state in self._states.items()}}
+        arrays["counts"] = mx.array(self.counts.view(np.uint32))  # MLX would round float64
         write_safetensors(path, arrays, {"format_version": str(FORMAT_VERSION), "step": str(self.step)})
 
     def restore(self, path: Path) -> None:
@@ -90,7 +88,11 @@ class Trainer:
         if metadata.get("format_version") != str(FORMAT_VERSION):
             raise MlxSpecError(f"{path} was written by a later mlx-spec. Upgrade it, or choose another --out.")
         arrays: Any = mx.load(str(path))
-        self.step = int(metadata["step"])
-        self.parameters = {name: arrays[name] for name in self.parameters}
-        self._states = {name: arrays[f"state.{name}"] for name in self.parameters}
-        mx.eval(self.parameters, self._states)
+        self.step, self.counts = int(metadata["step"]), np.array(arrays["counts"]).view(np.float64)
+        self._pair = self._pair._replace(parameters={name: arrays[name] for name in self._states})
+        self._states = {name: arrays[f"state.{name}"] for name in self._states}
+        mx.eval(self._pair.parameters, self._states)
+
+
+def _with_scaled_fc(parameters: Parameters, scales: mx.array | float) -> Parameters:
+    return {name: value * scales if name == "fc.weight" else value for name, value in parameters.items()}

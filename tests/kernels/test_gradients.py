@@ -13,7 +13,7 @@ STEPS = {
     "softmax": lambda ops, x, y: ops.softmax(x * y, MASK),
     "swiglu": lambda ops, x, y: ops.swiglu(x, y),
     "rms_norm": lambda ops, x, y: ops.rms_norm(x, y[0], 1e-6),
-    "cross_entropy": lambda ops, x, y: ops.cross_entropy(x * y, LABELS, mx.abs(PROBE[:, :4])),
+    "cross_entropy": lambda ops, x, y: ops.cross_entropy(x * y, LABELS, mx.abs(PROBE[:, :4]))[:, None],
 }
 
 

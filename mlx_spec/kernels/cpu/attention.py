@@ -1,5 +1,6 @@
 """The store that attention.h writes in place, and its launchers."""
 
+import copy
 from collections.abc import Sequence
 
 import mlx.core as mx
@@ -34,6 +35,12 @@ class BlockStore:
             numbers = (self._kv_heads, self._head_dim, self.length, len(path), *path)
             (self.buffers,) = self._commit([self.buffers], [], numbers, 1)
         self.length += len(path)
+
+    def fork(self) -> "BlockStore":
+        other = copy.copy(self)
+        other.buffers = self.buffers * 1  # a real copy, and made now, before a kernel writes the blocks again
+        mx.eval(other.buffers)
+        return other
 
     def export(self) -> tuple[mx.array, mx.array]:
         heads, dim, slots = self._kv_heads, self._head_dim, mx.arange(self.length)

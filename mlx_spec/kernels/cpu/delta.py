@@ -1,5 +1,6 @@
 """The state that delta.h writes in place, and its launchers."""
 
+import copy
 from collections.abc import Sequence
 
 import mlx.core as mx
@@ -32,6 +33,12 @@ class StripState:
             (self.strips,) = self._commit([steps, self.strips], [], (*_shape(self._spec), len(path), *path), 1)
             self.window = window_after(self.window, inputs, path)
         self.pending = None
+
+    def fork(self) -> "StripState":
+        other = copy.copy(self)
+        other.strips = self.strips * 1
+        mx.eval(other.strips, other.window)
+        return other
 
     def export(self) -> tuple[mx.array, mx.array]:
         # The product makes a copy, where a reshape alone could alias the strips.

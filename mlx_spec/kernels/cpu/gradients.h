@@ -79,3 +79,11 @@ KERNEL(cross_entropy) {
     for (size_t i = 0; i < count; i++) gradient[labels[i]] -= weights[i];
   }
 }
+
+KERNEL(scale_rows) {
+  size_t rows = args.integer(), size = args.integer();
+  const float *x = args.buffer<float>(), *scales = args.buffer<float>();
+  float* out = args.buffer<float>();
+  for (size_t row = 0; row < rows; row++)
+    for (size_t i = row * size; i < (row + 1) * size; i++) out[i] = x[i] * scales[row];
+}

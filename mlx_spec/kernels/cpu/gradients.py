@@ -56,7 +56,9 @@ class CpuTrainingOps(TrainingOps):
     def cross_entropy(self, logits: mx.array, labels: mx.array, weights: mx.array) -> mx.array:
         inputs = [mx.stop_gradient(logits), labels, weights]
         losses, gradient = self._launch("cross_entropy", (*logits.shape, labels.shape[1]), inputs, labels[:, 0], logits)
-        return _differentiable(lambda _: losses.sum(), lambda _, dy, __: gradient * dy)(logits)
+        return _differentiable(
+            lambda _: losses, lambda _, dy, __: self._launch("scale_rows", gradient.shape, [gradient, dy], gradient)
+        )(logits)
 
     def evaluate_each(self, function: Callable[[Job], Result], jobs: Sequence[Job]) -> list[Result]:
         # Outside its matmuls a CPU stream uses one core, and each thread has a stream of its own.

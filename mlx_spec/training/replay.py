@@ -1,0 +1,37 @@
+"""A drafter's tokens per pass on stored replies. The target's picks are known, so it does not have to run."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import mlx.core as mx
+
+from mlx_spec.drafters.speculator import Speculator
+from mlx_spec.engine.protocols import Wanted
+from mlx_spec.engine.repetition import is_looping
+from mlx_spec.training.replies import StoredReply
+
+
+def tokens_per_pass(speculator: Speculator, paths: Iterable[Path], hidden: int, tree_size: int) -> float | None:
+    """Greedy, over the replies that do not loop. If all do, over all."""
+    replies = [reply for reply in map(StoredReply.read, paths) if len(reply.label_ids) > 1]
+    replies = [reply for reply in replies if not is_looping(reply.label_ids[:, 0].tolist())] or replies
+    tokens = passes = 0
+    while replies:
+        reply = replies.pop()
+        tokens += len(reply.label_ids) - 1
+        passes += _passes(speculator, reply, hidden, tree_size)
+    return tokens / passes if passes else None
+
+
+def _passes(speculator: Speculator, reply: StoredReply, hidden: int, tree_size: int) -> int:
+    tokens, states = reply.tokens.tolist(), reply.states.astype(speculator.backend.dtype)
+    mx.eval(states)
+    state, seen, root, passes = speculator.start(), 0, reply.first, 0
+    while root < len(tokens) - 1:
+        state.observe(states[seen:root, :-hidden], states[seen:root, -hidden:])
+        tree, seen, passes = state.propose(tokens[: root + 1], Wanted(tree_size, tree_size - 1)), root, passes + 1
+        node: int | None = 0
+        while node is not None and root < len(tokens) - 1:
+            root += 1
+            node = tree.child(node, tokens[root])
+    return passes
