@@ -54,7 +54,7 @@ class CountingEmulator(Emulator):
 def long_context(model: Model) -> Context:
     context = Context(model.target, model.speculator)
     context.cache.length = CONTEXT
-    for store in (*context.cache.states, *context.draft._stores):
+    for store in (*context.cache.states, *context.draft._proposer._stores):
         if hasattr(store, "buffers"):
             store.restore(*[mx.zeros((store.buffers[0].shape[0], CONTEXT, store.buffers[0].shape[2]))] * 2)
         mx.eval(store.export())
@@ -96,7 +96,7 @@ def traced_round(model: Model, expansions: Any) -> tuple[float, int]:
 def count(folder: Path) -> dict[str, float]:
     target, bundle = random_9b.write(folder)
     library = Library(emulator := CountingEmulator())
-    with patch("mlx_spec.loading.select_backend", lambda *_: MetalBackend(library, AdmitAll(), M5, mx.bfloat16)):
+    with patch("mlx_spec.model.select_backend", lambda *_: MetalBackend(library, AdmitAll(), M5, mx.bfloat16)):
         model, _ = load(target, drafter=bundle, lookup=False)
 
     stock_bytes, expansions, read = [], [], TableFrontier.read

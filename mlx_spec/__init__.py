@@ -7,19 +7,32 @@ from mlx_spec.errors import MlxSpecError
 from mlx_spec.kernels.cpu.library import preload_blas
 
 if TYPE_CHECKING:
+    from mlx_lm.convert import convert
+
+    from mlx_spec.batch_generating import batch_generate
     from mlx_spec.chat.conversation import Chat
-    from mlx_spec.generating import draft, generate, stream_generate
+    from mlx_spec.generating import astream_generate, draft, generate, stream_generate
     from mlx_spec.loading import load
 
-__all__ = ["Chat", "MlxSpecError", "draft", "generate", "load", "stream_generate"]
+__all__ = [
+    "Chat",
+    "MlxSpecError",
+    "astream_generate",
+    "batch_generate",
+    "convert",
+    "draft",
+    "generate",
+    "load",
+    "stream_generate",
+]
 
 # Imported on first use: mlx-lm takes seconds, which `mlx-spec --help` should not.
 _MODULES = {
-    "Chat": "chat.conversation",
-    "draft": "generating",
-    "generate": "generating",
-    "load": "loading",
-    "stream_generate": "generating",
+    "Chat": "mlx_spec.chat.conversation",
+    "batch_generate": "mlx_spec.batch_generating",
+    "convert": "mlx_lm.convert",
+    "load": "mlx_spec.loading",
+    **dict.fromkeys(("astream_generate", "draft", "generate", "stream_generate"), "mlx_spec.generating"),
 }
 
 preload_blas()
@@ -28,4 +41,4 @@ preload_blas()
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+    return getattr(importlib.import_module(_MODULES[name]), name)

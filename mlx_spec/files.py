@@ -1,9 +1,11 @@
 """Reading files that may be damaged, and writing files that never are."""
 
+import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -47,6 +49,23 @@ def check_safetensors(path: Path) -> dict[str, str]:
         raise damaged(path, first_line(error)) from error
 
 
+def tensor_names(path: Path) -> list[str]:
+    check_safetensors(path)
+    with safe_open(path, "numpy") as file:
+        return list(file.keys())
+
+
+def weights_digest(places: Sequence[Path | None]) -> str | None:
+    """Of the last bytes of the weights in these files or folders, which is as telling as all of them."""
+    paths = [path for place in places if place for path in (sorted(place.glob("*.*")) if place.is_dir() else [place])]
+    ends = []
+    for path in (path for path in paths if path.suffix in (".safetensors", ".pth")):
+        with path.open("rb") as file:
+            file.seek(max(0, path.stat().st_size - 2**16))
+            ends.append(file.read())
+    return hashlib.sha256(b"".join(ends)).hexdigest()[:16] if ends else None
+
+
 def _remove(path: Path) -> None:
     if path.is_dir():
         shutil.rmtree(path)
@@ -68,6 +87,15 @@ def atomically(path: Path) -> Iterator[Path]:
             _remove(partial)
     except OSError as error:
         raise MlxSpecError(f"Cannot write {path}: {error.strerror}. Check the path and the free space.") from error
+
+
+def check_writable(folder: Path) -> None:
+    """Before long work whose results go there."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise MlxSpecError(f"Cannot write to the folder {folder}: {error.strerror}. Choose another.") from error
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:

@@ -1,11 +1,13 @@
 """The public functions that run a loaded model."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import AsyncGenerator, Generator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import mlx.core as mx
 
+from mlx_spec.arguments import check_model, checked_tokens
+from mlx_spec.asynchronous import in_thread
 from mlx_spec.engine.context import Context
 from mlx_spec.engine.loop import prefill
 from mlx_spec.engine.protocols import Wanted
@@ -15,7 +17,8 @@ from mlx_spec.engine.tree import Tree
 from mlx_spec.errors import ArgumentError
 from mlx_spec.kernels.stream import engine_stream
 from mlx_spec.model import Model
-from mlx_spec.reply import Reply, check_model, checked_tokens
+from mlx_spec.reply import Reply
+from mlx_spec.targets.stock_caches import leaves
 
 Prompt = str | Sequence[int] | mx.array
 
@@ -30,8 +33,14 @@ def stream_generate(
         temperature, top_p, top_k, min_p: The default is greedy. Filters apply before temperature.
         seed: The same seed gives the same text, with any drafter and tree size. Random if omitted.
         stop: Strings that end the reply, and are left out of its text.
+        json_schema: A dict or a Pydantic model, which the answer then follows.
+        tools: The JSON schemas that the prompt offers, so that calls of them come back as `tool_calls`.
+        logit_bias, repetition_penalty, presence_penalty, frequency_penalty: As in mlx-lm's `make_logits_processors`,
+            and so are `repetition_context_size` and its two fellows.
         tree_size: Nodes verified in each round, the root included: 1 (plain decoding) to 64, or "auto".
-        sampler, logits_processors, prompt_cache, prefill_step_size, prompt_progress_callback: As in mlx-lm.
+        acceptance: "rejection" samples a chain by Leviathan's rule: the same distribution, but other text for a seed.
+        sampler, logits_processors, prompt_cache, prefill_step_size, prompt_progress_callback, kv_bits, kv_group_size,
+            quantized_kv_start, draft_model, num_draft_tokens: As in mlx-lm.
 
     Raises:
         MlxSpecError: For a bad argument, at the call. It is a ValueError too.
@@ -39,15 +48,28 @@ def stream_generate(
     return Reply(model, tokenizer, prompt, max_tokens, **options).stream()
 
 
+def astream_generate(
+    model: Model, tokenizer: Any, prompt: Prompt, max_tokens: int = 256, **options: Any
+) -> AsyncGenerator[GenerationResponse, None]:
+    """`stream_generate`, without blocking the event loop. A bad argument raises at the first response."""
+    caches = options.get("prompt_cache")
+    mx.eval(prompt, [cache.state for cache in leaves(caches)] if isinstance(caches, list) else [])  # in their thread
+    return in_thread(lambda: stream_generate(model, tokenizer, prompt, max_tokens, **options))
+
+
 def generate(model: Model, tokenizer: Any, prompt: Prompt, verbose: bool = False, **options: Any) -> str:
     """The whole text of `stream_generate`. With `verbose`, it is printed as it comes, and then the speed."""
-    pieces = []
-    for response in stream_generate(model, tokenizer, prompt, **options):
-        pieces.append(response.text)
-        if verbose:
-            print(response.text, end="", flush=True)
+    pieces, responses, rule = [], stream_generate(model, tokenizer, prompt, **options), "=" * 10
     if verbose:
-        print(f"\n{response.summary()}")
+        print(rule)
+    for last in responses:
+        pieces.append(last.text)
+        if verbose:
+            print(last.text, end="", flush=True)
+    if verbose:  # scripts read these lines, so they are laid out as mlx-lm's are
+        print(f"\n{rule}\nPrompt: {last.prompt_tokens} tokens, {last.prompt_tps:.3f} tokens-per-sec")
+        print(f"Generation: {last.generation_tokens} tokens, {last.generation_tps:.3f} tokens-per-sec")
+        print(f"Peak memory: {last.peak_memory:.3f} GB\nTokens per pass: {last.stats.tokens_per_pass:.2f}")
     return "".join(pieces)
 
 
@@ -62,11 +84,11 @@ def draft(model: Model, token_ids: Sequence[int] | mx.array, tree_size: int = 16
         raise ArgumentError("This model was loaded without a drafter. Give load() one, or lookup=True.")
     if len(tokens) < 2:
         raise ArgumentError("A draft needs at least two tokens: some context, and the root.")
-    speculator = replace(model.speculator, exact=True, lookup=model.speculator.dflash is None)
+    speculator = replace(model.speculator, exact=True, lookup=model.drafter is None)
     with engine_stream():
         context = Context(model.target, speculator)
     prefill(model.target, context, tokens[:-1], Settings.prefill_step_size)
     if size == 1 or context.draft is None:
         return Tree.chain(tokens[-1:])
     with engine_stream():
-        return context.draft.propose(tokens, Wanted(size, size - 1))
+        return context.draft.propose(tokens, Wanted(size, size - 1, chain=not context.cache.may_branch(size)))

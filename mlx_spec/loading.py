@@ -5,13 +5,11 @@ from typing import Any
 
 from mlx_lm.utils import maybe_set_recommended_wired_limit
 
-from mlx_spec.checkpoints.target import activation_dtype, context_length, read_target, read_tokenizer, text_config
+from mlx_spec.checkpoints.target import read_tokenizer
 from mlx_spec.errors import ArgumentError
-from mlx_spec.kernels.select import check_backend, select_backend
-from mlx_spec.kernels.stream import engine_stream
-from mlx_spec.model import Model
+from mlx_spec.kernels.select import check_backend
+from mlx_spec.model import open_model
 from mlx_spec.pairing import Choice
-from mlx_spec.targets.build import build_target
 from mlx_spec.zoo.targets import locate_target
 
 Name = str | PathLike[str] | None
@@ -39,7 +37,7 @@ def load(
     Args:
         path_or_hf_repo: A zoo name, a hub id or a folder. If omitted, the best default for this machine.
         lazy: Has no effect: weights are packed for the kernels as they load.
-        drafter: A hub id or a folder; None for none; "auto" for the one on the model's card.
+        drafter: A hub id or a folder, of a drafter or a small model; None for none; "auto" for the model's own.
         weaver: A hub id, a folder or a file; None for none; "auto" for the one that goes with the drafter.
         lookup: Also propose text copied from the context.
         bits: 4 or 8 quantises an unquantised model once, and keeps the result. Zoo names are 4-bit.
@@ -54,14 +52,15 @@ def load(
         raise ArgumentError(f"bits must be 4 or 8, not {bits!r}. Leave it out to use the model as it is stored.")
     check_backend(backend)
     located = locate_target(name, revision, bits, trust_remote_code)
-    with engine_stream():
-        maybe_set_recommended_wired_limit()
-        stock, config = read_target(located.folder, model_config, adapter_path, trust_remote_code)
-        options = {"trust_remote_code": trust_remote_code, **(tokenizer_config or {})}
-        tokenizer = read_tokenizer(located.folder, config, options)
-        target = build_target(stock, select_backend(backend, activation_dtype(stock), precise))
-    vocab_size = text_config(config).get("vocab_size") or len(tokenizer.get_vocab())
-    model = Model(located.name, located.folder, vocab_size, context_length(config), target)
+    maybe_set_recommended_wired_limit()
+    reading: dict[str, Any] = {
+        "model_config": model_config,
+        "adapter_path": adapter_path,
+        "trust_remote_code": trust_remote_code,
+    }
+    model, config = open_model(located.name, located.folder, backend, precise, **reading)
+    options = {"trust_remote_code": trust_remote_code, **(tokenizer_config or {})}
+    tokenizer = read_tokenizer(located.folder, config, options)
     model = Choice(drafter, weaver, lookup, precise).apply(model, tokenizer, located.cards)
     return (model, tokenizer, config) if return_config else (model, tokenizer)
 

@@ -36,8 +36,8 @@ from mlx_spec.checkpoints.target import context_length
         ("a", {"prefill_step_size": 0}, "prefill_step_size"),
         ("a", {"sampler": mx.argmax, "temperature": 1}, "not both"),
         ("a", {"temp": 1}, "no keyword 'temp'"),
-        ("a", {"kv_bits": 4}, "does not support kv_bits"),
-        ("a", {"json_schema": {}}, "does not support json_schema"),
+        ("a", {"kv_bits": 4}, "cannot be quantised"),
+        ("a", {"input_embeddings": 1}, "does not support input_embeddings"),
         ("a", {"prompt_cache": []}, "prompt_cache"),
     ],
     ids=lambda value: ascii(value)[:30],
@@ -65,7 +65,7 @@ def test_it_prints_only_when_asked(tiny, capsys):
     text = generate(model, tokenizer, "a", max_tokens=5)
     assert (config["model_type"], *capsys.readouterr()) == ("llama", "", "")
     generate(model, tokenizer, "a", verbose=True, max_tokens=5)
-    assert capsys.readouterr().out.startswith(f"{text}\n5 tokens")
+    assert capsys.readouterr().out.startswith(f"==========\n{text}\n==========\nPrompt: ")
 
 
 def test_prefill_progress(llama):

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mlx_spec.chat.template import Message, user_turn
+from mlx_spec.chat.template import Message, is_message, user_turn
 from mlx_spec.errors import MlxSpecError
 
 
@@ -49,14 +49,10 @@ def _parse(text: str, path: Path, place: str) -> Any:
         raise MlxSpecError(f"{path}, {place}: not valid JSON ({error.msg}). Mend or remove it.") from error
 
 
-def _is_message(message: Any) -> bool:
-    return isinstance(message, dict) and all(isinstance(message.get(key), str) for key in ("role", "content"))
-
-
 def _prompt(entry: Any, path: Path, place: str) -> Prompt:
     fields = entry if isinstance(entry, dict) else {"prompt": entry}
     messages = user_turn(fields["prompt"]) if "prompt" in fields else fields.get("messages")
-    if isinstance(messages, list) and all(map(_is_message, messages)):
+    if isinstance(messages, list) and all(map(is_message, messages)):
         while messages and messages[-1]["role"] == "assistant":  # a data set's own answer is not wanted
             messages = messages[:-1]
         if messages and messages[-1]["content"].strip():

@@ -1,10 +1,12 @@
 """Recognises a drafter's layout from its files, and checks it against the target."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mlx_spec.checkpoints import uzu, zlab
-from mlx_spec.checkpoints.tensors import Tensors
+from mlx_spec.checkpoints import speculators, uzu, zlab
+from mlx_spec.checkpoints.heads import with_heads
+from mlx_spec.checkpoints.tensors import Fields, Tensors
 from mlx_spec.checkpoints.vocabulary import VOCABULARY_FILE
 from mlx_spec.checkpoints.weaver import read_weaver_file
 from mlx_spec.drafters.dflash import DFlashCheckpoint, DFlashConfig
@@ -23,30 +25,25 @@ class TargetShape(NamedTuple):
     hidden_size: int
     vocab_size: int
     layers: int
+    embedding_scale: float = 1.0
 
     @classmethod
     def of(cls, target: TreeTarget) -> "TargetShape":
-        return cls(target.hidden_size, target.vocab_size, target.depth)
+        return cls(target.hidden_size, target.vocab_size, target.depth, target.embedding_scale)
+
+
+def is_language_model(content: dict[str, Any]) -> bool:
+    """Whether a config is that of a model, and not of a block drafter, whose `model_type` means nothing."""
+    is_marked = any(key in content for key in (speculators.KIND, "dflash_config", "markov_rank", "target_layer_ids"))
+    is_named = any(name in str(content.get("architectures")) for name in ("DFlash", "DSpark"))
+    return "model_type" in content and not (is_marked or is_named or uzu.is_bundle(content))
 
 
 def parse_drafter_config(content: dict[str, Any], source: Path) -> DFlashConfig:
     """The order matters: several layouts call their architecture DFlashDraftModel."""
-    architectures = str(content.get("architectures"))
     if uzu.is_bundle(content):
         return uzu.parse_config(content, source)
-    if "speculators_model_type" in content:
-        raise _unsupported(source, "Red Hat's speculators layout")
-    if "markov_rank" in content or "DSpark" in architectures:
-        raise _unsupported(source, "DSpark")
-    if "DFlash2" in architectures:
-        raise _unsupported(source, "DFlash2")
-    if "DFlashDraftModel" not in architectures and "dflash_config" not in content:
-        raise MlxSpecError(f"{source.parent} is not a DFlash drafter. Give one that was made for this model, or none.")
-    return zlab.parse_config(content, source)
-
-
-def _unsupported(source: Path, kind: str) -> MlxSpecError:
-    return MlxSpecError(f"{source.parent} is in {kind}, which this version cannot run. Use a DFlash drafter.")
+    return (speculators if speculators.KIND in content else zlab).parse_config(content, source)
 
 
 def read_drafter(folder: Path, target: TargetShape, bits: int | None) -> DFlashCheckpoint:
@@ -59,19 +56,29 @@ def read_drafter(folder: Path, target: TargetShape, bits: int | None) -> DFlashC
         return uzu.read_drafter(config, folder, bits)
     if not (files := sorted(folder.glob("model*.safetensors"))):
         raise MlxSpecError(f"{folder} has no model.safetensors. Fetch the drafter again.")
-    return zlab.read_weights(config, content, Tensors.read(files, bits))
+    fields = Fields(folder, content.get("dflash_config"), content.get("transformer_layer_config"), content)
+    if speculators.KIND not in content and fields.get("input_embedding_scale", float, None) is None:
+        config = replace(config, embedding_scale=target.embedding_scale)
+    tensors = Tensors.read(files, bits)
+    checkpoint = with_heads(zlab.read_weights(config, fields.get("attention_bias", bool, False), tensors), tensors)
+    tensors.finish()
+    return checkpoint
 
 
 def _check_against(target: TargetShape, config: DFlashConfig, folder: Path) -> None:
     made_for = TargetShape(config.hidden_size, config.vocab_size, config.target_layers or target.layers)
-    for name, wanted, actual in zip(TargetShape._fields, made_for, target, strict=True):
+    for name, wanted, actual in zip(TargetShape._fields, made_for[:3], target, strict=False):
         if wanted != actual:
             raise _for_another_model(folder, f"its target has {name} {wanted}, and this one {actual}")
     if not all(isinstance(tap, int) and 0 <= tap < target.layers for tap in config.taps):
         raise _for_another_model(folder, f"it reads layers {list(config.taps)} of {target.layers}")
     if not 0 <= config.mask_token < target.vocab_size:
         raise _for_another_model(folder, f"its mask token {config.mask_token} is outside the vocabulary")
-    if config.block_size < 2 or any(layer.heads % layer.kv_heads or layer.head_dim % 2 for layer in config.layers):
+    if (
+        config.block_size < 2
+        or any(layer.heads % layer.kv_heads or layer.head_dim % 2 for layer in config.layers)
+        or any(layer.conv_taps and config.hidden_size % layer.conv_group for layer in config.layers)
+    ):
         raise MlxSpecError(f"{folder} has an impossible block size or head shape. Fetch the drafter again.")
 
 

@@ -28,7 +28,7 @@ def read_target_config(folder: Path) -> dict[str, Any]:
     if not (folder / "config.json").is_file():
         raise MlxSpecError(f"{folder} has no config.json, so it is not a model. Give a model's folder or hub id.")
     config = read_json(folder / "config.json")
-    if any("DFlash" in str(name) for name in config.get("architectures") or ()) or "speculator_config" in config:
+    if any(name in str(config.get("architectures")) for name in ("DFlash", "DSpark")) or "speculator_config" in config:
         raise MlxSpecError(f"{folder} is a drafter, not a model. Give it as the drafter of the model it was made for.")
     return config
 

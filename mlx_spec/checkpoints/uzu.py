@@ -9,6 +9,7 @@ import mlx.core as mx
 from mlx_spec.checkpoints.rope import plain_rope_fields
 from mlx_spec.checkpoints.tensors import Fields, Tensors
 from mlx_spec.checkpoints.uzu_matrices import read_matrix
+from mlx_spec.drafters.convolution import ConvolutionWeights
 from mlx_spec.drafters.dflash import DFlashCheckpoint, DFlashConfig, LayerConfig, LayerWeights
 from mlx_spec.drafters.weaver import BlockWeights, WeaverCheckpoint, WeaverConfig
 from mlx_spec.files import check_safetensors
@@ -62,8 +63,11 @@ def parse_config(content: dict[str, Any], source: Path) -> DFlashConfig:
 
 def _parse_layer(layer: Fields) -> LayerConfig:
     mixer = layer.section("mixer_config")
-    for setting in ("mixer_conv_config", "mlp_conv_config"):
-        layer.require(setting, None)
+    convolution, taps, group = layer.get("mixer_conv_config", dict, None), 0, 0
+    if layer.get("mlp_conv_config", dict, None) != convolution:
+        raise layer.refusal("has an mlp_conv_config unlike its mixer_conv_config")
+    if convolution is not None:
+        taps, group = (layer.section("mixer_conv_config").size(f"conv_{name}_size") for name in ("kernel", "group"))
     for setting in ("logit_soft_cap", "has_sinks", "has_gate", "normalize_values"):
         mixer.require(setting, None)
     head_dim, causal, window = (
@@ -74,7 +78,9 @@ def _parse_layer(layer: Fields) -> LayerConfig:
     if window and not causal:
         window = window // 2 + 1  # here it is the whole width, centred on the query
     scale = mixer.get("scale", float, head_dim**-0.5)
-    return LayerConfig(mixer.size("num_heads"), mixer.size("num_groups"), head_dim, scale, causal, window)
+    return LayerConfig(
+        mixer.size("num_heads"), mixer.size("num_groups"), head_dim, scale, causal, window, False, taps, group
+    )
 
 
 class _Part:
@@ -96,6 +102,15 @@ class _Part:
 
     def matrix(self, name: str, outputs: int, inputs: int, bias: bool = False) -> Matrix:
         return read_matrix(self.tensors, self._specs, self._prefix + name, outputs, inputs, bias)
+
+    def convolution(self, name: str, shape: LayerConfig, hidden: int) -> ConvolutionWeights:
+        """Here the last tap multiplies the row itself."""
+        sides = [
+            self.tensors.take(f"{self._prefix}{name}.{x}_conv.weights", hidden, shape.conv_taps)
+            for x in ("pre", "post")
+        ]
+        projection = self.matrix(f"{name}.kernel_projection", 2 * shape.conv_taps * hidden // shape.conv_group, hidden)
+        return ConvolutionWeights(mx.stack(sides).swapaxes(1, 2)[:, ::-1], projection)
 
     def split(self, name: str, sizes: list[int], inputs: int, bias: bool = False) -> list[Matrix]:
         matrix = self.matrix(name, sum(sizes), inputs, bias)
@@ -126,6 +141,9 @@ def read_drafter(config: DFlashConfig, folder: Path, bits: int | None) -> DFlash
                 gate=gate,
                 up=up,
                 down=part.matrix(f"{name}.mlp.down_projection", hidden, inner),
+                convolutions=tuple(
+                    part.convolution(f"{name}.{x}_conv", shape, hidden) for x in ("mixer", "mlp") if shape.conv_taps
+                ),
             )
         )
     fc = part.matrix("context_projection", hidden, len(config.taps) * hidden)

@@ -1,10 +1,11 @@
-"""DFlash in z-lab's layout: `config.json` and `model.safetensors`."""
+"""DFlash and DFlash 2 in z-lab's layout: `config.json` and `model.safetensors`."""
 
 from pathlib import Path
 from typing import Any
 
 from mlx_spec.checkpoints.rope import read_rope, rope_fields
 from mlx_spec.checkpoints.tensors import Fields, Tensors, check_format_version
+from mlx_spec.drafters.convolution import ConvolutionWeights
 from mlx_spec.drafters.dflash import DFlashCheckpoint, DFlashConfig, LayerConfig, LayerWeights
 
 # Other publishers reuse the architecture's name for other maths, and mark it with other values for these.
@@ -12,6 +13,7 @@ FIXED_SETTINGS = {
     **dict.fromkeys(("attention_sink_bias", "use_swa", "attention_value_scale", "projector_type", "attention_mode")),
     "partial_rotary_factor": 1,
     "hidden_act": "silu",
+    "markov_head_type": "vanilla",
 }
 
 
@@ -27,6 +29,12 @@ def parse_config(content: dict[str, Any], source: Path) -> DFlashConfig:
     if len(kinds) != count or any(kind not in ("full_attention", "sliding_attention") for kind in kinds):
         raise fields.refusal(f"does not list {count} full or sliding layer_types")
     windows = [fields.size("sliding_window") if kind == "sliding_attention" else 0 for kind in kinds]
+    is_second = "DFlash2" in str(content.get("architectures"))
+    taps, group, rank, top_k = (
+        fields.size(name) if is_second else 0
+        for name in ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
+    )
+    sizes = heads, kv_heads, head_dim, head_dim**-0.5
     return DFlashConfig(
         hidden_size=hidden,
         intermediate_size=fields.size("intermediate_size"),
@@ -38,12 +46,14 @@ def parse_config(content: dict[str, Any], source: Path) -> DFlashConfig:
         eps=fields.get("rms_norm_eps", float, 1e-6),
         rope=read_rope(fields, head_dim),
         layers=tuple(
-            LayerConfig(heads, kv_heads, head_dim, head_dim**-0.5, fields.get("is_causal", bool, window > 0), window)
+            LayerConfig(*sizes, fields.get("is_causal", bool, window > 0), window, conv_taps=taps, conv_group=group)
             for window in windows
         ),
         embedding_scale=fields.get("input_embedding_scale", float, 1.0),
         output_multiplier=fields.get("output_multiplier", float, 1.0),
         softcap=max(fields.get("final_logit_softcapping", float, 0.0), 0.0),
+        selector_rank=rank,
+        selector_top_k=top_k,
         rope_fields=rope_fields(fields),
     )
 
@@ -54,17 +64,15 @@ def _spread_taps(target_layers: int, count: int) -> list[int]:
     return [round(1 + i * (target_layers - 4) / (count - 1)) for i in range(count)]
 
 
-def read_weights(config: DFlashConfig, content: dict[str, Any], tensors: Tensors) -> DFlashCheckpoint:
-    hidden, biased = config.hidden_size, bool(content.get("attention_bias"))
-    checkpoint = DFlashCheckpoint(
+def read_weights(config: DFlashConfig, biased: bool, tensors: Tensors) -> DFlashCheckpoint:
+    hidden = config.hidden_size
+    return DFlashCheckpoint(
         config,
         fc=tensors.matrix("fc", hidden, len(config.taps) * hidden),
         context_norm=tensors.take("hidden_norm.weight", hidden),
         layers=[_read_layer(config, index, biased, tensors) for index in range(len(config.layers))],
         norm=tensors.take("norm.weight", hidden),
     )
-    tensors.finish()
-    return checkpoint
 
 
 def _read_layer(config: DFlashConfig, index: int, biased: bool, tensors: Tensors) -> LayerWeights:
@@ -82,4 +90,14 @@ def _read_layer(config: DFlashConfig, index: int, biased: bool, tensors: Tensors
         gate=tensors.matrix(f"{name}.mlp.gate_proj", inner, hidden),
         up=tensors.matrix(f"{name}.mlp.up_proj", inner, hidden),
         down=tensors.matrix(f"{name}.mlp.down_proj", hidden, inner),
+        convolutions=tuple(
+            ConvolutionWeights(
+                tensors.take(f"{name}.{x}_conv.base_kernel", 2, shape.conv_taps, hidden),
+                tensors.matrix(
+                    f"{name}.{x}_conv.kernel_projection", 2 * shape.conv_taps * hidden // shape.conv_group, hidden
+                ),
+            )
+            for x in ("attention", "mlp")
+            if shape.conv_taps
+        ),
     )

@@ -1,6 +1,9 @@
 """`mlx-spec bench`."""
 
 import json
+import math
+import os
+from pathlib import Path
 from typing import Annotated, Any
 
 from rich.console import Console
@@ -9,66 +12,92 @@ from rich.text import Text
 from typer import Option
 
 from mlx_spec.cli import options
-from mlx_spec.cli.terminal import describe, note
+from mlx_spec.cli.terminal import describe, note, printable
+from mlx_spec.errors import ArgumentError
+
+ARMS = ("mlx-lm", "lookup", "chain", "tree", "weaver", "drafted")
+BUILT_IN_SECONDS = 165  # after which no further built-in prompt is begun
 
 
+@options.taking(options.MODEL, options.DRAFTER)
 def bench(
     prompts: options.Prompts = None,
     limit: Annotated[int | None, Option(min=1, help="Use only the first so many prompts of each file.")] = None,
     max_tokens: Annotated[int, Option("--max-tokens", "-m", min=2, help="The longest reply.")] = 256,
+    temp: Annotated[float, Option(help="Temperature; 0 is greedy.")] = 0.0,
+    seed: Annotated[int, Option(help="Of the sampling.")] = 0,
+    context: Annotated[int, Option(min=0, max=10**6, help="Tokens of an earlier turn before each prompt.")] = 0,
+    arms: Annotated[str, Option(help="Those to measure beside plain decoding.")] = ",".join(ARMS),
     mlx_lm: Annotated[bool, Option(help="Measure mlx-lm too, which loads the weights a second time.")] = True,
+    tree_size: Annotated[list[str] | None, Option(help="Of the drafted arms. Repeat it for several sizes.")] = None,
+    out: Annotated[Path | None, Option(help="A folder for bench.json, bench.md and bench.svg.")] = None,
     as_json: options.Json = False,
-    model: options.Model = None,
-    revision: options.Revision = None,
-    bits: options.Bits = None,
-    backend: options.Backend = "auto",
-    precise: options.Precise = False,
-    trust_remote_code: options.TrustRemoteCode = False,
-    drafter: options.Drafter = "auto",
-    weaver: options.Weaver = "auto",
-    lookup: options.Lookup = True,
-    tree_size: Annotated[
-        list[str] | None,
-        Option(help="Of the drafted arm. Repeat it for several arms.", rich_help_panel=options.DRAFTING),
-    ] = None,
+    **flags: Any,
 ) -> None:
-    """Measure mlx-lm, our plain decoding and our drafted decoding, side by side."""
-    flags = dict(locals())
-    from mlx_spec.benchmark.arms import Arm, OurArm, StockArm
-    from mlx_spec.benchmark.compare import compare
-    from mlx_spec.benchmark.prompts import BUILT_IN
-    from mlx_spec.chat.prompt_files import read_prompts
+    """Measure mlx-lm, our plain decoding and each way of drafting, side by side."""
+    load, wanted = os.getloadavg()[0], {name.strip() for name in arms.split(",")} - {"plain"}
+    if unknown := wanted - set(ARMS):
+        raise ArgumentError(f"There is no arm {min(unknown)!r}. Choose among: {', '.join(ARMS)}.")
+    import mlx.core as mx
 
+    from mlx_spec.benchmark import report as reports
+    from mlx_spec.benchmark.arms import PLAIN, Arm, OurArm, StockArm, drafted_arms
+    from mlx_spec.benchmark.compare import compare
+    from mlx_spec.benchmark.machine import describe_machine
+    from mlx_spec.benchmark.prompts import BUILT_IN, with_context
+    from mlx_spec.chat.prompt_files import read_prompts
+    from mlx_spec.engine.settings import real_number
+    from mlx_spec.files import check_writable
+
+    sampling = {"temperature": real_number("--temp", temp, 0), "seed": seed}
     sizes = dict.fromkeys(map(options.parse_tree_size, tree_size or ["auto"]))
     chosen = [prompt for path in prompts or () for prompt in read_prompts(path)[:limit]] or BUILT_IN[:limit]
-    loaded, tokenizer = options.load_model(flags)
-    arms: list[Arm] = [OurArm("drafted" if s == "auto" else f"drafted, {s} nodes", loaded, tokenizer, s) for s in sizes]
-    if mlx_lm:
-        arms.append(StockArm(loaded, tokenizer, trust_remote_code))
-    note(describe(loaded))
-    report = compare(OurArm("plain", loaded, tokenizer, 1), arms, chosen, max_tokens)
+    if out is not None:
+        check_writable(out)
+    model, tokenizer = options.load_model({**flags, "draft_model": None})
+    weights, small = mx.get_active_memory(), None
+    if flags["draft_model"]:
+        plainly = {"adapter_path": None, "revision": None, "bits": None, "drafter": "none", "draft_model": None}
+        small, _ = options.load_model({**flags, **plainly, "model": flags["draft_model"]})
+    plain = OurArm(PLAIN, model, tokenizer, 1, sampling, weights, keeps_context=context > 0)
+    others: list[Arm] = [*drafted_arms(plain, wanted, list(sizes), small)]
+    if mlx_lm and "mlx-lm" in wanted:
+        reading = {name: flags[name] for name in ("adapter_path", "trust_remote_code")}
+        others.append(StockArm("mlx-lm", [model], tokenizer, temp, **reading))
+        others += [StockArm("mlx-lm, draft model", [model, small], tokenizer, temp, **reading)] if small else []
+    note(describe(model))
+    chosen = with_context(chosen, tokenizer, context) if context else chosen
+    report = {
+        "format_version": reports.FORMAT_VERSION,
+        "machine": describe_machine(model, load),
+        "model": model.name,
+        **{name: getattr(model, name) for name in ("drafter", "weaver", "backend")},
+        **{"max_tokens": max_tokens, "temperature": temp, "context": context},
+        **compare(plain, others, chosen, max_tokens, math.inf if prompts else BUILT_IN_SECONDS),
+    }
     if as_json:
         print(json.dumps(report))
-        return
-    Console().print(_table(report["rows"]))
-    note(
-        f"Looping replies left out: {report['looping_replies_left_out']}. "
-        f"Load at the start: {report['machine']['load_at_start']:.1f} on {report['machine']['cores']} cores."
-    )
+    else:
+        _print_tables(report)
+    if out is not None:
+        reports.write_report(out, report)
 
 
-def _table(rows: list[dict[str, Any]]) -> Table:
-    table = Table("prompts", "arm", box=None)
-    for title in ("tok/s", "vs plain", "tokens/pass", "same text"):
-        table.add_column(title, justify="right")
-    for row in rows:
-        gap = "" if row["largest_logit_gap"] is None else f" (logit gap {row['largest_logit_gap']:.2f})"
-        table.add_row(
-            Text(row["category"]),
-            row["arm"],
-            f"{row['tokens_per_second']:.1f}",
-            f"{row['speedup']:.3g}x",
-            f"{row['tokens_per_pass']:.2f}",
-            f"{row['same_text']}/{row['replies']}{gap}",
+def _print_tables(report: dict[str, Any]) -> None:
+    from mlx_spec.benchmark.report import TITLES, by_category, cells, remarks
+
+    table = Table(box=None, pad_edge=False, collapse_padding=True)
+    for title in TITLES:
+        table.add_column(
+            title.replace("s/p", "s/\np").replace("y/", "y/\n"),
+            justify="left" if title == "arm" else "right",
+            overflow="fold",
         )
-    return table
+    for category, rows in by_category(report).items():
+        table.add_row(Text(printable(category), "bold"))
+        for row in rows:
+            name, *figures = cells(row)
+            table.add_row(f" {name}", *figures)
+    Console().print(table)
+    for remark in remarks(report):
+        note(remark)

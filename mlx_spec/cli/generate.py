@@ -2,70 +2,73 @@
 
 import json
 import sys
-from typing import Annotated
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 from mlx_spec.cli import options
-from mlx_spec.cli.terminal import describe, note, print_reply
+from mlx_spec.cli.terminal import describe, note
 from mlx_spec.errors import ArgumentError
 
+if TYPE_CHECKING:
+    from mlx_spec.engine.response import GenerationResponse
+    from mlx_spec.model import Model
 
+
+@options.taking(options.MODEL, options.DRAFTER, options.REPLY, options.TRACE)
 def generate(
     prompt: Annotated[str, Option("--prompt", "-p", help="The user's message; - reads it from standard input.")],
     system_prompt: options.SystemPrompt = None,
     max_tokens: options.MaxTokens = 256,
     stop: Annotated[list[str] | None, Option(help="End the reply before this text. May be repeated.")] = None,
+    json_schema: Annotated[str | None, Option(help="A JSON schema for the answer, or a file that holds one.")] = None,
     ignore_chat_template: Annotated[
         bool, Option("--ignore-chat-template", help="Continue the prompt as it is.")
     ] = False,
     as_json: options.Json = False,
-    model: options.Model = None,
-    revision: options.Revision = None,
-    bits: options.Bits = None,
-    backend: options.Backend = "auto",
-    precise: options.Precise = False,
-    trust_remote_code: options.TrustRemoteCode = False,
-    drafter: options.Drafter = "auto",
-    weaver: options.Weaver = "auto",
-    lookup: options.Lookup = True,
-    tree_size: options.TreeSize = "auto",
-    temp: options.Temp = 0.0,
-    top_p: options.TopP = 1.0,
-    top_k: options.TopK = 0,
-    min_p: options.MinP = 0.0,
-    seed: options.Seed = None,
+    **flags: Any,
 ) -> None:
     """Answer one prompt."""
-    flags = dict(locals())
     from mlx_spec.chat.template import check_text, prompt_tokens, user_turn
 
     if prompt == "-":
         prompt = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
     if not check_text(prompt).strip():
         raise ArgumentError("The prompt is empty. Give -p some text.")
-    if ignore_chat_template and system_prompt:
-        raise ArgumentError("--system-prompt needs the chat template. Leave out one of the two flags.")
-    settings = options.reply_options(flags)
-    loaded, tokenizer = options.load_model(flags)
-    from mlx_spec.generating import stream_generate
+    if ignore_chat_template and (system_prompt or flags["chat_template_args"]):
+        raise ArgumentError("--system-prompt and --chat-template-args need the chat template. Leave out one flag.")
+    if "" in (stop or ()):
+        raise ArgumentError("--stop is empty. Give it some text.")
+    if as_json and (flags["trace"] or flags["trace_trees"]):
+        raise ArgumentError("--json prints no text to trace. Leave out one of the two flags.")
+    settings, variables = options.reply_options(flags, max_tokens), options.template_variables(flags)
+    if json_schema is not None:
+        settings["json_schema"] = options.parse_json_object("--json-schema", json_schema)
+    with options.model_on_all_ranks(flags) as (model, tokenizer):
+        from mlx_spec.cli.display import choose_display, show_reply
+        from mlx_spec.generating import stream_generate
 
-    tokens = prompt if ignore_chat_template else prompt_tokens(tokenizer, user_turn(prompt, system_prompt))
-    responses = stream_generate(loaded, tokenizer, tokens, **settings)
-    if not as_json:
-        note(f"{print_reply(responses).summary()}; {describe(loaded)}")
-        return
+        messages = user_turn(prompt, system_prompt)
+        tokens = prompt if ignore_chat_template else prompt_tokens(tokenizer, messages, **variables)
+        responses = stream_generate(model, tokenizer, tokens, stop=stop, **settings)
+        if as_json:
+            print(json.dumps(_as_json(model, responses)))
+        elif last := show_reply(responses, choose_display(tokenizer, flags, is_chat=False)):
+            note(f"{last.summary()}; {describe(model)}")
+
+
+def _as_json(model: "Model", responses: Iterable["GenerationResponse"]) -> dict[str, Any]:
     text, ids = "", []
     for last in responses:
         text += last.text
         ids.append(last.token)
-    result = {
+    return {
         "text": text,
         "tokens": ids,
         **{name: getattr(last, name) for name in ("finish_reason", "prompt_tokens", "generation_tps")},
         "passes": last.stats.passes,
         "tokens_per_pass": last.stats.tokens_per_pass,
-        "model": loaded.name,
-        **{name: getattr(loaded, name) for name in ("drafter", "weaver", "backend")},
+        "model": model.name,
+        **{name: getattr(model, name) for name in ("drafter", "weaver", "backend")},
     }
-    print(json.dumps(result))

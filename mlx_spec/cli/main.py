@@ -13,6 +13,7 @@ from mlx_spec.cli.chat import chat
 from mlx_spec.cli.doctor import doctor
 from mlx_spec.cli.generate import generate
 from mlx_spec.cli.models import models
+from mlx_spec.cli.serve import serve
 from mlx_spec.cli.terminal import exit_on_interrupt, note
 from mlx_spec.cli.train import train
 from mlx_spec.errors import MlxSpecError
@@ -20,7 +21,7 @@ from mlx_spec.errors import MlxSpecError
 app = typer.Typer(
     add_completion=False, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
 )
-for command in (generate, chat, bench, train, models, doctor):
+for command in (generate, chat, bench, train, serve, models, doctor):
     app.command()(command)
 
 

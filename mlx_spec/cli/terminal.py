@@ -3,39 +3,32 @@
 import os
 import re
 import signal
-import sys
 import threading
-from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from rich.console import Console
 
 if TYPE_CHECKING:
-    from mlx_spec.engine.response import GenerationResponse
     from mlx_spec.model import Model
 
 INTERRUPTED = 130
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
+def printable(text: str) -> str:
+    """Without the characters that a terminal would obey."""
+    return _CONTROLS.sub("", text).encode(errors="replace").decode()
+
+
 def note(text: str, style: str = "dim") -> None:
-    Console(stderr=True).print(
-        _CONTROLS.sub("", text), style=style, markup=False, emoji=False, highlight=False, soft_wrap=True
-    )
+    Console(stderr=True).print(printable(text), style=style, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
 def describe(model: "Model") -> str:
     lookup = model.speculator is not None and model.speculator.lookup
-    parts = [name for name, used in (("DFlash", model.drafter), ("Weaver", model.weaver), ("lookup", lookup)) if used]
+    kind = "DFlash" if model.speculator and model.speculator.dflash else f"drafted by {model.drafter}"
+    parts = [name for name, used in ((kind, model.drafter), ("Weaver", model.weaver), ("lookup", lookup)) if used]
     return f"{model.name} on {model.backend}, {' + '.join(parts) or 'no drafter'}"
-
-
-def print_reply(responses: Iterable["GenerationResponse"]) -> "GenerationResponse":
-    """Streams the text, and returns the last response. A terminal never gets the model's control characters."""
-    for response in responses:
-        print(_CONTROLS.sub("", response.text) if sys.stdout.isatty() else response.text, end="", flush=True)
-    print(flush=True)
-    return response
 
 
 def exit_on_interrupt() -> None:

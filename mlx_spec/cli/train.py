@@ -3,7 +3,7 @@
 import math
 import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -14,6 +14,7 @@ from mlx_spec.errors import ArgumentError
 START, SIZE = "Where to start", "Size of the run"
 
 
+@options.taking(options.MODEL)
 def train(
     out: Annotated[Path, Option(help="A new folder for the result, or that of a run to resume.")],
     prompts: options.Prompts = None,
@@ -35,38 +36,36 @@ def train(
     ] = None,
     seed: Annotated[int, Option(min=0, help="Decides the prompts, their order and the first weights.")] = 0,
     drafter_bits: Annotated[int | None, Option(help="Store the result at 4 or 8 bits, not in bfloat16.")] = None,
-    model: options.Model = None,
-    adapter_path: options.AdapterPath = None,
-    revision: options.Revision = None,
-    bits: options.Bits = None,
-    backend: options.Backend = "auto",
-    precise: options.Precise = False,
-    trust_remote_code: options.TrustRemoteCode = False,
+    **flags: Any,
 ) -> None:
     """Train or tune a DFlash drafter and a Weaver on a model's own replies. The same command resumes."""
-    flags = {**locals(), "drafter": drafter or ("auto" if weaver_only else "none"), "lookup": False}
+    flags |= {"drafter": drafter or ("auto" if weaver_only else "none"), "weaver": weaver, "lookup": False}
     if drafter_bits not in (None, 4, 8):
         raise ArgumentError(f"--drafter-bits must be 4 or 8, not {drafter_bits}.")
     for name, value in (("--minutes", minutes), ("--max-disk", max_disk)):
         if not 0 < value < math.inf:
             raise ArgumentError(f"{name} must be a number above 0, not {value}.")
     from mlx_spec.chat.prompt_files import read_prompts
+    from mlx_spec.files import weights_digest
     from mlx_spec.training.card import TREE_SIZE
     from mlx_spec.training.pair import train_pair
     from mlx_spec.training.plan import Budget
-    from mlx_spec.training.run import Job, Run, prompts_digest, weights_digest
+    from mlx_spec.training.run import Job, Run, prompts_digest
 
     given = [prompt for path in prompts or () for prompt in read_prompts(path)]
     loaded, tokenizer = options.load_model(flags)
     if flags["drafter"] == "auto" and loaded.drafter is None:
         raise ArgumentError(f"{loaded.name} has no drafter of its own to start from. Name one with --drafter.")
-    variant = " ".join(str(part) for part in (loaded.name, revision, bits, adapter_path) if part)
+    kept = {
+        "--model": loaded.name,
+        **{f"--{n.replace('_', '-')}": flags[n] for n in ("revision", "bits", "adapter_path")},
+    }
+    variant = " ".join(str(part) for part in kept.values() if part)
     start = weights_digest([loaded.drafter_path, loaded.weaver_path])
     run = Run(out, Job(variant, start, weaver_only, prompts_digest(given), max_tokens, block_size, seed))
     scores = train_pair(loaded, tokenizer, given, run, Budget(minutes, replies, steps, max_disk), drafter_bits, note)
     print(f"Tokens per pass on held-out prompts, with {TREE_SIZE} nodes:")
     for score in scores:
         print(f"  {score.prompts}: {score.before:.2f} before, {score.after:.2f} after")
-    kept = {"--model": loaded.name, "--revision": revision, "--bits": bits, "--adapter-path": adapter_path}
     kept |= {"--drafter": flags["drafter"], "--weaver": out} if weaver_only else {"--drafter": out}
     print(f"Use it with: {shlex.join(str(word) for flag in kept.items() if flag[1] for word in flag)}")

@@ -1,18 +1,19 @@
-"""The one tree builder: waves on the device with no read-back between them, then merging and pruning."""
+"""The one tree builder: waves on the device with no read-back between them."""
 
-import heapq
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import count
+from typing import NamedTuple
 
 import mlx.core as mx
+import numpy as np
 
-from mlx_spec.engine.tree import Tree
+from mlx_spec.engine.tree import Origin
 from mlx_spec.kernels.backend import Backend
-from mlx_spec.kernels.frontier import Wave
+from mlx_spec.kernels.frontier import Expansions, Wave
+from mlx_spec.kernels.sampling import log_softmax
 
 MAX_CHILDREN = 8
+POOL = 32  # tokens that are considered for a node's children, unless the drafter has its own number
 SUBMIT_EVERY = 2  # waves
 
 
@@ -20,30 +21,77 @@ SUBMIT_EVERY = 2  # waves
 class Candidate:
     token: int
     logprob: float = 0.0  # given the parent
+    origin: Origin = Origin()  # noqa: RUF009 - it is immutable
     children: list["Candidate"] = field(default_factory=list)
 
 
-def grow(
-    backend: Backend, root: int, pool_ids: mx.array, score: Callable[[Wave], mx.array], size: int, exact: bool
-) -> Candidate:
-    """Candidates for a tree of `size` nodes, from one wave for each row of `pool_ids [depths, pool]`.
+class Pooled(NamedTuple):
+    """A drafter for which all nodes of a depth choose their children among the same tokens."""
+
+    ids: mx.array  # [depths, pool]
+    score: Callable[[Wave], mx.array]  # each wave in turn, to log-probabilities [nodes, pool]
+
+    def stepwise(self) -> "Stepwise":
+        depth, pool = self.ids.shape
+        return Stepwise(depth, pool, lambda wave, _: (self.ids[wave.depths], self.score(wave)))
+
+
+class Stepwise(NamedTuple):
+    """A drafter for which each node has tokens of its own."""
+
+    depth: int
+    pool: int
+    # Each wave in turn, and the numbers of its nodes' parents, to ids and log-probabilities, both [nodes, pool].
+    step: Callable[[Wave, mx.array | None], tuple[mx.array, mx.array]]
+    branches: bool = True  # or else it can only follow a chain
+
+
+def grow(backend: Backend, root: int, drafter: Pooled | Stepwise, size: int, exact: bool, chain: bool) -> Candidate:
+    """Candidates for a tree of `size` nodes, from one wave for each depth.
 
     The best tree needs `size - 1` expansions. With a wave for each it is found one node at a time. With fewer
     waves, each expands twice its share; or with `exact`, as many nodes as could possibly be needed.
     """
-    waves, pool = pool_ids.shape
-    width = 1
-    if 1 < waves < size - 1:
+    waves, pool = drafter.ids.shape if isinstance(drafter, Pooled) else drafter[:2]
+    width, chain = 1, chain or not (isinstance(drafter, Pooled) or drafter.branches)
+    if 1 < waves < size - 1 and not chain:
         width = size - 2 if exact else 2 * (size - 2) // (waves - 1)
-    children = min(pool, size - 1 if exact or waves == 1 else min(size - 1, MAX_CHILDREN))
-    frontier = backend.frontier(root, pool_ids, children, 1 + (waves - 1) * width)
+    children = 1 if chain else min(pool, size - 1 if exact or waves == 1 else min(size - 1, MAX_CHILDREN))
+    if isinstance(drafter, Pooled):
+        return _candidates(root, _run_waves(backend, root, drafter, children, width))
+
+    tables: list[mx.array] = []  # The frontier deals in columns, and these say which tokens they stand for.
+
+    def score(wave: Wave) -> mx.array:
+        parents = None
+        if tables:
+            table = mx.concatenate(tables)
+            parents = mx.argmax(wave.visible[:, : table.shape[0]] * mx.arange(table.shape[0]), axis=1)
+            wave = wave._replace(tokens=table[parents, wave.tokens])
+        ids, logprobs = drafter.step(wave, parents)
+        tables.append(ids)
+        return logprobs
+
+    columns = mx.array(np.tile(np.arange(pool, dtype=np.int32), (waves, 1)))
+    found = _run_waves(backend, root, Pooled(columns, score), children, width)
+    return _candidates(
+        root, found._replace(tokens=np.take_along_axis(np.array(mx.concatenate(tables)), found.tokens, 1))
+    )
+
+
+def _run_waves(backend: Backend, root: int, drafter: Pooled, children: int, width: int) -> Expansions:
+    waves = drafter.ids.shape[0]
+    frontier = backend.frontier(root, drafter.ids, children, 1 + (waves - 1) * width)
     for wave in range(waves):
-        frontier.grow(score(frontier.wave), width if wave < waves - 1 else 0)
+        frontier.grow(drafter.score(frontier.wave), width if wave < waves - 1 else 0)
         if wave % SUBMIT_EVERY == 0:
             backend.submit(frontier.wave.tokens)
+    return frontier.read()
 
-    origins, tokens, logprobs = (table.tolist() for table in frontier.read())
-    top = Candidate(root)
+
+def _candidates(root: int, found: Expansions) -> Candidate:
+    origins, tokens, logprobs = (table.tolist() for table in found)
+    top, children = Candidate(root), found.tokens.shape[1]
     families: list[list[Candidate]] = []
     for node, origin in enumerate(origins):
         families.append(list(map(Candidate, tokens[node], logprobs[node])))
@@ -52,40 +100,21 @@ def grow(
     return top
 
 
-def merge(root: Candidate, chain: Sequence[tuple[int, float]]) -> None:
-    """Add a chain from another source. Where it has probability `p`, the other candidates share `1 - p`."""
-    node = root
-    for token, logprob in chain:
-        probability = math.exp(logprob)
-        for sibling in node.children:
-            sibling.logprob += math.log1p(-probability)
-        same = next((child for child in node.children if child.token == token), None)
-        if same is None:
-            same = Candidate(token, -math.inf)
-            node.children.append(same)
-        same.logprob = math.log(math.exp(same.logprob) + probability)
-        node = same
+def draw_chain(
+    backend: Backend, root: int, drafter: Stepwise, temperature: float, dice: np.random.Generator
+) -> Candidate:
+    """A chain that is sampled from the drafter, with the distributions that rejection sampling needs."""
+    offers = []
 
+    def step(wave: Wave, parents: mx.array | None) -> tuple[mx.array, mx.array]:
+        ids, logprobs = drafter.step(wave, parents)
+        offers.append((ids[0], log_softmax(logprobs[0] / temperature)))
+        noisy = offers[-1][1] + mx.array(dice.gumbel(size=(1, drafter.pool)), mx.float32)
+        return ids, log_softmax(noisy)
 
-def prune(root: Candidate, size: int) -> Tree:
-    """The `size` likeliest paths. They are listed depth first, so the likeliest needs no move at commit."""
-    kept: dict[Candidate, list[Candidate]] = {}
-    order = count()
-    heap: list[tuple[float, int, Candidate, Candidate | None]] = [(0.0, next(order), root, None)]
-    while heap and len(kept) < size:
-        cost, _, node, parent = heapq.heappop(heap)
-        kept[node] = []
-        if parent is not None:
-            kept[parent].append(node)
-        for child in node.children:
-            if child.logprob > -math.inf:  # nor NaN, which a drafter that overflows would give
-                heapq.heappush(heap, (cost - child.logprob, next(order), child, node))
-
-    tree, stack = Tree([], [], []), [(root, -1)]
-    while stack:
-        node, parent_index = stack.pop()
-        stack += [(child, len(tree)) for child in reversed(kept[node])]
-        tree.tokens.append(node.token)
-        tree.parents.append(parent_index)
-        tree.logprobs.append(node.logprob)
-    return tree
+    node = top = grow(backend, root, drafter._replace(step=step), drafter.depth + 1, exact=False, chain=True)
+    mx.eval(offers)
+    for ids, logprobs in offers:
+        node = next(iter(node.children), node)
+        node.origin = Origin(drawn_from=(np.array(ids), np.exp(np.array(logprobs, np.float64))))
+    return top

@@ -5,11 +5,13 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
+from mlx_spec.drafters.convolution import Convolution, ConvolutionWeights
+from mlx_spec.drafters.path_heads import MarkovHead, MarkovWeights, Selector, SelectorWeights
 from mlx_spec.kernels.attention import AttentionSpec, KVStore, Rope
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.layout import Layout
 from mlx_spec.kernels.linear import Table
-from mlx_spec.kernels.matrix import Matrix
+from mlx_spec.kernels.matrix import Matrix, Norm
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,9 @@ class LayerConfig:
     scale: float
     causal: bool  # within the block
     window: int  # as in AttentionSpec
+    anchored: bool = False  # likewise
+    conv_taps: int = 0  # if it has convolutions
+    conv_group: int = 0
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,11 @@ class DFlashConfig:
     embedding_scale: float = 1.0
     output_multiplier: float = 1.0
     softcap: float = 0.0
+    first_row: int = 1  # of the block, that predicts the token after the anchor
+    draft_vocab_size: int = 0  # if it has a head of its own
+    selector_rank: int = 0
+    selector_top_k: int = 0
+    markov_rank: int = 0
     rope_fields: dict[str, Any] = field(default_factory=dict)  # what gives `rope`, in Transformers' spelling
 
     def finish_logits(self, logits: mx.array) -> mx.array:
@@ -56,6 +66,7 @@ class LayerWeights(NamedTuple):
     gate: Matrix
     up: Matrix
     down: Matrix
+    convolutions: tuple[ConvolutionWeights, ...] = ()  # around the attention, and around the MLP
 
 
 class DFlashCheckpoint(NamedTuple):
@@ -64,15 +75,22 @@ class DFlashCheckpoint(NamedTuple):
     context_norm: mx.array
     layers: list[LayerWeights]
     norm: mx.array
+    head: Matrix | None = None
+    head_ids: mx.array | None = None  # the target's token for each output of that head
+    embedding: Matrix | None = None
+    selector: SelectorWeights | None = None
+    markov: MarkovWeights | None = None
 
 
 class _Layer:
     def __init__(self, shape: LayerConfig, weights: LayerWeights, config: DFlashConfig, backend: Backend) -> None:
         norms = backend.norm(weights.q_norm, config.eps), backend.norm(weights.k_norm, config.eps)
         self.causal = shape.causal
+        sizes = shape.heads, shape.kv_heads, shape.head_dim, shape.scale
         self.attention = backend.attention(
-            AttentionSpec(shape.heads, shape.kv_heads, shape.head_dim, shape.scale, config.rope, norms, shape.window)
+            AttentionSpec(*sizes, config.rope, norms, shape.window, False, shape.anchored)
         )
+        self._backend, self._convolutions = backend, [Convolution(part, backend) for part in weights.convolutions]
         self.context_kv = backend.linear(*weights.context_kv)
         self._attention_norm = backend.norm(weights.attention_norm, config.eps)
         self._qkv, self._out = backend.linear(*weights.qkv), backend.linear(weights.out)
@@ -80,9 +98,20 @@ class _Layer:
         self._gate_up, self._down = backend.gated_linear(weights.gate, weights.up), backend.linear(weights.down)
 
     def __call__(self, x: mx.array, store: KVStore, layout: Layout) -> mx.array:
-        x = self._out(self.attention(self._qkv(x, self._attention_norm), [store], [layout]), None, x)
-        store.commit([])
-        return self._down(self._gate_up(x, self._mlp_norm), None, x)
+        def attend(x: mx.array, norm: Norm | None = None, residual: mx.array | None = None) -> mx.array:
+            mixed = self.attention(self._qkv(x, norm), [store], [layout])
+            store.commit([])
+            return self._out(mixed, None, residual)
+
+        def feed_forward(x: mx.array, norm: Norm | None = None, residual: mx.array | None = None) -> mx.array:
+            return self._down(self._gate_up(x, norm), None, residual)
+
+        for index, (sublayer, norm) in enumerate(((attend, self._attention_norm), (feed_forward, self._mlp_norm))):
+            if self._convolutions:
+                x = x + self._convolutions[index].around(sublayer, self._backend.rms_norm(x, norm))
+            else:
+                x = sublayer(x, norm, x)
+        return x
 
 
 class DFlash:
@@ -92,7 +121,12 @@ class DFlash:
         """`embedding` and `head` are the target's. The checkpoint's layers are given up as they are packed."""
         self.config = config = checkpoint.config
         self.dtype = backend.dtype
-        self._backend, self._embedding, self._head = backend, embedding, head
+        self._backend, self.head_ids = backend, checkpoint.head_ids
+        self._embedding = backend.table(checkpoint.embedding) if checkpoint.embedding else embedding
+        self._head = backend.table(checkpoint.head) if checkpoint.head else head
+        self.selector = Selector(checkpoint.selector, backend) if checkpoint.selector else None
+        self.markov = MarkovHead(checkpoint.markov, backend) if checkpoint.markov else None
+        mx.eval(self.head_ids)
         self._fc = backend.linear(checkpoint.fc)
         self._context_norm = backend.norm(checkpoint.context_norm, config.eps)
         self._layers = [_Layer(shape, checkpoint.layers.pop(0), config, backend) for shape in config.layers]
@@ -108,7 +142,7 @@ class DFlash:
             layer.attention.append(layer.context_kv(context, self._context_norm), store, layout)
 
     def block(self, stores: list[KVStore], anchor: int, rows: int) -> mx.array:
-        """Hidden states `[rows, H]`. Row `j` predicts the token `j` after the anchor."""
+        """Hidden states `[rows, H]`. From the config's `first_row` on, they predict the tokens after the anchor."""
         config, start = self.config, stores[0].length
         x = self._embedding.rows(mx.array([anchor] + [config.mask_token] * (rows - 1))).astype(self._backend.dtype)
         if config.embedding_scale != 1:

@@ -1,4 +1,4 @@
-"""DFlash, Weaver and lookup together, as the one drafter that the engine sees."""
+"""A trained drafter of any kind and lookup together, as the one drafter that the engine sees."""
 
 import copy
 from collections.abc import Sequence
@@ -6,18 +6,19 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-from mlx_spec.drafters.builder import MAX_CHILDREN, Candidate, grow, merge, prune
+from mlx_spec.drafters.blocks import Blocks
+from mlx_spec.drafters.builder import Candidate, Pooled, Stepwise, draw_chain, grow
 from mlx_spec.drafters.dflash import DFlash
 from mlx_spec.drafters.lookup import Lookup
-from mlx_spec.drafters.shortlist import ShortHead, Shortlist
+from mlx_spec.drafters.proposer import Proposer, Stepper, leaning
+from mlx_spec.drafters.pruning import merge, prune
+from mlx_spec.drafters.shortlist import Shortlist
 from mlx_spec.drafters.weaver import Weaver
 from mlx_spec.engine.protocols import Wanted
-from mlx_spec.engine.tree import Tree
+from mlx_spec.engine.tree import LOOKUP, Tree
 from mlx_spec.kernels.backend import Backend
-from mlx_spec.kernels.sampling import log_softmax
-
-SHORTEST_BLOCK = 8  # rows beyond the tree's depth still inform those before them, but cost as much
-UNREAD_LIMIT = 256  # positions whose features may wait for the next draft
+from mlx_spec.kernels.frontier import Wave
+from mlx_spec.kernels.sampling import Sampling
 
 
 @dataclass(frozen=True)
@@ -26,75 +27,75 @@ class Speculator:
     dflash: DFlash | None = None
     weaver: Weaver | None = None
     shortlist: Shortlist | None = None
+    stepper: Stepper | None = None  # in place of those three
     lookup: bool = False
-    exact: bool = False  # search for the very best tree, whatever that costs
+    chains: bool = False  # never branch
+    exact: bool = False  # as the drafter was published, and its very best tree, whatever that costs
 
     @property
     def taps(self) -> Sequence[int]:
-        return () if self.dflash is None else self.dflash.config.taps
+        return self.dflash.config.taps if self.dflash else self.stepper.taps if self.stepper else ()
 
     def start(self) -> "SpeculatorState":
-        return SpeculatorState(self)
+        if self.dflash is not None:
+            shortlist = None if self.exact else self.shortlist
+            return SpeculatorState(self, Blocks(self.backend, self.dflash, self.weaver, shortlist, self.exact))
+        return SpeculatorState(self, self.stepper.start() if self.stepper else None)
 
 
 class SpeculatorState:
-    def __init__(self, speculator: Speculator) -> None:
-        self._speculator = speculator
-        self._stores = [] if speculator.dflash is None else speculator.dflash.new_stores()
-        self._lookup = Lookup() if speculator.lookup else None
-        self._head = speculator.shortlist and ShortHead(speculator.shortlist)
-        self._unread: list[mx.array] = []
-        self._final: mx.array | None = None
+    def __init__(self, speculator: Speculator, proposer: Proposer | None) -> None:
+        self._speculator, self._proposer, self._lookup = speculator, proposer, Lookup()
+
+    @property
+    def nbytes(self) -> int:
+        return 0 if self._proposer is None else self._proposer.nbytes
 
     def fork(self) -> "SpeculatorState":
         other = copy.copy(self)
-        other._stores, other._unread = [store.fork() for store in self._stores], list(self._unread)
-        other._lookup = self._lookup and Lookup()
-        other._head = self._speculator.shortlist and ShortHead(self._speculator.shortlist)
+        other._proposer, other._lookup = self._proposer and self._proposer.fork(), Lookup()
         return other
 
+    def rewind(self, length: int) -> None:
+        self._lookup = Lookup()
+        if self._proposer is not None:
+            self._proposer.rewind(length)
+
     def observe(self, features: mx.array, final: mx.array) -> None:
-        self._unread.append(features)
-        self._final = final[-1:]
-        if sum(part.shape[0] for part in self._unread) >= UNREAD_LIMIT:
-            self._read_features()
-            mx.eval([store.buffers for store in self._stores])
+        if self._proposer is not None:
+            self._proposer.observe(features, final)
 
     def propose(self, tokens: Sequence[int], wanted: Wanted) -> Tree:
-        root, dflash = Candidate(tokens[-1]), self._speculator.dflash
-        if dflash is not None and self._final is not None:
-            root = self._draft(dflash, self._final, tokens, wanted)
-        if self._lookup is not None:
-            merge(root, self._lookup.continuation(tokens, wanted.max_depth))
-        return prune(root, wanted.size)
+        wanted = wanted._replace(chain=wanted.chain or self._speculator.chains)
+        size = wanted.effort or wanted.size
+        root = self._draft(tokens, wanted._replace(size=size, max_depth=min(wanted.max_depth, size - 1)))
+        # A sampled chain has to stay as it was drawn.
+        if self._speculator.lookup and not (root.children and wanted.dice):
+            copied = self._lookup.continuation(tokens, wanted.max_depth)
+            merge(root, copied, LOOKUP)
+            size = min(wanted.size, size + len(copied))
+        return prune(root, wanted, size)
 
-    def _read_features(self) -> None:
-        if self._unread and self._speculator.dflash is not None:
-            self._speculator.dflash.extend(self._stores, mx.concatenate(self._unread))
-        self._unread = []
+    def _draft(self, tokens: Sequence[int], wanted: Wanted) -> Candidate:
+        backend, exact, temperature = self._speculator.backend, self._speculator.exact, wanted.sampling.temperature
+        if wanted.dice is not None:
+            wanted = wanted._replace(sampling=Sampling())
+        drafter = self._proposer.prepare(tokens, wanted) if self._proposer and wanted.size > 1 else None
+        if drafter is None:
+            return Candidate(tokens[-1])
+        if wanted.dice is not None:
+            stepwise = drafter.stepwise() if isinstance(drafter, Pooled) else drafter
+            return draw_chain(backend, tokens[-1], stepwise, temperature, wanted.dice)
+        if isinstance(drafter, Stepwise) and temperature:
+            drafter = _with_noise(drafter, backend, wanted)
+        return grow(backend, tokens[-1], drafter, wanted.size, exact, wanted.chain)
 
-    def _draft(self, dflash: DFlash, final: mx.array, tokens: Sequence[int], wanted: Wanted) -> Candidate:
-        size, max_depth, position, sampling = wanted
-        backend, weaver, anchor = self._speculator.backend, self._speculator.weaver, tokens[-1]
-        self._read_features()
-        rows = dflash.config.block_size
-        if not self._speculator.exact:
-            rows = min(rows, max(SHORTEST_BLOCK, max_depth + 1))
-        hidden = dflash.block(self._stores, anchor, rows)[1:]
-        if weaver is not None:
-            hidden = hidden[: weaver.config.max_depth]
-        pool = max(size, 4 * MAX_CHILDREN) if weaver is None else weaver.config.pool_size
-        if self._head is not None and not self._speculator.exact and self._head.suits(tokens):
-            logits = dflash.config.finish_logits(self._head(hidden[:max_depth]))
-            columns, logprobs = backend.top_k(logits, min(pool, logits.shape[1]))
-            ids = self._head.ids[columns]
-        else:
-            ids, logprobs = backend.top_k(dflash.logits(hidden[:max_depth]), min(pool, dflash.config.vocab_size))
-        backend.submit(ids)
-        if sampling.temperature:
-            # The target will add this same noise, so it says which of several likely tokens will be picked.
-            keys = sampling.keys(range(position + 1, position + 1 + ids.shape[0]))
-            logprobs = log_softmax(logprobs + sampling.temperature * backend.gumbel(ids, keys))
-        if weaver is None:
-            return grow(backend, anchor, ids, lambda wave: logprobs[wave.depths], size, self._speculator.exact)
-        return grow(backend, anchor, ids, weaver.scorer(final, hidden, ids, logprobs), size, self._speculator.exact)
+
+def _with_noise(drafter: Stepwise, backend: Backend, wanted: Wanted) -> Stepwise:
+    keys = wanted.keys(drafter.depth)
+
+    def step(wave: Wave, parents: mx.array | None) -> tuple[mx.array, mx.array]:
+        ids, logprobs = drafter.step(wave, parents)
+        return ids, leaning(backend, ids, logprobs, keys[wave.depths], wanted.sampling.temperature)
+
+    return drafter._replace(step=step)

@@ -5,35 +5,69 @@ from collections.abc import Sequence
 
 import mlx.core as mx
 
-from mlx_spec.engine.protocols import Drafter, Request, Target, Verified
+from mlx_spec.engine.protocols import Drafter, Mark, Request, Target, Verified
+from mlx_spec.engine.settings import Quantization
 from mlx_spec.engine.tree import Tree
+from mlx_spec.kernels.memory import held_bytes
+
+MOST_MARKS = 4  # each may hold a copy of all recurrent states
+
+
+def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+    return next(
+        (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), min(len(first), len(second))
+    )
 
 
 class Context:
-    """It can outlive a reply, and serve any later prompt that starts with its tokens."""
+    """It can outlive a reply, and serve a later prompt as far as that starts with its tokens."""
 
     def __init__(self, target: Target, drafter: Drafter | None) -> None:
         self.tokens: list[int] = []  # without those that came in a caller's prompt_cache
-        self.cache = target.make_cache()
+        self.cache, self.drafter = target.make_cache(), drafter
         self.draft = None if drafter is None else drafter.start()
-        self._taps = () if drafter is None else drafter.taps
+        self.quantization: Quantization | None = None  # that the cache is under, or will be
+        self._marks: list[Mark] = []
+
+    @property
+    def nbytes(self) -> int:
+        marks = held_bytes(state for mark in self._marks for state in mark.states.values())
+        return self.cache.nbytes + marks + (0 if self.draft is None else self.draft.nbytes)
 
     def fork(self) -> "Context":
         """A copy that goes its own way."""
         other = copy.copy(self)
-        other.tokens, other.cache = list(self.tokens), self.cache.fork()
+        other.tokens, other.cache, other._marks = list(self.tokens), self.cache.fork(), list(self._marks)
         other.draft = None if self.draft is None else self.draft.fork()
         return other
 
-    def can_serve(self, prompt: list[int]) -> bool:
-        return len(self.tokens) < len(prompt) and prompt[: len(self.tokens)] == self.tokens
+    def mark(self) -> None:
+        """Make it possible to come back here. The first mark is kept, since it ends what many prompts share."""
+        if not self.cache.can_rewind and all(mark.length != self.cache.length for mark in self._marks):
+            self._marks = [*self._marks[:1], *self._marks[1:][2 - MOST_MARKS :], self.cache.mark()]
+
+    def reusable(self, prompt: Sequence[int]) -> int:
+        """How many tokens of `prompt` need not be read again. Its last always is, for its logits."""
+        shared = min(shared_length(self.tokens, prompt), len(prompt) - 1)
+        if shared == len(self.tokens) or self.cache.can_rewind:
+            return shared
+        return max((mark.length for mark in self._marks if mark.length <= shared), default=0)
+
+    def rewind(self, length: int) -> None:
+        """To a length above 0 that `reusable` gave."""
+        if length < len(self.tokens):
+            self._marks = [mark for mark in self._marks if mark.length <= length]
+            self.cache.rewind(Mark(length, {}) if self.cache.can_rewind else self._marks[-1])
+            del self.tokens[length:]
+            if self.draft is not None:
+                self.draft.rewind(length)
 
     def request(self, tree: Tree, scored: int) -> Request:
-        return Request(self.cache, tree, scored, self._taps)
+        return Request(self.cache, tree, scored, () if self.drafter is None else self.drafter.taps)
 
     def commit(self, tree: Tree, verified: Verified, path: Sequence[int]) -> None:
         self.cache.commit(path)
         self.tokens += (tree.tokens[node] for node in path)
-        if self.draft is not None and verified.features is not None and verified.final is not None:
+        if path and self.draft is not None and verified.features is not None and verified.final is not None:
             rows = slice(len(path)) if path[-1] == len(path) - 1 else mx.array(list(path))
             self.draft.observe(verified.features[rows], verified.final[rows])

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import mlx.core as mx
+import numpy as np
 
 from mlx_spec.engine.tree import Tree
 from mlx_spec.kernels.backend import Backend
@@ -11,16 +12,40 @@ from mlx_spec.kernels.linear import Table
 from mlx_spec.kernels.sampling import Sampling
 
 
+class Mark(NamedTuple):
+    """A length to which a cache can go back."""
+
+    length: int
+    states: dict[int, Any]  # copies of those that cannot be cut short, by layer
+
+
 class Cache(Protocol):
     """A target's state for one sequence."""
 
     length: int  # committed positions
+
+    @property
+    def nbytes(self) -> int: ...
+
+    @property
+    def can_rewind(self) -> bool:
+        """Whether it can go back to any length, with a mark that holds no states."""
+
+    def may_branch(self, nodes: int) -> bool:
+        """Whether the next pass may be a tree of so many nodes. If not, it is a chain."""
 
     def commit(self, path: Sequence[int]) -> None:
         """Keep the nodes `path` of the last tree verified, from its root down, and nothing else."""
 
     def fork(self) -> "Cache":
         """A copy of what has been committed."""
+
+    def mark(self) -> Mark: ...
+
+    def rewind(self, mark: Mark) -> None: ...
+
+    def quantize(self, group_size: int, bits: int) -> None:
+        """Hold keys and values at so many bits from now on."""
 
     def copy_from(self, prompt_cache: list[Any]) -> None:
         """Start from what a list of mlx-lm's caches holds."""
@@ -62,6 +87,7 @@ class TreeTarget(Target, Protocol):
     embedding: Table
     head: Table
     vocab_size: int
+    embedding_scale: float  # what published drafters expect of `embedding`
 
     @property
     def hidden_size(self) -> int: ...
@@ -71,6 +97,24 @@ class TreeTarget(Target, Protocol):
         """Its number of layers."""
 
 
+class Guide(Protocol):
+    """A grammar, at some point of a text. It never changes."""
+
+    def allows(self, token: int) -> bool: ...
+
+    def restrict(self, logits: mx.array) -> mx.array:
+        """With minus infinity for the tokens that it does not allow."""
+
+    def forced(self) -> int | None:
+        """The next token, if the text can go on in only one way."""
+
+    def after(self, token: int) -> "Guide | None":
+        """None if nothing can follow `token`."""
+
+    def take(self, token: int) -> "Guide":
+        """As `after`, for a token of the reply itself. Raises if the grammar has failed."""
+
+
 class Wanted(NamedTuple):
     """The tree that a drafter is asked for."""
 
@@ -78,12 +122,26 @@ class Wanted(NamedTuple):
     max_depth: int
     position: int = 0  # the root's, which keys the noise
     sampling: Sampling = Sampling()
+    effort: int | None = None  # if given, the nodes that a drafter which costs time is run for
+    chain: bool = False
+    guide: Guide | None = None  # after the root
+    dice: np.random.Generator | None = None  # if given, the chain is to be sampled
+
+    def keys(self, depths: int) -> mx.array:
+        """Of the noise for the root's children, their children and so on."""
+        return self.sampling.keys(range(self.position + 1, self.position + 1 + depths))
 
 
 class DraftState(Protocol):
     """A drafter's state for one sequence."""
 
+    @property
+    def nbytes(self) -> int: ...
+
     def fork(self) -> "DraftState": ...
+
+    def rewind(self, length: int) -> None:
+        """Forget all but the first `length` positions. At least one more is observed before the next proposal."""
 
     def observe(self, features: mx.array, final: mx.array) -> None:
         """Take in the target's hidden states for newly committed positions."""

@@ -6,6 +6,7 @@ from functools import cached_property
 import mlx.core as mx
 
 from mlx_spec.engine.generation import Pick
+from mlx_spec.engine.parts import ToolCall
 from mlx_spec.kernels.sampling import log_softmax
 from mlx_spec.kernels.stream import engine_stream
 
@@ -14,11 +15,14 @@ from mlx_spec.kernels.stream import engine_stream
 class Stats:
     passes: int  # of the target, after the prefill
     tokens_per_pass: float  # without the first token, which the prefill gives; 1 for plain decoding
+    cached_tokens: int  # of the prompt, that an earlier turn had read
+    draft_seconds: float  # in those passes' rounds
+    verify_seconds: float
 
 
 @dataclass
 class GenerationResponse:
-    """mlx-lm's fields, and `stats`."""
+    """mlx-lm's fields, then `stats`, and then `text` again, sorted and without its markers."""
 
     text: str
     token: int
@@ -30,13 +34,22 @@ class GenerationResponse:
     peak_memory: float  # GB
     finish_reason: str | None
     stats: Stats
+    answer: str
+    reasoning: str
+    tool_calls: list[ToolCall]  # those that end with this token
     _pick: Pick = field(repr=False, compare=False)
+
+    @property
+    def source(self) -> str:
+        """Who first named the token: "drafter", "lookup" or "grammar", or else "target"."""
+        return self._pick.source
 
     @cached_property
     def logprobs(self) -> mx.array:
         """Over the whole vocabulary, after processors and before temperature. Computed when first read."""
         with engine_stream():
-            logprobs = log_softmax(self._pick.logits[self._pick.row])
+            logits, guide = self._pick.logits[self._pick.row], self._pick.guide
+            logprobs = log_softmax(logits if guide is None else guide.restrict(logits))
             mx.eval(logprobs)
         return logprobs
 

@@ -5,16 +5,25 @@ import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
+from mlx_spec.engine.protocols import Guide
 from mlx_spec.errors import ArgumentError
 from mlx_spec.kernels.layout import MAX_NODES
 from mlx_spec.kernels.sampling import Sampling
 
 Sampler = Callable[[mx.array], mx.array]
 LogitsProcessor = Callable[[mx.array, mx.array], mx.array]
+
+
+class Quantization(NamedTuple):
+    """Of the keys and values, once there are `start` positions."""
+
+    bits: int
+    group_size: int
+    start: int
 
 
 @dataclass(frozen=True)
@@ -26,6 +35,10 @@ class Settings:
     logits_processors: Sequence[LogitsProcessor] = ()
     eos_ids: frozenset[int] = frozenset()
     prefill_step_size: int = 512
+    guide: Guide | None = None  # before the reply's first token
+    rejection: bool = False  # Leviathan's rule of acceptance
+    quantization: Quantization | None = None
+    marks: Sequence[int] = ()  # lengths within the prompt to which the context should be able to go back
 
 
 def whole_number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> int:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import mlx.core as mx
+from mlx.utils import tree_map
+from mlx_lm.models.base import scaled_dot_product_attention
 
 from mlx_spec.kernels.layout import Layout
 from mlx_spec.kernels.linear import rms_norm
@@ -43,6 +45,7 @@ class AttentionSpec:
     norms: tuple[Norm, Norm] | None = None  # of each query head and each key head
     window: int = 0  # if not 0, a key is seen from less than this many positions away
     gated: bool = False  # each head's query is followed by a sigmoid gate for its output
+    anchored: bool = False  # the window is measured from depth 0 for every row, and hides no pending row
 
 
 class KVStore(Protocol):
@@ -53,6 +56,11 @@ class KVStore(Protocol):
 
     def commit(self, path: Sequence[int]) -> None:
         """Keep the pending rows `path`, which ascend, and forget the others."""
+
+    @property
+    def can_rewind(self) -> bool: ...
+
+    def rewind(self, length: int) -> None: ...
 
     def fork(self) -> "KVStore":
         """A store with a copy of what has been committed."""
@@ -83,6 +91,8 @@ def grown_capacity(needed: int) -> int:
 
 
 class PlainStore:
+    can_rewind = True
+
     def __init__(self, kv_heads: int, head_dim: int, dtype: mx.Dtype) -> None:
         self.length = 0
         self.buffers = [mx.zeros((kv_heads, 0, head_dim), dtype) for _ in range(2)]
@@ -100,7 +110,7 @@ class PlainStore:
         """Keep these pending keys and values, apart from the buffers."""
         self._pending, self._in_buffers = pending, False
 
-    def write(self, keys: mx.array, values: mx.array, earlier: int) -> list[mx.array]:
+    def write(self, keys: mx.array, values: mx.array, earlier: int) -> list[Any]:
         """Add pending rows after the first `earlier`, in the buffers too. Returns the buffers up to them."""
         self._pending, self._in_buffers = self.pending_with([keys, values], earlier), True
         end = self._put(self._pending, self.length)
@@ -112,6 +122,9 @@ class PlainStore:
             self._put([rows[:, nodes] for rows in self._pending], self.length)
         self.length += len(path)
         self._pending = []
+
+    def rewind(self, length: int) -> None:
+        self.length = length
 
     def fork(self) -> "PlainStore":
         other = copy.copy(self)
@@ -162,9 +175,10 @@ class PlainAttention:
         queries = queries.reshape(rows, spec.heads, -1)
         keys, values = self._write(kv, store, layout)
         placed = self._place(queries[..., : spec.head_dim], spec.norms[0] if spec.norms else None, layout)
-        mixed = mx.fast.scaled_dot_product_attention(
-            placed[None], keys[None], values[None], scale=spec.scale, mask=self._mask(store.length, layout)
-        )[0].swapaxes(0, 1)
+        batched = tree_map(lambda array: array[None], (placed, keys, values))
+        # mlx-lm's function is MLX's own, unless the store has `bits`.
+        mixed = scaled_dot_product_attention(*batched, store, spec.scale, self._mask(store.length, layout))
+        mixed = mixed[0].swapaxes(0, 1)
         if spec.gated:
             mixed = mixed * mx.sigmoid(queries[..., spec.head_dim :])
         return mixed.reshape(rows, -1)
@@ -194,5 +208,7 @@ class PlainAttention:
         mask = mx.concatenate([mx.ones((rows, length), mx.bool_), layout.visible], axis=1)
         if not windowed:
             return mask
+        if self._spec.anchored:
+            return mask & (mx.arange(length + pending) > layout.start - window)
         positions = mx.cumsum(mask.astype(mx.int32), axis=1) - 1
         return mask & (mx.abs(positions - (layout.start + layout.depths)[:, None]) < window)

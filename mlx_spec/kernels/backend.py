@@ -38,6 +38,10 @@ class Backend:
         """The back end for a target made of these parts."""
         return self
 
+    def for_wrapper(self) -> Self:
+        """The back end for a target whose other operations are MLX's own."""
+        return self
+
     def for_drafter(self) -> Self:
         """The back end for a drafter, whose inputs are residual streams that can overflow float16."""
         other = copy.copy(self)

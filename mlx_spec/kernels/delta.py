@@ -45,6 +45,10 @@ class DeltaState(Protocol):
     def commit(self, path: Sequence[int]) -> None:
         """Advance along the nodes `path` of the last pass."""
 
+    @property
+    def can_rewind(self) -> bool:
+        """Never."""
+
     def fork(self) -> "DeltaState":
         """A copy of what has been committed."""
 
@@ -84,6 +88,8 @@ def _advance(spec: DeltaSpec, steps: _Steps, matrices: mx.array) -> tuple[mx.arr
 
 
 class PlainDeltaState:
+    can_rewind = False
+
     def __init__(self, spec: DeltaSpec, dtype: mx.Dtype) -> None:
         self.window = mx.zeros((spec.taps - 1, spec.channels), dtype)
         self.matrices = mx.zeros((spec.value_heads, spec.value_dim, spec.key_dim))

@@ -43,8 +43,8 @@ def argmax(logits: mx.array) -> mx.array:
     return mx.argmax(logits, axis=-1).astype(mx.int32)
 
 
-def sample(logits: mx.array, sampling: Sampling, keys: mx.array) -> mx.array:
-    """One token for each row of `logits`, by Gumbel-max among the tokens that pass the filters."""
+def filtered(logits: mx.array, sampling: Sampling) -> mx.array:
+    """Less each row's largest, and with minus infinity for the tokens that fail a filter."""
     x = logits.astype(mx.float32)
     x = x - x.max(axis=-1, keepdims=True)
     floor = mx.log(mx.array(sampling.min_p))
@@ -54,8 +54,12 @@ def sample(logits: mx.array, sampling: Sampling, keys: mx.array) -> mx.array:
         floor = mx.maximum(floor, mx.where(above < sampling.top_p, ranked, 0).min(axis=-1, keepdims=True))
     if 0 < sampling.top_k < x.shape[-1]:
         floor = mx.maximum(floor, mx.topk(x, sampling.top_k, axis=-1).min(axis=-1, keepdims=True))
-    noisy = x + sampling.temperature * gumbel(mx.arange(x.shape[-1])[None], keys)
-    return argmax(mx.where(x >= floor, noisy, -mx.inf))
+    return mx.where(x >= floor, x, -mx.inf)
+
+
+def sample(logits: mx.array, sampling: Sampling, keys: mx.array) -> mx.array:
+    """One token for each row of `logits`, by Gumbel-max among the tokens that pass the filters."""
+    return argmax(filtered(logits, sampling) + sampling.temperature * gumbel(mx.arange(logits.shape[-1])[None], keys))
 
 
 def best_of(scores: mx.array, k: int) -> tuple[mx.array, mx.array]:

@@ -1,1 +1,1 @@
-"""The models whose text we produce: the tuned decoder, and stock mlx-lm for the rest."""
+"""The models whose text we produce: the tuned decoder, and the wrapper for the rest of mlx-lm's."""

@@ -6,6 +6,7 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.models.base import create_causal_mask
 
+from mlx_spec.engine.protocols import Target
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.layout import Layout
 from mlx_spec.targets.decoder import Decoder
@@ -18,7 +19,7 @@ from mlx_spec.targets.families import (
     read_norm,
     read_parts,
 )
-from mlx_spec.targets.stock import StockTarget
+from mlx_spec.targets.wrapping import wrap
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +27,7 @@ logger = logging.getLogger(__name__)
 TOLERANCE = 0.01
 
 
-def build_target(model: Any, backend: Backend) -> Decoder | StockTarget:
+def build_target(model: Any, backend: Backend) -> Target:
     """`model` may be lazy. It is emptied layer by layer, so that its weights are never held twice."""
     try:
         text = language_model(model)
@@ -38,13 +39,11 @@ def build_target(model: Any, backend: Backend) -> Decoder | StockTarget:
         for layer in {_kind(layer): layer for layer in reversed(layers)}.values():
             # A second input, in case the first meets a near tie between two experts.
             if not any(_matches(layer, backend.for_check(), seed) for seed in range(2)):
-                raise NotTuned("our layers failed their check against mlx-lm's")
+                logger.warning("Our layers failed their check against mlx-lm's, so this model runs on those.")
+                raise NotTuned("the check failed")
     except NotTuned as reason:
-        logger.warning(f"This model decodes plainly, on mlx-lm's own layers: {reason}.")
-        if backend.precise:
-            model.set_dtype(mx.float32)
-        mx.eval(model.parameters())
-        return StockTarget(backend, model)
+        logger.debug(f"This model runs on mlx-lm's own layers: {reason}.")
+        return wrap(model, backend.for_wrapper())
 
     del text.model["embed_tokens"]
     text.pop("lm_head", None)

@@ -1,12 +1,13 @@
 """The tuned decoder: one pass over the trees of several sequences."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
 
 import mlx.core as mx
-from mlx_lm.models.cache import ArraysCache, KVCache
+from mlx.utils import tree_map
+from mlx_lm.models.cache import ArraysCache, KVCache, QuantizedKVCache, RotatingKVCache
 
 from mlx_spec.engine.protocols import Request, Verified
 from mlx_spec.errors import ArgumentError
@@ -14,47 +15,60 @@ from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.layout import Layout
 from mlx_spec.kernels.linear import Table
 from mlx_spec.kernels.matrix import Norm
-from mlx_spec.targets.layers import Layer, SelfAttention, State
+from mlx_spec.kernels.quantized_store import QuantizedStore
+from mlx_spec.targets.caches import LayeredCache
+from mlx_spec.targets.layers import Layer, SelfAttention
+from mlx_spec.targets.stock_caches import cached_length, check_kinds, read_rows, with_rows
 
 SUBMIT_EVERY = 4  # layers
 
 
 @dataclass
-class DecoderCache:
-    layers: list[Layer]
-    states: list[State]
-    length: int = 0
+class DecoderCache(LayeredCache):
+    layers: list[Layer] = field(default_factory=list)
 
-    def commit(self, path: Sequence[int]) -> None:
-        for state in self.states:
-            state.commit(path)
-        self.length += len(path)
+    def may_branch(self, nodes: int) -> bool:
+        return True
 
-    def fork(self) -> "DecoderCache":
-        return DecoderCache(self.layers, [state.fork() for state in self.states], self.length)
+    def quantize(self, group_size: int, bits: int) -> None:
+        for index, (layer, state) in enumerate(zip(self.layers, self.states, strict=True)):
+            if isinstance(layer.mixer, SelfAttention) and not isinstance(state, QuantizedStore):
+                keys, values = state.export()
+                self.states[index] = QuantizedStore.of(keys, values, group_size, bits)
 
     def copy_from(self, prompt_cache: list[Any]) -> None:
-        if [type(cache) for cache in prompt_cache] != [type(_stock_cache(layer)) for layer in self.layers]:
-            raise ArgumentError("This prompt_cache is rotating, quantised or for another model. See make_cache().")
-        for state, cache in zip(self.states, prompt_cache, strict=True):
-            if isinstance(cache, KVCache) and cache.offset:
-                self.length = cache.offset
-                state.restore(cache.keys[0, :, : cache.offset], cache.values[0, :, : cache.offset])
-            elif isinstance(cache, ArraysCache) and cache[0] is not None:
-                state.restore(cache[0][0], cache[1][0])
+        check_kinds(prompt_cache, [_stock_cache(layer) for layer in self.layers])
+        self.length = cached_length(prompt_cache)
+        for index, (layer, cache) in enumerate(zip(self.layers, prompt_cache, strict=True)):
+            if cache.empty():
+                continue
+            if not isinstance(layer.mixer, SelfAttention):
+                self.states[index].restore(cache[0][0], cache[1][0])
+                continue
+            keys, values = tree_map(lambda array: array[0], read_rows(cache))
+            if isinstance(cache, QuantizedKVCache):
+                self.states[index] = QuantizedStore(keys, values, cache.group_size, cache.bits)
+                continue
+            if (keys.shape[0], keys.shape[2]) != (layer.mixer.spec.kv_heads, layer.mixer.spec.head_dim):
+                raise ArgumentError("This prompt_cache was made for another model. See make_cache().")
+            dropped = [(0, 0), (self.length - keys.shape[1], 0), (0, 0)]  # what has left a window is never read
+            self.states[index].restore(mx.pad(keys, dropped), mx.pad(values, dropped))
 
     def copy_to(self, prompt_cache: list[Any]) -> None:
-        for state, cache in zip(self.states, prompt_cache, strict=True):
-            first, second = (array[None] for array in state.export())
-            mx.eval(first, second)
-            if isinstance(cache, KVCache):
-                cache.keys, cache.values, cache.offset = first, second, self.length
-            else:
+        for index, (state, cache) in enumerate(zip(self.states, prompt_cache, strict=True)):
+            first, second = tree_map(lambda array: array[None], state.export())
+            if isinstance(cache, ArraysCache):
                 cache[0], cache[1] = first, second
+                mx.eval(first, second)
+            else:
+                quantization = (state.group_size, state.bits) if isinstance(state, QuantizedStore) else None
+                prompt_cache[index] = with_rows(cache, first, second, self.length, quantization)
 
 
 def _stock_cache(layer: Layer) -> Any:
-    return KVCache() if isinstance(layer.mixer, SelfAttention) else ArraysCache(size=2)
+    if not isinstance(layer.mixer, SelfAttention):
+        return ArraysCache(size=2)
+    return RotatingKVCache(layer.mixer.spec.window) if layer.mixer.spec.window else KVCache()
 
 
 @dataclass
@@ -65,6 +79,7 @@ class Decoder:
     norm: Norm
     head: Table
     vocab_size: int
+    embedding_scale: float = 1.0
 
     @property
     def hidden_size(self) -> int:
@@ -75,7 +90,7 @@ class Decoder:
         return len(self.layers)
 
     def make_cache(self) -> DecoderCache:
-        return DecoderCache(self.layers, [layer.mixer.new_state() for layer in self.layers])
+        return DecoderCache([layer.mixer.new_state() for layer in self.layers], 0, self.layers)
 
     def make_prompt_cache(self) -> list[Any]:
         return [_stock_cache(layer) for layer in self.layers]

@@ -7,13 +7,14 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models import llama, qwen3, qwen3_5, qwen3_5_moe, qwen3_next, rope_utils
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
+from mlx_lm.tuner.lora import LoRALinear
 
 from mlx_spec.kernels.attention import AttentionSpec, Rope
 from mlx_spec.kernels.backend import Backend, Part
 from mlx_spec.kernels.delta import DeltaSpec
-from mlx_spec.kernels.linear import Linear
+from mlx_spec.kernels.linear import JoinedLinear, Linear
 from mlx_spec.kernels.matrix import Matrix, Norm
-from mlx_spec.targets.layers import MLP, FeedForward, Layer, LinearAttention, Mixer, SelfAttention, SparseMLP
+from mlx_spec.targets.layers import MLP, Adapted, FeedForward, Layer, LinearAttention, Mixer, SelfAttention, SparseMLP
 
 LINEAR_MODULES = (
     nn.Linear,
@@ -35,12 +36,12 @@ def language_model(model: Any) -> Any:
         return model
     if type(model) in (qwen3_5.Model, qwen3_5_moe.Model):
         return model.language_model
-    raise NotTuned(f"its architecture, {type(model).__module__.rpartition('.')[2]}, cannot verify trees yet")
+    raise NotTuned(f"its architecture, {type(model).__module__.rpartition('.')[2]}, is not a tuned one")
 
 
 def read_matrix(module: Any) -> Matrix:
     if type(module) not in LINEAR_MODULES or module.get("global_scale") is not None:
-        raise NotTuned(f"its {type(module).__name__} layers cannot verify trees yet")
+        raise NotTuned(f"its {type(module).__name__} layers are not tuned")
     return Matrix.of(module)
 
 
@@ -59,7 +60,7 @@ def read_rope(module: Any) -> Rope:
         return Rope(module._freqs.astype(mx.float32), module._scale)
     if kind in (rope_utils.Llama3RoPE, rope_utils.YarnRoPE, rope_utils.ProportionalRoPE):
         return Rope(module._freqs.astype(mx.float32), getattr(module, "mscale", 1.0), module.traditional)
-    raise NotTuned(f"its {kind.__name__} cannot verify trees yet")
+    raise NotTuned(f"its {kind.__name__} is not tuned")
 
 
 def read_attention(layer: Any, backend: Backend) -> AttentionSpec:
@@ -71,7 +72,7 @@ def read_attention(layer: Any, backend: Backend) -> AttentionSpec:
     return AttentionSpec(
         heads=heads,
         kv_heads=kv_heads,
-        head_dim=read_matrix(module.k_proj).shape[0] // kv_heads,
+        head_dim=read_matrix(module.k_proj.get("linear", module.k_proj)).shape[0] // kv_heads,
         scale=module.scale,
         rope=read_rope(module.rope),
         norms=(read_norm(module.q_norm, backend), read_norm(module.k_norm, backend)) if "q_norm" in module else None,
@@ -96,7 +97,11 @@ def read_experts(module: Any) -> tuple[Matrix, Matrix, Matrix]:
 def read_parts(text: Any, backend: Backend) -> Iterator[Part]:
     """All that a back end has to run, without reading any large weight."""
     for _, module in text.named_modules():
-        if hasattr(module, "to_quantized") or "scales" in module:
+        if (
+            hasattr(module, "to_quantized")
+            or "scales" in module
+            or ("lora_a" in module and type(module) is not LoRALinear)
+        ):
             yield read_matrix(module)
         elif "self_attn" in module:
             yield read_attention(module, backend)
@@ -107,7 +112,20 @@ def read_parts(text: Any, backend: Backend) -> Iterator[Part]:
 
 
 def _linear(module: Any, backend: Backend, *names: str) -> Linear:
-    return backend.linear(*(read_matrix(module[name]) for name in names))
+    if not any(type(module[name]) is LoRALinear for name in names):
+        return backend.linear(*(read_matrix(module[name]) for name in names))
+    return JoinedLinear([_adapted(module[name], backend) for name in names], None)
+
+
+def _adapted(module: Any, backend: Backend) -> Linear:
+    if type(module) is not LoRALinear:
+        return backend.linear(read_matrix(module))
+    spare = -module.lora_a.shape[1] % 32  # kernels take inputs in runs of 32
+    down, up = (
+        mx.pad(module.lora_a.T, [(0, spare), (0, 0)]),
+        mx.pad(module.lora_b.T * module.scale, [(0, 0), (0, spare)]),
+    )
+    return Adapted(*map(backend.linear, (read_matrix(module.linear), Matrix(down), Matrix(up))))
 
 
 def _read_mixer(layer: Any, backend: Backend) -> Mixer:
@@ -119,15 +137,17 @@ def _read_mixer(layer: Any, backend: Backend) -> Mixer:
             norm, inputs, backend.delta_net(read_delta_net(module, backend)), _linear(module, backend, "out_proj")
         )
     qkv = _linear(layer.self_attn, backend, "q_proj", "k_proj", "v_proj")
-    return SelfAttention(
-        norm, qkv, backend.attention(read_attention(layer, backend)), _linear(layer.self_attn, backend, "o_proj")
-    )
+    spec = read_attention(layer, backend)
+    return SelfAttention(norm, qkv, backend.attention(spec), _linear(layer.self_attn, backend, "o_proj"), spec)
 
 
 def _read_feed_forward(layer: Any, backend: Backend) -> FeedForward:
     norm, module = read_norm(layer.post_attention_layernorm, backend), layer.mlp
     dense = module.get("shared_expert", module)
-    gate_up = backend.gated_linear(read_matrix(dense.gate_proj), read_matrix(dense.up_proj))
+    if LoRALinear in (type(dense.gate_proj), type(dense.up_proj)):
+        gate_up: Linear = JoinedLinear([_linear(dense, backend, "gate_proj", "up_proj")], backend.swiglu)
+    else:
+        gate_up = backend.gated_linear(read_matrix(dense.gate_proj), read_matrix(dense.up_proj))
     down = _linear(dense, backend, "down_proj")
     if "switch_mlp" not in module:
         return MLP(norm, gate_up, down)

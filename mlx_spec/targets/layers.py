@@ -7,17 +7,21 @@ from typing import Any, Protocol
 
 import mlx.core as mx
 
-from mlx_spec.kernels.attention import Attention
+from mlx_spec.kernels.attention import Attention, AttentionSpec, PlainAttention
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.delta import DeltaNet
 from mlx_spec.kernels.experts import Experts
 from mlx_spec.kernels.layout import Layout
 from mlx_spec.kernels.linear import Linear
 from mlx_spec.kernels.matrix import Norm
+from mlx_spec.kernels.quantized_store import QuantizedStore
 
 
 class State(Protocol):
     """A mixer's memory of one sequence."""
+
+    @property
+    def can_rewind(self) -> bool: ...
 
     def commit(self, path: Sequence[int]) -> None: ...
 
@@ -40,18 +44,44 @@ class FeedForward(Protocol):
     def __call__(self, x: mx.array) -> mx.array: ...
 
 
+def _by_sequence(x: mx.array, layouts: Sequence[Layout]) -> list[mx.array]:
+    ends = list(accumulate(layout.depths.size for layout in layouts[:-1]))
+    return list(mx.split(x, ends)) if ends else [x]
+
+
+@dataclass(frozen=True)
+class Adapted:
+    """A linear layer with a LoRA adapter."""
+
+    base: Linear
+    down: Linear
+    up: Linear
+
+    def __call__(self, x: mx.array, norm: Norm | None = None, residual: mx.array | None = None) -> mx.array:
+        return self.up(self.down(x, norm), None, self.base(x, norm, residual))
+
+
 @dataclass(frozen=True)
 class SelfAttention:
     norm: Norm
     qkv: Linear
     attention: Attention
     out: Linear
+    spec: AttentionSpec
 
     def new_state(self) -> State:
         return self.attention.new_store()
 
     def __call__(self, x: mx.array, states: Sequence[Any], layouts: Sequence[Layout]) -> mx.array:
-        return self.out(self.attention(self.qkv(x, self.norm), states, layouts), None, x)
+        qkv = self.qkv(x, self.norm)
+        if not any(isinstance(state, QuantizedStore) for state in states):
+            return self.out(self.attention(qkv, states, layouts), None, x)
+        twin = PlainAttention(self.spec, qkv.dtype)
+        mixed = (
+            (twin if isinstance(state, QuantizedStore) else self.attention)(rows, [state], [layout])
+            for rows, state, layout in zip(_by_sequence(qkv, layouts), states, layouts, strict=True)
+        )
+        return self.out(mx.concatenate(list(mixed)), None, x)
 
 
 @dataclass(frozen=True)
@@ -66,10 +96,8 @@ class LinearAttention:
 
     def __call__(self, x: mx.array, states: Sequence[Any], layouts: Sequence[Layout]) -> mx.array:
         projected = self.inputs(x, self.norm)
-        if len(states) == 1:
-            return self.out(self.delta_net(projected, states[0], layouts[0]), None, x)
-        parts = mx.split(projected, list(accumulate(layout.depths.size for layout in layouts[:-1])))
-        return self.out(mx.concatenate(list(map(self.delta_net, parts, states, layouts))), None, x)
+        mixed = list(map(self.delta_net, _by_sequence(projected, layouts), states, layouts))
+        return self.out(mx.concatenate(mixed) if len(mixed) > 1 else mixed[0], None, x)
 
 
 @dataclass(frozen=True)

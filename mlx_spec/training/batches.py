@@ -101,7 +101,7 @@ class Batcher:
             logit_bias=mx.array(bias, mx.float32),
             labels=mx.array(np.searchsorted(vocabulary, np.concatenate(labels)), mx.int32),
             shares=mx.array(_label_shares(np.concatenate(logprobs)), mx.float32),
-            present=mx.array(np.concatenate(present)),
+            present=mx.array(np.concatenate(present).tolist()),
         )
 
 

@@ -25,6 +25,8 @@ def first_pair(model: Model, tokenizer: Any, shape: TargetShape, job: Job, layer
     elif job.weaver_only:
         if job.block_size is not None:
             raise MlxSpecError("--weaver-only leaves the drafter's block as it is. Leave out --block-size.")
+        if dflash.config.draft_vocab_size or dflash.config.markov_rank or not dflash.config.first_row:
+            raise MlxSpecError(f"{model.drafter} has a head of its own, so a Weaver cannot be trained on it.")
         config, parameters = dflash.config, {}
     else:
         config = replace(dflash.config, block_size=job.block_size or dflash.config.block_size)
@@ -33,6 +35,10 @@ def first_pair(model: Model, tokenizer: Any, shape: TargetShape, job: Job, layer
             raise MlxSpecError(f"{model.drafter} is not a plain DFlash, so it cannot be tuned. Add --weaver-only.")
         parameters = start.dflash_parameters(read_drafter(model.drafter_path, shape, None))
 
+    # The `dflash` package insists on this key.
+    config = replace(
+        config, rope_fields={"max_position_embeddings": model.context_length or 2**17, **config.rope_fields}
+    )
     weaver, weavers = start.new_weaver(shape.hidden_size, config.block_size - 1, job.seed)
     if model.weaver_path is not None:
         checkpoint = read_weaver(model.weaver_path, shape, None)

@@ -11,6 +11,7 @@ import mlx.core as mx
 import numpy as np
 from rich.progress import Progress
 
+from mlx_spec.arguments import checked_tokens
 from mlx_spec.chat.prompt_files import Prompt
 from mlx_spec.chat.template import prompt_tokens
 from mlx_spec.checkpoints.drafters import TargetShape
@@ -21,7 +22,6 @@ from mlx_spec.kernels.stream import engine_stream
 from mlx_spec.model import Model
 from mlx_spec.pairing import Choice
 from mlx_spec.progress import progress_bar
-from mlx_spec.reply import checked_tokens
 from mlx_spec.training import plan as planning
 from mlx_spec.training.batches import Batcher, Corpus, feature_scales
 from mlx_spec.training.card import TREE_SIZE, Score, write_card

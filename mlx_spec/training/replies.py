@@ -62,8 +62,15 @@ class Recorder:
     def start(self) -> "Recorder":
         return self.fork()
 
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.states)
+
     def fork(self) -> "Recorder":
         return Recorder(self.taps, list(self.states))
+
+    def rewind(self, length: int) -> None:
+        raise NotImplementedError("A recording is never cut short.")
 
     def observe(self, features: mx.array, final: mx.array) -> None:
         self.states.append(mx.concatenate([features, final], axis=1).astype(mx.bfloat16))
@@ -120,6 +127,8 @@ class ReplyWriter:
                 if generation in replies:
                     self._record(generation, pick)
             for job in [job for job in running if job.generation.finish_reason]:
+                if job.generation.error is not None:
+                    raise job.generation.error
                 running.remove(job)
                 if not job.is_reply:
                     prompt = job.task.opener + self._decode(job.generation.tokens[job.generation.prompt_length :])
@@ -154,7 +163,7 @@ class ReplyWriter:
 
     def _generation(self, prompt: list[int], settings: Settings) -> Generation:
         prompt = prompt or [self._tokenizer.eos_token_id]
-        context = self._opened if self._opened.can_serve(prompt) else self._blank
+        context = self._opened if self._opened.reusable(prompt) == len(self._opened.tokens) else self._blank
         return Generation(context.fork(), prompt, settings, self._target.backend)
 
     def _record(self, generation: Generation, pick: Pick) -> None:

@@ -31,23 +31,8 @@ class Job:
     seed: int = 0
 
 
-def _digest(content: Any) -> str:
-    return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:16]
-
-
 def prompts_digest(prompts: Sequence[Prompt]) -> str:
-    return _digest([prompt.messages for prompt in prompts])
-
-
-def weights_digest(places: Sequence[Path | None]) -> str | None:
-    """Of the last bytes of the weights in these files or folders, which is as telling as all of them."""
-    paths = [path for place in places if place for path in (sorted(place.glob("*.*")) if place.is_dir() else [place])]
-    ends = []
-    for path in (path for path in paths if path.suffix in (".safetensors", ".pth")):
-        with path.open("rb") as file:
-            file.seek(max(0, path.stat().st_size - 2**16))
-            ends.append(file.read().hex())
-    return _digest(ends) if ends else None
+    return hashlib.sha256(json.dumps([prompt.messages for prompt in prompts]).encode()).hexdigest()[:16]
 
 
 class Run:

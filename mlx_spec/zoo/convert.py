@@ -12,6 +12,7 @@ from filelock import FileLock
 from mlx.utils import tree_flatten
 from mlx_lm.utils import save_config, save_model
 
+from mlx_spec.checkpoints.mtp import MTP_FILE, mtp_arrays
 from mlx_spec.checkpoints.target import read_target
 from mlx_spec.errors import MlxSpecError
 from mlx_spec.files import atomically, cache_folder, write_record
@@ -70,5 +71,7 @@ def _convert(source: Path, destination: Path, bits: int, trust_remote_code: bool
     for path in source.iterdir():
         if path.suffix in COPIED_SUFFIXES and not (destination / path.name).exists():
             shutil.copyfile(path, destination / path.name)
+    if head := mtp_arrays(source):
+        mx.save_safetensors(str(destination / MTP_FILE), head)
     write_record(destination / "mlx_spec.json", FORMAT_VERSION, {})
     mx.clear_cache()

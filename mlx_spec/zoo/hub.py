@@ -4,11 +4,13 @@ import re
 from dataclasses import dataclass, replace
 from fnmatch import fnmatch
 from pathlib import Path
+from typing import Any
 
 import httpx2
-from huggingface_hub import constants, errors, model_info, snapshot_download
+from huggingface_hub import constants, errors, hf_hub_download, model_info, snapshot_download, try_to_load_from_cache
 
 from mlx_spec.errors import MlxSpecError, first_line
+from mlx_spec.files import read_json
 from mlx_spec.zoo.machine import check_fits
 
 MODEL_FILES = ("*.json", "model*.safetensors", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py")
@@ -60,7 +62,8 @@ def on_disk(source: Source, files: tuple[str, ...]) -> Path | None:
     except (errors.LocalEntryNotFoundError, errors.HFValidationError):
         return None
     path = Path(root) / source.path
-    return path if path.is_file() or _has_all_weights(path) else None
+    is_listed = not any("*" in file for file in files) and all((path / file).exists() for file in files)
+    return path if path.is_file() or is_listed or _has_all_weights(path) else None
 
 
 def _has_all_weights(folder: Path) -> bool:
@@ -97,6 +100,37 @@ def fetch(source: Source, files: tuple[str, ...], kept: float = 1.0, inner: str 
         if cached is not None:
             return cached
         raise MlxSpecError(_explain(source, error)) from error
+
+
+def peek_config(source: Source, name: str = "config.json") -> dict[str, Any]:
+    """One small JSON file, ahead of the rest. Empty if it cannot be had: fetching the rest then says why."""
+    if source.local is not None:
+        path = source.local / source.path / name
+        return read_json(path) if path.is_file() else {}
+    file = f"{source.path}/{name}" if source.path else name
+    if isinstance(cached := _cached_file(source, file), str):
+        return read_json(Path(cached))
+    try:
+        if cached is None and on_disk(source, ("*",)) is None:
+            return read_json(Path(hf_hub_download(source.location, file, revision=source.revision)))
+    except (*HUB_ERRORS, errors.EntryNotFoundError):
+        pass
+    return {}
+
+
+def _cached_file(source: Source, file: str) -> object:
+    """Its path, None if it is not known, or a marker that the repository lacks it."""
+    return (
+        try_to_load_from_cache(source.location, file, revision=source.revision)
+        if re.fullmatch(HUB_ID, source.location)
+        else False
+    )
+
+
+def shards_with(source: Source, prefix: str) -> tuple[str, ...]:
+    """The files that hold the tensors under `prefix`, if the model has an index."""
+    index = peek_config(source, "model.safetensors.index.json").get("weight_map", {})
+    return tuple(sorted({file for name, file in index.items() if name.startswith(prefix)}))
 
 
 def _explain(source: Source, error: Exception) -> str:

@@ -18,15 +18,22 @@ class Located(NamedTuple):
     cards: list[Card]
 
 
-def locate_target(name: str | None, revision: str | None, bits: int | None, trust_remote_code: bool) -> Located:
-    """Downloads and quantises whatever is missing. A zoo name wins over a folder: write `./name` for that."""
+def locate_target(
+    name: str | None, revision: str | None, bits: int | None, trust_remote_code: bool, ranks: int = 1
+) -> Located:
+    """Downloads and quantises whatever is missing. A zoo name wins over a folder: write `./name` for that.
+
+    The model has to fit in the memory of so many `ranks`.
+    """
     card = default_card() if name is None else all_cards().get(name.lower())
     if card is not None:
         source = Source(card.target.location, revision or card.target.revision)
         if card.quantize is None and bits not in (None, 4):
             raise ArgumentError(f"{card.name} is a 4-bit model. For {bits} bits, give the hub id of its original.")
-        check_fits(card.name, card.memory_gb * GB)
-        return Located(card.name, _folder(source, card.quantize and (bits or card.quantize), trust_remote_code), [card])
+        check_fits(card.name, card.memory_gb * GB / ranks)
+        return Located(
+            card.name, _folder(source, card.quantize and (bits or card.quantize), trust_remote_code, ranks), [card]
+        )
 
     source = Source(str(name), revision)
     if source.local is None and "/" not in source.location:
@@ -35,8 +42,8 @@ def locate_target(name: str | None, revision: str | None, bits: int | None, trus
         raise MlxSpecError(f"There is no model called {name!r}. {advice}")
     if source.local is not None and revision is not None:
         raise ArgumentError(f"{name} is a local folder, so it has no revision. Leave that out.")
-    folder = _folder(source, bits, trust_remote_code)
-    check_fits(source.location, sum(file.stat().st_size for file in folder.glob("model*.safetensors")))
+    folder = _folder(source, bits, trust_remote_code, ranks)
+    check_fits(source.location, sum(file.stat().st_size for file in folder.glob("model*.safetensors")) / ranks)
     return Located(source.location, folder, matching_cards(source.location, read_target_config(folder)))
 
 
@@ -50,12 +57,12 @@ def _pinned_conversion(source: Source, bits: int) -> Path:
     return converted_folder(Path(source.location).name, f"{source.location}@{source.revision}", bits)
 
 
-def _folder(source: Source, bits: int | None, trust_remote_code: bool) -> Path:
+def _folder(source: Source, bits: int | None, trust_remote_code: bool, ranks: int) -> Path:
     if bits is None:
-        return fetch(source, MODEL_FILES)
+        return fetch(source, MODEL_FILES, kept=1 / ranks)
     if source.is_pinned and (done := _pinned_conversion(source, bits)).is_dir():
         return done  # so the download may be deleted
-    folder = fetch(source, MODEL_FILES, kept=(bits + 0.5) / 16)
+    folder = fetch(source, MODEL_FILES, kept=(bits + 0.5) / 16 / ranks)
     config = read_target_config(folder)
     if stored := config.get("quantization") or config.get("quantization_config"):
         if stored.get("bits") != bits:

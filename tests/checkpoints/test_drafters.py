@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mlx_spec import MlxSpecError, load
+from mlx_spec import MlxSpecError, draft, load
 from mlx_spec.checkpoints.drafters import TargetShape, parse_drafter_config, read_drafter
 from mlx_spec.checkpoints.tensors import Tensors
 from mlx_spec.checkpoints.uzu_matrices import read_matrix
@@ -62,13 +62,9 @@ def test_a_truncated_file_is_named(drafter, file):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"drafter": HYBRID}, "not a DFlash drafter"),
+        ({"drafter": HYBRID, "weaver": FIXTURES / "weaver_v1"}, "needs a DFlash"),
         ({"drafter": FIXTURES / "weaver_v1"}, "not a drafter"),
         ({"drafter": "./nowhere"}, "There is no"),
-        ({"drafter": FIXTURES / "dflash2"}, "DFlash2"),
-        ({"drafter": FIXTURES / "dspark"}, "speculators"),
-        ({"drafter": FIXTURES / "speculators_dflash"}, "speculators"),
-        ({"drafter": FIXTURES / "uzu_bundle_conv"}, "mixer_conv_config"),
         ({"weaver": FIXTURES / "weaver_v1"}, "needs the drafter"),
         ({"drafter": FIXTURES / "dflash", "weaver": FIXTURES / "dflash"}, "holds 0 Weavers"),
         ({"drafter": FIXTURES / "dflash", "weaver": FIXTURES / "dflash/model.safetensors"}, "not a Weaver"),
@@ -78,6 +74,50 @@ def test_a_truncated_file_is_named(drafter, file):
 def test_a_folder_of_the_wrong_kind(options, message):
     with pytest.raises(MlxSpecError, match=message):
         load(HYBRID, **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("dspark", {"markov_head_type": "gated"}),
+        ("dspark", {"speculators_model_type": "eagle3"}),
+        ("speculators_dflash", {"attention_sink_bias": True}),
+        ("dflash2", {"attention_value_scale": 0.6}),
+        ("dflash2", {"projector_type": "domino"}),
+    ],
+)
+def test_a_variant_with_other_maths_is_refused_by_the_name_of_its_key(name, changes):
+    with pytest.raises(MlxSpecError, match=next(iter(changes))):
+        parse(FIXTURES / name / "config.json", **changes)
+
+
+def test_an_older_speculators_config_tells_its_first_row_by_its_number_of_proposals():
+    first_rows = [
+        parse(FIXTURES / name / "config.json", sample_from_anchor=None).first_row
+        for name in ("dspark", "speculators_dflash")
+    ]
+    assert first_rows == [0, 1]
+
+
+def test_deepseeks_flat_dspark_drafts_as_the_same_weights_do_in_the_speculators_layout(tmp_path):
+    content, arrays = (
+        json.loads((FIXTURES / "dspark/config.json").read_text()),
+        mx.load(str(FIXTURES / "dspark/model.safetensors")),
+    )
+    ids = mx.arange(256) + arrays.pop("d2t")
+    del arrays["t2d"]
+    for name in ("lm_head.weight", "markov_head.markov_w2.weight"):
+        arrays[name] = mx.zeros((512, arrays[name].shape[1])).at[ids].add(arrays[name])
+    arrays["embed_tokens.weight"] = mx.load(str(HYBRID / "model.safetensors"))[
+        "model.language_model.embed_tokens.weight"
+    ]
+    mx.save_safetensors(str(tmp_path / "model.safetensors"), arrays)
+    flat = {"architectures": ["Qwen3DSparkModel"], "target_layer_ids": [0, 4], "block_size": 7, "mask_token_id": 508}
+    (tmp_path / "config.json").write_text(json.dumps({**content["transformer_layer_config"], **flat}))
+    ours, theirs = (
+        draft(load(HYBRID, drafter=d, precise=True)[0], list(range(20)), 2) for d in (tmp_path, FIXTURES / "dspark")
+    )
+    assert ours.tokens == theirs.tokens
 
 
 def test_defaults_and_overrides():
@@ -95,7 +135,9 @@ def test_scales_and_the_soft_cap(drafter):
 
 
 @settings(max_examples=150)
-@given(data=st.data(), name=st.sampled_from(["dflash_legacy", "dflash", "uzu_bundle/speculator"]))
+@given(
+    data=st.data(), name=st.sampled_from(["dflash_legacy", "dflash", "uzu_bundle_conv/speculator", "dflash2", "dspark"])
+)
 def test_a_mangled_config_parses_or_is_refused(data, name):
     path = FIXTURES / name / "config.json"
     content = section = json.loads(path.read_text())
@@ -143,9 +185,14 @@ PUBLISHED_CONFIGS = {
     "z-lab--Qwen3.6-27B-DFlash.partial": (16, 248070, (1, 16, 31, 46, 61), [2048] * 4 + [0]),
     "z-lab--gpt-oss-20b-DFlash.partial": (8, 200000, (1, 6, 11, 16, 21), [0] * 8),
     "z-lab--Kimi-K2.5-DFlash.partial": "no intermediate_size",
-    "z-lab--Qwen3.8-27B-DFlash2": "DFlash2",
-    "z-lab--Muse-Glimmer-30B-DFlash2": "DFlash2",
-    "incoai--Qwen3.6-35B-A3B-DFlash2": "DFlash2",
+    "z-lab--Qwen3.8-27B-DFlash2": (8, 248070, (5, 19, 33, 47, 61), [2048] * 5),
+    "z-lab--Muse-Glimmer-30B-DFlash2": (16, 201818, (1, 13, 25, 37, 49), [2048] * 5),
+    "incoai--Qwen3.6-35B-A3B-DFlash2": (
+        8,
+        248077,
+        (1, 6, 11, 16, 22, 27, 32, 37),
+        [2048, 2048, 2048, 2048, 2048, 2048],
+    ),
     "XiaomiMiMo--MiMo-V2.5-Pro-FP4-DFlash": "attention_sink_bias",
 }
 

@@ -3,22 +3,25 @@ import json
 import signal
 import subprocess
 import sys
+from xml.etree import ElementTree
 
 import pytest
 
 from mlx_spec import Chat, generate
 from mlx_spec.chat.template import prompt_tokens, user_turn
-from mlx_spec.cli import chat
+from mlx_spec.cli import serve, talk
 from mlx_spec.cli.main import run
+from mlx_spec.cli.terminal import printable
 from mlx_spec.zoo.cards import all_cards
-from tests.support.models import FIXTURES
+from tests.support.models import FIXTURES, HYBRID
 
 
 @pytest.fixture
 def command(tiny, capsys, monkeypatch):
     def command(name, *arguments, stdin=""):
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin.encode())))
-        monkeypatch.setattr(chat, "raise_on_interrupt", lambda: None)
+        for module in (talk, serve):
+            monkeypatch.setattr(module, "raise_on_interrupt", lambda: None)
         status = run([name, "--model", str(tiny()), *map(str, arguments)])
         return status, *capsys.readouterr()
 
@@ -59,7 +62,7 @@ def test_generate_json(command, llama):
         (["generate"], "--prompt"),
         (["generate", "-p", " "], "empty"),
         (["generate", "-p", "X" * 500], "context length"),
-        (["generate", "-p", "a", "--temp", "-1"], "--temp"),
+        (["generate", "-p", "a", "--temp", "-1"], "temperature"),
         (["generate", "-p", "a", "--temp", "inf"], "temperature"),
         (["generate", "-p", "a", "-m", "0"], "max_tokens"),
         (["generate", "-p", "a", "--tree-size", "65"], "1 to 64"),
@@ -67,6 +70,15 @@ def test_generate_json(command, llama):
         (["generate", "-p", "a", "--nonsense"], "--nonsense"),
         (["generate", "-p", "a", "--model", "[/nope]"], "[/nope]"),
         (["generate", "-p", "a", "--drafter", FIXTURES / "dflash"], "another model"),
+        (["generate", "-p", "a", "--json-schema", "{"], "not valid JSON"),
+        (["generate", "-p", "a", "--json-schema", '{"type": "nothing"}'], "cannot be enforced"),
+        (["generate", "-p", "a", "--kv-bits", "7"], "kv_bits"),
+        (["bench", "--arms", "fast"], "no arm"),
+        (["bench", "--out", FIXTURES / "README.md"], "Cannot write"),
+        (["serve", "--port", "0", "--prompt-cache-bytes", "lots"], "500MB"),
+        (["serve", "--port", "0", "--kv-bits", "7"], "kv_bits"),
+        (["train", "--out", "x", "--minutes", "0"], "above 0"),
+        (["train", "--out", "x", "--weaver-only"], "no drafter of its own"),
         (["bench", "--prompts", "missing.jsonl"], "missing.jsonl"),
         (["train", "--out", FIXTURES / "README.md"], "not a training run"),
     ],
@@ -82,18 +94,60 @@ def test_chat_keeps_the_conversation_until_it_is_reset(command, llama):
     reference = Chat(*llama)
     first, second = (reference.send("Hi", max_tokens=4).text for _ in range(2))
     status, out, err = command("chat", "-m", 4, stdin=f"Hi\n\n{'X' * 500}\nHi\n/reset\nHi\n/quit\nHi\n")
-    assert (status, out) == (0, f"{first}\n{second}\n{first}\n")
+    assert (status, out) == (0, printable(f"{first}\n{second}\n{first}\n"))
     assert "context length" in err
 
 
+def test_the_chats_commands(command, llama, tmp_path):
+    reference, file = Chat(*llama, system="Be terse"), tmp_path / "my chat.json"
+    first = reference.send("Hi", max_tokens=4).text
+    del reference.messages[-1]
+    warm, after = (reference.send(text, max_tokens=4, temperature=2, seed=1).text for text in (None, "More"))
+    lines = ["/retry", "/system Be terse", "Hi", "/temp hot", "/temp 2", "/retry", f"/save {file}", "/reset", "/nope"]
+    status, out, err = command(
+        "chat", "-m", 4, "--seed", 1, stdin="\n".join([*lines, "/load", f"/load {file}", "More"])
+    )
+    assert (status, out) == (0, printable(f"{first}\n{warm}\n{after}\n"))
+    assert [line.split()[1:4] for line in err.splitlines() if line.startswith("Error")] == [
+        ["There", "is", "no"],
+        ["The", "temperature", "must"],
+        ["There", "is", "no"],
+        ["/load", "needs", "a"],
+    ]
+
+
+def test_a_trace_draws_each_round_and_leaves_the_text_alone(command):
+    arguments = "-p", "Hi", "-m", 40, "--tree-size", 6, "--json-schema", '{"const": "a fixed answer"}'
+    _, out, err = command("generate", *arguments, "--trace-trees")
+    assert out == '"a fixed answer"\n'
+    assert "Round 1:" in err and "✓" in err and "grammar" in err.partition("Tokens by source:")[2]
+
+
 @pytest.mark.parametrize("backend_name", ["auto", "mlx"])
-def test_bench_has_three_arms_on_the_same_text(command, backend_name):
-    status, out, _ = command("bench", "--limit", 2, "-m", 8, "--precise", "--json", "--backend", backend_name)
+def test_bench_has_every_arm_on_the_same_text(command, tiny, tmp_path, backend_name):
+    (tmp_path / "a<b.txt").write_text("One\nTwo\n")
+    drafting = "--model", HYBRID, "--drafter", FIXTURES / "uzu_bundle", "--precise", "--backend", backend_name
+    status, out, _ = command(
+        "bench", "--prompts", tmp_path / "a<b.txt", "-m", 5, "--json", "--out", tmp_path, *drafting
+    )
     rows = {row["arm"]: row for row in json.loads(out)["rows"]}
-    assert (status, set(rows)) == (0, {"plain", "drafted", "mlx-lm"})
-    assert [(row["replies"], row["same_text"]) for row in rows.values()] == [(2, 2)] * 3
+    assert (status, list(rows)) == (0, ["plain", "lookup", "chain", "tree", "weaver", "drafted", "mlx-lm"])
+    assert [(row["replies"], row["same_text"]) for row in rows.values()][:-1] == [(2, 2)] * 6
     assert (rows["plain"]["speedup"], rows["plain"]["tokens_per_pass"]) == (1, 1)
-    assert "drafted, 3 nodes" in command("bench", "--limit", 1, "-m", 4, "--tree-size", 3, "--no-mlx-lm")[1]
+    assert json.loads((tmp_path / "bench.json").read_text()) == json.loads(out)
+    assert (tmp_path / "bench.md").read_text().count("| a<b |") == 7
+    assert len(ElementTree.parse(tmp_path / "bench.svg").findall("{*}rect")) == 1 + 7
+
+
+def test_bench_with_a_draft_model_a_temperature_and_a_context(command, tiny):
+    common = "bench", "--limit", 1, "-m", 9, "--tree-size", 3, "--precise", "--draft-model", tiny("llama", 8)
+    rows = json.loads(command(*common, "--context", 50, "--json")[1])["rows"]
+    assert [row["same_text"] for row in rows] == [1] * 5
+    assert [row["arm"] for row in rows if row["tokens_per_pass"] > 1.2] == [
+        "draft model, 3 nodes",
+        "mlx-lm, draft model",
+    ]
+    assert "drafted, 3" in command(*common, "--temp", 0.7)[1]
 
 
 @pytest.mark.parametrize("backend_name", ["auto", "mlx"])

@@ -8,8 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mlx_spec import draft
-from mlx_spec.drafters.builder import Candidate, grow, merge, prune
+from mlx_spec.drafters import pruning
+from mlx_spec.drafters.builder import Candidate, Pooled, grow
 from mlx_spec.drafters.lookup import Lookup
+from mlx_spec.drafters.pruning import merge
+from mlx_spec.engine.protocols import Wanted
 from mlx_spec.kernels.backend import Backend
 from tests.support.trees import path_to
 
@@ -21,7 +24,11 @@ def logprobs_after(path, seed):
     return np.log(np.random.default_rng([seed, *path]).dirichlet([0.6] * POOL) + 1e-9)
 
 
-def build(backend, depths, size, seed, exact):
+def prune(root, size, **wanted):
+    return pruning.prune(root, Wanted(size, size - 1, **wanted), size)
+
+
+def build(backend, depths, size, seed, exact, stepwise=False):
     tokens = []
 
     def score(wave):
@@ -30,7 +37,8 @@ def build(backend, depths, size, seed, exact):
         assert [len(path) - 1 for path in paths] == wave.depths.tolist()
         return mx.array(np.stack([logprobs_after(path, seed) for path in paths]), mx.float32)
 
-    return prune(grow(backend, 99, mx.arange(depths * POOL).reshape(depths, POOL), score, size, exact), size)
+    drafter = Pooled(mx.arange(depths * POOL).reshape(depths, POOL), score)
+    return prune(grow(backend, 99, drafter.stepwise() if stepwise else drafter, size, exact, chain=False), size)
 
 
 def paths_of(tree):
@@ -57,21 +65,26 @@ def test_the_exact_tree_holds_the_likeliest_paths(backend, depths, size, seed):
 def test_every_back_end_builds_the_same_tree(cpu, depths, size, seed):
     tree = build(cpu, depths, size, seed, exact=False)
     assert tree == build(Backend(), depths, size, seed, exact=False)
+    assert tree == build(cpu, depths, size, seed, exact=False, stepwise=True)
     assert len(set(paths_of(tree))) == len(tree) == min(size, sum(POOL**d for d in range(depths + 1)))
     assert all(parent < node for node, parent in enumerate(tree.parents))
 
 
 def test_a_drafter_that_overflows_proposes_nothing(backend):
-    root = grow(backend, 7, mx.arange(12).reshape(3, 4), lambda w: mx.full((w.depths.size, 4), mx.nan), 9, False)
+    root = grow(
+        backend, 7, Pooled(mx.arange(12).reshape(3, 4), lambda w: mx.full((w.depths.size, 4), mx.nan)), 9, False, False
+    )
     assert prune(root, 9).tokens == [7]
 
 
 def test_a_merged_chain_shares_nodes_and_probability():
     root = Candidate(0, children=[Candidate(1, math.log(0.6)), Candidate(2, math.log(0.4))])
-    merge(root, [(2, math.log(0.5)), (3, math.log(0.8))])
+    merge(root, [(2, math.log(0.5)), (3, math.log(0.8))], "lookup")
     tree = prune(root, 9)
     assert (tree.tokens, tree.parents) == ([0, 2, 3, 1], [-1, 0, 1, 0])
     assert np.exp(tree.logprobs) == pytest.approx([1, 0.7, 0.8, 0.3])
+    assert [origin[:2] for origin in tree.origins[1:]] == [("lookup", 0.5), ("lookup", 0.8), ("drafter", 0)]
+    assert prune(root, 9, chain=True).tokens == [0, 2, 3]
 
 
 @given(tokens=st.lists(st.integers(0, 2), max_size=30))

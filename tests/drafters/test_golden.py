@@ -1,5 +1,7 @@
 """The drafters against values that their publishers' packages computed."""
 
+import shutil
+from dataclasses import replace
 from functools import cache
 
 import mlx.core as mx
@@ -7,6 +9,7 @@ import pytest
 
 from mlx_spec import draft, load
 from mlx_spec.checkpoints.drafters import TargetShape, read_drafter, read_weaver
+from mlx_spec.checkpoints.mtp import mtp_arrays, read_mtp
 from mlx_spec.drafters.dflash import DFlash
 from mlx_spec.drafters.weaver import Weaver
 from mlx_spec.kernels.backend import Backend
@@ -14,7 +17,7 @@ from mlx_spec.kernels.frontier import Wave
 from mlx_spec.kernels.layout import Layout
 from mlx_spec.kernels.matrix import Matrix
 from mlx_spec.kernels.sampling import log_softmax
-from tests.support.models import FIXTURES, HYBRID, assert_close, stock_model
+from tests.support.models import FIXTURES, HYBRID, assert_close, stock_model, tuned_target
 from tests.support.trees import path_to
 
 SHAPE = TargetShape(128, 512, 8)
@@ -50,13 +53,61 @@ def blocks(dflash, name, scale=1):
         yield dflash.block(stores, values["block_ids"][0].item(), values["block_ids"].size), values
 
 
-@pytest.mark.parametrize("name", ["dflash", "dflash_legacy", "uzu_bundle", "uzu_bundle_old"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "dflash",
+        "dflash_legacy",
+        "uzu_bundle",
+        "uzu_bundle_old",
+        "uzu_bundle_conv",
+        "dflash2",
+        "speculators_dflash",
+        "dspark",
+    ],
+)
 def test_dflash(backend, name):
     backend = backend.with_precision()
     dflash = DFlash(read_drafter(folder(name), SHAPE, None), backend, *tables(backend))
     for hidden, values in blocks(dflash, name):
         assert_close(hidden, values["draft_hidden"])
-        assert_close(dflash.logits(hidden[1:]), values["draft_logits"])
+        assert_close(dflash.logits(hidden[dflash.config.first_row :]), values["draft_logits"])
+    if "draft_to_target" in golden(name):
+        assert dflash.head_ids.tolist() == golden(name)["draft_to_target"].tolist()
+
+
+def test_dflash2s_selector(backend):
+    backend = backend.with_precision()
+    dflash = DFlash(read_drafter(folder("dflash2"), SHAPE, None), backend, *tables(backend))
+    for hidden, values in blocks(dflash, "dflash2"):
+        ids, rows = values["candidate_ids"], Layout.chain(0, hidden.shape[0] - 1)
+        score = dflash.selector.scorer(hidden[1:], ids, mx.take_along_axis(values["draft_logits"], ids, axis=1))
+        previous = mx.concatenate([values["block_ids"][:1], values["sampled_ids"][:-1]])
+        assert_close(mx.exp(score(Wave(previous, rows.depths, rows.visible))), values["candidate_probs"])
+
+
+def test_dsparks_heads(backend):
+    backend = backend.with_precision()
+    dflash = DFlash(read_drafter(folder("dspark"), SHAPE, None), backend, *tables(backend))
+    for hidden, values in blocks(dflash, "dspark"):
+        assert_close(dflash.logits(hidden) + dflash.markov.bias(values["previous_ids"]), values["markov_logits"])
+        assert_close(dflash.markov.confidence(hidden, values["previous_ids"])[:, 0], values["confidence_logits"])
+
+
+@pytest.mark.parametrize("added", [0, 1], ids=["as stored", "with the 1 added to its norms"])
+def test_mtp(backend, added, tmp_path):
+    arrays = {name: array.astype(mx.float32) + added * ("norm" in name) for name, array in mtp_arrays(HYBRID).items()}
+    mx.save_safetensors(str(tmp_path / "model.safetensors"), arrays)
+    shutil.copy(HYBRID / "config.json", tmp_path)
+    backend, values = backend.with_precision(), golden("qwen3_5_mtp")
+    head = read_mtp(tmp_path, tuned_target(HYBRID, backend), backend, None)
+    store, hidden, states = head.layer.mixer.new_state(), values["target_hidden"], []
+    for rows in (slice(21), slice(21, 22), slice(22, 23)):
+        states.append(head(values["token_ids"][rows], hidden, store, Layout.chain(store.length, hidden.shape[0])))
+        store.commit(range(hidden.shape[0]))
+        hidden = states[-1][-1:]
+    assert_close(mx.concatenate(states), values["hidden"])
+    assert_close(head.head(mx.concatenate(states)), values["logits"])
 
 
 @pytest.mark.parametrize("name", ["dflash", "uzu_bundle"])
@@ -69,7 +120,7 @@ def test_quantised_in_16_bits_with_features_beyond_float16(name):
         assert mx.abs(hidden - expected).mean() < 0.1 * mx.abs(expected).mean()
 
 
-@pytest.mark.parametrize("name", ["weaver_v1", "weaver_v2", "uzu_bundle", "uzu_bundle_old"])
+@pytest.mark.parametrize("name", ["weaver_v1", "weaver_v2", "uzu_bundle", "uzu_bundle_old", "uzu_bundle_conv"])
 def test_weaver(backend, name):
     backend = backend.with_precision()
     weaver = Weaver(read_weaver(folder(name), SHAPE, None), backend, *tables(backend))
@@ -102,6 +153,34 @@ class TestDraft:
         assert_close(
             tree.logprobs[1:],
             [logprobs[d - 1, t].item() for d, t in zip(tree.depths[1:], tree.tokens[1:], strict=True)],
+        )
+
+    def test_dflash2s_best_chain_is_its_selectors(self, backend_name):
+        model, _ = load(HYBRID, drafter=folder("dflash2"), precise=True, backend=backend_name)
+        chains = replace(model, speculator=replace(model.speculator, chains=True))
+        assert draft(chains, self.tokens, 8).tokens[1:] == golden("dflash2")["round0.selected_ids"].tolist()
+
+    @pytest.mark.parametrize(("name", "key"), [("dspark", "markov_logits"), ("speculators_dflash", "draft_logits")])
+    def test_a_reduced_vocabulary_gives_the_targets_ids(self, backend_name, name, key):
+        tree = draft(load(HYBRID, drafter=folder(name), precise=True, backend=backend_name)[0], self.tokens, 16)
+        expected = dict(
+            zip(
+                golden(name)["draft_to_target"].tolist(),
+                log_softmax(golden(name)[f"round0.{key}"][0]).tolist(),
+                strict=True,
+            )
+        )
+        assert tree.tokens[1] == max(expected, key=expected.get)
+        assert_close(
+            [tree.logprobs[node] for node in tree.children(0)],
+            [expected[tree.tokens[node]] for node in tree.children(0)],
+        )
+
+    def test_mtp_nodes_carry_the_heads_probabilities(self, backend_name):
+        tree = draft(load(HYBRID, drafter=HYBRID, precise=True, backend=backend_name)[0], self.tokens, 16)
+        expected, first = log_softmax(golden("qwen3_5_mtp")["logits"][20]), tree.children(0)
+        assert_close(
+            [tree.logprobs[node] for node in first], [expected[tree.tokens[node]].item() for node in first], 1e-3
         )
 
     @pytest.mark.parametrize(("drafter", "weaver"), [("dflash", "weaver_v2"), ("uzu_bundle", "uzu_bundle")])

@@ -13,6 +13,7 @@ from mlx.utils import tree_flatten
 
 from mlx_spec.checkpoints.target import read_target
 from mlx_spec.targets.build import build_target
+from tests.support.architectures import config_of
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 HYBRID = FIXTURES / "target_qwen3_5"
@@ -50,9 +51,8 @@ _EXPERTS = {
 _KINDS = {"qwen3_5": _HYBRID, "qwen3_5_moe": _HYBRID | _EXPERTS}
 
 
-def write_model(folder, kind, bits, dtype=mx.float32, mode="affine", **overrides):
-    config = {"model_type": kind, **_COMMON, **_KINDS.get(kind, {}), **overrides}
-    module = importlib.import_module(f"mlx_lm.models.{kind}")
+def random_model(config):
+    module = importlib.import_module(f"mlx_lm.models.{config['model_type']}")
     mx.random.seed(0)
     model = module.Model(module.ModelArgs.from_dict(copy.deepcopy(config)))
     # Norms differ from 1, and the rest is large enough for the context to matter.
@@ -63,9 +63,19 @@ def write_model(folder, kind, bits, dtype=mx.float32, mode="affine", **overrides
     for name, weight in weights:
         if "lm_head" in name or "embed_tokens" in name:
             weight[EOS] = 0  # so that replies go on
-    model.load_weights(weights).set_dtype(dtype)
+            weight *= config.get("sharpness", 1) if "lm_head" in name else 1
+        elif name.endswith(("sinks", "gate.weight")) and not weight.any():
+            weight[:] = mx.random.normal(weight.shape)
+    return model.load_weights(weights).eval()
+
+
+def write_model(folder, kind, bits, dtype=mx.float32, mode="affine", **overrides):
+    tuned = {"model_type": kind, **_COMMON, **_KINDS.get(kind, {})}
+    config = {**(tuned if kind in ("llama", "qwen3", *_KINDS) else config_of(kind)), "eos_token_id": EOS, **overrides}
+    model = random_model(config)
+    model.set_dtype(dtype)
     if bits:
-        config["quantization"] = {"bits": bits, "group_size": 64 if mode == "affine" else 32, "mode": mode}
+        config["quantization"] = {"bits": bits, "group_size": {"affine": 64, "nvfp4": 16}.get(mode, 32), "mode": mode}
         nn.quantize(model, **config["quantization"])
     mx.save_safetensors(str(folder / "model.safetensors"), dict(tree_flatten(model.parameters())))
     (folder / "config.json").write_text(json.dumps(config))

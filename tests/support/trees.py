@@ -25,19 +25,28 @@ class Oracle:
     text: list[int]  # prompt and reply
     accuracy: float = 0.6
     taps = ()
+    nbytes = 0
 
     def start(self):
         return self
 
+    def fork(self):
+        return self
+
+    def rewind(self, length):
+        pass
+
     def propose(self, tokens, wanted):
         rng = random.Random(len(tokens))
         tree, right = Tree.chain(tokens[-1:]), 0
-        for _ in range(wanted.size - 1):
+        for _ in range((wanted.effort or wanted.size) - 1):
             parent, token = rng.randrange(len(tree)), rng.randrange(500)
             ahead = len(tokens) + tree.depths[right]
             extends = ahead < len(self.text) and rng.random() < self.accuracy
             if extends:
                 parent, token = right, self.text[ahead]
+            if wanted.chain and parent != len(tree) - 1:
+                parent, extends = len(tree) - 1, False
             if tree.depths[parent] < wanted.max_depth and tree.child(parent, token) is None:
                 right = len(tree) if extends else right
                 tree = Tree([*tree.tokens, token], [*tree.parents, parent], [*tree.logprobs, 0.0])

@@ -1,45 +1,125 @@
+"""Every way that a model's folder comes, against mlx-lm on the same folder."""
+
+import io
 import json
 
 import mlx.core as mx
+import mlx.nn as nn
 import mlx_lm
 import pytest
+import sentencepiece
+from mlx.utils import tree_flatten
 
-from mlx_spec import MlxSpecError, generate, load
+from mlx_spec import MlxSpecError, generate, load, stream_generate
 from mlx_spec.targets import families
-from mlx_spec.targets.stock import StockTarget
+from mlx_spec.targets.decoder import Decoder
+from mlx_spec.targets.wrapper import Wrapper
 from tests.support.arrays import normal
-from tests.support.models import FIXTURES
+from tests.support.models import edit_json, stock_model, write_model
+from tests.support.trees import with_oracle
+
+PROMPT = [5, 9, 200, 31, 7, 77, 140, 8, 9]
 
 
-def assert_decodes_as_mlx_lm(folder, **options):
-    model, tokenizer = load(folder, **options)
-    assert isinstance(model.target, StockTarget)
-    expected = mlx_lm.generate(*mlx_lm.load(str(folder), **options), "one two three", max_tokens=12)
-    assert generate(model, tokenizer, "one two three", max_tokens=12, prefill_step_size=4) == expected
+def assert_drafts_as_mlx_lm_decodes(folder, kind, adapter_path=None, **options):
+    theirs = mlx_lm.stream_generate(*mlx_lm.load(str(folder), adapter_path=adapter_path), PROMPT, 16, **options)
+    expected = [response.token for response in theirs]
+    model, tokenizer = load(folder, adapter_path=adapter_path, precise=True)
+    assert isinstance(model.target, kind)
+    ours = list(stream_generate(with_oracle(model, PROMPT + expected), tokenizer, PROMPT, 16, tree_size=6, **options))
+    assert [response.token for response in ours] == expected
+    assert 1.2 < ours[-1].stats.tokens_per_pass < 6
 
 
-def test_another_architecture_decodes_plainly_and_says_why(tiny, caplog):
-    folder = tiny("qwen2", num_attention_heads=4)
-    assert_decodes_as_mlx_lm(folder)
-    assert "decodes plainly" in caplog.text
-    assert "qwen2" in caplog.text
-    with pytest.raises(MlxSpecError, match="cannot use a drafter"):
-        load(folder, drafter=FIXTURES / "dflash")
+KINDS = pytest.mark.parametrize(("name", "kind"), [("llama", Decoder), ("qwen2", Wrapper)])
+
+
+@KINDS
+@pytest.mark.parametrize(
+    ("bits", "mode"), [*((bits, "affine") for bits in (0, 2, 3, 4, 5, 6, 8)), (4, "mxfp4"), (4, "nvfp4"), (8, "mxfp8")]
+)
+def test_each_quantisation(tiny, name, kind, bits, mode):
+    assert_drafts_as_mlx_lm_decodes(tiny(name, bits, mode=mode), kind)
+
+
+@KINDS
+def test_mixed_bits_in_shards(tmp_path, name, kind):
+    model = stock_model(write_model(tmp_path, name, 0))
+    special = {f"model.layers.0.{part}": {"bits": 6, "group_size": 32} for part in ("self_attn.v_proj", "mlp.up_proj")}
+    nn.quantize(model, 64, 4, class_predicate=lambda path, module: special.get(path, hasattr(module, "to_quantized")))
+    edit_json(tmp_path / "config.json", quantization={"bits": 4, "group_size": 64, **special})
+    arrays = tree_flatten(model.parameters())
+    mx.eval(arrays)
+    (tmp_path / "model.safetensors").unlink()
+    for shard in range(3):
+        mx.save_safetensors(str(tmp_path / f"model-0000{shard + 1}-of-00003.safetensors"), dict(arrays[shard::3]))
+    assert_drafts_as_mlx_lm_decodes(tmp_path, kind)
+
+
+def test_a_tokenizer_that_is_only_a_sentencepiece_model(tmp_path):
+    write_model(tmp_path, "llama", 4, eos_token_id=2)
+    words = (" ".join(f"{a}{b}{c}" for a in "abcdefg" for b in "aeiou") for c in "lmnrst")
+    trained = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=words,
+        model_writer=trained,
+        vocab_size=512,
+        model_type="bpe",
+        byte_fallback=True,
+        minloglevel=2,
+    )
+    (tmp_path / "tokenizer.model").write_bytes(trained.getvalue())
+    (tmp_path / "tokenizer.json").unlink()
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "LlamaTokenizer"}))
+    expected = mlx_lm.generate(*mlx_lm.load(str(tmp_path)), "bal cem", max_tokens=12)
+    assert generate(*load(tmp_path, precise=True), "bal cem", max_tokens=12) == expected != ""
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "kind"),
+    [
+        ("llama", "mlp.up_proj", Decoder),
+        ("llama", "self_attn.k_proj", Decoder),
+        ("llama", "lm_head", Wrapper),
+        ("qwen3_5", "linear_attn.in_proj_qkv", Decoder),
+        ("qwen2", "self_attn.q_proj", Wrapper),
+    ],
+)
+def test_an_adapter_on_only_the_last_layer_or_the_head(tiny, tmp_path, name, key, kind):
+    parameters = {"rank": 2, "scale": 0.5, "dropout": 0.0, "keys": [key]}
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"num_layers": 1, "lora_parameters": parameters}))
+    path, module = [pair for pair in stock_model(tiny(name)).named_modules() if pair[0].endswith(key)][0]  # noqa: RUF015
+    outputs, inputs = families.read_matrix(module).shape
+    weights = {f"{path}.lora_a": normal(inputs, 2), f"{path}.lora_b": normal(2, outputs)}
+    mx.save_safetensors(str(tmp_path / "adapters.safetensors"), weights)
+    assert_drafts_as_mlx_lm_decodes(tiny(name), kind, adapter_path=str(tmp_path))
+    texts = {generate(*load(tiny(name), adapter_path=path), PROMPT, max_tokens=16) for path in (None, str(tmp_path))}
+    assert len(texts) == 2
 
 
 def test_a_layer_that_differs_from_mlx_lms_is_not_trusted(tiny, monkeypatch, caplog):
     read_rope = families.read_rope
     monkeypatch.setattr(families, "read_rope", lambda module: read_rope(module)._replace(interleaved=True))
-    assert_decodes_as_mlx_lm(tiny())
+    assert_drafts_as_mlx_lm_decodes(tiny(), Wrapper)
     assert "failed their check" in caplog.text
 
 
-@pytest.mark.parametrize(
-    ("key", "name", "outputs"), [("mlp.up_proj", "model.layers.1.mlp.up_proj", 192), ("lm_head", "lm_head", 512)]
-)
-def test_an_adapter_on_only_the_last_layer_or_the_head_is_honoured(tiny, tmp_path, key, name, outputs):
-    parameters = {"rank": 2, "scale": 1.0, "dropout": 0.0, "keys": [key]}
-    (tmp_path / "adapter_config.json").write_text(json.dumps({"num_layers": 1, "lora_parameters": parameters}))
-    weights = {f"{name}.lora_a": normal(128, 2), f"{name}.lora_b": normal(2, outputs)}
-    mx.save_safetensors(str(tmp_path / "adapters.safetensors"), weights)
-    assert_decodes_as_mlx_lm(tiny(), adapter_path=str(tmp_path))
+@pytest.mark.parametrize(("name", "kind"), [("llama", Decoder), ("qwen3_5", Decoder), ("qwen3_moe", Wrapper)])
+@pytest.mark.parametrize("start", [0, 15])
+def test_a_cache_that_is_quantised_from_the_start_or_in_mid_reply(tiny, name, kind, start):
+    options = {"kv_bits": 4, "kv_group_size": 32, "quantized_kv_start": start}
+    folder = tiny(name, head_dim=32)
+    assert_drafts_as_mlx_lm_decodes(folder, kind, **options)
+    model, tokenizer = load(folder, precise=True)
+    cache = model.make_cache()
+    plain, rounded = (
+        generate(model, tokenizer, PROMPT, max_tokens=16, **o) for o in ({}, {**options, "prompt_cache": cache})
+    )
+    assert plain != rounded
+    assert {layer.bits for layer in cache if hasattr(layer, "offset")} == {4}
+
+
+@pytest.mark.parametrize(("name", "group"), [("gpt_oss", 32), ("llama", 64)], ids=["sinks", "a head below the group"])
+def test_a_cache_that_cannot_be_quantised_is_refused_at_the_call(tiny, name, group):
+    with pytest.raises(MlxSpecError, match="cannot be quantised"):
+        stream_generate(*load(tiny(name, 0, head_dim=32)), PROMPT, kv_bits=8, kv_group_size=group)

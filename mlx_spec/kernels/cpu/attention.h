@@ -34,6 +34,7 @@ struct AttentionJob {
   int heads, kv_heads, dim;
   bool gated;  // each head's query is followed by its output gate
   int window;  // 0 for none
+  bool anchored;  // the window is measured from depth 0, and hides no pending row
   float scale, eps;
   int rope_dims;
   bool interleaved;
@@ -45,8 +46,8 @@ struct AttentionJob {
 
   explicit AttentionJob(Arguments& args)
       : heads(args.integer()), kv_heads(args.integer()), dim(args.integer()), gated(args.integer()),
-        window(args.integer()), scale(args.real()), eps(args.real()), rope_dims(args.integer()),
-        interleaved(args.integer()), rope_scale(args.real()), qkv(args.buffer<float>()) {
+        window(args.integer()), anchored(args.integer()), scale(args.real()), eps(args.real()),
+        rope_dims(args.integer()), interleaved(args.integer()), rope_scale(args.real()), qkv(args.buffer<float>()) {
     bool normed = args.integer();
     q_norm = args.buffer_if<float>(normed), k_norm = args.buffer_if<float>(normed);
     periods = args.buffer_if<float>(rope_dims);
@@ -104,11 +105,11 @@ struct AttentionJob {
   // That sum is kept by position modulo LANES, since a pending slot's number is not its position.
   float weigh(const Sequence& s, int row, float* scores, int begin, int end, int padded_end) const {
     const bool* visible = s.visible + size_t(row) * s.pending;
-    int here = s.start + s.depths[row];
+    int here = s.start + (anchored ? 0 : s.depths[row]);
     if (window) std::fill(scores + begin, scores + std::clamp(here - window + 1, begin, s.length), -INFINITY);
     for (int slot = s.length, position = s.length; slot < end; slot++) {
       bool seen = visible[slot - s.length];
-      if (!seen || (window && std::abs(here - position) >= window)) scores[slot] = -INFINITY;
+      if (!seen || (window && !anchored && std::abs(here - position) >= window)) scores[slot] = -INFINITY;
       position += seen;
     }
     std::fill(scores + end, scores + padded_end, -INFINITY);
@@ -132,7 +133,7 @@ struct AttentionJob {
   void attend(const Sequence& s, int kv_head, int first) const {
     int group = heads / kv_heads, begin = s.length, end = s.length;
     for (int row = first / group; row <= (first + COUNT - 1) / group; row++) {
-      begin = window ? std::clamp(s.start + s.depths[row] - window + 1, 0, begin) : 0;
+      begin = window ? std::clamp(s.start + (anchored ? 0 : s.depths[row]) - window + 1, 0, begin) : 0;
       int last = s.pending;
       while (last > 0 && !s.visible[size_t(row) * s.pending + last - 1]) last--;
       end = std::max(end, s.length + last);

@@ -17,6 +17,8 @@ def can_attend(spec: AttentionSpec) -> bool:
 
 
 class BlockStore:
+    can_rewind = True
+
     def __init__(self, library: Library, kv_heads: int, head_dim: int) -> None:
         self.length = 0
         self._commit, self._kv_heads, self._head_dim = library["commit"], kv_heads, head_dim
@@ -35,6 +37,9 @@ class BlockStore:
             numbers = (self._kv_heads, self._head_dim, self.length, len(path), *path)
             (self.buffers,) = self._commit([self.buffers], [], numbers, 1)
         self.length += len(path)
+
+    def rewind(self, length: int) -> None:
+        self.length = length
 
     def fork(self) -> "BlockStore":
         other = copy.copy(self)
@@ -66,7 +71,8 @@ class CpuAttention:
         self._constants = [norm.weight for norm in norms] + ([rope.periods] if rope else [])
         mx.eval(self._constants)
         self._numbers = (
-            *(spec.kv_heads, spec.head_dim, spec.gated, spec.window, spec.scale, norms[0].eps if norms else 0),
+            *(spec.kv_heads, spec.head_dim, spec.gated, spec.window, spec.anchored),
+            *(spec.scale, norms[0].eps if norms else 0),
             *((2 * rope.periods.size, rope.interleaved, rope.scale) if rope else (0, 0, 1)),
             bool(norms),
         )

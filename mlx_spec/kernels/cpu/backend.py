@@ -43,6 +43,9 @@ class CpuBackend(Backend):
         # A twin's rounding depends on the number of rows, and int8 would blow that up into another token.
         return self if all(map(_has_kernel, parts)) else self.with_precision()
 
+    def for_wrapper(self) -> Self:
+        return self.with_precision()
+
     def table(self, matrix: Matrix) -> Table:
         return PackedLinear(self.library, matrix, self.precise) if can_pack(matrix) else super().table(matrix)
 

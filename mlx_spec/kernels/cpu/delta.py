@@ -21,6 +21,8 @@ def _shape(spec: DeltaSpec) -> tuple[int, ...]:
 
 
 class StripState:
+    can_rewind = False
+
     def __init__(self, library: Library, spec: DeltaSpec) -> None:
         self._commit, self._spec = library["delta_commit"], spec
         self.window = mx.zeros((spec.taps - 1, spec.channels))

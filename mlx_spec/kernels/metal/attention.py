@@ -59,7 +59,7 @@ class MetalAttention(PlainAttention):
         partials = launch(
             "attention_split",
             [placed, *(store.buffers if store.length else new), *new, layout.visible, layout.depths, sizes, spec.scale],
-            [*self._sizes, ("WINDOW", spec.window)],
+            [*self._sizes, ("WINDOW", 0 if spec.anchored else spec.window)],
             (-(-32 * simd_groups // threadgroup) * threadgroup, kv_heads, splits + 1),
             (threadgroup, 1, 1),
             [((splits + 1, heads * rows, size), mx.float32) for size in (dim, 2)],

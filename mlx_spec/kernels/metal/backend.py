@@ -49,6 +49,9 @@ class MetalBackend(Backend):
         self._decide(["sample"])
         return self
 
+    def for_wrapper(self) -> Self:
+        return self.for_target(())
+
     def for_drafter(self) -> Self:
         other = super().for_drafter()
         other._decide(["top_k", "gumbel", "rescore", "frontier"])

@@ -1,0 +1,1 @@
+"""`mlx-spec serve`: OpenAI's protocol over the engine's one loop."""

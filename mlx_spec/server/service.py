@@ -1,0 +1,73 @@
+"""From a request's body to a reply of the one model that is served."""
+
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from mlx_spec.chat.turns import chat_reply
+from mlx_spec.errors import MlxSpecError
+from mlx_spec.model import Model
+from mlx_spec.reply import Reply
+from mlx_spec.server.errors import Refusal
+from mlx_spec.server.requests import ChatCompletion, TextCompletion
+from mlx_spec.server.worker import Worker
+
+ANY_MODEL = "default_model"  # mlx-lm's name for the one that is loaded
+LONGEST_TOKEN = 64  # bytes of a body for each token of context, beyond which it is not even tokenised
+# Not variables of the template but arguments of its renderer, one of which is the template itself.
+RESERVED = frozenset(
+    {*inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters, "messages", "tokenizer"}
+)
+
+
+@dataclass(frozen=True)
+class Service:
+    model: Model
+    tokenizer: Any
+    worker: Worker
+    defaults: dict[str, Any]  # keywords of `stream_generate`
+    variables: dict[str, Any]  # of the chat template
+
+    def __post_init__(self) -> None:
+        Reply(self.model, self.tokenizer, [0], **self.defaults)  # so that a bad flag is refused at the start
+
+    def check_name(self, name: str | None) -> None:
+        if name not in (None, ANY_MODEL, self.model.name):
+            message = f"This server has only the model {self.model.name!r}. Ask for that, or for {ANY_MODEL!r}."
+            raise Refusal(404, message, "model", "model_not_found")
+
+    def prepare(self, body: bytes, is_chat: bool) -> tuple[ChatCompletion | TextCompletion, Reply]:
+        request: ChatCompletion | TextCompletion = ChatCompletion.read(body) if is_chat else TextCompletion.read(body)
+        self.check_name(request.model)
+        options, limit = {**self.defaults, **request.options()}, self.model.context_length
+        if limit is not None and len(body) > LONGEST_TOKEN * limit + 2**21:
+            message = f"The request is far beyond the model's context length, {limit} tokens. Shorten it."
+            raise Refusal(400, message, code="context_length_exceeded")
+        try:
+            if isinstance(request, TextCompletion):
+                is_wrapped = (
+                    isinstance(request.prompt, list) and request.prompt and not isinstance(request.prompt[0], int)
+                )
+                reply = Reply(
+                    self.model, self.tokenizer, request.prompt[0] if is_wrapped else request.prompt, **options
+                )
+                reply.mark_at([len(reply.prompt) - 1])
+                return request, reply
+            messages = [message.for_template() for message in request.messages]
+            options["chat_template_args"] = self._variables(request)
+            return request, chat_reply(self.model, self.tokenizer, messages, **options)
+        except MlxSpecError as error:
+            code = "context_length_exceeded" if "context length" in str(error) else None
+            raise Refusal(400, str(error), code=code) from error
+
+    def _variables(self, request: ChatCompletion) -> dict[str, Any]:
+        if reserved := RESERVED & request.chat_template_kwargs.keys():
+            raise Refusal(400, f"{min(reserved)} is not a variable of the template.", "chat_template_kwargs")
+        variables, effort = {**self.variables, **request.chat_template_kwargs}, request.reasoning_effort
+        if effort == "none":
+            return {**variables, "enable_thinking": False}
+        if effort is not None and "reasoning_effort" not in str(self.tokenizer.chat_template):
+            raise Refusal(400, "This model has no levels of effort. Only 'none' is supported.", "reasoning_effort")
+        return variables if effort is None else {**variables, "reasoning_effort": effort}

@@ -1,0 +1,125 @@
+"""The chat in a real pseudo-terminal, and its Markdown on an emulated screen."""
+
+import io
+import json
+import os
+import re
+import sys
+
+import pexpect
+import pyte
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from rich.console import Console
+
+from mlx_spec.cli.markdown import MarkdownStream
+from mlx_spec.cli.terminal import printable
+
+REPLY = """# Title
+Some **bold** text with `code`, [red]markup[/red], <b>tags</b> and 日本語 that runs over the edge.
+- an item that is long enough to wrap
+```python
+def f(x):
+    return "a"  # [bold]
+```
+end"""
+
+
+def on_screen(pieces, width=30, height=40, style=""):
+    output = io.StringIO()
+    console = Console(
+        file=output, force_terminal=True, color_system="standard", width=width, height=height, no_color=False
+    )
+    stream = MarkdownStream(console, style)
+    for piece in pieces:
+        stream.write(printable(piece))
+    stream.close()
+    screen = pyte.Screen(width, 60)
+    pyte.Stream(screen).feed(output.getvalue().replace("\n", "\r\n"))
+    return screen
+
+
+def lines_of(screen):
+    return "\n".join(line.rstrip() for line in screen.display).rstrip().split("\n")
+
+
+def test_markdown_is_rendered_and_rich_markup_is_not():
+    screen = on_screen([REPLY])
+    assert lines_of(screen) == [
+        *(
+            "Title",
+            "Some bold text with code,",
+            "[red]markup[/red], <b>tags</b>",
+            "and 日本語 that runs over the",
+            "edge.",
+        ),
+        *(
+            "• an item that is long enough",
+            "  to wrap",
+            "── python",
+            "def f(x):",
+            '    return "a"  # [bold]',
+            "──",
+            "end",
+        ),
+    ]
+    assert (screen.buffer[1][5].bold, screen.buffer[1][0].bold, screen.buffer[2][6].fg) == (True, False, "default")
+    assert len({screen.buffer[9][column].fg for column in (4, 12)} - {"default"}) == 2
+
+
+@given(cuts=st.lists(st.integers(0, len(REPLY))), width=st.integers(8, 50))
+def test_the_screen_does_not_depend_on_how_the_text_came(cuts, width):
+    cuts = sorted(cuts)
+    pieces = [REPLY[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)]
+    assert lines_of(on_screen(pieces, width)) == lines_of(on_screen([REPLY], width))
+
+
+def test_escapes_are_not_passed_on_and_a_line_taller_than_the_screen_is_shown_once():
+    screen = on_screen(["kept\n", "\x1b[2J\x1b]0;title\x07\x9b1A", "x"])
+    assert (lines_of(screen), screen.title) == (["kept", "[2J]0;title1Ax"], "")
+    assert "".join(lines_of(on_screen(["word "] * 40 + ["\n"], height=4))).count("word") == 40
+
+
+@pytest.fixture
+def terminal(tiny):
+    arguments = ["-m", "mlx_spec", "chat", "--model", str(tiny(max_position_embeddings=10**6)), "-m", "-1"]
+    environment = {**os.environ, "TERM": "xterm", "NO_COLOR": "1", "PROMPT_TOOLKIT_NO_CPR": "1"}
+    child = pexpect.spawn(sys.executable, arguments, env=environment, dimensions=(20, 40), encoding="utf-8", timeout=60)
+    child.logfile_read = io.StringIO()
+    yield child
+    child.close(force=True)
+
+
+def test_paste_new_lines_history_and_ctrl_c(terminal, tmp_path):
+    def enter(keys):
+        terminal.expect(r"\x1b\[\?2004h")  # the editor is ready
+        terminal.send(keys + "\r")
+        terminal.expect(r"\x1b\[\?2004l")
+
+    def stop_the_reply():
+        terminal.expect(r"(?s).{400}")
+        terminal.sendintr()
+        terminal.expect("Stopped.")
+
+    enter("\x1b[200~pasted [/b]\rlines\x1b[201~\x1b\rthird\\\rfourth")
+    stop_the_reply()
+    enter("/temp 0")
+    terminal.expect(r"\x1b\[\?2004h")
+    terminal.send("dropped\x03")
+    terminal.expect(r"\x1b\[\?2004l")
+    terminal.expect(r">>")
+    terminal.send("\x1b[A")
+    terminal.expect("/temp 0")
+    terminal.send("\x15again\r")
+    terminal.expect(r"\x1b\[\?2004l")
+    stop_the_reply()
+    enter(f"/save {tmp_path}/chat.json")
+    terminal.expect("Saved 4 messages")
+    terminal.expect(r"\x1b\[\?2004h")
+    terminal.sendeof()
+    terminal.expect(pexpect.EOF)
+    messages = json.loads((tmp_path / "chat.json").read_text())["messages"]
+    assert [message["content"] for message in messages[::2]] == ["pasted [/b]\nlines\nthird\nfourth", "again"]
+    assert all(message["content"] for message in messages) and terminal.wait() == 0
+    assert not re.search(r"\x1b\[(\d+;)*[349]\d(;\d+)*m|Traceback", terminal.logfile_read.getvalue())
