@@ -35,7 +35,8 @@ def warm_turn(model, tokenizer) -> str:
         started = time.perf_counter()
         for response in chat.stream(content, max_tokens=32):
             waits += [time.perf_counter() - started] * (response.generation_tokens == 1)
-    return f"first token after {waits[0]:.2f} s from cold, and {waits[1]:.2f} s in the next turn: {waits[0] / waits[1]:.0f}x"
+    cold, warm = waits
+    return f"first token after {cold:.2f} s from cold, and {warm:.2f} s in the next turn: {cold / warm:.0f}x"
 
 
 def schema(model, tokenizer) -> str:
@@ -78,12 +79,11 @@ def growth(model, tokenizer) -> str:
     for prompt_length, count in ((50, 150), (500, 1500)):
         prompt, before = [100 + 7 * i % 3000 for i in range(prompt_length)], mx.get_active_memory()
         with patch.object(tokenizer, "_eos_token_ids", set()):
-            for last in stream_generate(model, tokenizer, prompt, count, tree_size=4):
-                held = mx.get_active_memory() - before
-        round_ms = 1000 * last.stats.verify_seconds / last.stats.passes
-        lines.append(
-            f"{prompt_length} + {count} tokens: {held / (prompt_length + count) / 1000:.0f} kB a position, {round_ms:.1f} ms a pass, {1000 * last.stats.draft_seconds / last.stats.passes:.1f} ms a draft"
-        )
+            for response in stream_generate(model, tokenizer, prompt, count, tree_size=4):
+                stats, held = response.stats, (mx.get_active_memory() - before) / (prompt_length + count)
+        verify, draft = (1000 * seconds / stats.passes for seconds in (stats.verify_seconds, stats.draft_seconds))
+        times = f"{verify:.1f} ms a pass, {draft:.1f} ms a draft"
+        lines.append(f"{prompt_length} + {count} tokens: {held / 1000:.0f} kB a position, {times}")
     return "; ".join(lines)
 
 
@@ -112,7 +112,8 @@ def wrapper(*_) -> str:
             started = time.perf_counter()
             function(arm, tokenizer, "Once upon a time", max_tokens=24)
             seconds[index] += (time.perf_counter() - started) * bool(turn)
-    return f"{6 * 24 / seconds[0]:.1f} tok/s through a {type(model.target).__name__}, and {6 * 24 / seconds[1]:.1f} in mlx-lm"
+    ours, theirs = (6 * 24 / spent for spent in seconds)
+    return f"{ours:.1f} tok/s through a {type(model.target).__name__}, and {theirs:.1f} in mlx-lm"
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""`mlx-spec serve` on the loopback address: one client, eight, and a mixed load. Run: python -m bench.serving PROMPTS"""
+"""The server on the loopback address: one client, eight, and a mixed load. Run: python -m bench.serving PROMPTS"""
 
 import json
 import random
@@ -20,13 +20,10 @@ from tests.support.serving import Server
 TOKENS, COMMON = 128, ("--model", "smollm2-360m", "--prompt-cache-size")
 
 
-def streamed(client: openai.OpenAI, messages: list, count: int = TOKENS) -> tuple[int, float, float]:
-    """The tokens of a reply, and when the first and the last came."""
+def streamed(client: openai.OpenAI, messages: list, count: int = TOKENS) -> int:
     options = {"max_tokens": count, "stream": True, "stream_options": {"include_usage": True}}
-    times = []
-    for chunk in client.chat.completions.create(model="default_model", messages=messages, **options):
-        times.append(time.perf_counter())
-    return chunk.usage.completion_tokens, times[0], times[-1]
+    *_, last = client.chat.completions.create(model="default_model", messages=messages, **options)
+    return last.usage.completion_tokens
 
 
 def speeds(loaded: tuple, prompts: list) -> None:
@@ -47,9 +44,9 @@ def speeds(loaded: tuple, prompts: list) -> None:
             eight = prompts[first : first + 8]
             for messages in eight:
                 add("library", lambda m=messages: [Chat(*loaded).send(m, max_tokens=TOKENS).generation_tokens])
-                add("one client", lambda m=messages: streamed(clients[0], m)[:1])
+                add("one client", lambda m=messages: [streamed(clients[0], m)])
             for name, client in zip(list(totals)[2:], clients, strict=True):
-                add(name, lambda c=client, e=eight: [result[0] for result in pool.map(streamed, [c] * 8, e)])
+                add(name, lambda c=client, e=eight: pool.map(streamed, [c] * 8, e))
     for name, (tokens, seconds) in totals.items():
         print(f"{name:<28} {tokens / seconds:6.1f} tok/s", flush=True)
 

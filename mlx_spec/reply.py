@@ -51,6 +51,10 @@ class Reply:
             if not 0 < self.settings.max_tokens <= room:
                 self.settings = replace(self.settings, max_tokens=room)
 
+    @property
+    def has_started(self) -> bool:
+        return hasattr(self, "generation")
+
     def _own_prompt_cache(self) -> list[Any] | None:
         """Without the caches of a draft_model, which follow the target's."""
         if (caches := self._options.prompt_cache) is None:

@@ -131,3 +131,14 @@ def test_the_other_exports_and_keywords(tiny, llama):
         mlx_spec.generate(*mlx_spec.load(tiny("qwen2")), TEXT, max_kv_size=4)
     with pytest.raises(mlx_spec.MlxSpecError, match="another model"):
         mlx_spec.generate(*llama, TEXT, prompt_cache=mlx_spec.load(tiny("qwen3_5"))[0].make_cache())
+
+
+def test_a_cache_of_mlx_lms_has_no_state_for_the_drafter_and_needs_none(tiny):
+    stock, tokenizer = mlx_lm.load(str(tiny("llama", 0)))
+    caches = [make_prompt_cache(stock) for _ in range(2)]
+    for cache in caches:
+        mlx_lm.generate(stock, tokenizer, TEXT, max_tokens=2, prompt_cache=cache)
+    ours = mlx_spec.load(tiny("llama", 0), drafter=tiny("llama", 8))
+    drafted = list(mlx_spec.stream_generate(*ours, TEXT * 4, 30, prompt_cache=caches[0], tree_size=16))
+    assert fields(drafted) == fields(mlx_lm.stream_generate(stock, tokenizer, TEXT * 4, 30, prompt_cache=caches[1]))
+    assert drafted[-1].stats.tokens_per_pass > 1.2

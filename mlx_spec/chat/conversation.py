@@ -83,7 +83,7 @@ class Chat:
                     _extend(message, response)
                     yield replace(response, text=response.answer)
         finally:
-            if reply.is_intact and hasattr(reply, "generation"):
+            if reply.is_intact and reply.has_started:
                 self._context = reply.generation.context
 
 

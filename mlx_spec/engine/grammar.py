@@ -19,61 +19,54 @@ LARGEST_SCHEMA, DEEPEST_SCHEMA = 10**6, 64  # bytes, and levels
 # With free whitespace a model can go on for ever. A schema's own "x-guidance" overrides these.
 SPACING: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
-OPEN_KEYWORDS = ("allOf", "patternProperties", "minProperties")  # under which other keys may be needed
+OPEN_KEYWORDS = {"allOf", "patternProperties", "minProperties"}  # under which other keys may be needed
+NAMED_PARTS = {"properties", "$defs", "definitions"}  # keywords that hold schemas
+OTHER_PARTS = {"items", "prefixItems", "anyOf", "oneOf", "additionalProperties"}
+ADVICE = "Give a dict or a Pydantic model."
 
 _tokenizers: WeakKeyDictionary[Any, dict[object, LLTokenizer]] = WeakKeyDictionary()  # each takes a second to make
 
 
 def schema_text(schema: Any) -> str:
     """Of a dict, of its JSON, or of a Pydantic model."""
+    too_deep = ArgumentError(f"The JSON schema is over the limit of {DEEPEST_SCHEMA} levels. Flatten it with $defs.")
     try:
         schema = schema.model_json_schema() if hasattr(schema, "model_json_schema") else schema
         text = schema if isinstance(schema, str) else json.dumps(schema, allow_nan=False, ensure_ascii=False)
-        if len(text.encode()) > LARGEST_SCHEMA:
-            raise ArgumentError("The JSON schema is over the limit of 1 MB. Shorten it.")
-        level = [json.loads(text)]
+        content, size = json.loads(text), len(text.encode())
     except RecursionError:
-        level, text = [], ""
+        raise too_deep from None
     except (TypeError, ValueError) as error:
-        if isinstance(error, ArgumentError):
-            raise
-        raise ArgumentError(
-            f"The JSON schema is not JSON ({first_line(error)}). Give a dict or a Pydantic model."
-        ) from error
-    if level and not isinstance(level[0], dict):
-        raise ArgumentError(f"The JSON schema is a {type(level[0]).__name__}. Give a dict or a Pydantic model.")
+        raise ArgumentError(f"The schema is not JSON ({first_line(error)}). {ADVICE}") from error
+    if size > LARGEST_SCHEMA:
+        raise ArgumentError("The JSON schema is over the limit of 1 MB. Shorten it.")
+    if not isinstance(content, dict):
+        raise ArgumentError(f"The JSON schema is a {type(content).__name__}. {ADVICE}")
+    level: list[Any] = [content]
     for _ in range(DEEPEST_SCHEMA):
         parts = (part for value in level for part in (value.values() if isinstance(value, dict) else value))
         level = [part for part in parts if isinstance(part, dict | list)]
-    if level or not text:
-        raise ArgumentError(f"The JSON schema is over the limit of {DEEPEST_SCHEMA} levels. Flatten it with $defs.")
-    _close(content := json.loads(text))
+    if level:
+        raise too_deep
+    _close(content)
     return json.dumps(content)
 
 
 def _close(schema: Any) -> None:
     """An object that lists its properties gets no others, unless it says so. A model would invent keys for ever."""
-    if not isinstance(schema, dict) or not schema.keys().isdisjoint(OPEN_KEYWORDS):
+    if not isinstance(schema, dict) or schema.keys() & OPEN_KEYWORDS:
         return
     names, required = schema.get("properties"), schema.get("required", [])
     if isinstance(names, dict) and names and isinstance(required, list):
-        if not schema.keys().isdisjoint(("anyOf", "oneOf", "$ref")):
+        if schema.keys() & {"anyOf", "oneOf", "$ref"}:  # they may add properties of their own
             return
-        if all(isinstance(name, str) and name in names for name in required):
+        if set(map(str, required)) <= names.keys():
             schema.setdefault("additionalProperties", False)
     for key, value in schema.items():
-        parts = value.values() if key in ("properties", "$defs", "definitions") and isinstance(value, dict) else [value]
-        if key in (
-            "properties",
-            "$defs",
-            "definitions",
-            "items",
-            "prefixItems",
-            "anyOf",
-            "oneOf",
-            "additionalProperties",
-        ):
-            for part in value if isinstance(value, list) else parts:
+        if key in NAMED_PARTS and isinstance(value, dict):
+            value = list(value.values())
+        if key in NAMED_PARTS | OTHER_PARTS:
+            for part in value if isinstance(value, list) else [value]:
                 _close(part)
 
 

@@ -88,7 +88,8 @@ class Worker(threading.Thread):
             try:
                 self._round()
             except Exception as error:  # noqa: BLE001 - a pass that fails takes its own requests with it, and no more
-                for reply in list(self._batch.running or self._batch.waiting):
+                unstarted = [reply for reply in self._batch.running if not reply.has_started]
+                for reply in unstarted or list(self._jobs.keys() - self._batch.waiting or self._jobs):
                     self._end(reply, _failure(error))
         for reply in list(self._jobs):
             self._end(reply, _shutting_down())

@@ -69,10 +69,11 @@ class _Rope(_Hooked):
 class _Layer(_Hooked):
     index: int
 
-    def __call__(self, x: mx.array, *arguments: Any, **options: Any) -> Any:
-        now = self.hooks.now
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        now, name = self.hooks.now, None if arguments else next(iter(options))  # the input comes first, or by name
+        x = arguments[0] if name is None else options.pop(name)
         now.inputs[self.index] = x = x if now.replayed is None else now.replayed[self.index]
-        result = self._stock_call(x, *arguments, **options)
+        result = self._stock_call(x, *arguments[1:], **options)
         now.outputs[self.index] = result[0] if isinstance(result, tuple) else result
         return result
 

@@ -51,6 +51,8 @@ class KVView:
 
     def make_mask(self, rows: int, return_array: bool = False, window_size: int | None = None) -> mx.array | str | None:
         past, window, layout = self._in_sight(self._rows.offset), window_size or self.max_size, self.layout
+        if layout is not None and self.max_size is not None:
+            window = min(window or self.max_size, self.max_size)  # a plain step sees no more than the ring holds
         if window is not None and past + rows <= window:
             window = None
         if layout is None or layout.is_chain:

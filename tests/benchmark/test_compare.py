@@ -26,3 +26,8 @@ def test_figures_and_the_gap_where_a_text_parts(llama):
     assert row["largest_logit_gap"] == pytest.approx(
         (responses[4].logprobs.max() - responses[4].logprobs[7]).item(), abs=1e-3
     )
+
+
+def test_a_reply_that_loops_is_flagged_and_left_out(llama):
+    stuck = OurArm("plain", *llama, 1, {"logit_bias": {7: 100}})
+    assert compare(stuck, [], BUILT_IN[:1], 40) == {"looping_replies": [{"category": "code", "prompt": 1}], "rows": []}

@@ -7,6 +7,7 @@ from dataclasses import replace
 import mlx.core as mx
 import numpy as np
 import pytest
+from mlx.utils import tree_flatten
 from scipy.stats import chisquare
 
 from mlx_spec import Chat, MlxSpecError, draft, load, stream_generate
@@ -80,6 +81,27 @@ def test_the_same_model_at_fewer_bits_is_a_drafter_that_is_often_right(tiny, kin
         tokens, per_pass = reply(loaded, tree_size=9, **options)
         assert tokens == reply(loaded, tree_size=1, **options)[0]
         assert 1.5 < per_pass < 9
+
+
+def test_a_moe_mtp_head_reads_alike_whether_its_experts_are_fused_or_not(tiny, tmp_path):
+    folder, rng = tiny("qwen3_5_moe", 0), np.random.default_rng(0)
+    layer = dict(tree_flatten(stock_model(folder).layers[1].parameters()))
+    gate, up, down = (layer.pop(f"mlp.switch_mlp.{name}_proj.weight") for name in ("gate", "up", "down"))
+    apart = {
+        f"mlp.experts.{n}.{name}_proj.weight": w[n]
+        for name, w in (("gate", gate), ("up", up), ("down", down))
+        for n in range(8)
+    }
+    fused = {"mlp.experts.gate_up_proj": mx.concatenate([gate, up], axis=1), "mlp.experts.down_proj": down}
+    around = {f"mtp.{name}.weight": mx.ones(128) for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}
+    around["mtp.fc.weight"] = mx.array(rng.standard_normal((128, 256), np.float32)) / 16
+    shutil.copy(folder / "config.json", tmp_path)
+    trees = []
+    for experts in (apart, fused):
+        arrays = {f"mtp.layers.0.{name}": array for name, array in {**layer, **experts}.items()}
+        mx.save_safetensors(str(tmp_path / "model.safetensors"), {**arrays, **around})
+        trees.append(draft(load(folder, drafter=tmp_path)[0], PROMPT, 9))
+    assert trees[0] == trees[1] and len(trees[0]) == 9
 
 
 def test_a_small_models_nodes_carry_its_probabilities_along_each_path(tiny):

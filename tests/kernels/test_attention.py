@@ -21,6 +21,16 @@ SPECS = {
 each_spec = pytest.mark.parametrize("spec", SPECS.values(), ids=SPECS)
 
 
+def test_an_anchored_window_is_the_same_for_every_row(backend):
+    anchored, x = AttentionSpec(2, 1, 32, 0.2, window=6, anchored=True), inputs(AttentionSpec(2, 1, 32, 0.2), 49)
+    outputs = []
+    for spec, first in ((anchored, 0), (AttentionSpec(2, 1, 32, 0.2), 35)):
+        attention = backend.attention(spec)
+        attention.append(x[first:40, 64:], store := attention.new_store(), Layout.chain(0, 40 - first))
+        outputs.append(attention(x[40:], [store], [Layout.block(40 - first, 9)]))
+    assert_close(*outputs)
+
+
 def inputs(spec, rows, seed=0):
     width = (spec.heads * (1 + spec.gated) + 2 * spec.kv_heads) * spec.head_dim
     return mx.array(np.random.default_rng(seed).standard_normal((rows, width)), mx.float32)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import mlx.core as mx
 import pytest
 
-from mlx_spec import load, stream_generate
+from mlx_spec import draft, load, stream_generate
 from mlx_spec.kernels import select
 from mlx_spec.kernels.frontier import TableFrontier
 from mlx_spec.kernels.metal.backend import MetalBackend
@@ -53,12 +53,14 @@ def test_the_hybrid_with_dflash_and_weaver(on_metal):
     twin, _ = load(HYBRID, backend="mlx", **options)
     expected = tokens(twin, tokenizer, 12, tree_size=1, **SAMPLED)
     assert model.backend == "metal"
-    assert tokens(model, tokenizer, 5, **SAMPLED) == expected[:5]
+    assert tokens(model, tokenizer, 5, tree_size=8, **SAMPLED) == expected[:5]
     assert used == {
         *("attention_prepare", "attention_split", "attention_merge", "delta_steps", "delta_tree", "delta_commit"),
         *("matmul_simd", "top_k", "gumbel", "rescore", "grow", "sample", "rotate_in", "rotate_out"),
     }
-    drafted = list(stream_generate(with_oracle(model, PROMPT + expected), tokenizer, PROMPT, 12, **SAMPLED))
+    drafted = list(
+        stream_generate(with_oracle(model, PROMPT + expected), tokenizer, PROMPT, 12, tree_size=8, **SAMPLED)
+    )
     assert [response.token for response in drafted] == expected
     assert drafted[-1].stats.tokens_per_pass > 2
 
@@ -67,10 +69,30 @@ def test_the_hybrid_with_dflash_and_weaver(on_metal):
 def test_a_llama(on_metal, tiny, chip):
     model, tokenizer, used = on_metal(chip, tiny())
     expected = tokens(*load(tiny(), backend="mlx"), 24, tree_size=1)
-    drafted = list(stream_generate(with_oracle(model, PROMPT + expected, 0.3), tokenizer, PROMPT, 24))
+    oracle, size = with_oracle(model, PROMPT + expected, 0.3), model.target.backend.tree_size
+    assert tokens(oracle, tokenizer, 8) == expected[:8]  # at the sizes that the clock chooses
+    drafted = list(stream_generate(oracle, tokenizer, PROMPT, 24, tree_size=size))
     assert [response.token for response in drafted] == expected
     assert 2 < drafted[-1].stats.passes < 15
     assert ("matmul_tensor" in used) == chip.has_tensor_operations
+
+
+@pytest.mark.parametrize("name", ["speculators_dflash", "dspark", "dflash2", "target_qwen3_5"])
+def test_each_kind_of_drafter_proposes_what_it_does_on_the_twins(on_metal, name):
+    options = {"drafter": FIXTURES / name, "precise": True}
+    ours, theirs = (
+        draft(loaded[0], PROMPT * 2, 5)
+        for loaded in (on_metal(CHIPS[0], HYBRID, **options), load(HYBRID, backend="mlx", **options))
+    )
+    assert ours.tokens == theirs.tokens
+    assert ours.logprobs == pytest.approx(theirs.logprobs, abs=2e-3)
+
+
+def test_a_wrapped_model_in_bfloat16_gets_our_matmul(on_metal, tiny):
+    model, tokenizer, used = on_metal(CHIPS[0], tiny("gemma3_text", dtype=mx.bfloat16, sharpness=4))
+    expected = tokens(model, tokenizer, 6, tree_size=1)
+    assert model.target.takes_trees and "matmul_simd" in used
+    assert tokens(with_oracle(model, PROMPT + expected), tokenizer, 6, tree_size=5)[:3] == expected[:3]
 
 
 def test_a_long_prefill_and_odd_shapes_take_the_twins(on_metal, tiny):

@@ -1,3 +1,4 @@
+import queue
 import signal
 import socket
 
@@ -118,6 +119,21 @@ def test_a_request_that_fails_harms_no_other(llama):
     failed, served = serve_in_turn(Worker(llama[0], Prefixes(4, 10**9), 4, 4, 0), failing, other)
     assert failed[-1].status == 500
     assert "".join(event.text for events in served for event in events) == generate(*llama, "b", max_tokens=9)
+
+
+def test_nor_does_one_that_cannot_start(llama):
+    worker, outcomes = Worker(llama[0], Prefixes(0, 0), 4, 4, 0), queue.SimpleQueue()
+    other, failing = Reply(*llama, "b", 30), Reply(*llama, "a")
+    failing.start = lambda *_, **__: 1 / 0
+    for reply in (other, failing):
+        worker.reserve()
+        worker.submit(Job(reply, outcomes.put))
+    worker.start()
+    assert outcomes.get(timeout=30).status == 500
+    while not (last := outcomes.get(timeout=30)[-1]).finish_reason:
+        pass
+    worker.stop()
+    assert last.finish_reason == "length"
 
 
 def test_kept_prefixes_stay_within_their_budget_and_the_oldest_goes_first(llama):

@@ -74,7 +74,7 @@ TREES = {
     "afmoe": WINDOWED,
     "apertus": {"post_norm": False, "qk_norm": True},
     "cohere2": PATTERN,
-    "deepseek_v32": {**LATENT, "index_head_dim": 16, "index_n_heads": 2, "index_topk": 64},
+    "deepseek_v32": {**LATENT, "index_head_dim": 16, "index_n_heads": 2, "index_topk": 5},
     "exaone4": {"rope_scaling": None, "sliding_window": WINDOW, "sliding_window_pattern": "LG"},
     "exaone_moe": {**WINDOWED, "is_moe_layer": [False, True]},
     "gemma2": {"query_pre_attn_scalar": 16},
@@ -83,6 +83,8 @@ TREES = {
     "gemma4_text": {**GEMMA4, "enable_moe_block": True, "num_kv_shared_layers": 0, "attention_k_eq_v": True},
     "glm4_moe": {**HALF, "rope_scaling": None},
     "gpt_neox": {"rotary_pct": 0.5, "num_key_value_heads": 4},
+    "gptj": {"num_key_value_heads": 4},
+    "plamo3": PATTERN,  # its mask is one wider than its ring
     "kimi_k25": nested("deepseek_v3", **LATENT),
     "llama4_text": {"no_rope_layers": [1, 0]},
     "ministral3": {**WINDOWED, "rope_parameters": {**ROPE["rope_parameters"], **STEPPED}},
@@ -94,6 +96,7 @@ TREES = {
     "smollm3": {"no_rope_layer_interval": 2},
 }
 CHAINS = {
+    "baichuan_m1": {"sliding_window": WINDOW, "sliding_window_layers": [0], "conv_window": 2},
     "gpt2": {"num_key_value_heads": 4},
     "gpt_bigcode": {"num_key_value_heads": 1},
     "lfm2": {**LFM2, **CONV},

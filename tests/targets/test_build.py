@@ -15,7 +15,7 @@ from mlx_spec.targets import families
 from mlx_spec.targets.decoder import Decoder
 from mlx_spec.targets.wrapper import Wrapper
 from tests.support.arrays import normal
-from tests.support.models import edit_json, stock_model, write_model
+from tests.support.models import FIXTURES, HYBRID, edit_json, stock_model, write_model
 from tests.support.trees import with_oracle
 
 PROMPT = [5, 9, 200, 31, 7, 77, 140, 8, 9]
@@ -123,3 +123,20 @@ def test_a_cache_that_is_quantised_from_the_start_or_in_mid_reply(tiny, name, ki
 def test_a_cache_that_cannot_be_quantised_is_refused_at_the_call(tiny, name, group):
     with pytest.raises(MlxSpecError, match="cannot be quantised"):
         stream_generate(*load(tiny(name, 0, head_dim=32)), PROMPT, kv_bits=8, kv_group_size=group)
+
+
+def test_an_alias_of_a_model_type_is_judged_by_its_structure(tmp_path):
+    edit_json(write_model(tmp_path, "llama", 4) / "config.json", model_type="mistral")
+    assert_drafts_as_mlx_lm_decodes(tmp_path, Decoder)
+
+
+def test_a_long_prompt_is_read_in_chunks_with_logits_for_its_last_token_alone(monkeypatch):
+    model, tokenizer = load(HYBRID, drafter=FIXTURES / "dflash")
+    verify, seen = model.target.verify, []
+    monkeypatch.setattr(model.target, "verify", lambda requests: seen.extend(results := verify(requests)) or results)
+    generate(model, tokenizer, [5] * 70, max_tokens=1, prefill_step_size=32)
+    assert [(part.logits.shape[0], part.features.shape) for part in seen] == [
+        (0, (32, 384)),
+        (0, (32, 384)),
+        (1, (6, 384)),
+    ]

@@ -12,6 +12,7 @@ from mlx_lm.models.cache import make_prompt_cache
 
 from mlx_spec.engine.protocols import Request
 from mlx_spec.engine.tree import Tree
+from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.select import select_backend
 from mlx_spec.targets import views
 from mlx_spec.targets.build import build_target
@@ -76,6 +77,21 @@ def test_the_others_verify_chains_roll_back_and_say_why(kind, caplog):
 def test_quantised(kind, mode):
     wide = {"class_predicate": lambda _, module: hasattr(module, "to_quantized") and module.weight.shape[-1] % 32 == 0}
     assert_rounds_match(*pair_of(kind, 4, mode=mode, **wide), PARENTS, PATHS)
+
+
+@pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float16], ids=str)
+@pytest.mark.parametrize("kind", ["gpt_oss", "gemma4", "kimi_k25", "qwen3_moe", "gpt2", "nemotron_h"])
+def test_the_self_check_gives_the_same_verdict_in_16_bits(kind, dtype):
+    model = random_model(config_of(kind))
+    model.set_dtype(dtype)
+    # On a CPU, MLX multiplies experts in 16 bits only if they are quantised.
+    nn.quantize(
+        model,
+        32,
+        8,
+        class_predicate=lambda path, module: "Switch" in type(module).__name__ and hasattr(module, "to_quantized"),
+    )
+    assert build_target(model, Backend(dtype)).takes_trees == (kind in TREES)
 
 
 def test_the_required_architectures_are_among_at_least_forty():

@@ -78,7 +78,7 @@ def test_poor_drafters_give_way_to_lookup_and_are_not_loaded_again(hub):
     verdicts = {path: path.stat().st_mtime_ns for path in hub.home.rglob("verdicts/*.json")}
     assert hub.run(*GENERATE).stderr == first.stderr
     assert [path.stat().st_mtime_ns for path in verdicts] == list(verdicts.values())
-    assert len(verdicts) == 2
+    assert len(verdicts) == 3  # the last for the target's own MTP head
     assert succeeded(hub.run(*GENERATE, "--drafter", BUNDLE))["weaver"] == BUNDLE
     assert f"{BUNDLE}/model.safetensors" not in hub.downloads
 
@@ -92,6 +92,23 @@ def test_a_missing_drafter_gives_way_unless_it_was_named(hub):
     assert_refused(hub.run(*GENERATE, "--drafter", BUNDLE), "hub does not offer it")
     hub.repositories[BUNDLE] = bundle
     assert succeeded(hub.run(*GENERATE))["drafter"] == BUNDLE
+
+
+def test_only_the_shard_with_the_mtp_head_is_downloaded(hub, tmp_path):
+    arrays, files = mx.load(str(HYBRID / "model.safetensors")), {"config.json": (HYBRID / "config.json").read_bytes()}
+    places = {name: f"model-0000{1 + name.startswith('mtp.')}-of-00002.safetensors" for name in arrays}
+    for shard in set(places.values()):
+        mx.save_safetensors(str(tmp_path / shard), {name: arrays[name] for name in arrays if places[name] == shard})
+        files[shard] = (tmp_path / shard).read_bytes()
+    hub.publish("Qwen/original", {**files, "model.safetensors.index.json": json.dumps({"weight_map": places}).encode()})
+    for variables in ({}, {"HF_HUB_OFFLINE": "1"}):
+        result = succeeded(
+            hub.run(*GENERATE, "--drafter", "Qwen/original", "--tree-size", "4", "--no-lookup", **variables)
+        )
+        assert result["tokens_per_pass"] > 1
+    assert [name for name in hub.downloads if name.startswith("Qwen/original/model-")] == [
+        "Qwen/original/model-00002-of-00002.safetensors"
+    ]
 
 
 def test_a_download_cut_halfway(hub):

@@ -8,6 +8,19 @@
 constexpr int ROW_BATCH = 48;      // rows whose sums and activations stay in the first-level cache
 constexpr int PREFETCH_WORDS = 1024;
 
+// For few rows, each weight is multiplied as it is unpacked. The sums are those of add_product, bit for bit.
+constexpr int FUSED_ROWS = 2;
+template <int ROWS>
+INLINE void add_float_block(const Packed& weights, const uint32_t* block, const float* x, size_t stride, float* sums) {
+  constexpr int VECTORS = TILE / LANES;
+  Floats held[ROWS][VECTORS];
+  UNROLL for (int i = 0; i < ROWS * VECTORS; i++) held[i / VECTORS][i % VECTORS] = load(sums + i * LANES);
+  weights.for_each_vector(block, [&](int input, int v, Floats values) __attribute__((always_inline)) {
+    UNROLL for (int r = 0; r < ROWS; r++) held[r][v] = multiply_add(splat(x[r * stride + input]), values, held[r][v]);
+  });
+  UNROLL for (int i = 0; i < ROWS * VECTORS; i++) store(sums + i * LANES, held[i / VECTORS][i % VECTORS]);
+}
+
 struct LinearJob {
   Packed weights;
   int rows;
@@ -94,6 +107,10 @@ struct LinearJob {
       source = normed;
     }
     for_each_block([&](const uint32_t* block, int g, int first, int count, float* sums) {
+      if (count <= FUSED_ROWS)
+        return with_constant<FUSED_ROWS>(count, [&](auto size) {
+          add_float_block<size>(weights, block, source + first * stride + g * weights.group, stride, sums);
+        });
       alignas(64) float values[64 * TILE];
       weights.dequantize(block, values);
       for (int r = 0; r < count; r += PANEL_ROWS)

@@ -49,16 +49,20 @@ struct Packed {
     }
   }
 
+  // Calls use(input, vector of the tile, weights) for all of a block, with each vector's inputs ascending.
+  template <class Use>
+  INLINE void for_each_vector(const uint32_t* block, const Use& use) const {
+    if (bits == 4) for_each_code<4>(block, use);
+    if (bits == 8) for_each_code<8>(block, use);
+    if (bits == 16) kind == BFLOAT16 ? for_each_half<BFLOAT16>(block, use) : for_each_half<FLOAT16>(block, use);
+    if (bits == 32)
+      for (int k = 0; k < group; k++)
+        UNROLL for (int v = 0; v < TILE / LANES; v++) use(k, v, load(block + k * TILE + v * LANES));
+  }
+
   // A block as floats, [input][output].
   void dequantize(const uint32_t* block, float* out) const {
-    for (int column = 0; column < TILE; column += LANES) {
-      if (bits == 4) dequantize_codes<4>(block + column, out + column);
-      if (bits == 8) dequantize_codes<8>(block + column, out + column);
-      if (bits == 16)
-        for (int k = 0; k < group; k++)
-          store(out + k * TILE + column, half_of(load<Words>(block + k / 2 * TILE + column), k % 2, kind));
-    }
-    if (bits == 32) std::memcpy(out, block, sizeof(float) * group * TILE);
+    for_each_vector(block, [&](int input, int v, Floats values) { store(out + input * TILE + v * LANES, values); });
   }
 
   // One output's weights as floats.
@@ -75,15 +79,25 @@ struct Packed {
   }
 
  private:
-  template <int BITS>
-  INLINE void dequantize_codes(const uint32_t* at, float* out) const {
-    Floats scale, bias;
-    read_affine(at + code_words() * TILE, scale, bias);
-    for (int w = 0; w < code_words(); w++) {
-      Words word = load<Words>(at + w * TILE);
-      UNROLL for (int shift = 0; shift < 32; shift += BITS, out += TILE)
-        store(out, multiply_add(to_floats((Ints)(word >> shift & ((1u << BITS) - 1))), scale, bias));
-    }
+  template <int BITS, class Use>
+  INLINE void for_each_code(const uint32_t* block, const Use& use) const {
+    constexpr int VECTORS = TILE / LANES, CODES = 32 / BITS;
+    Floats scales[VECTORS], biases[VECTORS];
+    UNROLL for (int v = 0; v < VECTORS; v++) read_affine(block + code_words() * TILE + v * LANES, scales[v], biases[v]);
+    for (int w = 0, count = code_words(); w < count; w++)
+      UNROLL for (int i = 0; i < CODES; i++)
+        UNROLL for (int v = 0; v < VECTORS; v++) {
+          Words codes = load<Words>(block + w * TILE + v * LANES) >> i * BITS & ((1u << BITS) - 1);
+          use(w * CODES + i, v, multiply_add(to_floats((Ints)codes), scales[v], biases[v]));
+        }
+  }
+
+  template <int KIND, class Use>
+  INLINE void for_each_half(const uint32_t* block, const Use& use) const {
+    for (int w = 0, count = group / 2; w < count; w++)
+      UNROLL for (int high = 0; high < 2; high++)
+        UNROLL for (int v = 0; v < TILE / LANES; v++)
+          use(2 * w + high, v, half_of(load<Words>(block + w * TILE + v * LANES), high, KIND));
   }
 
   template <int BITS>
