@@ -75,11 +75,16 @@ class _Work:
         report: Callable[[str], None],
     ) -> None:
         self._model, self._target, self._tokenizer, self._syllabus = model, target, tokenizer, syllabus
-        self._run, self._job, self._bar, self._report = run, run.job, bar, report
+        self._run, self._job, self._bar, self._print = run, run.job, bar, report
         self._shape, self._loaded = TargetShape.of(target), mx.get_active_memory()
         self._pair = self._first_pair(planning.LAYERS)
         self._writer = ReplyWriter(target, tokenizer, self._pair.dflash.taps, run.job.max_tokens, run.job.seed)
         self._held_folder, self._held = run.work / "held-out", list[Task]()
+
+    def _report(self, line: str) -> None:
+        self._bar.stop()  # or the line would land behind the bar
+        self._print(line)
+        self._bar.start()
 
     def announce(self, budget: Budget, longest_prompt: int) -> Room:
         """Say what the run needs, before anything is written."""
