@@ -21,7 +21,7 @@ def read_prompts(path: Path) -> list[Prompt]:
     lines = [(place, line) for place, line in lines if line]
     entries: list[tuple[str, Any]] = lines
     if re.match(r'\s*\[\s*[{"\]]', text):
-        entries = [(f"entry {number}", entry) for number, entry in enumerate(_parse(text, path, "the array"), 1)]
+        entries = [(f"entry {number}", entry) for number, entry in enumerate(_parse(text, path), 1)]
     elif path.suffix.lower() in (".json", ".jsonl") or re.match(r'\s*\{\s*"', text):
         entries = [(place, _parse(line, path, place)) for place, line in lines]
     if not entries:
@@ -42,11 +42,14 @@ def _read_text(path: Path) -> str:
     return text
 
 
-def _parse(text: str, path: Path, place: str) -> Any:
+def _parse(text: str, path: Path, place: str | None = None) -> Any:
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
+        place = place or f"line {error.lineno}"
         raise MlxSpecError(f"{path}, {place}: not valid JSON ({error.msg}). Mend or remove it.") from error
+    except RecursionError:
+        raise MlxSpecError(f"{path}, {place or 'line 1'}: nested too deeply. Mend or remove it.") from None
 
 
 def _prompt(entry: Any, path: Path, place: str) -> Prompt:

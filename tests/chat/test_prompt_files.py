@@ -45,3 +45,9 @@ def test_a_bad_line_is_named(tmp_path, content, message):
     (tmp_path / "a.jsonl").write_bytes(content)
     with pytest.raises(MlxSpecError, match=message):
         read_prompts(tmp_path / "a.jsonl")
+
+
+def test_a_bad_line_of_an_array_is_named_by_its_number(tmp_path):
+    (tmp_path / "a.json").write_text('[\n{"prompt": "a"},\n{"prompt": b}\n]')
+    with pytest.raises(MlxSpecError, match="line 3: not valid JSON"):
+        read_prompts(tmp_path / "a.json")

@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 import scipy.special
 
-from mlx_spec.drafters.builder import grow, prune
+from mlx_spec.drafters.builder import Pooled, grow
+from mlx_spec.drafters.pruning import prune
+from mlx_spec.engine.protocols import Wanted
 from mlx_spec.kernels.attention import AttentionSpec, Rope
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.delta import DeltaSpec
@@ -189,6 +191,6 @@ def test_frontier(depths, pool, size, exact):
         def score(wave):  # it depends on each part of the wave
             return log_softmax(3 * logits[wave.tokens] + 0.1 * logits[wave.depths + wave.visible.sum(axis=1)])
 
-        return prune(grow(backend, depths * pool, ids, score, size, exact), size)
+        return prune(grow(backend, depths * pool, Pooled(ids, score), size, exact, False), Wanted(size, size - 1), size)
 
     assert tree(metal_backend()) == tree(Backend())
