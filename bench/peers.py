@@ -1,6 +1,6 @@
 """Our DFlash in the `dflash` and `mlx-dspark` packages: the same proposals, and tokens per pass at eight rows.
 
-Run: pip install --no-deps dflash mlx-dspark; python -m bench.peers FOLDER PROMPTS [COUNT]
+Run: pip install mlx-dspark && pip install --no-deps dflash; python -m bench.peers FOLDER PROMPTS [COUNT]
 MLX's 4-bit matmul makes a row a second on a CPU, so all engines get the same 4-bit weights as float32, in FOLDER.
 """
 

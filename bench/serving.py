@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import time
+import warnings
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -101,6 +102,7 @@ def mixed_load(loaded: tuple) -> None:
 
 
 if __name__ == "__main__":
+    warnings.simplefilter("ignore", DeprecationWarning)  # the client's /v1/completions
     pair = load("smollm2-360m")
     speeds(pair, [prompt.messages for prompt in read_prompts(Path(sys.argv[1]))])
     stock_speed(pair)

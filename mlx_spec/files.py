@@ -57,7 +57,12 @@ def tensor_names(path: Path) -> list[str]:
 
 def weights_digest(places: Sequence[Path | None]) -> str | None:
     """Of the last bytes of the weights in these files or folders, which is as telling as all of them."""
-    paths = [path for place in places if place for path in (sorted(place.glob("*.*")) if place.is_dir() else [place])]
+    paths = [
+        path
+        for place in places
+        if place
+        for path in (sorted([*place.glob("*.*"), *place.glob("weaver/*")]) if place.is_dir() else [place])
+    ]
     ends = []
     for path in (path for path in paths if path.suffix in (".safetensors", ".pth")):
         with path.open("rb") as file:

@@ -15,10 +15,12 @@ from mlx_spec.engine.protocols import TreeTarget
 from mlx_spec.errors import MlxSpecError
 from mlx_spec.files import read_json
 
-WEAVER_FILE = "weaver.safetensors"
+# In a folder of its own, since other engines take every safetensors file beside a DFlash for a part of it.
+WEAVER_FILE = "weaver/weaver.safetensors"
+WEAVER_PLACES = (WEAVER_FILE, "weaver.safetensors")
 BUNDLE_FOLDER = "speculator"  # the rest of such a repository is a target in uzu's own format
-DRAFTER_FILES = ("config.json", "model*.safetensors", WEAVER_FILE, VOCABULARY_FILE)
-WEAVER_FILES = ("*.pth", WEAVER_FILE, VOCABULARY_FILE)
+DRAFTER_FILES = ("config.json", "model*.safetensors", *WEAVER_PLACES, VOCABULARY_FILE)
+WEAVER_FILES = ("*.pth", *WEAVER_PLACES, VOCABULARY_FILE)
 
 
 class TargetShape(NamedTuple):
@@ -86,21 +88,25 @@ def _for_another_model(path: Path, difference: str) -> MlxSpecError:
     return MlxSpecError(f"{path} was made for another model: {difference}. Use one that was made for this model.")
 
 
+def _our_weaver(folder: Path) -> Path | None:
+    return next((folder / place for place in WEAVER_PLACES if (folder / place).is_file()), None)
+
+
 def has_weaver(folder: Path) -> bool:
     """Whether a Weaver comes with the drafter in `folder`."""
     config = folder / "config.json"
-    return (folder / WEAVER_FILE).is_file() or (config.is_file() and uzu.has_weaver(read_json(config)))
+    return _our_weaver(folder) is not None or (config.is_file() and uzu.has_weaver(read_json(config)))
 
 
 def _find_and_read_weaver(path: Path, bits: int | None) -> WeaverCheckpoint:
     if not path.is_dir():
         return read_weaver_file(path, bits)
-    if (path / WEAVER_FILE).is_file():
-        return read_weaver_file(path / WEAVER_FILE, bits)
+    if (ours := _our_weaver(path)) is not None:
+        return read_weaver_file(ours, bits)
     if has_weaver(path):
         return uzu.read_weaver(read_json(path / "config.json"), path, bits)
     if len(found := list(path.rglob("*.pth"))) != 1:
-        raise MlxSpecError(f"{path} holds {len(found)} Weavers. Give the path of one .pth or {WEAVER_FILE} file.")
+        raise MlxSpecError(f"{path} holds {len(found)} Weavers. Give the path of one .pth or .safetensors file.")
     return read_weaver_file(found[0], bits)
 
 

@@ -16,7 +16,8 @@ EFFORTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)  # nodes for which a drafter that c
 SIZES = frozenset((*range(1, 9), 10, 12, 16, 20, 24, 32, 40, 48, 64, 96, 128))  # few, so that each is timed often
 LARGEST_TREE = 32
 EXPLORE_EVERY, STALE = 12, 100  # rounds
-FIRST_PAUSE, LONGEST_PAUSE = 2, 32  # rounds without the drafter
+FIRST_PAUSE, LONGEST_PAUSE = 2, 128  # rounds without the drafter
+RETRY_SHARE = 0.01  # of the time, that trying it again may take
 RATE = 0.08  # at which averages follow the rounds
 
 
@@ -39,7 +40,8 @@ class Policy:
         self._added: dict[int, tuple[float, int]] = {e: (a, -8) for e, (a, _) in last._added.items()} if last else {}
         self._tokens: float = last._tokens if last else 1.0  # in a round, and its time, in units of a plain one
         self._time: float = last._time if last else 1.0
-        self._round, self._pause, self._retry_at, self._price = 0, FIRST_PAUSE, 0, 0.0
+        self._pause: float = last._pause if last else FIRST_PAUSE
+        self._round, self._retry_at, self._price = 0, 0.0, 0.0
         self.effort = 1
 
     @property
@@ -64,7 +66,8 @@ class Policy:
             higher = EFFORTS[min(EFFORTS.index(best) + 1, len(EFFORTS) - 1)]
             self.effort = higher if self.is_exploring else best
         elif self._round >= self._retry_at:
-            self._retry_at, self._pause = self._round + self._pause, min(2 * self._pause, LONGEST_PAUSE)
+            affordable = max(FIRST_PAUSE, price * self.costs.draft(self._usual) / RETRY_SHARE)
+            self._retry_at, self._pause = self._round + self._pause, min(2 * self._pause, affordable, LONGEST_PAUSE)
             self.effort = self._usual
         else:
             self.effort = 1

@@ -98,11 +98,12 @@ class Decoder:
     def verify(self, requests: Sequence[Request]) -> list[Verified]:
         layouts = [Layout.tree(r.cache.length, r.tree.parents) for r in requests]
         states = zip(*(r.cache.states for r in requests), strict=True)
-        taps, tapped = {tap for r in requests for tap in r.taps}, {}
+        tap_sets, tapped = {tuple(r.taps) for r in requests if r.taps}, {}
+        wanted = {tap for taps in tap_sets for tap in taps}
         x = self.embedding.rows(mx.array([token for r in requests for token in r.tree.tokens]))
         for index, (layer, layer_states) in enumerate(zip(self.layers, states, strict=True)):
             x = layer(x, layer_states, layouts)
-            if index in taps:
+            if index in wanted:
                 tapped[index] = x
             if index % SUBMIT_EVERY == 0:
                 self.backend.submit(x)
@@ -113,13 +114,13 @@ class Decoder:
             logits = mx.depends(mx.zeros((0, self.vocab_size)), [x])
         else:
             logits = self.head(x if len(scored) == ends[-1] else x[mx.array(scored)], self.norm)
-        results, first = [], 0
+        joined = {taps: mx.concatenate([tapped[tap] for tap in taps], axis=1) for taps in tap_sets}
+        results, first, final = [], 0, self.backend.rms_norm(x, self.norm) if joined else x
         for request, end in zip(requests, ends, strict=True):
             own, rows = logits[first : first + request.scored], slice(end - len(request.tree), end)
             first += request.scored
             if request.taps:
-                features = mx.concatenate([tapped[tap] for tap in request.taps], axis=1)[rows]
-                results.append(Verified(own, features, self.backend.rms_norm(x[rows], self.norm)))
+                results.append(Verified(own, joined[tuple(request.taps)][rows], final[rows]))
             else:
                 results.append(Verified(own))
         return results

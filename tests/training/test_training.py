@@ -60,6 +60,9 @@ def test_a_tiny_run_learns_its_replies(tiny, llama, trained, tmp_path):
     assert replayed == pytest.approx(acceptance(learnt), rel=0.1)
     assert "| yours | 1.00 |" in (card := (trained / "README.md").read_text())
     assert str(tiny().parent) not in card
+    # What the `dflash` package needs: it loads every such file, and insists on this key.
+    assert [path.name for path in trained.glob("*.safetensors")] == ["model.safetensors"]
+    assert json.loads((trained / "config.json").read_text())["max_position_embeddings"] == 400
 
 
 def test_tuning_starts_from_the_pair_that_it_is_given(tiny, trained, tmp_path):
@@ -148,7 +151,7 @@ def test_a_resumed_run_equals_an_unbroken_one_and_keeps_to_its_disk(llama, tmp_p
     train(llama, broken, 4, **budget)
     assert steps_run == [0, 1, 2, 2, 3]
     assert len(lots) == 3 and sum(map(len, lots)) == len(frozenset.union(*lots)) == 20
-    for file in ("model.safetensors", "weaver.safetensors"):
+    for file in ("model.safetensors", "weaver/weaver.safetensors"):
         expected = mx.load(str(whole / file))
         for name, array in mx.load(str(broken / file)).items():
             assert_same_bits(array, expected[name])
