@@ -52,5 +52,6 @@ def sharded(group: Any, name: str | None, **options: Any) -> Iterator[tuple[Mode
         choice = Choice(options["drafter"], options["weaver"], options["lookup"], precise)
         yield choice.apply(model, tokenizer, located.cards), tokenizer
     finally:
-        with suppress(MlxSpecError), engine_stream():
-            target.link.send("stop")
+        if target.link.is_in_step:  # the others notice that this rank has gone in any case
+            with suppress(MlxSpecError), engine_stream():
+                target.link.send("stop")

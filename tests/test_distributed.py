@@ -93,3 +93,12 @@ def test_a_rank_that_dies_gives_an_error_and_no_hang(tiny, tmp_path, dying):
         processes.pop(dying).kill()
         _, err = processes[0].communicate(timeout=60)
         assert processes[0].returncode == 2 and b"Another rank has stopped" in err
+
+
+def test_a_rank_that_dies_while_the_other_waits_for_it(tiny, tmp_path):
+    """No pass is under way, so only the watchdog can notice."""
+    with ranks(tmp_path, "chat", "--model", tiny(intermediate_size=256)) as (leader, follower):
+        assert b"/help" in leader.stderr.readline()
+        follower.kill()
+        leader.wait(60)  # its own input is still open
+        assert leader.returncode == 2 and b"Another rank has stopped" in leader.stderr.read()

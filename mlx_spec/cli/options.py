@@ -115,11 +115,13 @@ def load_model(flags: dict[str, Any]) -> tuple[Any, ...]:
 def model_on_all_ranks(flags: dict[str, Any]) -> Iterator[tuple[Any, ...]]:
     """As `load_model`. Under mlx.launch the model is split, and only rank 0 enters."""
     from mlx_spec.distributed import launched_group, sharded
+    from mlx_spec.watchdog import open_sockets, watching
 
+    before = open_sockets()
     if (group := launched_group()) is None:
         yield load_model(flags)
     else:
-        with sharded(group, flags["model"], **_load_options(flags)) as loaded:
+        with watching(open_sockets() - before), sharded(group, flags["model"], **_load_options(flags)) as loaded:
             yield loaded
 
 

@@ -68,6 +68,7 @@ class Link:
 
     def __init__(self, group: Any) -> None:
         self._group, self._numbers, self.orders = group, count(), list[Any]()
+        self.is_in_step = True  # or else a pass broke off, and no further message would be understood
 
     def send(self, *order: Any) -> None:
         orders, self.orders = [*self.orders, order], []
@@ -124,8 +125,11 @@ class Leader(Wrapper):
 
     def verify(self, requests: Sequence[Request]) -> list[Verified]:
         orders = [(r.cache.ticket.number, r.tree.tokens, r.tree.parents, r.scored, list(r.taps)) for r in requests]
+        self.link.is_in_step = False
         self.link.send("verify", *orders)
-        return _verify_in_step(self, requests)
+        results = _verify_in_step(self, requests)
+        self.link.is_in_step = True
+        return results
 
 
 def follow(target: Wrapper, group: Any) -> None:
