@@ -6,7 +6,7 @@ import platform
 import sys
 from pathlib import Path
 
-from setuptools import Extension, setup
+from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
 
 SOURCES = Path("mlx_spec/kernels/cpu")
@@ -69,4 +69,9 @@ def cpu_extensions() -> list[Extension]:
     return [binding, extension("_blas", [SOURCES / "blas.cpp"], []), *kernels]
 
 
-setup(ext_modules=cpu_extensions() if sys.platform == "linux" else [], cmdclass={"build_ext": ParallelBuild})
+setup(
+    # pyproject.toml maps the folders `metal/` and `models/` into the package.
+    packages=[*find_packages(include=["mlx_spec", "mlx_spec.*"]), "mlx_spec.metal", "mlx_spec.models"],
+    ext_modules=cpu_extensions() if sys.platform == "linux" else [],
+    cmdclass={"build_ext": ParallelBuild},
+)

@@ -11,16 +11,16 @@ from mlx_spec import load
 from mlx_spec.chat.prompt_files import read_prompts
 from mlx_spec.kernels.sampling import Sampling
 from mlx_spec.kernels.stream import engine_stream
-from mlx_spec.training import replies
+from mlx_spec.training import dataset
+from mlx_spec.training.prompts import Task
 from mlx_spec.training.replay import GREEDY, tokens_per_pass
-from mlx_spec.training.syllabus import Task
 
 WARM = Sampling(temperature=0.7)
 
 
 def main(folder: Path, every: int, files: list[Path]) -> None:
     model, tokenizer = load("smollm2-360m", lookup=False)
-    replies.KEPT_PROMPT_TOKENS = model.context_length  # the drafter gets the whole prompt, as in a real reply
+    dataset.KEPT_PROMPT_TOKENS = model.context_length  # the drafter gets the whole prompt, as in a real reply
     pair, alone = model.speculator, replace(model.speculator, weaver=None)
     arms = {
         "Weaver, 8": (pair, 8, GREEDY),
@@ -36,10 +36,10 @@ def main(folder: Path, every: int, files: list[Path]) -> None:
         for speculator, size, sampling in arms.values():
             place = folder / str(sampling.temperature)
             with engine_stream():
-                writer = replies.ReplyWriter(model.target, tokenizer, pair.taps, 256, 0)
+                writer = dataset.ReplyWriter(model.target, tokenizer, pair.taps, 256, 0)
                 writer._settings = replace(writer._settings, sampling=sampling)
                 writer.write(tasks, place, lambda: None)
-                paths = replies.reply_paths(place, tasks)
+                paths = dataset.reply_paths(place, tasks)
                 figures.append(tokens_per_pass(speculator, paths, model.target.hidden_size, size, sampling))
         print(file.stem, *(f"{figure:.2f}" for figure in figures), sep=" | ", flush=True)
 

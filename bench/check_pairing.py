@@ -7,7 +7,7 @@ if the first choice was not taken, if it has no Weaver, or if it gives too few t
 import sys
 
 from mlx_spec import load, stream_generate
-from mlx_spec.chat.template import prompt_tokens, user_turn
+from mlx_spec.generation.chat_template import prompt_tokens, user_turn
 from mlx_spec.zoo.cards import all_cards
 
 LEAST_TOKENS_PER_PASS = 4.0

@@ -3,8 +3,8 @@
 from difflib import SequenceMatcher
 
 from mlx_spec import load
-from mlx_spec.benchmark.arms import OurArm
-from mlx_spec.chat.template import prompt_tokens, user_turn
+from mlx_spec.benchmark.runners import OurArm
+from mlx_spec.generation.chat_template import prompt_tokens, user_turn
 
 FIELDS = ("name", "price", "weight", "colour", "stock", "supplier", "aisle", "rating", "code", "discount")
 EDITS = (("LIMIT = 10", "LIMIT = 25"), ("EUR", "USD"))

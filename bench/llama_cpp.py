@@ -13,10 +13,10 @@ from statistics import harmonic_mean
 
 from bench.llama_cpp_build import build_gguf, build_llama_bench
 from mlx_spec import load, stream_generate
-from mlx_spec.benchmark.arms import OurArm
+from mlx_spec.benchmark.runners import OurArm
 from mlx_spec.chat.prompt_files import read_prompts
-from mlx_spec.chat.template import prompt_tokens
-from mlx_spec.engine.repetition import is_looping
+from mlx_spec.generation.chat_template import prompt_tokens
+from mlx_spec.generation.repetition import is_looping
 from mlx_spec.zoo.cards import all_cards
 from mlx_spec.zoo.hub import MODEL_FILES, fetch
 

@@ -17,8 +17,8 @@ import mlx.core as mx
 
 from bench import random_9b
 from mlx_spec import load
-from mlx_spec.engine.context import Context
 from mlx_spec.engine.protocols import Wanted
+from mlx_spec.engine.state import Context
 from mlx_spec.engine.tree import Tree
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.frontier import TableFrontier
@@ -99,7 +99,7 @@ def count(folder: Path) -> dict[str, float]:
     library = Library(emulator := CountingEmulator())
     with (
         patch("mlx_spec.model.select_backend", lambda *_: MetalBackend(library, AdmitAll(), M5, mx.bfloat16)),
-        patch("mlx_spec.loading.warm_up"),  # it would count as a part of the round
+        patch("mlx_spec.loading.load.warm_up"),  # it would count as a part of the round
     ):
         model, _ = load(target, drafter=bundle, lookup=False)
 

@@ -23,12 +23,12 @@ from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import dequantize_model
 
 from mlx_spec.chat.prompt_files import read_prompts
-from mlx_spec.chat.template import prompt_tokens
 from mlx_spec.checkpoints.drafters import TargetShape
 from mlx_spec.checkpoints.target import read_target
+from mlx_spec.generation.chat_template import prompt_tokens
 from mlx_spec.training.export import export_pair
-from mlx_spec.training.origin import first_pair
 from mlx_spec.training.run import Job
+from mlx_spec.training.starting_point import first_pair
 
 ROWS, TOKENS = 8, 96
 

@@ -8,8 +8,8 @@ import mlx.core as mx
 from mlx_spec import load
 from mlx_spec.checkpoints.drafters import TargetShape
 from mlx_spec.training.export import export_pair
-from mlx_spec.training.origin import first_pair
 from mlx_spec.training.run import Job
+from mlx_spec.training.starting_point import first_pair
 
 if __name__ == "__main__":
     model, tokenizer = load("smollm2-360m", drafter=None)

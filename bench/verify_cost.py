@@ -8,9 +8,9 @@ from collections.abc import Callable
 import mlx.core as mx
 
 from mlx_spec import load
-from mlx_spec.engine.context import Context
 from mlx_spec.engine.loop import prefill
 from mlx_spec.engine.protocols import Wanted
+from mlx_spec.engine.state import Context
 from mlx_spec.engine.tree import Tree
 from mlx_spec.kernels.stream import engine_stream
 from mlx_spec.model import Model

@@ -14,10 +14,10 @@ from mlx_spec.kernels.cpu.library import preload_blas
 if TYPE_CHECKING:
     from mlx_lm.convert import convert
 
-    from mlx_spec.batch_generating import batch_generate
     from mlx_spec.chat.conversation import Chat
-    from mlx_spec.generating import astream_generate, draft, generate, stream_generate
-    from mlx_spec.loading import load
+    from mlx_spec.generation.api import astream_generate, draft, generate, stream_generate
+    from mlx_spec.generation.batch import batch_generate
+    from mlx_spec.loading.load import load
 
 __all__ = [
     "Chat",
@@ -34,10 +34,10 @@ __all__ = [
 # Imported on first use: mlx-lm takes seconds, which `mlx-spec --help` should not.
 _MODULES = {
     "Chat": "mlx_spec.chat.conversation",
-    "batch_generate": "mlx_spec.batch_generating",
+    "batch_generate": "mlx_spec.generation.batch",
     "convert": "mlx_lm.convert",
-    "load": "mlx_spec.loading",
-    **dict.fromkeys(("astream_generate", "draft", "generate", "stream_generate"), "mlx_spec.generating"),
+    "load": "mlx_spec.loading.load",
+    **dict.fromkeys(("astream_generate", "draft", "generate", "stream_generate"), "mlx_spec.generation.api"),
 }
 
 preload_blas()

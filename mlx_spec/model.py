@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from mlx_spec.checkpoints.target import activation_dtype, context_length, read_target, text_config
+from mlx_spec.drafters.proposal import Speculator
 from mlx_spec.drafters.small_model import SmallModel
-from mlx_spec.drafters.speculator import Speculator
-from mlx_spec.engine.policy import Experience
 from mlx_spec.engine.protocols import Target, TreeTarget
+from mlx_spec.engine.tree_size.policy import Experience
 from mlx_spec.errors import ArgumentError
 from mlx_spec.files import files_identity
 from mlx_spec.kernels.backend import Backend

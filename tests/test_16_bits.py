@@ -10,10 +10,10 @@ import mlx.core as mx
 import pytest
 
 from mlx_spec import load, stream_generate
-from mlx_spec.chat.template import prompt_tokens, user_turn
-from mlx_spec.engine.context import Context
 from mlx_spec.engine.loop import prefill
+from mlx_spec.engine.state import Context
 from mlx_spec.engine.tree import Tree
+from mlx_spec.generation.chat_template import prompt_tokens, user_turn
 from mlx_spec.kernels import select
 from mlx_spec.kernels.layout import Layout
 from mlx_spec.kernels.stream import engine_stream

@@ -8,8 +8,8 @@ import mlx.core as mx
 import pytest
 
 from mlx_spec import Chat, MlxSpecError, astream_generate, batch_generate, generate, load, stream_generate
-from mlx_spec.batching import SHARED_CHUNK, Batch
-from mlx_spec.reply import Reply
+from mlx_spec.generation.request import Reply
+from mlx_spec.generation.scheduler import SHARED_CHUNK, Batch
 from tests.support.models import FIXTURES, HYBRID
 
 PROMPTS = ["one two one two", "three", "four five six " * 6, "seven eight"]

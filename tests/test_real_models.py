@@ -10,8 +10,8 @@ import pytest
 
 from bench import check_pairing
 from mlx_spec import Chat, load, stream_generate
-from mlx_spec.chat.template import prompt_tokens, user_turn
 from mlx_spec.cli.main import run
+from mlx_spec.generation.chat_template import prompt_tokens, user_turn
 from mlx_spec.kernels import select
 from mlx_spec.zoo.cards import read_card
 from tests.support.models import stock_model

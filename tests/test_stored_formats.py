@@ -8,13 +8,13 @@ import mlx.core as mx
 
 from mlx_spec import Chat, load
 from mlx_spec.cli.main import run
-from mlx_spec.kernels.metal.admission import read_verdicts, switched_off
-from mlx_spec.kernels.metal.gate import Case
-from mlx_spec.kernels.metal.race import Verdict
-from mlx_spec.probe import remembered
-from mlx_spec.training import pair
-from mlx_spec.training.retired import RETIRED_PAIRS
+from mlx_spec.kernels.metal.autotuner import read_verdicts, switched_off
+from mlx_spec.kernels.metal.compare import Verdict
+from mlx_spec.kernels.metal.dispatcher import Case
+from mlx_spec.loading.probe import remembered
+from mlx_spec.training import pipeline
 from mlx_spec.zoo.cards import all_cards
+from mlx_spec.zoo.retired import RETIRED_PAIRS
 from mlx_spec.zoo.targets import is_on_disk
 from tests.support.models import FIXTURES
 
@@ -56,7 +56,7 @@ def test_a_run_that_started_from_the_retired_pair_is_resumed_from_it(tmp_path, m
         starts.append(model.drafter_path)
         return []
 
-    monkeypatch.setattr(pair, "train_pair", check_only)
+    monkeypatch.setattr(pipeline, "train_pair", check_only)
     arguments = ["--model", "smollm2-360m", "--drafter", "auto", "--weaver-only", "-m", "12", "--out", str(out)]
     assert run(["train", *arguments]) == 0
     assert starts == RETIRED_PAIRS

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from mlx_spec.benchmark.arms import Arm, OurArm, Run, StockArm
+from mlx_spec.benchmark.runners import Arm, OurArm, Run, StockArm
 from mlx_spec.chat.prompt_files import Prompt
-from mlx_spec.chat.template import prompt_tokens
-from mlx_spec.engine.repetition import is_looping
-from mlx_spec.generating import stream_generate
+from mlx_spec.generation.api import stream_generate
+from mlx_spec.generation.chat_template import prompt_tokens
+from mlx_spec.generation.repetition import is_looping
 from mlx_spec.progress import progress_bar
 
 WARM_UP_TOKENS, STOCK_WARM_UP_TOKENS = 48, 2  # ours time their tree sizes in these

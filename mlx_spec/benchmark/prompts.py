@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from mlx_spec.chat.prompt_files import Prompt
-from mlx_spec.chat.template import user_turn
+from mlx_spec.generation.chat_template import user_turn
 
 _SCRIPT = '''def read_scores(path):
     """Each line has a name and a score."""

@@ -7,16 +7,16 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from mlx_spec.arguments import check_model
-from mlx_spec.asynchronous import in_thread
 from mlx_spec.chat.saved import read_chat, write_chat
-from mlx_spec.chat.template import Message, check_messages, tool_schemas
 from mlx_spec.chat.turns import chat_reply
-from mlx_spec.engine.context import Context
-from mlx_spec.engine.response import GenerationResponse
+from mlx_spec.engine.state import Context
 from mlx_spec.errors import ArgumentError
+from mlx_spec.generation.asynchronous import in_thread
+from mlx_spec.generation.chat_template import Message, check_messages, tool_schemas
+from mlx_spec.generation.options import check_model
+from mlx_spec.generation.request import Reply, wrapped
+from mlx_spec.generation.response import GenerationResponse
 from mlx_spec.model import Model
-from mlx_spec.reply import Reply, wrapped
 
 Content = str | Message | Sequence[Message] | None
 

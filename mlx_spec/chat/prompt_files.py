@@ -6,8 +6,8 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mlx_spec.chat.template import Message, is_message, user_turn
 from mlx_spec.errors import MlxSpecError
+from mlx_spec.generation.chat_template import Message, is_message, user_turn
 
 
 class Prompt(NamedTuple):

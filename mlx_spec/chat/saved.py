@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from mlx_spec.chat.template import Message, check_messages, tool_schemas
 from mlx_spec.errors import ArgumentError, MlxSpecError, first_line
 from mlx_spec.files import read_json, weights_digest, write_record
+from mlx_spec.generation.chat_template import Message, check_messages, tool_schemas
 from mlx_spec.model import Model
 
 FORMAT_VERSION = 1

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from mlx_spec.chat.template import prompt_tokens, user_turn
 from mlx_spec.errors import ArgumentError
+from mlx_spec.generation.chat_template import prompt_tokens, user_turn
 
 # The template variables that hold the switch. mlx-lm translates the first into the second for Kimi's models.
 SWITCHES = ("enable_thinking", "thinking")

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from mlx_spec.chat.template import Message, check_messages, prompt_tokens, tool_schemas
-from mlx_spec.engine.context import shared_length
+from mlx_spec.engine.state import shared_length
 from mlx_spec.errors import ArgumentError
+from mlx_spec.generation.chat_template import Message, check_messages, prompt_tokens, tool_schemas
+from mlx_spec.generation.request import Reply
 from mlx_spec.kernels.stream import engine_stream
 from mlx_spec.model import Model
-from mlx_spec.reply import Reply
 
 OTHER = "\ue000"  # with which no message starts
 

@@ -22,7 +22,7 @@ from mlx_spec.errors import MlxSpecError, first_line
 from mlx_spec.files import check_safetensors, read_json, tensor_names
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.matrix import Matrix
-from mlx_spec.targets.families import read_layer
+from mlx_spec.targets.native.from_mlx_lm import read_layer
 
 PREFIX = "mtp."
 ANY_PREFIX = re.compile(r"^(.*?\.)??mtp\.")

@@ -42,10 +42,10 @@ def bench(
     import mlx.core as mx
 
     from mlx_spec.benchmark import report as reports
-    from mlx_spec.benchmark.arms import PLAIN, Arm, OurArm, StockArm, drafted_arms
     from mlx_spec.benchmark.compare import compare
     from mlx_spec.benchmark.machine import describe_machine
     from mlx_spec.benchmark.prompts import BUILT_IN, with_context
+    from mlx_spec.benchmark.runners import PLAIN, Arm, OurArm, StockArm, drafted_arms
     from mlx_spec.chat.prompt_files import read_prompts
     from mlx_spec.engine.settings import real_number
     from mlx_spec.files import check_writable

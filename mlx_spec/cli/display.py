@@ -10,7 +10,7 @@ from mlx_spec.cli.markdown import MarkdownStream
 from mlx_spec.cli.reasoning import ReasoningPrinter
 from mlx_spec.cli.terminal import printable
 from mlx_spec.cli.trace import Trace
-from mlx_spec.engine.response import GenerationResponse
+from mlx_spec.generation.response import GenerationResponse
 from mlx_spec.progress import progress_bar
 
 

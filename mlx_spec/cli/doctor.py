@@ -26,8 +26,8 @@ def doctor(
     as_json: options.Json = False,
 ) -> None:
     """Check and time the kernels on this machine, and print a report for a bug."""
-    from mlx_spec.kernels.metal.admission import switch, switched_off
-    from mlx_spec.kernels.metal.trials import TRIALS
+    from mlx_spec.kernels.metal.autotuner import switch, switched_off
+    from mlx_spec.kernels.metal.workloads import TRIALS
 
     off, on = set(disable or ()), set(enable or ())
     if unknown := (off | on) - set(TRIALS):
@@ -35,7 +35,7 @@ def doctor(
     if off or on:
         switch((switched_off() | off) - on)
     if recheck:
-        from mlx_spec.probe import forget_probes
+        from mlx_spec.loading.probe import forget_probes
 
         forget_probes()
     kernels, surveyed = _kernels(recheck)
@@ -50,7 +50,7 @@ def doctor(
 
 
 def _is_faulty(entry: Entry) -> bool:
-    from mlx_spec.kernels.metal.race import FAILED, WRONG
+    from mlx_spec.kernels.metal.compare import FAILED, WRONG
 
     return entry["verdict"]["outcome"] in (FAILED, WRONG)
 
@@ -64,7 +64,7 @@ def _fault(report: dict[str, Any]) -> str | None:
 
 def _print_report(report: dict[str, Any], surveyed: list[Entry]) -> None:
     """A model adds a verdict for each of its shapes. Those are only counted, unless they are faults."""
-    from mlx_spec.kernels.metal.race import ADMITTED
+    from mlx_spec.kernels.metal.compare import ADMITTED
 
     for name, value in report.items():
         if name != "verdicts":
@@ -104,7 +104,7 @@ def _kernels(recheck: bool) -> tuple[dict[str, Any], list[Entry]]:
     """Return the report's fields on the kernels, and those of its verdicts that do not depend on the user's models."""
     from mlx_spec.kernels import select
     from mlx_spec.kernels.cpu.library import KernelsUnavailable, runnable_builds, usable_cores
-    from mlx_spec.kernels.metal.admission import as_entry
+    from mlx_spec.kernels.metal.autotuner import as_entry
     from mlx_spec.kernels.metal.survey import survey_cases
     from mlx_spec.kernels.stream import engine_stream
 

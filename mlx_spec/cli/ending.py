@@ -5,8 +5,8 @@ from contextlib import closing
 from dataclasses import replace
 
 from mlx_spec.cli.terminal import note
-from mlx_spec.engine.repetition import LoopDetector
-from mlx_spec.engine.response import GenerationResponse
+from mlx_spec.generation.repetition import LoopDetector
+from mlx_spec.generation.response import GenerationResponse
 
 Responses = Generator[GenerationResponse, None, None]
 

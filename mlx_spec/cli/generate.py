@@ -13,7 +13,7 @@ from mlx_spec.cli.terminal import describe, note
 from mlx_spec.errors import ArgumentError
 
 if TYPE_CHECKING:
-    from mlx_spec.engine.response import GenerationResponse
+    from mlx_spec.generation.response import GenerationResponse
     from mlx_spec.model import Model
 
 
@@ -31,7 +31,7 @@ def generate(
     **flags: Any,
 ) -> None:
     """Answer one prompt."""
-    from mlx_spec.chat.template import check_text, prompt_tokens, user_turn
+    from mlx_spec.generation.chat_template import check_text, prompt_tokens, user_turn
 
     if prompt == "-":
         prompt = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
@@ -53,7 +53,7 @@ def generate(
     with model_on_all_ranks(flags, variables) as (model, tokenizer):
         from mlx_spec.cli.display import PrefillBar, choose_display, show_reply
         from mlx_spec.cli.ending import Ending
-        from mlx_spec.generating import stream_generate
+        from mlx_spec.generation.api import stream_generate
 
         warn_if_thinking_is_fixed(flags, model.name, tokenizer)
         messages = user_turn(prompt, system_prompt)

@@ -19,7 +19,7 @@ def load_model(flags: dict[str, Any], template_variables: dict[str, Any] | None 
     """Return the model and its tokenizer. A drafter is probed under `template_variables`, if they are known."""
     keywords = _keywords(flags, template_variables)
     with starting(flags):
-        from mlx_spec.loading import load_with
+        from mlx_spec.loading.load import load_with
     with _loading(flags):
         model, tokenizer, _ = load_with(flags["model"], **keywords)
     return model, tokenizer
@@ -29,8 +29,8 @@ def load_model(flags: dict[str, Any], template_variables: dict[str, Any] | None 
 def model_on_all_ranks(flags: dict[str, Any], template_variables: dict[str, Any]) -> Iterator[tuple[Any, Any]]:
     """Do what `load_model` does. Under mlx.launch the model is split, and only rank 0 enters."""
     with starting(flags):
-        from mlx_spec.distributed import launched_group, sharded
-        from mlx_spec.watchdog import open_sockets, watching
+        from mlx_spec.distributed.launch import launched_group, sharded
+        from mlx_spec.distributed.watchdog import open_sockets, watching
 
     before = open_sockets()
     if (group := launched_group()) is None:

@@ -44,7 +44,7 @@ def serve(
     except ModuleNotFoundError as error:
         advice = "Install mlx-spec again with its serve extra, as the README shows"
         raise MlxSpecError(f"The server needs {error.name}. {advice}.") from error
-    from mlx_spec.server.prefixes import Prefixes, parse_bytes
+    from mlx_spec.generation.prefix_cache import Prefixes, parse_bytes
     from mlx_spec.server.service import Service
     from mlx_spec.server.worker import Worker
     from mlx_spec.zoo.sampling import recommended_sampling

@@ -10,8 +10,8 @@ from rich.tree import Tree as Drawing
 
 from mlx_spec.cli.reasoning import ReasoningPrinter
 from mlx_spec.cli.terminal import printable
-from mlx_spec.engine.response import GenerationResponse
 from mlx_spec.engine.tree import DRAFTER, GRAMMAR, LOOKUP, TARGET
+from mlx_spec.generation.response import GenerationResponse
 
 COLOURS = {DRAFTER: "green", LOOKUP: "blue", GRAMMAR: "magenta", TARGET: "none"}
 WITHOUT_COLOUR = {DRAFTER: "bold", LOOKUP: "underline", GRAMMAR: "italic", TARGET: "none"}

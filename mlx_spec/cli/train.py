@@ -48,11 +48,11 @@ def train(
             raise ArgumentError(f"{name} must be a number above 0, not {value}.")
     from mlx_spec.chat.prompt_files import read_prompts
     from mlx_spec.files import weights_digest
-    from mlx_spec.training.card import TREE_SIZE
-    from mlx_spec.training.pair import train_pair
+    from mlx_spec.training.model_card import TREE_SIZE
+    from mlx_spec.training.pipeline import train_pair
     from mlx_spec.training.plan import Budget
-    from mlx_spec.training.retired import retired_pair_of
     from mlx_spec.training.run import Job, Run, prompts_digest
+    from mlx_spec.zoo.retired import retired_pair_of
 
     given = [prompt for path in prompts or () for prompt in read_prompts(path)]
     if flags["drafter"] == "auto":

@@ -15,7 +15,7 @@ from mlx_spec.kernels.layout import Layout
 from mlx_spec.kernels.linear import Linear, Table
 from mlx_spec.kernels.matrix import Norm
 from mlx_spec.kernels.memory import held_bytes
-from mlx_spec.targets.layers import Layer
+from mlx_spec.targets.native.layers import Layer
 
 DEEPEST = 6  # each step reads the whole head
 CHUNK = 512

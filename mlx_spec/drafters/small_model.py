@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import mlx.core as mx
 
 from mlx_spec.drafters.builder import POOL, Stepwise
-from mlx_spec.engine.context import Context
 from mlx_spec.engine.loop import prefill
 from mlx_spec.engine.protocols import Request, TreeTarget, Wanted
 from mlx_spec.engine.settings import Settings
+from mlx_spec.engine.state import Context
 from mlx_spec.engine.tree import Tree
 from mlx_spec.kernels.frontier import Wave
 

@@ -5,11 +5,11 @@ from time import perf_counter
 
 import mlx.core as mx
 
-from mlx_spec.engine.context import Context
-from mlx_spec.engine.generation import Generation, Pick
-from mlx_spec.engine.policy import cut_trees
 from mlx_spec.engine.protocols import Target
+from mlx_spec.engine.sequence import Generation, Pick
+from mlx_spec.engine.state import Context
 from mlx_spec.engine.tree import Tree
+from mlx_spec.engine.tree_size.policy import cut_trees
 from mlx_spec.kernels.stream import engine_stream
 
 

@@ -10,7 +10,7 @@ from mlx_spec.errors import ArgumentError, MlxSpecError
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.cpu.backend import CpuBackend
 from mlx_spec.kernels.cpu.library import KernelsUnavailable, best_library
-from mlx_spec.kernels.metal.admission import Admission
+from mlx_spec.kernels.metal.autotuner import Admission
 from mlx_spec.kernels.metal.chip import Chip
 from mlx_spec.kernels.metal.library import Library
 

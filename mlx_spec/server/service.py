@@ -9,8 +9,8 @@ from transformers import PreTrainedTokenizerBase
 from mlx_spec.chat.thinking import SWITCHES, is_thinking, requested_thinking
 from mlx_spec.chat.turns import chat_reply
 from mlx_spec.errors import MlxSpecError
+from mlx_spec.generation.request import Reply
 from mlx_spec.model import Model
-from mlx_spec.reply import Reply
 from mlx_spec.server.errors import Refusal
 from mlx_spec.server.requests import ChatCompletion, TextCompletion
 from mlx_spec.server.worker import Worker

@@ -10,16 +10,16 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from mlx_spec.batching import Batch
-from mlx_spec.engine.context import Context
-from mlx_spec.engine.parts import ToolCall
-from mlx_spec.engine.response import GenerationResponse
+from mlx_spec.engine.state import Context
 from mlx_spec.errors import MlxSpecError
+from mlx_spec.generation.output_parser import ToolCall
+from mlx_spec.generation.prefix_cache import Prefixes
+from mlx_spec.generation.request import Reply
+from mlx_spec.generation.response import GenerationResponse
+from mlx_spec.generation.scheduler import Batch
 from mlx_spec.kernels.stream import engine_stream
 from mlx_spec.model import Model
-from mlx_spec.reply import Reply
 from mlx_spec.server.errors import Refusal
-from mlx_spec.server.prefixes import Prefixes
 
 logger = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from mlx_lm.models.base import create_causal_mask
 from mlx_spec.engine.protocols import Target
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.layout import Layout
-from mlx_spec.targets.decoder import Decoder
-from mlx_spec.targets.families import (
+from mlx_spec.targets.native.decoder import Decoder
+from mlx_spec.targets.native.from_mlx_lm import (
     NotTuned,
     language_model,
     read_attention,
@@ -19,7 +19,7 @@ from mlx_spec.targets.families import (
     read_norm,
     read_parts,
 )
-from mlx_spec.targets.wrapping import wrap
+from mlx_spec.targets.wrapped.detect import wrap
 
 logger = logging.getLogger(__name__)
 

@@ -11,8 +11,8 @@ import numpy as np
 from mlx_spec.drafters.dflash import DFlash, DFlashConfig
 from mlx_spec.engine.protocols import TreeTarget
 from mlx_spec.files import check_safetensors
+from mlx_spec.training.dataset import StoredReply
 from mlx_spec.training.network import Inputs
-from mlx_spec.training.replies import StoredReply
 
 ROWS = 320  # of all the blocks in one sequence
 SAMPLED_VOCABULARY = 3072

@@ -12,7 +12,7 @@ from mlx_spec.checkpoints.tensors import FORMAT_VERSION
 from mlx_spec.drafters.dflash import DFlashConfig
 from mlx_spec.files import write_json, write_safetensors
 from mlx_spec.kernels.matrix import Matrix
-from mlx_spec.training.start import WEAVER, Pair, Parameters
+from mlx_spec.training.initialize import WEAVER, Pair, Parameters
 
 
 def export_pair(out: Path, pair: Pair, bits: int | None) -> None:

@@ -3,8 +3,8 @@
 import mlx.core as mx
 
 from mlx_spec.training.batches import Batch
+from mlx_spec.training.initialize import WEAVER
 from mlx_spec.training.network import Network
-from mlx_spec.training.start import WEAVER
 
 LEAST_CHANCE = 0.5  # credited to each proposal, so that those after a wrong one still learn
 

@@ -10,7 +10,7 @@ import numpy as np
 from mlx_spec.drafters.dflash import LayerConfig
 from mlx_spec.kernels.attention import Rope
 from mlx_spec.kernels.gradients import TrainingOps
-from mlx_spec.training.start import EPS, ROPE_BASE, WEAVER, Pair
+from mlx_spec.training.initialize import EPS, ROPE_BASE, WEAVER, Pair
 
 
 class Inputs(NamedTuple):

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from mlx_spec.errors import MlxSpecError
-from mlx_spec.training import replies
+from mlx_spec.training import dataset
 from mlx_spec.training.batches import ROWS, SAMPLED_VOCABULARY
+from mlx_spec.training.initialize import WEAVER, Pair
 from mlx_spec.training.run import Run
-from mlx_spec.training.start import WEAVER, Pair
 from mlx_spec.training.trainer import BATCHES, SEQUENCES
 from mlx_spec.zoo.machine import GB, memory_bytes
 
@@ -87,7 +87,7 @@ class Needs:
     def of(cls, pair: Pair, max_tokens: int, loaded: int, writing: float) -> "Needs":
         """`loaded` is the memory that the models hold, and `writing` what the caches of a batch of replies may."""
         config, parameters = pair.dflash, sum(value.size for value in pair.parameters.values())
-        context = replies.KEPT_PROMPT_TOKENS + max_tokens
+        context = dataset.KEPT_PROMPT_TOKENS + max_tokens
         inner = pair.parameters[WEAVER + "blocks.0.down_proj.weight"].shape[1]
         row = 6 * config.hidden_size + 16 * pair.weaver.rank + 6 * inner + 6 * SAMPLED_VOCABULARY
         if "fc.weight" in pair.parameters:
@@ -97,7 +97,7 @@ class Needs:
         step = 4 * ((3 + BATCHES) * parameters + BATCHES * SEQUENCES * sequence)
         memory = PROCESS_BYTES + CACHE_LIMIT + loaded + max(step, 1.3 * writing + 8 * parameters)
         files = 18 * parameters + 16 * config.vocab_size + 100_000
-        return cls(replies.most_bytes(len(config.taps), config.hidden_size, max_tokens), files, memory)
+        return cls(dataset.most_bytes(len(config.taps), config.hidden_size, max_tokens), files, memory)
 
     def check(self, budget: Budget, held_out: int, run: Run, advice: str) -> Room:
         """Refuse a run that this machine cannot hold."""

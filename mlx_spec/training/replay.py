@@ -5,11 +5,11 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from mlx_spec.drafters.speculator import Speculator
+from mlx_spec.drafters.proposal import Speculator
 from mlx_spec.engine.protocols import Wanted
-from mlx_spec.engine.repetition import is_looping
+from mlx_spec.generation.repetition import is_looping
 from mlx_spec.kernels.sampling import Sampling
-from mlx_spec.training.replies import StoredReply
+from mlx_spec.training.dataset import StoredReply
 
 GREEDY = Sampling()
 

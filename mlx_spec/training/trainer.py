@@ -10,9 +10,9 @@ from mlx_spec.errors import MlxSpecError
 from mlx_spec.files import check_safetensors, write_safetensors
 from mlx_spec.training import optimizer
 from mlx_spec.training.batches import Batch, Batcher, Corpus
+from mlx_spec.training.initialize import Pair, Parameters
 from mlx_spec.training.loss import chain_length, pair_loss
 from mlx_spec.training.network import Network
-from mlx_spec.training.start import Pair, Parameters
 
 FORMAT_VERSION = 1
 BATCHES, SEQUENCES = 2, 4  # a step has so many batches, each of so many sequences

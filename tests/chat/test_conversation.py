@@ -2,7 +2,7 @@ import mlx.core as mx
 import pytest
 
 from mlx_spec import Chat, MlxSpecError, generate
-from mlx_spec.chat.template import prompt_tokens
+from mlx_spec.generation.chat_template import prompt_tokens
 
 DIGITS = [lambda _, logits: mx.where((mx.arange(512) >= 15) & (mx.arange(512) < 25), logits, -mx.inf)]
 

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from mlx_spec.cli import serve, talk
+from mlx_spec.cli import repl, serve
 from mlx_spec.cli.main import run
 
 
@@ -13,7 +13,7 @@ def command(tiny, capsys, monkeypatch):
 
     def command(name, *arguments, stdin=""):
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin.encode())))
-        for module in (talk, serve):
+        for module in (repl, serve):
             monkeypatch.setattr(module, "raise_on_interrupt", lambda: None)
         status = run([name, "--model", str(tiny()), *map(str, arguments)])
         return status, *capsys.readouterr()

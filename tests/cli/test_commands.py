@@ -6,9 +6,9 @@ from xml.etree import ElementTree
 import pytest
 
 from mlx_spec import Chat, generate
-from mlx_spec.chat.template import prompt_tokens, user_turn
 from mlx_spec.cli.main import run
 from mlx_spec.cli.terminal import printable
+from mlx_spec.generation.chat_template import prompt_tokens, user_turn
 from mlx_spec.zoo.cards import all_cards
 from tests.support import mac
 from tests.support.models import FIXTURES, HYBRID

@@ -13,15 +13,15 @@ from scipy.stats import chisquare
 from mlx_spec import Chat, MlxSpecError, draft, load, stream_generate
 from mlx_spec.checkpoints.drafters import TargetShape
 from mlx_spec.checkpoints.vocabulary import write_vocabulary
-from mlx_spec.drafters.shortlist import ShortHead, Shortlist
-from mlx_spec.engine.picking import accept_or_redraw
+from mlx_spec.drafters.draft_vocabulary import ShortHead, Shortlist
+from mlx_spec.engine.sampler import accept_or_redraw
 from mlx_spec.engine.tree import Origin
 from mlx_spec.kernels.matrix import Matrix
 from mlx_spec.kernels.sampling import log_softmax
 from mlx_spec.targets import build
 from mlx_spec.training.export import export_pair
-from mlx_spec.training.origin import first_pair
 from mlx_spec.training.run import Job
+from mlx_spec.training.starting_point import first_pair
 from tests.support.models import FIXTURES, HYBRID, assert_close, edit_json, stock_model, write_model
 from tests.support.trees import path_to
 

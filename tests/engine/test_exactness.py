@@ -7,10 +7,10 @@ from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.sample_utils import make_logits_processors
 
 from mlx_spec import load, stream_generate
-from mlx_spec.engine.context import Context
-from mlx_spec.engine.generation import Generation
 from mlx_spec.engine.loop import advance
+from mlx_spec.engine.sequence import Generation
 from mlx_spec.engine.settings import Settings
+from mlx_spec.engine.state import Context
 from mlx_spec.kernels.sampling import Sampling
 from tests.support.models import FIXTURES, HYBRID, assert_close, stock_model
 from tests.support.trees import Oracle, with_oracle

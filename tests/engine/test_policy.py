@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from mlx_spec.engine.policy import Experience, Policy, cut_trees
 from mlx_spec.engine.tree import LOOKUP, Origin, Tree
+from mlx_spec.engine.tree_size.policy import Experience, Policy, cut_trees
 
 CPU = (lambda rows: 1 + 0.04 * (rows - 1) + 0.16 * max(rows - 3, 0), lambda nodes: 0.1 + 0.02 * min(nodes, 8))
 CLIFF = (lambda rows: 1.0 + 0.1 * (rows > 1) + 2.5 * (rows > 8), lambda nodes: 0.2)

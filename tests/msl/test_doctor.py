@@ -8,11 +8,11 @@ import pytest
 from mlx_spec.cli.main import run
 from mlx_spec.kernels import select
 from mlx_spec.kernels.cpu import library
-from mlx_spec.kernels.metal.admission import Admission
-from mlx_spec.kernels.metal.gate import Case
+from mlx_spec.kernels.metal.autotuner import Admission
+from mlx_spec.kernels.metal.dispatcher import Case
 from mlx_spec.kernels.metal.library import Library
 from mlx_spec.kernels.metal.survey import survey_cases
-from mlx_spec.kernels.metal.trials import TRIALS
+from mlx_spec.kernels.metal.workloads import TRIALS
 from tests.support.mac import M2, SMALL_TRIALS
 from tests.support.metal import admission, compiler
 

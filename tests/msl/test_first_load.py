@@ -5,10 +5,10 @@ import pytest
 
 from mlx_spec import load, stream_generate
 from mlx_spec.kernels.backend import Backend
-from mlx_spec.kernels.metal.admission import Admission
+from mlx_spec.kernels.metal.autotuner import Admission
+from mlx_spec.kernels.metal.compare import Verdict
 from mlx_spec.kernels.metal.library import Library
-from mlx_spec.kernels.metal.race import Verdict
-from mlx_spec.kernels.metal.trials import TRIALS
+from mlx_spec.kernels.metal.workloads import TRIALS
 from tests.support.mac import M2, SMALL_TRIALS
 from tests.support.metal import compiler, use_admission
 from tests.support.models import FIXTURES, HYBRID

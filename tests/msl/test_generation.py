@@ -5,11 +5,12 @@ from dataclasses import replace
 import mlx.core as mx
 import pytest
 
-from mlx_spec import draft, load, loading, stream_generate
+from mlx_spec import draft, load, stream_generate
 from mlx_spec.kernels import select
 from mlx_spec.kernels.frontier import TableFrontier
 from mlx_spec.kernels.metal.backend import MetalBackend
 from mlx_spec.kernels.metal.library import Library
+from mlx_spec.loading import load as loading
 from tests.support.metal import CHIPS, AdmitAll, compiler
 from tests.support.models import FIXTURES, HYBRID
 from tests.support.trees import with_oracle

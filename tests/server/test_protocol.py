@@ -10,7 +10,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from pydantic import BaseModel
 
 from mlx_spec import Chat, load, stream_generate
-from mlx_spec.engine.parts import ToolCall
+from mlx_spec.generation.output_parser import ToolCall
 from mlx_spec.server.answers import Answer
 from mlx_spec.server.worker import Event
 from tests.support.models import EOS

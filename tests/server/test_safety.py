@@ -7,11 +7,11 @@ import pytest
 from starlette.datastructures import Headers
 
 from mlx_spec import MlxSpecError, generate, load
-from mlx_spec.reply import Reply
+from mlx_spec.generation.prefix_cache import Prefixes
+from mlx_spec.generation.request import Reply
 from mlx_spec.server.errors import Refusal
 from mlx_spec.server.guard import Access
 from mlx_spec.server.listening import listen
-from mlx_spec.server.prefixes import Prefixes
 from mlx_spec.server.worker import Job, Worker
 from tests.support.serving import Server
 

@@ -15,11 +15,11 @@ from pathlib import Path
 import mlx.core as mx
 
 from mlx_spec.kernels import select
-from mlx_spec.kernels.metal.admission import Admission
+from mlx_spec.kernels.metal.autotuner import Admission
 from mlx_spec.kernels.metal.chip import Chip
+from mlx_spec.kernels.metal.compare import ADMITTED, SLOWER, Verdict
 from mlx_spec.kernels.metal.library import Library
-from mlx_spec.kernels.metal.race import ADMITTED, SLOWER, Verdict
-from mlx_spec.kernels.metal.trials import Limits
+from mlx_spec.kernels.metal.workloads import Limits
 from mlx_spec.zoo import cards
 
 ON_MAC = mx.metal.is_available()

@@ -5,7 +5,7 @@ import itertools
 import mlx.core as mx
 
 from mlx_spec.kernels import select
-from mlx_spec.kernels.metal.admission import Admission
+from mlx_spec.kernels.metal.autotuner import Admission
 from mlx_spec.kernels.metal.backend import MetalBackend
 from mlx_spec.kernels.metal.chip import Chip
 from mlx_spec.kernels.metal.library import Library

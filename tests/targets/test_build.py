@@ -11,9 +11,9 @@ import sentencepiece
 from mlx.utils import tree_flatten
 
 from mlx_spec import MlxSpecError, generate, load, stream_generate
-from mlx_spec.targets import families
-from mlx_spec.targets.decoder import Decoder
-from mlx_spec.targets.wrapper import Wrapper
+from mlx_spec.targets.native import from_mlx_lm
+from mlx_spec.targets.native.decoder import Decoder
+from mlx_spec.targets.wrapped.target import Wrapper
 from tests.support.arrays import normal
 from tests.support.models import FIXTURES, HYBRID, edit_json, stock_model, write_model
 from tests.support.trees import with_oracle
@@ -89,7 +89,7 @@ def test_an_adapter_on_only_the_last_layer_or_the_head(tiny, tmp_path, name, key
     parameters = {"rank": 2, "scale": 0.5, "dropout": 0.0, "keys": [key]}
     (tmp_path / "adapter_config.json").write_text(json.dumps({"num_layers": 1, "lora_parameters": parameters}))
     path, module = [pair for pair in stock_model(tiny(name)).named_modules() if pair[0].endswith(key)][0]  # noqa: RUF015
-    outputs, inputs = families.read_matrix(module).shape
+    outputs, inputs = from_mlx_lm.read_matrix(module).shape
     weights = {f"{path}.lora_a": normal(inputs, 2), f"{path}.lora_b": normal(2, outputs)}
     mx.save_safetensors(str(tmp_path / "adapters.safetensors"), weights)
     assert_drafts_as_mlx_lm_decodes(tiny(name), kind, adapter_path=str(tmp_path))
@@ -98,8 +98,8 @@ def test_an_adapter_on_only_the_last_layer_or_the_head(tiny, tmp_path, name, key
 
 
 def test_a_layer_that_differs_from_mlx_lms_is_not_trusted(tiny, monkeypatch, caplog):
-    read_rope = families.read_rope
-    monkeypatch.setattr(families, "read_rope", lambda module: read_rope(module)._replace(interleaved=True))
+    read_rope = from_mlx_lm.read_rope
+    monkeypatch.setattr(from_mlx_lm, "read_rope", lambda module: read_rope(module)._replace(interleaved=True))
     assert_drafts_as_mlx_lm_decodes(tiny(), Wrapper)
     assert "failed their check" in caplog.text
 

@@ -7,7 +7,7 @@ from mlx_spec.engine.protocols import Request
 from mlx_spec.engine.tree import Tree
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.select import select_backend
-from mlx_spec.targets.decoder import Decoder
+from mlx_spec.targets.native.decoder import Decoder
 from tests.support.models import HYBRID, assert_close, assert_same_bits, stock_model, tuned_target
 from tests.support.trees import parent_lists, path_to
 

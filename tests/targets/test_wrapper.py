@@ -14,11 +14,11 @@ from mlx_spec.engine.protocols import Request
 from mlx_spec.engine.tree import Tree
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.select import select_backend
-from mlx_spec.targets import views
 from mlx_spec.targets.build import build_target
 from mlx_spec.targets.caches import LayeredCache
-from mlx_spec.targets.stock import StockTarget
-from mlx_spec.targets.wrapper import WrappedCache, Wrapper
+from mlx_spec.targets.wrapped import cache_views
+from mlx_spec.targets.wrapped.fallback import StockTarget
+from mlx_spec.targets.wrapped.target import WrappedCache, Wrapper
 from tests.support.architectures import CHAINS, TREES, config_of
 from tests.support.models import random_model
 from tests.support.trees import path_to
@@ -55,7 +55,7 @@ PATHS = [path_to(PARENTS, node) for node in (6, 4, 0, 5)]
 
 @pytest.fixture(autouse=True)
 def little_slack(monkeypatch):
-    monkeypatch.setattr(views, "SLACK", 2)
+    monkeypatch.setattr(cache_views, "SLACK", 2)
 
 
 @pytest.mark.parametrize("kind", TREES)

@@ -8,22 +8,22 @@ import pytest
 
 from mlx_spec import MlxSpecError, draft, load, stream_generate
 from mlx_spec.chat.prompt_files import Prompt
-from mlx_spec.chat.template import prompt_tokens, user_turn
 from mlx_spec.checkpoints.drafters import TargetShape
+from mlx_spec.generation.chat_template import prompt_tokens, user_turn
 from mlx_spec.kernels.frontier import Wave
 from mlx_spec.kernels.layout import Layout
 from mlx_spec.kernels.sampling import log_softmax
-from mlx_spec.training import pair, plan, trainer
+from mlx_spec.training import pipeline, plan, trainer
 from mlx_spec.training.batches import Batcher, Corpus
+from mlx_spec.training.dataset import ReplyWriter, StoredReply, reply_paths
 from mlx_spec.training.export import export_pair
 from mlx_spec.training.loss import pair_logits
 from mlx_spec.training.network import Network
-from mlx_spec.training.origin import first_pair
 from mlx_spec.training.plan import Budget
+from mlx_spec.training.prompts import Syllabus, Task
 from mlx_spec.training.replay import tokens_per_pass
-from mlx_spec.training.replies import ReplyWriter, StoredReply, reply_paths
 from mlx_spec.training.run import Job, Run
-from mlx_spec.training.syllabus import Syllabus, Task
+from mlx_spec.training.starting_point import first_pair
 from tests.support.models import FIXTURES, HYBRID, assert_close, assert_same_bits
 
 PROMPTS = [Prompt(user_turn(text), "any") for text in ("one", "two", "three", "four", "five")]
@@ -144,7 +144,7 @@ def test_a_resumed_run_equals_an_unbroken_one_and_keeps_to_its_disk(llama, tmp_p
             raise KeyboardInterrupt
         return train_step(self, corpus, steps)
 
-    monkeypatch.setattr(pair, "SAVE_EVERY", 0)
+    monkeypatch.setattr(pipeline, "SAVE_EVERY", 0)
     monkeypatch.setattr(trainer.Trainer, "train_step", interrupted_once)
     with pytest.raises(KeyboardInterrupt):
         train(llama, broken, 4, **budget)
@@ -160,11 +160,11 @@ def test_a_resumed_run_equals_an_unbroken_one_and_keeps_to_its_disk(llama, tmp_p
 
 @pytest.mark.slow
 def test_the_size_of_a_run_follows_from_its_minutes_and_is_kept(llama, tmp_path, monkeypatch):
-    monkeypatch.setattr(pair._Work, "_measure", lambda _: plan.Speeds(reply=1.0, step=1.0, spent=6.0))
+    monkeypatch.setattr(pipeline._Work, "_measure", lambda _: plan.Speeds(reply=1.0, step=1.0, spent=6.0))
     lines = []
     train(llama, tmp_path, None, report=lines.append, replies=None, minutes=0.5)
     assert lines[0].startswith("It needs at most") and lines[1].startswith("12 steps on 9 replies")
-    monkeypatch.setattr(pair._Work, "_measure", None)
+    monkeypatch.setattr(pipeline._Work, "_measure", None)
     train(llama, tmp_path, None, report=lines.append, replies=None, minutes=0.5)
     assert lines[-2:] == [lines[1], "Resuming at step 12."]
 

@@ -6,7 +6,7 @@ import mlx.core as mx
 
 from mlx_spec.kernels.attention import AttentionSpec, PlainAttention, PlainStore
 from mlx_spec.kernels.layout import MAX_NODES, Layout
-from mlx_spec.kernels.metal.gate import Case, Gate, bucket
+from mlx_spec.kernels.metal.dispatcher import Case, Gate, bucket
 
 SHORTEST_SPLIT, MOST_SPLITS = 128, 32  # each split's partial result is traffic too
 # The lengths of context at which the kernel is raced, each with the longest context that its verdict covers.

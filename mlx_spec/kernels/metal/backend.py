@@ -16,8 +16,8 @@ from mlx_spec.kernels.matrix import Matrix, stack
 from mlx_spec.kernels.metal.attention import MetalAttention, can_attend
 from mlx_spec.kernels.metal.chip import Chip
 from mlx_spec.kernels.metal.delta import MetalDeltaNet, can_step
+from mlx_spec.kernels.metal.dispatcher import Gate, Verdicts, coarse_rows, power_of_two
 from mlx_spec.kernels.metal.frontier import MetalFrontier
-from mlx_spec.kernels.metal.gate import Gate, Verdicts, coarse_rows, power_of_two
 from mlx_spec.kernels.metal.library import Library
 from mlx_spec.kernels.metal.linear import MetalLinear, can_multiply
 from mlx_spec.kernels.metal.rotation import MetalRotatedLinear

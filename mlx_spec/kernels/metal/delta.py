@@ -6,7 +6,7 @@ import mlx.core as mx
 
 from mlx_spec.kernels.delta import L2_EPS, DeltaSpec, PlainDeltaNet, PlainDeltaState
 from mlx_spec.kernels.layout import MAX_NODES, Layout
-from mlx_spec.kernels.metal.gate import Case, Gate, bucket
+from mlx_spec.kernels.metal.dispatcher import Case, Gate, bucket
 
 
 def can_step(spec: DeltaSpec) -> bool:

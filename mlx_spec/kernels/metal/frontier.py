@@ -3,7 +3,7 @@
 import mlx.core as mx
 
 from mlx_spec.kernels.frontier import Expansions, PlainFrontier, TableFrontier, Wave
-from mlx_spec.kernels.metal.gate import Gate, power_of_two
+from mlx_spec.kernels.metal.dispatcher import Gate, power_of_two
 
 
 class MetalFrontier(TableFrontier):

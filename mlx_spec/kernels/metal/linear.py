@@ -4,7 +4,7 @@ import mlx.core as mx
 
 from mlx_spec.kernels.linear import PlainLinear, rms_norm, swiglu
 from mlx_spec.kernels.matrix import Matrix, Norm
-from mlx_spec.kernels.metal.gate import Gate, bucket
+from mlx_spec.kernels.metal.dispatcher import Gate, bucket
 
 # The kernel's name for each number of rows. A user can switch each name off on its own.
 MATMULS = {rows: f"matmul_{most}" for most in (16, 8, 4) for rows in range(2, most + 1)}

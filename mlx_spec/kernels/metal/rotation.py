@@ -6,7 +6,7 @@ import mlx.core as mx
 
 from mlx_spec.kernels.linear import Linear
 from mlx_spec.kernels.matrix import Matrix, Norm
-from mlx_spec.kernels.metal.gate import Case, Gate, coarse_rows
+from mlx_spec.kernels.metal.dispatcher import Case, Gate, coarse_rows
 from mlx_spec.kernels.rotation import RotatedLinear, Steps
 
 

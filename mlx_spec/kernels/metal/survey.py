@@ -2,8 +2,8 @@
 
 import mlx.core as mx
 
-from mlx_spec.kernels.metal.admission import Admission, switched_off
-from mlx_spec.kernels.metal.gate import Case
+from mlx_spec.kernels.metal.autotuner import Admission, switched_off
+from mlx_spec.kernels.metal.dispatcher import Case
 
 _ATTENTION = {"heads": 16, "kv_heads": 4, "head_dim": 256, "rope_dims": 64, "window": 0, "normed": True, "gated": True}
 _DELTA_NET = {"key_heads": 16, "value_heads": 32, "key_dim": 128, "value_dim": 128, "taps": 4}

@@ -1,0 +1,1 @@
+"""Runs one model across several processes that `mlx.launch` has started."""

@@ -1,0 +1,1 @@
+"""Chooses the size of each draft tree when `tree_size="auto"`."""

@@ -1,0 +1,1 @@
+"""Loads a target, gives it a drafter, and warms up its kernels."""

@@ -1,0 +1,60 @@
+"""Tries a card's pairing on first use. A mismatched drafter raises no error: it is only slow."""
+
+import hashlib
+import shutil
+from collections.abc import Iterable
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from mlx_spec.errors import MlxSpecError
+from mlx_spec.files import cache_folder, files_identity, read_record, write_record
+from mlx_spec.generation.api import stream_generate
+from mlx_spec.generation.chat_template import prompt_tokens, user_turn
+from mlx_spec.model import Model
+
+FORMAT_VERSION = 1
+PROMPT = "Write a Python function that counts how often each word occurs in a text file, with a docstring."
+TREE_SIZE, PASSES = 8, 20
+
+
+def probe_prompts(tokenizer: Any, template_variables: dict[str, Any] | None) -> list[list[int]]:
+    """Return the probe's prompt in each mode in which the model may be used, the likeliest first.
+
+    Many drafters were trained without thinking, and do worse on it. If the variables of the replies are not known,
+    the modes are the chat template's default and not thinking.
+    """
+    modes = [{}, {"enable_thinking": False}] if template_variables is None else [template_variables]
+    prompts = [prompt_tokens(tokenizer, user_turn(PROMPT), **variables) for variables in modes]
+    return prompts[:1] if prompts[0] == prompts[-1] else prompts
+
+
+def verdict_path(model: Model, drafter_files: Iterable[Path], prompt: list[int]) -> Path:
+    """Return where a probe's result is kept. The place changes with everything that the result depends on."""
+    backend = model.target.backend
+    weights = [files_identity(path) for path in (model.folder, *drafter_files)]
+    identity = version("mlx-spec"), weights, model.variant, backend.name, backend.precise, backend.setup, prompt
+    digest = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
+    return cache_folder() / "verdicts" / f"{digest}.json"
+
+
+def forget_probes() -> None:
+    shutil.rmtree(cache_folder() / "verdicts", ignore_errors=True)
+
+
+def remembered(path: Path) -> float | None:
+    result = read_record(path, FORMAT_VERSION).get("tokens_per_pass")
+    return result if isinstance(result, float) else None
+
+
+def probe(model: Model, tokenizer: Any, prompt: list[int], path: Path) -> float:
+    """Tokens per pass on a short piece of code, which every good drafter predicts well."""
+    for response in stream_generate(model, tokenizer, prompt, max_tokens=-1, tree_size=TREE_SIZE):
+        if response.stats.passes >= PASSES and not response.from_draft:
+            break
+    result = response.stats.tokens_per_pass
+    with suppress(MlxSpecError):  # a read-only cache costs a probe at each start, and no more
+        pair = {"model": model.name, "drafter": model.drafter, "weaver": model.weaver}
+        write_record(path, FORMAT_VERSION, {**pair, "tokens_per_pass": result})
+    return result
