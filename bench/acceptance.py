@@ -9,13 +9,13 @@ from pathlib import Path
 
 from mlx_spec import load
 from mlx_spec.chat.prompt_files import read_prompts
-from mlx_spec.kernels.sampling import Sampling
+from mlx_spec.kernels.sampling import SamplingParams
 from mlx_spec.kernels.stream import engine_stream
 from mlx_spec.training import dataset
 from mlx_spec.training.prompts import Task
 from mlx_spec.training.replay import GREEDY, tokens_per_pass
 
-WARM = Sampling(temperature=0.7)
+WARM = SamplingParams(temperature=0.7)
 
 
 def main(folder: Path, every: int, files: list[Path]) -> None:
@@ -36,7 +36,7 @@ def main(folder: Path, every: int, files: list[Path]) -> None:
         for speculator, size, sampling in arms.values():
             place = folder / str(sampling.temperature)
             with engine_stream():
-                writer = dataset.ReplyWriter(model.target, tokenizer, pair.taps, 256, 0)
+                writer = dataset.ReplyWriter(model.target, tokenizer, pair.target_layer_ids, 256, 0)
                 writer._settings = replace(writer._settings, sampling=sampling)
                 writer.write(tasks, place, lambda: None)
                 paths = dataset.reply_paths(place, tasks)

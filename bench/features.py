@@ -17,7 +17,7 @@ from mlx_spec.benchmark.prompts import BUILT_IN, with_context
 from mlx_spec.checkpoints.target import read_target
 from mlx_spec.cli.display import Rendered
 from mlx_spec.generation.chat_template import prompt_tokens, user_turn
-from mlx_spec.targets.native.from_mlx_lm import NotTuned
+from mlx_spec.targets.native.from_mlx_lm import NotNative
 from mlx_spec.zoo.cards import all_cards
 from mlx_spec.zoo.hub import MODEL_FILES, fetch
 
@@ -51,7 +51,7 @@ def schema(model, tokenizer) -> str:
     for _ in range(3):
         *_, last = stream_generate(model, tokenizer, prompt, json_schema=PEOPLE)
         seconds[0] += 1 / last.generation_tps
-        with patch("mlx_spec.engine.sampler.Picker.sample", scripted):
+        with patch("mlx_spec.engine.sampler.Sampler.sample", scripted):
             *_, last = stream_generate(model, tokenizer, prompt, len(text))
         seconds[1] += 1 / last.generation_tps
     return f"{3 / seconds[0]:.1f} tok/s with it and {3 / seconds[1]:.1f} without, on {len(text)} tokens"
@@ -103,7 +103,7 @@ def rejection(model, tokenizer) -> str:
 def wrapper(*_) -> str:
     """SmolLM2-135M in float32, where stock MLX is fast enough for the wrapper's own cost to show."""
     folder = fetch(all_cards()["smollm2-135m"].target, MODEL_FILES)
-    with patch("mlx_spec.targets.build.language_model", side_effect=NotTuned):
+    with patch("mlx_spec.targets.build.language_model", side_effect=NotNative):
         model, tokenizer = load(folder, backend="mlx", drafter=None, lookup=False)
     stock, seconds = read_target(folder)[0], [0.0, 0.0]
     stock.set_dtype(mx.float32)

@@ -17,13 +17,13 @@ import mlx.core as mx
 
 from bench import random_9b
 from mlx_spec import load
-from mlx_spec.engine.protocols import Wanted
-from mlx_spec.engine.state import Context
+from mlx_spec.engine.protocols import DraftRequest
+from mlx_spec.engine.state import SequenceState
 from mlx_spec.engine.tree import Tree
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.frontier import TableFrontier
 from mlx_spec.kernels.metal.backend import MetalBackend
-from mlx_spec.kernels.metal.library import Library, kernel_arguments, read_source
+from mlx_spec.kernels.metal.library import MetalLibrary, kernel_arguments, read_source
 from mlx_spec.model import Model
 from tests.msl.emulator import Emulator
 from tests.support.mac import M5
@@ -52,8 +52,8 @@ class CountingEmulator(Emulator):
         return super()._run(kernel, text, inputs, *rest)
 
 
-def long_context(model: Model) -> Context:
-    context = Context(model.target, model.speculator)
+def long_context(model: Model) -> SequenceState:
+    context = SequenceState(model.target, model.speculator)
     context.cache.length = CONTEXT
     for store in (*context.cache.states, *context.draft._proposer._stores):
         if hasattr(store, "buffers"):
@@ -63,9 +63,9 @@ def long_context(model: Model) -> Context:
     return context
 
 
-def one_round(model: Model, context: Context) -> list[mx.array]:
+def one_round(model: Model, context: SequenceState) -> list[mx.array]:
     """Draft, verify and commit. The tree is a fixed one, since the sampled threadgroups give no real candidates."""
-    context.draft.propose([1], Wanted(len(PARENTS), len(PARENTS) - 1))
+    context.draft.propose([1], DraftRequest(len(PARENTS), len(PARENTS) - 1))
     tree = Tree(list(range(len(PARENTS))), PARENTS, [0.0] * len(PARENTS))
     (verified,) = model.target.verify([context.request(tree, len(tree))])
     picks = model.target.backend.argmax(verified.logits)
@@ -96,7 +96,7 @@ def traced_round(model: Model, expansions: Any) -> tuple[float, int]:
 
 def count(folder: Path) -> dict[str, float]:
     target, bundle = random_9b.write(folder)
-    library = Library(emulator := CountingEmulator())
+    library = MetalLibrary(emulator := CountingEmulator())
     with (
         patch("mlx_spec.model.select_backend", lambda *_: MetalBackend(library, AdmitAll(), M5, mx.bfloat16)),
         patch("mlx_spec.loading.load.warm_up"),  # it would count as a part of the round

@@ -27,7 +27,7 @@ from mlx_spec.checkpoints.drafters import TargetShape
 from mlx_spec.checkpoints.target import read_target
 from mlx_spec.generation.chat_template import prompt_tokens
 from mlx_spec.training.export import export_pair
-from mlx_spec.training.run import Job
+from mlx_spec.training.run import TrainingJob
 from mlx_spec.training.starting_point import first_pair
 
 ROWS, TOKENS = 8, 96
@@ -36,7 +36,7 @@ ROWS, TOKENS = 8, 96
 def write_files(folder: Path) -> None:
     """The target, and the bundled pair as `mlx-spec train` writes one without --drafter-bits."""
     model, tokenizer = load("smollm2-360m")
-    export_pair(folder / "pair", first_pair(model, tokenizer, TargetShape.of(model.target), Job(""), 0), None)
+    export_pair(folder / "pair", first_pair(model, tokenizer, TargetShape.of(model.target), TrainingJob(""), 0), None)
     stock, config = read_target(model.folder)
     stock.set_dtype(mx.float32)
     shutil.copytree(model.folder, folder / "target", ignore=shutil.ignore_patterns("model*"))

@@ -9,8 +9,8 @@ import mlx.core as mx
 
 from mlx_spec import load
 from mlx_spec.engine.loop import prefill
-from mlx_spec.engine.protocols import Wanted
-from mlx_spec.engine.state import Context
+from mlx_spec.engine.protocols import DraftRequest
+from mlx_spec.engine.state import SequenceState
 from mlx_spec.engine.tree import Tree
 from mlx_spec.kernels.stream import engine_stream
 from mlx_spec.model import Model
@@ -20,7 +20,7 @@ def measure(model: Model, sizes: list[int], context_tokens: int, repeats: int) -
     """Median milliseconds to verify and to draft each size, graph building included. The jobs take turns."""
     target, tokens = model.target, [7 * i % 500 for i in range(context_tokens + 1)]
     with engine_stream():
-        context = Context(target, model.speculator)
+        context = SequenceState(target, model.speculator)
     prefill(target, context, tokens[:-1], 256)
 
     def verify(size: int) -> None:
@@ -31,7 +31,9 @@ def measure(model: Model, sizes: list[int], context_tokens: int, repeats: int) -
 
     jobs: dict[str, Callable[[], object]] = {f"verify {size}": lambda size=size: verify(size) for size in sizes}
     if model.drafter is not None:
-        jobs |= {f"draft {n}": lambda n=n: context.draft.propose(tokens, Wanted(n, n - 1)) for n in sizes if n > 1}
+        jobs |= {
+            f"draft {n}": lambda n=n: context.draft.propose(tokens, DraftRequest(n, n - 1)) for n in sizes if n > 1
+        }
     times: dict[str, list[float]] = {name: [] for name in jobs}
     with engine_stream():
         for _ in range(repeats + 1):

@@ -7,9 +7,9 @@ from typing import Any
 
 from mlx_spec.checkpoints.target import activation_dtype, context_length, read_target, text_config
 from mlx_spec.drafters.proposal import Speculator
-from mlx_spec.drafters.small_model import SmallModel
+from mlx_spec.drafters.small_model import SmallModelDrafter
 from mlx_spec.engine.protocols import Target, TreeTarget
-from mlx_spec.engine.tree_size.policy import Experience
+from mlx_spec.engine.tree_size.policy import PolicyHistory
 from mlx_spec.errors import ArgumentError
 from mlx_spec.files import files_identity
 from mlx_spec.kernels.backend import Backend
@@ -36,7 +36,7 @@ class Model:
     weaver_path: Path | None = field(default=None, repr=False)
     has_own_caches: bool = field(default=True, repr=False)  # so that mlx-lm would ignore max_kv_size
     variant: str = field(default="", repr=False)  # describes the adapter and the overrides of the config, if any
-    experience: Experience = field(default_factory=Experience, init=False, repr=False)
+    experience: PolicyHistory = field(default_factory=PolicyHistory, init=False, repr=False)
 
     @property
     def backend(self) -> str:
@@ -46,13 +46,13 @@ class Model:
         """An empty `prompt_cache`. mlx-lm's `make_prompt_cache(model)` calls this."""
         return self.target.make_prompt_cache()
 
-    def drafted_by(self, small: "Model") -> SmallModel:
+    def drafted_by(self, small: "Model") -> SmallModelDrafter:
         if not isinstance(self.target, TreeTarget) or not isinstance(small.target, TreeTarget):
             plain = small if isinstance(self.target, TreeTarget) else self
             raise ArgumentError(f"{plain.name} can only decode plainly, so it cannot draft or be drafted for.")
         if abs(small.vocab_size - self.vocab_size) > min(PADDING, self.vocab_size // 20):
             raise ArgumentError(f"{small.name} has another vocabulary than {self.name}. Use one of the same family.")
-        return SmallModel(small.target, self.vocab_size)
+        return SmallModelDrafter(small.target, self.vocab_size)
 
 
 def open_model(

@@ -87,7 +87,7 @@ def _emulated_avx512(folder):
 @pytest.fixture(scope="session")
 def libraries(shared_folder, pytestconfig):
     """Gives a build of the kernels by name. Where the CPU lacks AVX-512, its two instructions are emulated."""
-    from mlx_spec.kernels.cpu.library import Library, runnable_builds
+    from mlx_spec.kernels.cpu.library import CpuLibrary, runnable_builds
 
     _need_cpu_kernels(pytestconfig)
     paths = runnable_builds()
@@ -97,7 +97,7 @@ def libraries(shared_folder, pytestconfig):
             paths[name] = _emulated_avx512(shared_folder)
         if name not in paths:
             pytest.skip(f"this CPU cannot run {name}")
-        return Library(paths[name])
+        return CpuLibrary(paths[name])
 
     return library
 

@@ -11,11 +11,11 @@ import pytest
 
 from mlx_spec import load, stream_generate
 from mlx_spec.engine.loop import prefill
-from mlx_spec.engine.state import Context
+from mlx_spec.engine.state import SequenceState
 from mlx_spec.engine.tree import Tree
 from mlx_spec.generation.chat_template import prompt_tokens, user_turn
 from mlx_spec.kernels import select
-from mlx_spec.kernels.layout import Layout
+from mlx_spec.kernels.layout import TreeLayout
 from mlx_spec.kernels.stream import engine_stream
 from mlx_spec.zoo.cards import all_cards
 from tests.support import mac
@@ -38,7 +38,7 @@ def on_a_mac():
 
 def gaps(model, prompt, reply):
     """Return how far each token of the reply is below plain decoding's best logit, in steps of bfloat16."""
-    context = Context(model.target, None)
+    context = SequenceState(model.target, None)
     prefill(model.target, context, prompt[:-1], 512)
     found = []
     for previous, token in zip([prompt[-1], *reply], reply, strict=False):
@@ -76,8 +76,8 @@ def test_the_real_pair(pair):
 def test_the_check_notices_nodes_that_do_not_see_their_ancestors(pair, monkeypatch):
     prompt = prompt_tokens(pair[1], user_turn(QUESTION))
     with monkeypatch.context() as patch:
-        tree = Layout.tree
-        patch.setattr(Layout, "tree", lambda start, parents: tree(start, [min(parent, 0) for parent in parents]))
+        tree = TreeLayout.tree
+        patch.setattr(TreeLayout, "tree", lambda start, parents: tree(start, [min(parent, 0) for parent in parents]))
         reply, _ = drafted(*pair, prompt, 14)
     assert max(gaps(pair[0], prompt, reply)) > 2 * ALLOWED_STEPS
 

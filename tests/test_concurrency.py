@@ -8,8 +8,8 @@ import mlx.core as mx
 import pytest
 
 from mlx_spec import Chat, MlxSpecError, astream_generate, batch_generate, generate, load, stream_generate
-from mlx_spec.generation.request import Reply
-from mlx_spec.generation.scheduler import SHARED_CHUNK, Batch
+from mlx_spec.generation.request import Request
+from mlx_spec.generation.scheduler import SHARED_CHUNK, Scheduler
 from tests.support.models import FIXTURES, HYBRID
 
 PROMPTS = ["one two one two", "three", "four five six " * 6, "seven eight"]
@@ -51,8 +51,8 @@ def test_a_long_prompt_does_not_stall_the_others_and_a_failure_harms_none(llama)
     def fail(tokens, logits):
         raise KeyError("mine")
 
-    batch, short = Batch(llama[0], 8, 8), Reply(*llama, "one", 20, tree_size=1)
-    long, failing = Reply(*llama, [5] * 300, 2), Reply(*llama, "two", logits_processors=[fail])
+    batch, short = Scheduler(llama[0], 8, 8), Request(*llama, "one", 20, tree_size=1)
+    long, failing = Request(*llama, [5] * 300, 2), Request(*llama, "two", logits_processors=[fail])
     batch.waiting.append(short)
     pieces = [response.text for _, response in batch.step()]
     batch.waiting += [long, failing]

@@ -9,8 +9,8 @@ import mlx.core as mx
 from mlx_spec import Chat, load
 from mlx_spec.cli.main import run
 from mlx_spec.kernels.metal.autotuner import read_verdicts, switched_off
-from mlx_spec.kernels.metal.compare import Verdict
-from mlx_spec.kernels.metal.dispatcher import Case
+from mlx_spec.kernels.metal.compare import AutotuneResult
+from mlx_spec.kernels.metal.dispatcher import KernelCase
 from mlx_spec.loading.probe import remembered
 from mlx_spec.training import pipeline
 from mlx_spec.zoo.cards import all_cards
@@ -36,7 +36,7 @@ def test_the_kernel_switches(empty_cache):
 
 def test_the_records_of_a_kernel_and_of_a_probe():
     verdicts = read_verdicts(RELEASED / "kernel-record.json")
-    assert verdicts == {Case.of("gumbel", mx.float32): Verdict("slower", "", 2.581, 2.036)}
+    assert verdicts == {KernelCase.of("gumbel", mx.float32): AutotuneResult("slower", "", 2.581, 2.036)}
     assert remembered(RELEASED / "probe-record.json") == 3.7
 
 

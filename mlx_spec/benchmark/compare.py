@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from mlx_spec.benchmark.runners import Arm, OurArm, Run, StockArm
-from mlx_spec.chat.prompt_files import Prompt
+from mlx_spec.chat.prompt_files import ChatPrompt
 from mlx_spec.generation.api import stream_generate
 from mlx_spec.generation.chat_template import prompt_tokens
 from mlx_spec.generation.repetition import is_looping
@@ -42,7 +42,7 @@ class Row:
 
 
 def compare(
-    plain: OurArm, others: Sequence[Arm], prompts: Sequence[Prompt], max_tokens: int, seconds: float = math.inf
+    plain: OurArm, others: Sequence[Arm], prompts: Sequence[ChatPrompt], max_tokens: int, seconds: float = math.inf
 ) -> dict[str, Any]:
     """No further prompt is begun after so many `seconds`."""
     arms, started = [plain, *others], time.monotonic()

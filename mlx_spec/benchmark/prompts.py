@@ -4,7 +4,7 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-from mlx_spec.chat.prompt_files import Prompt
+from mlx_spec.chat.prompt_files import ChatPrompt
 from mlx_spec.generation.chat_template import user_turn
 
 _SCRIPT = '''def read_scores(path):
@@ -45,14 +45,14 @@ _TEXTS = {
 
 # The categories take turns, so that a run which is cut short has some of each.
 BUILT_IN = [
-    Prompt(user_turn(text), category)
+    ChatPrompt(user_turn(text), category)
     for texts in zip_longest(*_TEXTS.values())
     for category, text in zip(_TEXTS, texts, strict=True)
     if text
 ]
 
 
-def with_context(prompts: list[Prompt], tokenizer: Any, tokens: int) -> list[Prompt]:
+def with_context(prompts: list[ChatPrompt], tokenizer: Any, tokens: int) -> list[ChatPrompt]:
     """Each prompt comes after a turn in which the user shows so many tokens of our own source code."""
     source = "\n".join(path.read_text(encoding="utf-8") for path in sorted(Path(__file__).parents[1].glob("*/*.py")))
     ids = tokenizer.encode(source[: 12 * tokens], add_special_tokens=False)

@@ -13,9 +13,9 @@ from mlx_lm.models.cache import ArraysCache
 from mlx_lm.sample_utils import make_sampler
 
 from mlx_spec.checkpoints.target import activation_dtype, read_target
-from mlx_spec.engine.state import Context
+from mlx_spec.engine.state import SequenceState
 from mlx_spec.generation.api import generate
-from mlx_spec.generation.request import Reply
+from mlx_spec.generation.request import Request
 from mlx_spec.model import Model
 from mlx_spec.targets.mlx_lm_caches import leaves
 
@@ -68,10 +68,10 @@ class OurArm:
     options: dict[str, Any] = field(default_factory=dict)
     weights: int = 0  # bytes
     keeps_context: bool = False  # so that what all prompts start with is read once
-    _context: Context | None = None
+    _context: SequenceState | None = None
 
     def run(self, prompt: list[int], max_tokens: int) -> Run:
-        reply = Reply(self.model, self.tokenizer, prompt, max_tokens, tree_size=self.tree_size, **self.options)
+        reply = Request(self.model, self.tokenizer, prompt, max_tokens, tree_size=self.tree_size, **self.options)
         run = _timed(reply.stream(self._context, self.keeps_context), self.weights)
         self._context = reply.generation.context if self.keeps_context else None
         return run

@@ -9,12 +9,12 @@ from typing import Any
 
 from mlx_spec.chat.saved import read_chat, write_chat
 from mlx_spec.chat.turns import chat_reply
-from mlx_spec.engine.state import Context
+from mlx_spec.engine.state import SequenceState
 from mlx_spec.errors import ArgumentError
 from mlx_spec.generation.asynchronous import in_thread
 from mlx_spec.generation.chat_template import Message, check_messages, tool_schemas
 from mlx_spec.generation.options import check_model
-from mlx_spec.generation.request import Reply, wrapped
+from mlx_spec.generation.request import Request, wrapped
 from mlx_spec.generation.response import GenerationResponse
 from mlx_spec.model import Model
 
@@ -34,7 +34,7 @@ class Chat:
         self.messages: list[Message] = [{"role": "system", "content": system}] if system else []
         self.tools = tool_schemas(tools)
         self._model, self._tokenizer = model, wrapped(tokenizer)
-        self._context: Context | None = None
+        self._context: SequenceState | None = None
 
     def send(self, content: Content = None, **options: Any) -> GenerationResponse:
         """The last response of `stream`, with the whole reply's `text`, `reasoning` and `tool_calls`."""
@@ -72,7 +72,7 @@ class Chat:
         """Go on from a chat that was saved with this model. If it cannot be read, nothing changes."""
         self.messages, self.tools = read_chat(Path(path).expanduser(), self._model)
 
-    def _turn(self, added: list[Message], reply: Reply) -> Generator[GenerationResponse, None, None]:
+    def _turn(self, added: list[Message], reply: Request) -> Generator[GenerationResponse, None, None]:
         context, self._context = self._context, None  # a turn that starts meanwhile must not share it
         message: Message = {"role": "assistant", "content": ""}
         try:

@@ -10,12 +10,12 @@ from mlx_spec.errors import MlxSpecError
 from mlx_spec.generation.chat_template import Message, is_message, user_turn
 
 
-class Prompt(NamedTuple):
+class ChatPrompt(NamedTuple):
     messages: list[Message]
     category: str
 
 
-def read_prompts(path: Path) -> list[Prompt]:
+def read_prompts(path: Path) -> list[ChatPrompt]:
     text = _read_text(path)
     lines = [(f"line {number}", line.strip()) for number, line in enumerate(re.split(r"\r\n|\r|\n", text), 1)]
     lines = [(place, line) for place, line in lines if line]
@@ -52,12 +52,12 @@ def _parse(text: str, path: Path, place: str | None = None) -> Any:
         raise MlxSpecError(f"{path}, {place or 'line 1'}: nested too deeply. Mend or remove it.") from None
 
 
-def _prompt(entry: Any, path: Path, place: str) -> Prompt:
+def _prompt(entry: Any, path: Path, place: str) -> ChatPrompt:
     fields = entry if isinstance(entry, dict) else {"prompt": entry}
     messages = user_turn(fields["prompt"]) if "prompt" in fields else fields.get("messages")
     if isinstance(messages, list) and all(map(is_message, messages)):
         while messages and messages[-1]["role"] == "assistant":  # a data set's own answer is not wanted
             messages = messages[:-1]
         if messages and messages[-1]["content"].strip():
-            return Prompt(messages, str(fields.get("category") or path.stem))
+            return ChatPrompt(messages, str(fields.get("category") or path.stem))
     raise MlxSpecError(f'{path}, {place}: expected a "prompt" with text, or "messages" with roles and contents.')

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from mlx_spec.engine.state import shared_length
+from mlx_spec.engine.state import common_prefix_length
 from mlx_spec.errors import ArgumentError
 from mlx_spec.generation.chat_template import Message, check_messages, prompt_tokens, tool_schemas
-from mlx_spec.generation.request import Reply
+from mlx_spec.generation.request import Request
 from mlx_spec.kernels.stream import engine_stream
 from mlx_spec.model import Model
 
@@ -23,7 +23,7 @@ def chat_reply(
     enable_thinking: bool | None = None,
     chat_template_args: dict[str, Any] | None = None,
     **options: Any,
-) -> Reply:
+) -> Request:
     messages, variables = check_messages(messages), dict(chat_template_args or {})
     if not messages:
         raise ArgumentError("There is no message to reply to. Give it some text.")
@@ -35,7 +35,7 @@ def chat_reply(
     if model.context_length is not None and len(prompt) >= model.context_length:
         sizes = f"{len(prompt)} tokens, and the model's context length is {model.context_length}"
         raise ArgumentError(f"The conversation has {sizes}. Remove some messages, or start again.")
-    reply = Reply(model, tokenizer, prompt, tools=schemas, **options)
+    reply = Request(model, tokenizer, prompt, tools=schemas, **options)
     with engine_stream():
         if model.target.make_cache().can_rewind:
             return reply
@@ -45,6 +45,6 @@ def chat_reply(
     lengths = []
     for later in ([*opening, question], [*messages[:-1], question], [*messages, answer, question]):
         with suppress(ArgumentError):
-            lengths.append(shared_length(prompt, prompt_tokens(tokenizer, later, **variables)))
+            lengths.append(common_prefix_length(prompt, prompt_tokens(tokenizer, later, **variables)))
     reply.mark_at(lengths)
     return reply

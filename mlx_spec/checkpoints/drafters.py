@@ -72,8 +72,8 @@ def _check_against(target: TargetShape, config: DFlashConfig, folder: Path) -> N
     for name, wanted, actual in zip(TargetShape._fields, made_for[:3], target, strict=False):
         if wanted != actual:
             raise for_another_model(folder, f"its target has {name} {wanted}, and this one {actual}")
-    if not all(isinstance(tap, int) and 0 <= tap < target.layers for tap in config.taps):
-        raise for_another_model(folder, f"it reads layers {list(config.taps)} of {target.layers}")
+    if not all(isinstance(tap, int) and 0 <= tap < target.layers for tap in config.target_layer_ids):
+        raise for_another_model(folder, f"it reads layers {list(config.target_layer_ids)} of {target.layers}")
     if not 0 <= config.mask_token < target.vocab_size:
         raise for_another_model(folder, f"its mask token {config.mask_token} is outside the vocabulary")
     if (

@@ -51,7 +51,7 @@ def parse_config(content: dict[str, Any], source: Path) -> DFlashConfig:
         intermediate_size=fields.size("hidden_dim"),
         vocab_size=fields.size("vocab_size"),
         target_layers=fields.size("num_target_layers"),
-        taps=tuple(fields.get("target_layer_ids", list)),
+        target_layer_ids=tuple(fields.get("target_layer_ids", list)),
         block_size=fields.size("block_size"),
         mask_token=fields.get("mask_token_id", int),
         eps=_norm_eps(fields, "context_norm_config"),
@@ -146,7 +146,7 @@ def read_drafter(config: DFlashConfig, folder: Path, bits: int | None) -> DFlash
                 ),
             )
         )
-    fc = part.matrix("context_projection", hidden, len(config.taps) * hidden)
+    fc = part.matrix("context_projection", hidden, len(config.target_layer_ids) * hidden)
     checkpoint = DFlashCheckpoint(
         config, fc, part.scales("context_norm", hidden), layers, part.scales("output_norm", hidden)
     )

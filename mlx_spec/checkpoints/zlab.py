@@ -40,7 +40,9 @@ def parse_config(content: dict[str, Any], source: Path) -> DFlashConfig:
         intermediate_size=fields.size("intermediate_size"),
         vocab_size=fields.size("vocab_size"),
         target_layers=fields.size("num_target_layers", None),
-        taps=tuple(fields.get("target_layer_ids", list, None) or _spread_taps(fields.size("num_target_layers"), count)),
+        target_layer_ids=tuple(
+            fields.get("target_layer_ids", list, None) or _spread_taps(fields.size("num_target_layers"), count)
+        ),
         block_size=fields.size("block_size", 16),
         mask_token=fields.get("mask_token_id", int),
         eps=fields.get("rms_norm_eps", float, 1e-6),
@@ -68,7 +70,7 @@ def read_weights(config: DFlashConfig, biased: bool, tensors: Tensors) -> DFlash
     hidden = config.hidden_size
     return DFlashCheckpoint(
         config,
-        fc=tensors.matrix("fc", hidden, len(config.taps) * hidden),
+        fc=tensors.matrix("fc", hidden, len(config.target_layer_ids) * hidden),
         context_norm=tensors.take("hidden_norm.weight", hidden),
         layers=[_read_layer(config, index, biased, tensors) for index in range(len(config.layers))],
         norm=tensors.take("norm.weight", hidden),

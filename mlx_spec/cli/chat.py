@@ -14,10 +14,10 @@ def chat(system_prompt: options.SystemPrompt = None, max_tokens: options.MaxToke
         from_flags = options.reply_options(flags, max_tokens)
     with model_on_all_ranks(flags, variables) as (model, tokenizer):
         from mlx_spec.chat.thinking import is_thinking
-        from mlx_spec.cli.repl import Talk
+        from mlx_spec.cli.repl import Repl
         from mlx_spec.zoo.sampling import recommended_sampling
 
         warn_if_thinking_is_fixed(flags, model.name, tokenizer)
         recommended = recommended_sampling(model.name, model.folder).for_mode(is_thinking(tokenizer, variables))
         settings = {**recommended, **from_flags, "chat_template_args": variables}
-        Talk(model, tokenizer, system_prompt, settings, {**flags, "max_tokens": max_tokens}).run()
+        Repl(model, tokenizer, system_prompt, settings, {**flags, "max_tokens": max_tokens}).run()

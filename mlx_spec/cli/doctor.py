@@ -113,7 +113,7 @@ def _kernels(recheck: bool) -> tuple[dict[str, Any], list[Entry]]:
             return {"backend": "cpu", "cpu_kernels": list(runnable_builds())[-1], "cores": usable_cores()}, []
         except KernelsUnavailable as error:
             return {"backend": "mlx", "cpu_kernels": f"none: {error}"}, []
-    admission = select.metal_admission()
+    admission = select.metal_autotuner()
     if recheck:
         admission.forget()
     with engine_stream():

@@ -32,7 +32,7 @@ class _Stopped(Exception):
     """Raised between two steps of a reply, where the caches are whole."""
 
 
-class Talk:
+class Repl:
     def __init__(
         self, model: Model, tokenizer: Any, system: str | None, settings: dict[str, Any], flags: dict[str, Any]
     ) -> None:

@@ -44,7 +44,7 @@ def serve(
     except ModuleNotFoundError as error:
         advice = "Install mlx-spec again with its serve extra, as the README shows"
         raise MlxSpecError(f"The server needs {error.name}. {advice}.") from error
-    from mlx_spec.generation.prefix_cache import Prefixes, parse_bytes
+    from mlx_spec.generation.prefix_cache import PrefixCache, parse_bytes
     from mlx_spec.server.service import Service
     from mlx_spec.server.worker import Worker
     from mlx_spec.zoo.sampling import recommended_sampling
@@ -54,7 +54,7 @@ def serve(
     if api_key is not None and not api_key.strip():
         raise ArgumentError("--api-key is empty. Give a key, or leave the flag out.")
     defaults, variables = options.reply_options(flags, max_tokens), options.template_variables(flags)
-    prefixes = Prefixes(prompt_cache_size, parse_bytes(prompt_cache_bytes))
+    prefixes = PrefixCache(prompt_cache_size, parse_bytes(prompt_cache_bytes))
     with listen(host, port) as socket:
         access = Access.of(socket, host, api_key, allowed_origins, allowed_hosts)
         if not access.is_local and api_key is None:

@@ -51,7 +51,7 @@ def train(
     from mlx_spec.training.model_card import TREE_SIZE
     from mlx_spec.training.pipeline import train_pair
     from mlx_spec.training.plan import Budget
-    from mlx_spec.training.run import Job, Run, prompts_digest
+    from mlx_spec.training.run import TrainingJob, TrainingRun, prompts_digest
     from mlx_spec.zoo.retired import retired_pair_of
 
     given = [prompt for path in prompts or () for prompt in read_prompts(path)]
@@ -66,7 +66,9 @@ def train(
     }
     variant = " ".join(str(part) for part in kept.values() if part)
     start = weights_digest([loaded.drafter_path, loaded.weaver_path])
-    run = Run(out, Job(variant, start, weaver_only, prompts_digest(given), max_tokens, block_size, seed))
+    run = TrainingRun(
+        out, TrainingJob(variant, start, weaver_only, prompts_digest(given), max_tokens, block_size, seed)
+    )
     scores = train_pair(loaded, tokenizer, given, run, Budget(minutes, replies, steps, max_disk), drafter_bits, note)
     print(f"Tokens per pass on held-out prompts, with {TREE_SIZE} nodes:")
     for score in scores:

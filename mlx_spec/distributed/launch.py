@@ -16,7 +16,7 @@ from mlx_spec.distributed.ranks import Leader, follow, shard
 from mlx_spec.errors import MlxSpecError, first_line
 from mlx_spec.kernels.memory import set_memory_limits
 from mlx_spec.kernels.stream import engine_stream
-from mlx_spec.loading.drafter import Choice
+from mlx_spec.loading.drafter import DrafterOptions
 from mlx_spec.loading.warm_up import warm_up
 from mlx_spec.model import Model, open_model
 from mlx_spec.zoo.targets import locate_target
@@ -50,7 +50,7 @@ def sharded(group: Any, name: str | None, **options: Any) -> Iterator[tuple[Mode
         raise SystemExit
     try:
         tokenizer = read_tokenizer(located.folder, config, {"trust_remote_code": trust})
-        choice = Choice(
+        choice = DrafterOptions(
             options["drafter"], options["weaver"], options["lookup"], precise, options["template_variables"]
         )
         model = choice.apply(model, tokenizer, located.cards)

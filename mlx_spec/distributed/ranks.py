@@ -14,13 +14,13 @@ import mlx.core as mx
 import numpy as np
 from mlx.utils import tree_flatten
 
-from mlx_spec.engine.protocols import Mark, Request, Verified
+from mlx_spec.engine.protocols import CacheCheckpoint, VerifyInput, VerifyOutput
 from mlx_spec.engine.tree import Tree
 from mlx_spec.errors import MlxSpecError, first_line
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.stream import engine_stream
 from mlx_spec.targets.wrapped.detect import wrap
-from mlx_spec.targets.wrapped.target import WrappedCache, Wrapper
+from mlx_spec.targets.wrapped.target import WrappedCache, WrappedTarget
 
 FIRST_WORDS = 256  # of a message. They hold its length, and all of a round's orders.
 TICKET = -1  # where a mark keeps its own
@@ -53,11 +53,11 @@ def _broadcast(group: Any, orders: list[Any] | None = None) -> list[Any]:
     return json.loads(received[1:].tobytes()[: received[0]])
 
 
-def _verify_in_step(target: Wrapper, requests: Sequence[Request]) -> list[Verified]:
+def _verify_in_step(target: WrappedTarget, requests: Sequence[VerifyInput]) -> list[VerifyOutput]:
     """Everything is evaluated now, since a sum over the ranks that one of them put off would hang the rest."""
     results = []
     for request in requests:
-        results += Wrapper.verify(target, [request])
+        results += WrappedTarget.verify(target, [request])
         states = (part for _, part in tree_flatten([view.arrays for view in request.cache.states]))
         _evaluate([results[-1], [part for part in states if isinstance(part, mx.array)]])
     return results
@@ -105,26 +105,28 @@ class LeadingCache(WrappedCache):
         other.ticket = self.link.ticket("fork", self.ticket.number)
         return other
 
-    def mark(self) -> Mark:
-        mark = super().mark()
-        mark.states[TICKET] = self.link.ticket("mark", self.ticket.number)
+    def checkpoint(self) -> CacheCheckpoint:
+        mark = super().checkpoint()
+        mark.states[TICKET] = self.link.ticket("checkpoint", self.ticket.number)
         return mark
 
-    def rewind(self, mark: Mark) -> None:
+    def rewind(self, mark: CacheCheckpoint) -> None:
         kept = mark.states[TICKET].number if mark.states else None
         self.link.orders.append(("rewind", self.ticket.number, mark.length, kept))
         super().rewind(mark)
 
 
 @dataclass(kw_only=True)
-class Leader(Wrapper):
+class Leader(WrappedTarget):
     link: Link = field(repr=False)
 
     def make_cache(self) -> LeadingCache:
         return LeadingCache(**vars(super().make_cache()), link=self.link, ticket=self.link.ticket("new"))
 
-    def verify(self, requests: Sequence[Request]) -> list[Verified]:
-        orders = [(r.cache.ticket.number, r.tree.tokens, r.tree.parents, r.scored, list(r.taps)) for r in requests]
+    def verify(self, requests: Sequence[VerifyInput]) -> list[VerifyOutput]:
+        orders = [
+            (r.cache.ticket.number, r.tree.tokens, r.tree.parents, r.scored, list(r.target_layer_ids)) for r in requests
+        ]
         self.link.is_in_step = False
         self.link.send("verify", *orders)
         results = _verify_in_step(self, requests)
@@ -132,7 +134,7 @@ class Leader(Wrapper):
         return results
 
 
-def follow(target: Wrapper, group: Any) -> None:
+def follow(target: WrappedTarget, group: Any) -> None:
     """Carry out rank 0's orders, until it says to stop."""
     held: dict[int, Any] = {}
     with engine_stream():
@@ -141,21 +143,23 @@ def follow(target: Wrapper, group: Any) -> None:
                 if name == "stop":
                     return
                 if name == "verify":
-                    requests = (Request(held[n], Tree(ids, up, []), scored, taps) for n, ids, up, scored, taps in rest)
+                    requests = (
+                        VerifyInput(held[n], Tree(ids, up, []), scored, taps) for n, ids, up, scored, taps in rest
+                    )
                     _verify_in_step(target, list(requests))
                 elif name == "new":
                     held[rest[0]] = target.make_cache()
-                elif name in ("fork", "mark"):
+                elif name in ("fork", "checkpoint"):
                     held[rest[0]] = getattr(held[rest[1]], name)()
                 elif name == "rewind":
-                    held[rest[0]].rewind(Mark(rest[1], {}) if rest[2] is None else held[rest[2]])
+                    held[rest[0]].rewind(CacheCheckpoint(rest[1], {}) if rest[2] is None else held[rest[2]])
                 elif name == "drop":
                     del held[rest[0]]
                 else:
                     getattr(held[rest[0]], name)(*rest[1:])
 
 
-def shard(model: Any, backend: Backend, group: Any) -> Wrapper:
+def shard(model: Any, backend: Backend, group: Any) -> WrappedTarget:
     """This rank's part of a lazy model, by mlx-lm's own sharding. Rank 0 gets a Leader."""
     if not hasattr(model, "shard"):
         raise MlxSpecError("mlx-lm cannot split this architecture over several ranks. Run it on one machine.")
@@ -171,8 +175,8 @@ def shard(model: Any, backend: Backend, group: Any) -> Wrapper:
     def agree(verdict: bool) -> bool:
         return int(_summed(np.array([verdict], np.int32), group)[0]) == group.size()
 
-    target = wrap(model, backend.for_wrapper(), agree)
-    if not isinstance(target, Wrapper):
+    target = wrap(model, backend.for_wrapped_target(), agree)
+    if not isinstance(target, WrappedTarget):
         raise MlxSpecError("This model cannot take a row back, so it cannot be split here. Use mlx-lm for it.")
     return (
         target

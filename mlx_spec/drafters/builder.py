@@ -9,7 +9,7 @@ import numpy as np
 
 from mlx_spec.engine.tree import Origin
 from mlx_spec.kernels.backend import Backend
-from mlx_spec.kernels.frontier import Expansions, Wave
+from mlx_spec.kernels.frontier import Expansions, ExpansionStep
 from mlx_spec.kernels.sampling import log_softmax
 
 MAX_CHILDREN = 8
@@ -25,67 +25,69 @@ class Candidate:
     children: list["Candidate"] = field(default_factory=list)
 
 
-class Pooled(NamedTuple):
+class PerDepthScorer(NamedTuple):
     """A drafter for which all nodes of a depth choose their children among the same tokens."""
 
     ids: mx.array  # [depths, pool]
-    score: Callable[[Wave], mx.array]  # each wave in turn, to log-probabilities [nodes, pool]
+    score: Callable[[ExpansionStep], mx.array]  # each wave in turn, to log-probabilities [nodes, pool]
 
-    def stepwise(self) -> "Stepwise":
+    def stepwise(self) -> "PerNodeScorer":
         depth, pool = self.ids.shape
-        return Stepwise(depth, pool, lambda wave, _: (self.ids[wave.depths], self.score(wave)))
+        return PerNodeScorer(depth, pool, lambda wave, _: (self.ids[wave.depths], self.score(wave)))
 
 
-class Stepwise(NamedTuple):
+class PerNodeScorer(NamedTuple):
     """A drafter for which each node has tokens of its own."""
 
     depth: int
     pool: int
     # Each wave in turn, and the numbers of its nodes' parents, to ids and log-probabilities, both [nodes, pool].
-    step: Callable[[Wave, mx.array | None], tuple[mx.array, mx.array]]
+    step: Callable[[ExpansionStep, mx.array | None], tuple[mx.array, mx.array]]
     branches: bool = True  # or else it can only follow a chain
 
 
-def grow(backend: Backend, root: int, drafter: Pooled | Stepwise, size: int, exact: bool, chain: bool) -> Candidate:
+def grow(
+    backend: Backend, root: int, drafter: PerDepthScorer | PerNodeScorer, size: int, exact: bool, chain: bool
+) -> Candidate:
     """Candidates for a tree of `size` nodes, from one wave for each depth.
 
     The best tree needs `size - 1` expansions. With a wave for each it is found one node at a time. With fewer
     waves, each expands twice its share; or with `exact`, as many nodes as could possibly be needed.
     """
-    waves, pool = drafter.ids.shape if isinstance(drafter, Pooled) else drafter[:2]
-    width, chain = 1, chain or not (isinstance(drafter, Pooled) or drafter.branches)
+    waves, pool = drafter.ids.shape if isinstance(drafter, PerDepthScorer) else drafter[:2]
+    width, chain = 1, chain or not (isinstance(drafter, PerDepthScorer) or drafter.branches)
     if 1 < waves < size - 1 and not chain:
         width = size - 2 if exact else 2 * (size - 2) // (waves - 1)
     children = 1 if chain else min(pool, size - 1 if exact or waves == 1 else min(size - 1, MAX_CHILDREN))
-    if isinstance(drafter, Pooled):
+    if isinstance(drafter, PerDepthScorer):
         return _candidates(root, _run_waves(backend, root, drafter, children, width))
 
     tables: list[mx.array] = []  # The frontier deals in columns, and these say which tokens they stand for.
 
-    def score(wave: Wave) -> mx.array:
+    def score(wave: ExpansionStep) -> mx.array:
         parents = None
         if tables:
             table = mx.concatenate(tables)
-            parents = mx.argmax(wave.visible[:, : table.shape[0]] * mx.arange(table.shape[0]), axis=1)
+            parents = mx.argmax(wave.mask[:, : table.shape[0]] * mx.arange(table.shape[0]), axis=1)
             wave = wave._replace(tokens=table[parents, wave.tokens])
         ids, logprobs = drafter.step(wave, parents)
         tables.append(ids)
         return logprobs
 
     columns = mx.array(np.tile(np.arange(pool, dtype=np.int32), (waves, 1)))
-    found = _run_waves(backend, root, Pooled(columns, score), children, width)
+    found = _run_waves(backend, root, PerDepthScorer(columns, score), children, width)
     return _candidates(
         root, found._replace(tokens=np.take_along_axis(np.array(mx.concatenate(tables)), found.tokens, 1))
     )
 
 
-def _run_waves(backend: Backend, root: int, drafter: Pooled, children: int, width: int) -> Expansions:
+def _run_waves(backend: Backend, root: int, drafter: PerDepthScorer, children: int, width: int) -> Expansions:
     waves = drafter.ids.shape[0]
     frontier = backend.frontier(root, drafter.ids, children, 1 + (waves - 1) * width)
     for wave in range(waves):
-        frontier.grow(drafter.score(frontier.wave), width if wave < waves - 1 else 0)
+        frontier.grow(drafter.score(frontier.step), width if wave < waves - 1 else 0)
         if wave % SUBMIT_EVERY == 0:
-            backend.submit(frontier.wave.tokens)
+            backend.submit(frontier.step.tokens)
     return frontier.read()
 
 
@@ -101,12 +103,12 @@ def _candidates(root: int, found: Expansions) -> Candidate:
 
 
 def draw_chain(
-    backend: Backend, root: int, drafter: Stepwise, temperature: float, dice: np.random.Generator
+    backend: Backend, root: int, drafter: PerNodeScorer, temperature: float, dice: np.random.Generator
 ) -> Candidate:
     """A chain that is sampled from the drafter, with the distributions that rejection sampling needs."""
     offers = []
 
-    def step(wave: Wave, parents: mx.array | None) -> tuple[mx.array, mx.array]:
+    def step(wave: ExpansionStep, parents: mx.array | None) -> tuple[mx.array, mx.array]:
         ids, logprobs = drafter.step(wave, parents)
         offers.append((ids[0], log_softmax(logprobs[0] / temperature)))
         noisy = offers[-1][1] + mx.array(dice.gumbel(size=(1, drafter.pool)), mx.float32)

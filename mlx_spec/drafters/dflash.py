@@ -7,10 +7,10 @@ import mlx.core as mx
 
 from mlx_spec.drafters.convolution import Convolution, ConvolutionWeights
 from mlx_spec.drafters.path_heads import MarkovHead, MarkovWeights, Selector, SelectorWeights
-from mlx_spec.kernels.attention import AttentionSpec, KVStore, Rope
+from mlx_spec.kernels.attention import AttentionSpec, LayerKVCache, Rope
 from mlx_spec.kernels.backend import Backend
-from mlx_spec.kernels.layout import Layout
-from mlx_spec.kernels.linear import Table
+from mlx_spec.kernels.layout import TreeLayout
+from mlx_spec.kernels.linear import EmbeddingTable
 from mlx_spec.kernels.matrix import Matrix, Norm
 
 
@@ -33,7 +33,7 @@ class DFlashConfig:
     intermediate_size: int
     vocab_size: int
     target_layers: int | None
-    taps: tuple[int, ...]
+    target_layer_ids: tuple[int, ...]
     block_size: int  # the anchor included
     mask_token: int
     eps: float
@@ -82,7 +82,7 @@ class DFlashCheckpoint(NamedTuple):
     markov: MarkovWeights | None = None
 
 
-class _Layer:
+class _DFlashLayer:
     def __init__(self, shape: LayerConfig, weights: LayerWeights, config: DFlashConfig, backend: Backend) -> None:
         norms = backend.norm(weights.q_norm, config.eps), backend.norm(weights.k_norm, config.eps)
         self.causal = shape.causal
@@ -97,7 +97,7 @@ class _Layer:
         self._mlp_norm = backend.norm(weights.mlp_norm, config.eps)
         self._gate_up, self._down = backend.gated_linear(weights.gate, weights.up), backend.linear(weights.down)
 
-    def __call__(self, x: mx.array, store: KVStore, layout: Layout) -> mx.array:
+    def __call__(self, x: mx.array, store: LayerKVCache, layout: TreeLayout) -> mx.array:
         def attend(x: mx.array, norm: Norm | None = None, residual: mx.array | None = None) -> mx.array:
             mixed = self.attention(self._qkv(x, norm), [store], [layout])
             store.commit([])
@@ -117,38 +117,40 @@ class _Layer:
 class DFlash:
     """Its whole state for a sequence is the context's keys and values: a store for each layer."""
 
-    def __init__(self, checkpoint: DFlashCheckpoint, backend: Backend, embedding: Table, head: Table) -> None:
+    def __init__(
+        self, checkpoint: DFlashCheckpoint, backend: Backend, embedding: EmbeddingTable, head: EmbeddingTable
+    ) -> None:
         """`embedding` and `head` are the target's. The checkpoint's layers are given up as they are packed."""
         self.config = config = checkpoint.config
         self.dtype = backend.dtype
         self._backend, self.head_ids = backend, checkpoint.head_ids
-        self._embedding = backend.table(checkpoint.embedding) if checkpoint.embedding else embedding
-        self._head = backend.table(checkpoint.head) if checkpoint.head else head
+        self._embedding = backend.embedding_table(checkpoint.embedding) if checkpoint.embedding else embedding
+        self._head = backend.embedding_table(checkpoint.head) if checkpoint.head else head
         self.selector = Selector(checkpoint.selector, backend) if checkpoint.selector else None
         self.markov = MarkovHead(checkpoint.markov, backend) if checkpoint.markov else None
         mx.eval(self.head_ids)
         self._fc = backend.linear(checkpoint.fc)
         self._context_norm = backend.norm(checkpoint.context_norm, config.eps)
-        self._layers = [_Layer(shape, checkpoint.layers.pop(0), config, backend) for shape in config.layers]
+        self._layers = [_DFlashLayer(shape, checkpoint.layers.pop(0), config, backend) for shape in config.layers]
         self._norm = backend.norm(checkpoint.norm, config.eps)
 
-    def new_stores(self) -> list[KVStore]:
-        return [layer.attention.new_store() for layer in self._layers]
+    def make_caches(self) -> list[LayerKVCache]:
+        return [layer.attention.make_cache() for layer in self._layers]
 
-    def extend(self, stores: list[KVStore], features: mx.array) -> None:
+    def extend(self, stores: list[LayerKVCache], features: mx.array) -> None:
         """Add the context for the next positions, from the target's taps `[positions, taps * H]`."""
-        context, layout = self._fc(features), Layout.chain(stores[0].length, features.shape[0])
+        context, layout = self._fc(features), TreeLayout.chain(stores[0].length, features.shape[0])
         for layer, store in zip(self._layers, stores, strict=True):
             layer.attention.append(layer.context_kv(context, self._context_norm), store, layout)
 
-    def block(self, stores: list[KVStore], anchor: int, rows: int) -> mx.array:
+    def block(self, stores: list[LayerKVCache], anchor: int, rows: int) -> mx.array:
         """Hidden states `[rows, H]`. From the config's `first_row` on, they predict the tokens after the anchor."""
         config, start = self.config, stores[0].length
         x = self._embedding.rows(mx.array([anchor] + [config.mask_token] * (rows - 1))).astype(self._backend.dtype)
         if config.embedding_scale != 1:
             x = x * config.embedding_scale
         causal = {layer.causal for layer in self._layers}
-        layouts = {flag: (Layout.chain if flag else Layout.block)(start, rows) for flag in causal}
+        layouts = {flag: (TreeLayout.chain if flag else TreeLayout.block)(start, rows) for flag in causal}
         for layer, store in zip(self._layers, stores, strict=True):
             x = layer(x, store, layouts[layer.causal])
         return self._backend.rms_norm(x, self._norm)

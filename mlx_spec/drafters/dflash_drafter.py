@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 import mlx.core as mx
 
-from mlx_spec.drafters.builder import POOL, Pooled, Stepwise
+from mlx_spec.drafters.builder import POOL, PerDepthScorer, PerNodeScorer
 from mlx_spec.drafters.dflash import DFlash
-from mlx_spec.drafters.draft_vocabulary import ShortHead, Shortlist
+from mlx_spec.drafters.draft_vocabulary import DraftVocabulary, DraftVocabularyHead
 from mlx_spec.drafters.proposer import UNREAD_LIMIT, leaning
 from mlx_spec.drafters.weaver import Weaver
-from mlx_spec.engine.protocols import Wanted
+from mlx_spec.engine.protocols import DraftRequest
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.memory import held_bytes
 
@@ -19,11 +19,11 @@ SHORTEST_BLOCK = 8  # rows beyond the tree's depth still inform those before the
 
 class Blocks:
     def __init__(
-        self, backend: Backend, dflash: DFlash, weaver: Weaver | None, shortlist: Shortlist | None, exact: bool
+        self, backend: Backend, dflash: DFlash, weaver: Weaver | None, shortlist: DraftVocabulary | None, exact: bool
     ) -> None:
         self._backend, self._dflash, self._weaver, self._exact = backend, dflash, weaver, exact
-        self._shortlist, self._stores = shortlist, dflash.new_stores()
-        self._head: ShortHead | None = None
+        self._shortlist, self._stores = shortlist, dflash.make_caches()
+        self._head: DraftVocabularyHead | None = None
         self._unread: list[mx.array] = []
         self._final: mx.array | None = None
 
@@ -54,7 +54,7 @@ class Blocks:
             self._dflash.extend(self._stores, mx.concatenate(self._unread))
         self._unread = []
 
-    def prepare(self, tokens: Sequence[int], wanted: Wanted) -> Pooled | Stepwise | None:
+    def prepare(self, tokens: Sequence[int], wanted: DraftRequest) -> PerDepthScorer | PerNodeScorer | None:
         backend, dflash, weaver, config = self._backend, self._dflash, self._weaver, self._dflash.config
         if self._final is None:
             return None
@@ -75,14 +75,14 @@ class Blocks:
         if temperature := wanted.sampling.temperature:
             logprobs = leaning(backend, ids, logprobs, wanted.keys(ids.shape[0]), temperature)
         if weaver is not None:
-            return Pooled(ids, weaver.scorer(self._final, hidden, ids, logprobs))
+            return PerDepthScorer(ids, weaver.scorer(self._final, hidden, ids, logprobs))
         if dflash.selector is not None:
-            return Pooled(ids, dflash.selector.scorer(proposing, ids, logprobs))
-        return Pooled(ids, lambda wave: logprobs[wave.depths])
+            return PerDepthScorer(ids, dflash.selector.scorer(proposing, ids, logprobs))
+        return PerDepthScorer(ids, lambda wave: logprobs[wave.depths])
 
     def _best_tokens(self, tokens: Sequence[int], hidden: mx.array, pool: int) -> tuple[mx.array, mx.array]:
         if self._shortlist is not None and self._head is None:
-            self._head = ShortHead(self._shortlist)
+            self._head = DraftVocabularyHead(self._shortlist)
         if self._head is not None and self._head.suits(tokens):
             logits, ids = self._dflash.config.finish_logits(self._head(hidden)), self._head.ids
             return _best(self._backend, logits, ids, pool)

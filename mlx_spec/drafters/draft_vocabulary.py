@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import mlx.core as mx
 
 from mlx_spec.kernels.backend import Backend
-from mlx_spec.kernels.linear import Table
+from mlx_spec.kernels.linear import EmbeddingTable
 from mlx_spec.kernels.matrix import Matrix, stack
 
 GUESTS = 128  # tokens of the text that are not on the list: the latest so many
@@ -17,8 +17,8 @@ RECENT, MOST_STRANGERS = 64, 20  # with more new guests among so many tokens, th
 CHUNK = 2048  # rows that are unpacked at a time
 
 
-class Shortlist:
-    def __init__(self, tokens: Sequence[int], head: Table, backend: Backend, bits: int | None) -> None:
+class DraftVocabulary:
+    def __init__(self, tokens: Sequence[int], head: EmbeddingTable, backend: Backend, bits: int | None) -> None:
         self._head, self._backend = head, backend
         self.members, self.ids = frozenset(tokens), mx.array(list(tokens), mx.int32)
         parts = []
@@ -26,29 +26,29 @@ class Shortlist:
             rows = self.rows(self.ids[first : first + CHUNK])
             parts.append(rows if bits is None else rows.astype(_narrow(backend.dtype)).quantized(bits))
             mx.eval(parts[-1].arrays)
-        self.table = backend.table(stack(parts))
+        self.table = backend.embedding_table(stack(parts))
 
     def rows(self, ids: mx.array) -> Matrix:
         return Matrix(self._head.rows(ids).astype(self._backend.dtype))
 
-    def with_guests(self, tokens: list[int]) -> tuple[mx.array, Table]:
+    def with_guests(self, tokens: list[int]) -> tuple[mx.array, EmbeddingTable]:
         """The ids of all columns, and the head for those of the guests."""
         ids = mx.array(tokens, mx.int32)
-        return mx.concatenate([self.ids, ids]), self._backend.table(self.rows(ids))
+        return mx.concatenate([self.ids, ids]), self._backend.embedding_table(self.rows(ids))
 
 
 def _narrow(dtype: mx.Dtype) -> mx.Dtype:
     return mx.bfloat16 if dtype == mx.float32 else dtype
 
 
-class ShortHead:
+class DraftVocabularyHead:
     """The shortlist for one sequence, which may only grow."""
 
-    def __init__(self, shortlist: Shortlist) -> None:
+    def __init__(self, shortlist: DraftVocabulary) -> None:
         self._shortlist, self._read = shortlist, 0
         self._guests: dict[int, None] = {}  # the latest last
         self._strangers: deque[bool] = deque(maxlen=RECENT)
-        self._guest_head: Table | None = None
+        self._guest_head: EmbeddingTable | None = None
         self.ids = shortlist.ids  # of the columns
 
     def suits(self, tokens: Sequence[int]) -> bool:

@@ -7,15 +7,15 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_spec.drafters.builder import POOL, Stepwise
-from mlx_spec.engine.protocols import Wanted
+from mlx_spec.drafters.builder import POOL, PerNodeScorer
+from mlx_spec.engine.protocols import DraftRequest
 from mlx_spec.kernels.backend import Backend
-from mlx_spec.kernels.frontier import Wave
-from mlx_spec.kernels.layout import Layout
-from mlx_spec.kernels.linear import Linear, Table
+from mlx_spec.kernels.frontier import ExpansionStep
+from mlx_spec.kernels.layout import TreeLayout
+from mlx_spec.kernels.linear import EmbeddingTable, Linear
 from mlx_spec.kernels.matrix import Norm
 from mlx_spec.kernels.memory import held_bytes
-from mlx_spec.targets.native.layers import Layer
+from mlx_spec.targets.native.layers import DecoderLayer
 
 DEEPEST = 6  # each step reads the whole head
 CHUNK = 512
@@ -24,19 +24,19 @@ CHUNK = 512
 @dataclass(frozen=True)
 class MtpHead:
     backend: Backend
-    embedding: Table  # the target's, as is `head`
-    head: Table
+    embedding: EmbeddingTable  # the target's, as is `head`
+    head: EmbeddingTable
     embedding_norm: Norm
     hidden_norm: Norm
     fc: Linear
-    layer: Layer
+    layer: DecoderLayer
     norm: Norm
-    taps: Sequence[int] = (0,)  # it reads only the final state, which comes with any tap
+    target_layer_ids: Sequence[int] = (0,)  # it reads only the final state, which comes with any tap
 
     def start(self) -> "MtpState":
         return MtpState(self)
 
-    def __call__(self, tokens: mx.array, hidden: mx.array, store: Any, layout: Layout) -> mx.array:
+    def __call__(self, tokens: mx.array, hidden: mx.array, store: Any, layout: TreeLayout) -> mx.array:
         """The states that predict the tokens after `tokens`, from those that predicted `tokens`."""
         parts = (self.embedding.rows(tokens), self.embedding_norm), (hidden, self.hidden_norm)
         x = self.fc(mx.concatenate([self.backend.rms_norm(*part) for part in parts], axis=1))
@@ -71,20 +71,20 @@ class MtpState:
         self._unread.append(final)
         mx.async_eval(final)
 
-    def prepare(self, tokens: Sequence[int], wanted: Wanted) -> Stepwise | None:
+    def prepare(self, tokens: Sequence[int], wanted: DraftRequest) -> PerNodeScorer | None:
         if not self._unread:
             return None
         head, store, finals = self._head, self._store, mx.concatenate(self._unread)
         following, self._unread = tokens[len(tokens) - finals.shape[0] : -1], [finals[-1:]]
         for first in range(0, len(following), CHUNK):
             chunk = list(following[first : first + CHUNK])
-            head(mx.array(chunk), finals[first : first + len(chunk)], store, Layout.chain(store.length, len(chunk)))
+            head(mx.array(chunk), finals[first : first + len(chunk)], store, TreeLayout.chain(store.length, len(chunk)))
             store.commit(range(len(chunk)))
         states, pool = list[mx.array](), max(wanted.size, POOL)
 
-        def step(wave: Wave, parents: mx.array | None) -> tuple[mx.array, mx.array]:
+        def step(wave: ExpansionStep, parents: mx.array | None) -> tuple[mx.array, mx.array]:
             hidden = finals[-1:] if parents is None else mx.concatenate(states)[parents]
-            states.append(head(wave.tokens, hidden, store, Layout(store.length, wave.depths, wave.visible)))
+            states.append(head(wave.tokens, hidden, store, TreeLayout(store.length, wave.depths, wave.mask)))
             return head.backend.top_k(head.head(states[-1]), pool)
 
-        return Stepwise(min(wanted.max_depth, DEEPEST), pool, step)
+        return PerNodeScorer(min(wanted.max_depth, DEEPEST), pool, step)

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from mlx_spec.drafters.builder import Stepwise
+from mlx_spec.drafters.builder import PerNodeScorer
 from mlx_spec.kernels.backend import Backend
-from mlx_spec.kernels.frontier import Wave
+from mlx_spec.kernels.frontier import ExpansionStep
 from mlx_spec.kernels.matrix import Matrix
 
 
@@ -21,13 +21,18 @@ class SelectorWeights(NamedTuple):
 class Selector:
     def __init__(self, weights: SelectorWeights, backend: Backend) -> None:
         self._backend, self.top_k = backend, weights.top_k
-        self._predecessors, self._successors = backend.table(weights.predecessors), backend.table(weights.successors)
+        self._predecessors, self._successors = (
+            backend.embedding_table(weights.predecessors),
+            backend.embedding_table(weights.successors),
+        )
         self._projection = backend.linear(weights.projection)
 
-    def scorer(self, hidden: mx.array, pool_ids: mx.array, pool_logits: mx.array) -> Callable[[Wave], mx.array]:
+    def scorer(
+        self, hidden: mx.array, pool_ids: mx.array, pool_logits: mx.array
+    ) -> Callable[[ExpansionStep], mx.array]:
         projected, vectors = self._projection(hidden), self._successors.rows(pool_ids.flatten())
 
-        def score(wave: Wave) -> mx.array:
+        def score(wave: ExpansionStep) -> mx.array:
             queries = self._predecessors.rows(wave.tokens) * projected[wave.depths]
             return self._backend.rescore(queries, vectors.reshape(*pool_ids.shape, -1), pool_logits, wave.depths)
 
@@ -43,7 +48,7 @@ class MarkovWeights(NamedTuple):
 class MarkovHead:
     def __init__(self, weights: MarkovWeights, backend: Backend) -> None:
         self._backend = backend
-        self._previous, self._following = backend.table(weights.previous), backend.linear(weights.following)
+        self._previous, self._following = backend.embedding_table(weights.previous), backend.linear(weights.following)
         self._confidence = weights.confidence and backend.linear(weights.confidence)
         self._confidence_inputs = weights.confidence.shape[1] if weights.confidence else 0
 
@@ -56,14 +61,16 @@ class MarkovHead:
         inputs = mx.concatenate([hidden, self._previous.rows(previous)], axis=1)[:, : self._confidence_inputs]
         return self._confidence(inputs) if self._confidence else None
 
-    def stepwise(self, hidden: mx.array, logits: mx.array, ids: mx.array | None, pool: int, doubts: bool) -> Stepwise:
+    def stepwise(
+        self, hidden: mx.array, logits: mx.array, ids: mx.array | None, pool: int, doubts: bool
+    ) -> PerNodeScorer:
         """With `doubts`, a node's best child gets no more than the confidence head gives it."""
         pool = min(pool, logits.shape[1])
 
-        def step(wave: Wave, _: mx.array | None) -> tuple[mx.array, mx.array]:
+        def step(wave: ExpansionStep, _: mx.array | None) -> tuple[mx.array, mx.array]:
             columns, logprobs = self._backend.top_k(logits[wave.depths] + self.bias(wave.tokens), pool)
             if doubts and (confidence := self.confidence(hidden[wave.depths], wave.tokens)) is not None:
                 logprobs += mx.minimum(-mx.logaddexp(-confidence.astype(mx.float32), 0) - logprobs[:, :1], 0)
             return columns if ids is None else ids[columns], logprobs
 
-        return Stepwise(hidden.shape[0], pool, step)
+        return PerNodeScorer(hidden.shape[0], pool, step)

@@ -6,19 +6,19 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-from mlx_spec.drafters.builder import Candidate, Pooled, Stepwise, draw_chain, grow
+from mlx_spec.drafters.builder import Candidate, PerDepthScorer, PerNodeScorer, draw_chain, grow
 from mlx_spec.drafters.dflash import DFlash
 from mlx_spec.drafters.dflash_drafter import Blocks
-from mlx_spec.drafters.draft_vocabulary import Shortlist
+from mlx_spec.drafters.draft_vocabulary import DraftVocabulary
 from mlx_spec.drafters.lookup import Lookup
 from mlx_spec.drafters.proposer import Proposer, Stepper, leaning
 from mlx_spec.drafters.pruning import merge, prune
 from mlx_spec.drafters.weaver import Weaver
-from mlx_spec.engine.protocols import Wanted
+from mlx_spec.engine.protocols import DraftRequest
 from mlx_spec.engine.tree import LOOKUP, Tree
 from mlx_spec.kernels.backend import Backend
-from mlx_spec.kernels.frontier import Wave
-from mlx_spec.kernels.sampling import Sampling
+from mlx_spec.kernels.frontier import ExpansionStep
+from mlx_spec.kernels.sampling import SamplingParams
 
 
 @dataclass(frozen=True)
@@ -26,15 +26,21 @@ class Speculator:
     backend: Backend
     dflash: DFlash | None = None
     weaver: Weaver | None = None
-    shortlist: Shortlist | None = None
+    shortlist: DraftVocabulary | None = None
     stepper: Stepper | None = None  # in place of those three
     lookup: bool = False
     chains: bool = False  # never branch
     exact: bool = False  # as the drafter was published, and its very best tree, whatever that costs
 
     @property
-    def taps(self) -> Sequence[int]:
-        return self.dflash.config.taps if self.dflash else self.stepper.taps if self.stepper else ()
+    def target_layer_ids(self) -> Sequence[int]:
+        return (
+            self.dflash.config.target_layer_ids
+            if self.dflash
+            else self.stepper.target_layer_ids
+            if self.stepper
+            else ()
+        )
 
     def start(self) -> "SpeculatorState":
         if self.dflash is not None:
@@ -65,7 +71,7 @@ class SpeculatorState:
         if self._proposer is not None:
             self._proposer.observe(features, final)
 
-    def propose(self, tokens: Sequence[int], wanted: Wanted) -> Tree:
+    def propose(self, tokens: Sequence[int], wanted: DraftRequest) -> Tree:
         wanted = wanted._replace(chain=wanted.chain or self._speculator.chains)
         size = wanted.effort or wanted.size
         root = self._draft(tokens, wanted._replace(size=size, max_depth=min(wanted.max_depth, size - 1)))
@@ -76,25 +82,25 @@ class SpeculatorState:
             size = min(wanted.size, size + len(copied))
         return prune(root, wanted, size)
 
-    def _draft(self, tokens: Sequence[int], wanted: Wanted) -> Candidate:
+    def _draft(self, tokens: Sequence[int], wanted: DraftRequest) -> Candidate:
         backend, exact, temperature = self._speculator.backend, self._speculator.exact, wanted.sampling.temperature
         if wanted.dice is not None:
-            wanted = wanted._replace(sampling=Sampling())
+            wanted = wanted._replace(sampling=SamplingParams())
         drafter = self._proposer.prepare(tokens, wanted) if self._proposer and wanted.size > 1 else None
         if drafter is None:
             return Candidate(tokens[-1])
         if wanted.dice is not None:
-            stepwise = drafter.stepwise() if isinstance(drafter, Pooled) else drafter
+            stepwise = drafter.stepwise() if isinstance(drafter, PerDepthScorer) else drafter
             return draw_chain(backend, tokens[-1], stepwise, temperature, wanted.dice)
-        if isinstance(drafter, Stepwise) and temperature:
+        if isinstance(drafter, PerNodeScorer) and temperature:
             drafter = _with_noise(drafter, backend, wanted)
         return grow(backend, tokens[-1], drafter, wanted.size, exact, wanted.chain)
 
 
-def _with_noise(drafter: Stepwise, backend: Backend, wanted: Wanted) -> Stepwise:
+def _with_noise(drafter: PerNodeScorer, backend: Backend, wanted: DraftRequest) -> PerNodeScorer:
     keys = wanted.keys(drafter.depth)
 
-    def step(wave: Wave, parents: mx.array | None) -> tuple[mx.array, mx.array]:
+    def step(wave: ExpansionStep, parents: mx.array | None) -> tuple[mx.array, mx.array]:
         ids, logprobs = drafter.step(wave, parents)
         return ids, leaning(backend, ids, logprobs, keys[wave.depths], wanted.sampling.temperature)
 

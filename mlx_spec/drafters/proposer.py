@@ -5,8 +5,8 @@ from typing import Protocol
 
 import mlx.core as mx
 
-from mlx_spec.drafters.builder import Pooled, Stepwise
-from mlx_spec.engine.protocols import Wanted
+from mlx_spec.drafters.builder import PerDepthScorer, PerNodeScorer
+from mlx_spec.engine.protocols import DraftRequest
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.sampling import log_softmax
 
@@ -25,7 +25,7 @@ class Proposer(Protocol):
 
     def observe(self, features: mx.array, final: mx.array) -> None: ...
 
-    def prepare(self, tokens: Sequence[int], wanted: Wanted) -> Pooled | Stepwise | None:
+    def prepare(self, tokens: Sequence[int], wanted: DraftRequest) -> PerDepthScorer | PerNodeScorer | None:
         """For a tree on `tokens[-1]`. A Pooled has the sampling's noise in it, and a Stepwise has not."""
 
 
@@ -33,7 +33,7 @@ class Stepper(Protocol):
     """A drafter that takes a step for each depth."""
 
     @property
-    def taps(self) -> Sequence[int]: ...
+    def target_layer_ids(self) -> Sequence[int]: ...
 
     def start(self) -> Proposer: ...
 

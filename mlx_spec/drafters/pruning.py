@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import count
 
 from mlx_spec.drafters.builder import Candidate
-from mlx_spec.engine.protocols import Guide, Wanted
+from mlx_spec.engine.protocols import DraftRequest, GrammarMatcher
 from mlx_spec.engine.tree import GRAMMAR, Origin, Tree
 
 FORCED = math.log(0.99)
@@ -30,7 +30,7 @@ def merge(root: Candidate, chain: Sequence[tuple[int, float]], source: str) -> N
         node = same
 
 
-def _obey(node: Candidate, guide: Guide) -> None:
+def _obey(node: Candidate, guide: GrammarMatcher) -> None:
     """The children that the grammar forbids give their share to the others."""
     allowed = [child for child in node.children if guide.allows(child.token)]
     lost = sum(math.exp(child.logprob) for child in node.children if child not in allowed)
@@ -41,11 +41,13 @@ def _obey(node: Candidate, guide: Guide) -> None:
         merge(node, [(forced, FORCED)], GRAMMAR)
 
 
-def prune(root: Candidate, wanted: Wanted, size: int) -> Tree:
+def prune(root: Candidate, wanted: DraftRequest, size: int) -> Tree:
     """The `size` likeliest paths. They are listed depth first, so the likeliest needs no move at commit."""
     kept: dict[Candidate, list[Candidate]] = {}
     order, limit = count(), math.inf if wanted.effort is None else HOPELESS
-    heap: list[tuple[float, int, Candidate, Candidate | None, int, Guide | None]] = [(0.0, -1, root, None, 0, None)]
+    heap: list[tuple[float, int, Candidate, Candidate | None, int, GrammarMatcher | None]] = [
+        (0.0, -1, root, None, 0, None)
+    ]
     while heap and len(kept) < size:
         cost, _, node, parent, depth, guide = heapq.heappop(heap)
         kept[node] = []

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from mlx_spec.kernels.attention import AttentionSpec, KVStore, Rope
+from mlx_spec.kernels.attention import AttentionSpec, LayerKVCache, Rope
 from mlx_spec.kernels.backend import Backend
-from mlx_spec.kernels.frontier import Wave
-from mlx_spec.kernels.layout import Layout
-from mlx_spec.kernels.linear import Table
+from mlx_spec.kernels.frontier import ExpansionStep
+from mlx_spec.kernels.layout import TreeLayout
+from mlx_spec.kernels.linear import EmbeddingTable
 from mlx_spec.kernels.matrix import Matrix, Norm
 
 
@@ -57,7 +57,7 @@ class _Block:
         )
         self._down = backend.linear(weights.down)
 
-    def __call__(self, x: mx.array, store: KVStore, layout: Layout) -> mx.array:
+    def __call__(self, x: mx.array, store: LayerKVCache, layout: TreeLayout) -> mx.array:
         x = self._out(self.attention(self._qkv(x, self._attention_norm), [store], [layout]), None, x)
         inner = self._up(x, self._mlp_norm)
         if self._gelu:
@@ -66,7 +66,9 @@ class _Block:
 
 
 class Weaver:
-    def __init__(self, checkpoint: WeaverCheckpoint, backend: Backend, embedding: Table, head: Table) -> None:
+    def __init__(
+        self, checkpoint: WeaverCheckpoint, backend: Backend, embedding: EmbeddingTable, head: EmbeddingTable
+    ) -> None:
         """`embedding` and `head` are the target's."""
         self.config = config = checkpoint.config
         self._backend, self._embedding, self._head = backend, embedding, head
@@ -82,7 +84,7 @@ class Weaver:
 
     def scorer(
         self, final: mx.array, draft_hidden: mx.array, pool_ids: mx.array, pool_logits: mx.array
-    ) -> Callable[[Wave], mx.array]:
+    ) -> Callable[[ExpansionStep], mx.array]:
         """A function from each wave of a round, in turn, to its nodes' log-probabilities over their pools.
 
         `final [1, H]` is the target's state that gave the anchor, and `draft_hidden` DFlash's proposing rows.
@@ -90,21 +92,21 @@ class Weaver:
         stores = self._read_prefix(mx.concatenate([final.astype(draft_hidden.dtype), draft_hidden]))
         vectors = self._head.rows(pool_ids.flatten()).astype(self._backend.dtype).reshape(*pool_ids.shape, -1)
 
-        def score(wave: Wave) -> mx.array:
+        def score(wave: ExpansionStep) -> mx.array:
             positions = None if self._positions is None else self._positions[wave.depths]
             x = self._token_in(self._embedding.rows(wave.tokens), self._token_norm, positions)
-            layout = Layout(1, wave.depths, wave.visible)
+            layout = TreeLayout(1, wave.depths, wave.mask)
             for block, store in zip(self._blocks, stores, strict=True):
                 x = block(x, store, layout)
             return self._backend.rescore(self._query_out(x, self._query_norm), vectors, pool_logits, wave.depths)
 
         return score
 
-    def _read_prefix(self, states: mx.array) -> list[KVStore]:
+    def _read_prefix(self, states: mx.array) -> list[LayerKVCache]:
         rows = states.shape[0]
         positions = None if self._positions is None else mx.pad(self._positions[: rows - 1], [(1, 0), (0, 0)])
-        x, layout = self._state_in(states, self._state_norm, positions), Layout.chain(0, rows)
-        stores = [block.attention.new_store() for block in self._blocks]
+        x, layout = self._state_in(states, self._state_norm, positions), TreeLayout.chain(0, rows)
+        stores = [block.attention.make_cache() for block in self._blocks]
         for block, store in zip(self._blocks, stores, strict=True):
             x = block(x, store, layout)  # the last block's output is never evaluated, only its keys and values
             store.commit(range(rows))

@@ -6,14 +6,16 @@ from time import perf_counter
 import mlx.core as mx
 
 from mlx_spec.engine.protocols import Target
-from mlx_spec.engine.sequence import Generation, Pick
-from mlx_spec.engine.state import Context
+from mlx_spec.engine.sequence import Generation, SampledToken
+from mlx_spec.engine.state import SequenceState
 from mlx_spec.engine.tree import Tree
 from mlx_spec.engine.tree_size.policy import cut_trees
 from mlx_spec.kernels.stream import engine_stream
 
 
-def advance(target: Target, generations: Sequence[Generation]) -> Generator[tuple[Generation, Pick], None, None]:
+def advance(
+    target: Target, generations: Sequence[Generation]
+) -> Generator[tuple[Generation, SampledToken], None, None]:
     """One round: draft, verify, accept, commit.
 
     Tokens are accepted as they are taken from the iterator. So if it is closed early, or a generation's
@@ -65,13 +67,13 @@ def _verify(target: Target, generations: Sequence[Generation], trees: list[Tree]
         policy.costs.record_verify(sum(map(len, trees)), seconds)
 
 
-def _accept(generation: Generation) -> Pick | None:
+def _accept(generation: Generation) -> SampledToken | None:
     with engine_stream(), generation.ending_on_error():
         return generation.accept()
     return None
 
 
-def prefill(target: Target, context: Context, tokens: Sequence[int], step_size: int) -> None:
+def prefill(target: Target, context: SequenceState, tokens: Sequence[int], step_size: int) -> None:
     """Commit `tokens` without picking a token after them."""
     for first in range(0, len(tokens), step_size):
         chunk = Tree.chain(tokens[first : first + step_size])

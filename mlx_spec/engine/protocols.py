@@ -8,18 +8,18 @@ import numpy as np
 
 from mlx_spec.engine.tree import Tree
 from mlx_spec.kernels.backend import Backend
-from mlx_spec.kernels.linear import Table
-from mlx_spec.kernels.sampling import Sampling
+from mlx_spec.kernels.linear import EmbeddingTable
+from mlx_spec.kernels.sampling import SamplingParams
 
 
-class Mark(NamedTuple):
+class CacheCheckpoint(NamedTuple):
     """A length to which a cache can go back."""
 
     length: int
     states: dict[int, Any]  # copies of those that cannot be cut short, by layer
 
 
-class Cache(Protocol):
+class TargetCache(Protocol):
     """A target's state for one sequence."""
 
     length: int  # committed positions
@@ -37,12 +37,12 @@ class Cache(Protocol):
     def commit(self, path: Sequence[int]) -> None:
         """Keep the nodes `path` of the last tree verified, from its root down, and nothing else."""
 
-    def fork(self) -> "Cache":
+    def fork(self) -> "TargetCache":
         """A copy of what has been committed."""
 
-    def mark(self) -> Mark: ...
+    def checkpoint(self) -> CacheCheckpoint: ...
 
-    def rewind(self, mark: Mark) -> None: ...
+    def rewind(self, mark: CacheCheckpoint) -> None: ...
 
     def quantize(self, group_size: int, bits: int) -> None:
         """Hold keys and values at so many bits from now on."""
@@ -53,30 +53,30 @@ class Cache(Protocol):
     def copy_to(self, prompt_cache: list[Any]) -> None: ...
 
 
-class Request(NamedTuple):
+class VerifyInput(NamedTuple):
     """One sequence's part of a pass."""
 
     cache: Any
     tree: Tree
     scored: int  # how many nodes need logits, counted from the last
-    taps: Sequence[int] = ()  # the layers whose outputs the drafter reads
+    target_layer_ids: Sequence[int] = ()  # the layers whose outputs the drafter reads
 
 
-class Verified(NamedTuple):
+class VerifyOutput(NamedTuple):
     logits: mx.array  # [scored, V]; evaluating it runs the pass, even if it is empty
-    features: mx.array | None = None  # [nodes, taps * H], if there are taps
-    final: mx.array | None = None  # [nodes, H], after the last norm, if there are taps
+    aux_hidden: mx.array | None = None  # [nodes, taps * H], if there are taps
+    final_hidden: mx.array | None = None  # [nodes, H], after the last norm, if there are taps
 
 
 class Target(Protocol):
     backend: Backend
 
-    def make_cache(self) -> Cache: ...
+    def make_cache(self) -> TargetCache: ...
 
     def make_prompt_cache(self) -> list[Any]:
         """Empty caches of mlx-lm's kinds."""
 
-    def verify(self, requests: Sequence[Request]) -> list[Verified]:
+    def verify(self, requests: Sequence[VerifyInput]) -> list[VerifyOutput]:
         """One pass over all the trees. It changes no committed state."""
 
 
@@ -84,8 +84,8 @@ class Target(Protocol):
 class TreeTarget(Target, Protocol):
     """One that can take nodes back, and that lends a drafter its tables and its hidden states."""
 
-    embedding: Table
-    head: Table
+    embedding: EmbeddingTable
+    head: EmbeddingTable
     vocab_size: int
     embedding_scale: float  # what published drafters expect of `embedding`
 
@@ -97,7 +97,7 @@ class TreeTarget(Target, Protocol):
         """Its number of layers."""
 
 
-class Guide(Protocol):
+class GrammarMatcher(Protocol):
     """A grammar, at some point of a text. It never changes."""
 
     def allows(self, token: int) -> bool: ...
@@ -108,23 +108,23 @@ class Guide(Protocol):
     def forced(self) -> int | None:
         """The next token, if the text can go on in only one way."""
 
-    def after(self, token: int) -> "Guide | None":
+    def after(self, token: int) -> "GrammarMatcher | None":
         """None if nothing can follow `token`."""
 
-    def take(self, token: int) -> "Guide":
+    def take(self, token: int) -> "GrammarMatcher":
         """As `after`, for a token of the reply itself. Raises if the grammar has failed."""
 
 
-class Wanted(NamedTuple):
+class DraftRequest(NamedTuple):
     """The tree that a drafter is asked for."""
 
     size: int  # nodes at most, the root included
     max_depth: int
     position: int = 0  # the root's, which keys the noise
-    sampling: Sampling = Sampling()
+    sampling: SamplingParams = SamplingParams()
     effort: int | None = None  # if given, the nodes that a drafter which costs time is run for
     chain: bool = False
-    guide: Guide | None = None  # after the root
+    guide: GrammarMatcher | None = None  # after the root
     dice: np.random.Generator | None = None  # if given, the chain is to be sampled
 
     def keys(self, depths: int) -> mx.array:
@@ -146,12 +146,12 @@ class DraftState(Protocol):
     def observe(self, features: mx.array, final: mx.array) -> None:
         """Take in the target's hidden states for newly committed positions."""
 
-    def propose(self, tokens: Sequence[int], wanted: Wanted) -> Tree:
+    def propose(self, tokens: Sequence[int], wanted: DraftRequest) -> Tree:
         """A tree whose root is `tokens[-1]`, the one token not yet committed."""
 
 
 class Drafter(Protocol):
     @property
-    def taps(self) -> Sequence[int]: ...
+    def target_layer_ids(self) -> Sequence[int]: ...
 
     def start(self) -> DraftState: ...

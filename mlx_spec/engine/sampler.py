@@ -5,23 +5,23 @@ from collections.abc import Sequence
 import mlx.core as mx
 import numpy as np
 
-from mlx_spec.engine.settings import Settings
+from mlx_spec.engine.settings import SequenceSettings
 from mlx_spec.engine.tree import Origin
 from mlx_spec.kernels.backend import Backend
-from mlx_spec.kernels.sampling import Sampling, filtered, log_softmax
+from mlx_spec.kernels.sampling import SamplingParams, filtered, log_softmax
 
 
-class Picker:
+class Sampler:
     """Unless the caller's functions take part, all nodes are picked at once, before the path is known."""
 
-    def __init__(self, settings: Settings, backend: Backend) -> None:
+    def __init__(self, settings: SequenceSettings, backend: Backend) -> None:
         self._settings, self._backend, sampling = settings, backend, settings.sampling
         self.guide = settings.guide  # where the grammar stands, after the last token
         rejects = settings.rejection and sampling.temperature > 0
         self.dice = np.random.default_rng(sampling.seed % 2**64) if rejects else None
         self.picks_ahead = settings.sampler is None and not settings.logits_processors and not rejects
         # Without filters, a pick that the grammar allows is the pick among the tokens that it allows.
-        unfiltered = Sampling(sampling.temperature, seed=sampling.seed)
+        unfiltered = SamplingParams(sampling.temperature, seed=sampling.seed)
         self._trusts_ahead = sampling.temperature == 0 or sampling == unfiltered
 
     def sample(self, logits: mx.array, positions: Sequence[int]) -> mx.array:

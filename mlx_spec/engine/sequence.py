@@ -7,20 +7,20 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from mlx_spec.engine.protocols import Guide, Request, Verified, Wanted
-from mlx_spec.engine.sampler import Picker
-from mlx_spec.engine.settings import Settings
-from mlx_spec.engine.state import Context
+from mlx_spec.engine.protocols import DraftRequest, GrammarMatcher, VerifyInput, VerifyOutput
+from mlx_spec.engine.sampler import Sampler
+from mlx_spec.engine.settings import SequenceSettings
+from mlx_spec.engine.state import SequenceState
 from mlx_spec.engine.tree import TARGET, Tree
-from mlx_spec.engine.tree_size.policy import LARGEST_TREE, Policy
+from mlx_spec.engine.tree_size.policy import LARGEST_TREE, TreeSizePolicy
 from mlx_spec.kernels.backend import Backend
 
 
-class Pick(NamedTuple):
+class SampledToken(NamedTuple):
     token: int
     logits: mx.array  # [rows, V], after the caller's processors
     row: int
-    guide: Guide | None  # whose mask the logits still lack
+    guide: GrammarMatcher | None  # whose mask the logits still lack
     tree: Tree  # that was verified
     node: int | None  # of it, that holds the token
 
@@ -32,7 +32,7 @@ class Pick(NamedTuple):
 @dataclass
 class _Round:
     tree: Tree
-    verified: Verified
+    verified: VerifyOutput
     unscored: int  # leading nodes without logits: the prompt's
     picks: mx.array  # at each scored node, if they are picked ahead
     node: int | None  # where the next token is picked
@@ -41,7 +41,12 @@ class _Round:
 
 class Generation:
     def __init__(
-        self, context: Context, prompt: list[int], settings: Settings, backend: Backend, policy: Policy | None = None
+        self,
+        context: SequenceState,
+        prompt: list[int],
+        settings: SequenceSettings,
+        backend: Backend,
+        policy: TreeSizePolicy | None = None,
     ) -> None:
         """With a `policy`, that chooses the size of each tree."""
         self.context, self.settings, self.policy = context, settings, policy
@@ -52,7 +57,7 @@ class Generation:
         self.finish_reason: str | None = None
         self.error: Exception | None = None  # that ended it
         self.chunk_size = settings.prefill_step_size
-        self._picker = Picker(settings, backend)
+        self._picker = Sampler(settings, backend)
         self._round: _Round | None = None
         self._earlier = context.cache.length - len(context.tokens)  # positions before `tokens`
 
@@ -90,7 +95,7 @@ class Generation:
             if self.policy is not None:
                 self.policy.effort = 1
             return Tree.chain(self.tokens[-1:])
-        wanted = Wanted(
+        wanted = DraftRequest(
             size,
             max_depth,
             context.cache.length,
@@ -102,11 +107,11 @@ class Generation:
         )
         return context.draft.propose(self.tokens, wanted)
 
-    def request(self, tree: Tree) -> Request:
+    def request(self, tree: Tree) -> VerifyInput:
         ends_prompt = len(self.context.tokens) + len(tree) == self.prompt_length
         return self.context.request(tree, scored=len(tree) if self.generated else int(ends_prompt))
 
-    def receive(self, request: Request, verified: Verified) -> mx.array:
+    def receive(self, request: VerifyInput, verified: VerifyOutput) -> mx.array:
         """Take the result of the pass. Returns what has to be evaluated before `accept`."""
         tree, picks = request.tree, verified.logits
         unscored = len(tree) - request.scored
@@ -117,7 +122,7 @@ class Generation:
         self._round.path += range(unscored)
         return picks
 
-    def accept(self) -> Pick | None:
+    def accept(self) -> SampledToken | None:
         """The target's next token along the tree, or None once the path has left it."""
         current, picker = self._round, self._picker
         if current is None or current.node is None or self.finish_reason:
@@ -139,7 +144,7 @@ class Generation:
             self.finish_reason = "stop"
         elif self.generated == self.settings.max_tokens:
             self.finish_reason = "length"
-        return Pick(token, logits, row, guide, tree, current.node)
+        return SampledToken(token, logits, row, guide, tree, current.node)
 
     def commit(self) -> None:
         """Keep what was accepted in the last round."""
@@ -148,4 +153,4 @@ class Generation:
             return
         self.context.commit(current.tree, current.verified, current.path)
         if len(self.context.tokens) in self.settings.marks:
-            self.context.mark()
+            self.context.checkpoint()

@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from mlx_spec.engine.protocols import Guide
+from mlx_spec.engine.protocols import GrammarMatcher
 from mlx_spec.errors import ArgumentError
 from mlx_spec.kernels.layout import MAX_NODES
-from mlx_spec.kernels.sampling import Sampling
+from mlx_spec.kernels.sampling import SamplingParams
 
-Sampler = Callable[[mx.array], mx.array]
+SamplerFunction = Callable[[mx.array], mx.array]
 LogitsProcessor = Callable[[mx.array, mx.array], mx.array]
 
 
-class Quantization(NamedTuple):
+class KVQuantization(NamedTuple):
     """Of the keys and values, once there are `start` positions."""
 
     bits: int
@@ -27,17 +27,17 @@ class Quantization(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Settings:
+class SequenceSettings:
     max_tokens: int = 256  # -1 for no limit
     tree_size: int = 1
-    sampling: Sampling = field(default_factory=Sampling)
-    sampler: Sampler | None = None
+    sampling: SamplingParams = field(default_factory=SamplingParams)
+    sampler: SamplerFunction | None = None
     logits_processors: Sequence[LogitsProcessor] = ()
     eos_ids: frozenset[int] = frozenset()
     prefill_step_size: int = 512
-    guide: Guide | None = None  # before the reply's first token
+    guide: GrammarMatcher | None = None  # before the reply's first token
     rejection: bool = False  # Leviathan's rule of acceptance
-    quantization: Quantization | None = None
+    quantization: KVQuantization | None = None
     marks: Sequence[int] = ()  # lengths within the prompt to which the context should be able to go back
 
 
@@ -69,8 +69,8 @@ def checked_tree_size(value: Any, auto: int) -> int:
 
 def checked_sampling(
     temperature: Any = 0.0, top_p: Any = 1.0, top_k: Any = 0, min_p: Any = 0.0, seed: Any = None
-) -> Sampling:
-    return Sampling(
+) -> SamplingParams:
+    return SamplingParams(
         temperature=real_number("temperature", temperature, 0),
         top_p=real_number("top_p", top_p, 0, 1) or 1.0,  # 0 switches it off, as in mlx-lm
         top_k=whole_number("top_k", top_k, 0),

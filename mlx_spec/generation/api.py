@@ -7,14 +7,14 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_spec.engine.loop import prefill
-from mlx_spec.engine.protocols import Wanted
-from mlx_spec.engine.settings import Settings, checked_tree_size
-from mlx_spec.engine.state import Context
+from mlx_spec.engine.protocols import DraftRequest
+from mlx_spec.engine.settings import SequenceSettings, checked_tree_size
+from mlx_spec.engine.state import SequenceState
 from mlx_spec.engine.tree import Tree
 from mlx_spec.errors import ArgumentError
 from mlx_spec.generation.asynchronous import in_thread
 from mlx_spec.generation.options import check_model, checked_tokens
-from mlx_spec.generation.request import Reply
+from mlx_spec.generation.request import Request
 from mlx_spec.generation.response import GenerationResponse
 from mlx_spec.kernels.stream import engine_stream
 from mlx_spec.model import Model
@@ -45,7 +45,7 @@ def stream_generate(
     Raises:
         MlxSpecError: For a bad argument, at the call. It is a ValueError too.
     """
-    return Reply(model, tokenizer, prompt, max_tokens, **options).stream()
+    return Request(model, tokenizer, prompt, max_tokens, **options).stream()
 
 
 def astream_generate(
@@ -86,9 +86,9 @@ def draft(model: Model, token_ids: Sequence[int] | mx.array, tree_size: int = 16
         raise ArgumentError("A draft needs at least two tokens: some context, and the root.")
     speculator = replace(model.speculator, exact=True, lookup=model.drafter is None)
     with engine_stream():
-        context = Context(model.target, speculator)
-    prefill(model.target, context, tokens[:-1], Settings.prefill_step_size)
+        context = SequenceState(model.target, speculator)
+    prefill(model.target, context, tokens[:-1], SequenceSettings.prefill_step_size)
     if size == 1 or context.draft is None:
         return Tree.chain(tokens[-1:])
     with engine_stream():
-        return context.draft.propose(tokens, Wanted(size, size - 1, chain=not context.cache.may_branch(size)))
+        return context.draft.propose(tokens, DraftRequest(size, size - 1, chain=not context.cache.may_branch(size)))

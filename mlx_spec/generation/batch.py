@@ -11,8 +11,8 @@ from mlx_lm.generate_utils import BatchStats
 from mlx_spec.engine.settings import whole_number
 from mlx_spec.errors import ArgumentError
 from mlx_spec.generation.options import check_model
-from mlx_spec.generation.request import Reply
-from mlx_spec.generation.scheduler import Batch
+from mlx_spec.generation.request import Request
+from mlx_spec.generation.scheduler import Scheduler
 from mlx_spec.model import Model
 from mlx_spec.targets.mlx_lm_caches import copied
 
@@ -49,12 +49,12 @@ def batch_generate(
         whole_number("completion_batch_size", completion_batch_size, 1),
         whole_number("prefill_batch_size", prefill_batch_size, 1),
     )
-    batch, stats, started = Batch(model, *sizes), BatchStats(), time.perf_counter()
+    batch, stats, started = Scheduler(model, *sizes), BatchStats(), time.perf_counter()
     batch.waiting += (
-        Reply(model, tokenizer, prompt, limit, prompt_cache=cache, **options)
+        Request(model, tokenizer, prompt, limit, prompt_cache=cache, **options)
         for prompt, limit, cache in zip(prompts, limits, caches, strict=True)
     )
-    outputs: dict[Reply, tuple[list[str], list[int], list[float]]] = {reply: ([], [], []) for reply in batch.waiting}
+    outputs: dict[Request, tuple[list[str], list[int], list[float]]] = {reply: ([], [], []) for reply in batch.waiting}
     while len(batch):
         before, is_decoding = time.perf_counter(), False
         for reply, response in batch.step():

@@ -12,7 +12,7 @@ import mlx.core as mx
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 
-from mlx_spec.engine.protocols import Guide
+from mlx_spec.engine.protocols import GrammarMatcher
 from mlx_spec.errors import ArgumentError, MlxSpecError, first_line
 
 LARGEST_SCHEMA, DEEPEST_SCHEMA = 10**6, 64  # bytes, and levels
@@ -70,7 +70,7 @@ def _close(schema: Any) -> None:
                 _close(part)
 
 
-def compile_schema(schema: Any, tokenizer: Any, vocab_size: int) -> Guide:
+def compile_schema(schema: Any, tokenizer: Any, vocab_size: int) -> GrammarMatcher:
     text, ends = schema_text(schema), sorted(tokenizer.eos_token_ids)
     known, key = _tokenizers.setdefault(tokenizer._tokenizer, {}), (vocab_size, *ends)
     try:
@@ -86,14 +86,14 @@ def compile_schema(schema: Any, tokenizer: Any, vocab_size: int) -> Guide:
         problem = str(error)
     if problem:
         raise ArgumentError(f"The JSON schema cannot be enforced: {first_line(ValueError(problem))}. Mend it.")
-    return Grammar(matcher)
+    return JsonMatcher(matcher)
 
 
-class Grammar:
+class JsonMatcher:
     """The states that the tree builder visits are kept, so that accepting a path computes no mask again."""
 
     def __init__(self, matcher: LLMatcher) -> None:
-        self._matcher, self._next = matcher, dict[int, Grammar]()
+        self._matcher, self._next = matcher, dict[int, JsonMatcher]()
 
     @cached_property
     def _mask(self) -> bytes:
@@ -109,18 +109,18 @@ class Grammar:
     def forced(self) -> int | None:
         return next(iter(self._matcher.compute_ff_tokens()), None)
 
-    def _step(self, token: int) -> "Grammar":
+    def _step(self, token: int) -> "JsonMatcher":
         if token not in self._next:
             matcher = self._matcher.deep_copy()
             matcher.consume_token(token)
-            self._next[token] = Grammar(matcher)
+            self._next[token] = JsonMatcher(matcher)
         return self._next[token]
 
-    def after(self, token: int) -> "Grammar | None":
+    def after(self, token: int) -> "JsonMatcher | None":
         following = self._step(token)
         return None if following._matcher.is_error() else following
 
-    def take(self, token: int) -> "Grammar":
+    def take(self, token: int) -> "JsonMatcher":
         following, self._next = self._step(token), {}
         if not following._mask or following._matcher.is_error():
             problem = first_line(ValueError(following._matcher.get_error()))
@@ -132,7 +132,7 @@ class Grammar:
 class AfterThinking:
     """Lets a model finish the reasoning that its prompt has opened. The grammar holds from there on."""
 
-    then: Guide
+    then: GrammarMatcher
     closing: Sequence[int]
     ends: frozenset[int]  # with which it may not leave without an answer
     matched: int = 0
@@ -148,7 +148,7 @@ class AfterThinking:
     def forced(self) -> int | None:
         return None
 
-    def after(self, token: int) -> Guide:
+    def after(self, token: int) -> GrammarMatcher:
         matched = self.matched + 1 if token == self.closing[self.matched] else int(token == self.closing[0])
         return self.then if matched == len(self.closing) else replace(self, matched=matched)
 

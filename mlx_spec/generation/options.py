@@ -11,8 +11,8 @@ from mlx_lm.sample_utils import make_logits_processors
 
 from mlx_spec.drafters.proposal import Speculator
 from mlx_spec.engine import settings as checks
-from mlx_spec.engine.protocols import Request
-from mlx_spec.engine.settings import LogitsProcessor, Quantization, Sampler, Settings
+from mlx_spec.engine.protocols import VerifyInput
+from mlx_spec.engine.settings import KVQuantization, LogitsProcessor, SamplerFunction, SequenceSettings
 from mlx_spec.engine.tree import Tree
 from mlx_spec.errors import ArgumentError, first_line
 from mlx_spec.generation.chat_template import check_text
@@ -72,10 +72,10 @@ class Options:
     tree_size: int | str = "auto"
     acceptance: str = "exact"
     # The rest are mlx-lm's.
-    sampler: Sampler | None = None
+    sampler: SamplerFunction | None = None
     logits_processors: Sequence[LogitsProcessor] | None = None
     prompt_cache: list[Any] | None = None
-    prefill_step_size: int = Settings.prefill_step_size
+    prefill_step_size: int = SequenceSettings.prefill_step_size
     prompt_progress_callback: Callable[[int, int], None] | None = None
     kv_bits: int | None = None
     kv_group_size: int = 64
@@ -113,12 +113,12 @@ class Options:
             model.target.backend, stepper=small, lookup=bool(model.speculator and model.speculator.lookup)
         )
 
-    def settings(self, model: Model, tokenizer: Any, prompt: list[int], max_tokens: int) -> Settings:
+    def settings(self, model: Model, tokenizer: Any, prompt: list[int], max_tokens: int) -> SequenceSettings:
         for name in ("input_embeddings", *(() if model.has_own_caches else ("max_kv_size",))):
             if getattr(self, name) is not None:
                 raise ArgumentError(f"mlx-spec does not support {name}. Leave it out, or use mlx-lm for this call.")
         sampling = checks.checked_sampling(self.temperature, self.top_p, self.top_k, self.min_p, self.seed)
-        if self.sampler is not None and replace(sampling, seed=0) != Settings().sampling:
+        if self.sampler is not None and replace(sampling, seed=0) != SequenceSettings().sampling:
             raise ArgumentError("Give either a sampler, or temperature, top_p, top_k and min_p, but not both.")
         if self.acceptance not in ("exact", "rejection"):
             raise ArgumentError(f"acceptance must be 'exact' or 'rejection', not {self.acceptance!r}.")
@@ -133,7 +133,7 @@ class Options:
             guide = compile_schema(self.json_schema, tokenizer, model.vocab_size)
             if opens_reasoning(tokenizer, prompt):
                 guide = AfterThinking(guide, tokenizer.think_end_tokens, ends)
-        return Settings(
+        return SequenceSettings(
             max_tokens=checks.checked_max_tokens(max_tokens),
             tree_size=checks.checked_tree_size(self.tree_size, model.target.backend.tree_size),
             sampling=sampling,
@@ -167,7 +167,7 @@ class Options:
         with engine_stream():
             return make_logits_processors(bias, **keywords)
 
-    def _quantization(self, model: Model) -> Quantization:
+    def _quantization(self, model: Model) -> KVQuantization:
         """It is tried on two tokens now, since it may start in the middle of the reply."""
         if self.kv_bits not in (2, 4, 8) or self.kv_group_size not in (32, 64, 128):
             raise ArgumentError("kv_bits must be 2, 4 or 8, and kv_group_size 32, 64 or 128.")
@@ -176,7 +176,7 @@ class Options:
             with engine_stream():
                 cache = model.target.make_cache()
                 for _ in range(2):
-                    mx.eval(model.target.verify([Request(cache, Tree.chain([0]), 1)])[0].logits)
+                    mx.eval(model.target.verify([VerifyInput(cache, Tree.chain([0]), 1)])[0].logits)
                     cache.commit([0])
                     cache.quantize(self.kv_group_size, self.kv_bits)
         except MODEL_ERRORS as error:
@@ -184,4 +184,4 @@ class Options:
             raise ArgumentError(
                 f"The cache of {model.name} cannot be quantised: {first_line(error)}. {advice}."
             ) from error
-        return Quantization(self.kv_bits, self.kv_group_size, start)
+        return KVQuantization(self.kv_bits, self.kv_group_size, start)

@@ -19,7 +19,7 @@ class ToolCall(NamedTuple):
     id: str
 
 
-class Parts(NamedTuple):
+class ParsedOutput(NamedTuple):
     answer: str
     reasoning: str
     tool_calls: list[ToolCall]
@@ -48,7 +48,7 @@ def _transitions(tokenizer: Any, has_tools: bool) -> dict[str, list[tuple[str, s
     return edges
 
 
-class Sorter:
+class OutputParser:
     """It holds back whatever may turn out to start a marker. With `plain`, the answer has no markers."""
 
     def __init__(self, tokenizer: Any, prompt: Sequence[int], tools: list[Any] | None, plain: bool) -> None:
@@ -60,7 +60,7 @@ class Sorter:
         self._held, self._call, self._trims = "", "", self._state != ANSWER
         self._has_answered = False
 
-    def add(self, text: str, is_last: bool) -> Parts:
+    def add(self, text: str, is_last: bool) -> ParsedOutput:
         text, self._held = self._held + text, ""
         pieces, calls = {ANSWER: "", REASONING: ""}, list[ToolCall]()
         while True:
@@ -84,7 +84,7 @@ class Sorter:
                     pieces[ANSWER] += self._tokenizer.tool_call_start + raw + text[end:][: -found[1] if found else 0]
             if found is None:
                 self._held = text[end:]
-                return Parts(pieces[ANSWER], pieces[REASONING], calls)
+                return ParsedOutput(pieces[ANSWER], pieces[REASONING], calls)
             text, self._state, self._trims = text[end - found[1] :], found[2], True
 
     def _open_edges(self) -> list[tuple[str, str]]:

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from mlx_spec.engine.state import Context
+from mlx_spec.engine.state import SequenceState
 from mlx_spec.errors import ArgumentError
-from mlx_spec.generation.request import Reply
+from mlx_spec.generation.request import Request
 from mlx_spec.zoo.machine import memory_bytes
 
 SHORTEST = 8  # tokens for which a copy is worth making
@@ -22,12 +22,12 @@ def parse_bytes(text: str | None) -> int:
 
 
 class _Entry(NamedTuple):
-    context: Context
+    context: SequenceState
     opening: list[int]  # a context that starts with these tokens replaces this one
     size: int
 
 
-class Prefixes:
+class PrefixCache:
     def __init__(self, most_entries: int, most_bytes: int) -> None:
         self._most_entries, self._most_bytes = most_entries, most_bytes
         self._entries: list[_Entry] = []  # the least recently used first
@@ -36,7 +36,7 @@ class Prefixes:
     def size(self) -> int:
         return sum(entry.size for entry in self._entries)
 
-    def find(self, reply: Reply, running: Iterable[Context]) -> Context | None:
+    def find(self, reply: Request, running: Iterable[SequenceState]) -> SequenceState | None:
         """A copy of the context that spares `reply` most, kept or still `running`."""
         contexts = [*(entry.context for entry in self._entries), *running] if self._most_entries else []
         best = max(contexts, key=reply.reusable, default=None)
@@ -45,7 +45,7 @@ class Prefixes:
         self._entries.sort(key=lambda entry: entry.context is best)
         return best.fork()
 
-    def keep(self, context: Context, prompt: list[int]) -> None:
+    def keep(self, context: SequenceState, prompt: list[int]) -> None:
         entry = _Entry(context, prompt[: max(len(prompt) - SLACK, len(prompt) * 9 // 10)], context.nbytes)
         if entry.size > self._most_bytes or len(context.tokens) < SHORTEST:
             return

@@ -10,14 +10,14 @@ import mlx.core as mx
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from mlx_spec.engine.loop import advance, prefill
-from mlx_spec.engine.sequence import Generation, Pick
-from mlx_spec.engine.state import Context
+from mlx_spec.engine.sequence import Generation, SampledToken
+from mlx_spec.engine.state import SequenceState
 from mlx_spec.engine.tree import TARGET
-from mlx_spec.engine.tree_size.policy import Policy
+from mlx_spec.engine.tree_size.policy import TreeSizePolicy
 from mlx_spec.errors import ArgumentError
 from mlx_spec.generation.options import Options, check_model, checked_tokens, encode
-from mlx_spec.generation.output_parser import Sorter
-from mlx_spec.generation.response import GenerationResponse, Stats
+from mlx_spec.generation.output_parser import OutputParser
+from mlx_spec.generation.response import GenerationResponse, GenerationStats
 from mlx_spec.generation.stop_strings import TextStream
 from mlx_spec.kernels.stream import engine_stream
 from mlx_spec.model import Model
@@ -31,7 +31,7 @@ def wrapped(tokenizer: Any) -> Any:
     return tokenizer if isinstance(tokenizer, TokenizerWrapper) else TokenizerWrapper(tokenizer)
 
 
-class Reply:
+class Request:
     """The keywords are those of `stream_generate`."""
 
     generation: Generation
@@ -71,13 +71,13 @@ class Reply:
         """Have the context remember these lengths of the prompt, if it could not otherwise go back to them."""
         self.settings = replace(self.settings, marks=sorted({min(n, len(self.prompt) - 1) for n in lengths} - {0}))
 
-    def reusable(self, context: Context) -> int:
+    def reusable(self, context: SequenceState) -> int:
         """How many tokens of the prompt a context from another reply would spare."""
         if context.drafter is not self.speculator or context.quantization != self.settings.quantization:
             return 0
         return context.reusable(self.prompt)
 
-    def start(self, context: Context | None = None, is_kept: bool = False) -> Generation:
+    def start(self, context: SequenceState | None = None, is_kept: bool = False) -> Generation:
         """It takes `context` over. One that `is_kept` for later replies follows the text even if this one is plain."""
         model, settings = self._model, self.settings
         with engine_stream():
@@ -85,20 +85,20 @@ class Reply:
             if context is not None and self.cached_tokens:
                 context.rewind(self.cached_tokens)
             else:
-                context = Context(model.target, self.speculator if is_kept or settings.tree_size > 1 else None)
+                context = SequenceState(model.target, self.speculator if is_kept or settings.tree_size > 1 else None)
                 context.quantization = settings.quantization
             if self._prompt_cache is not None:
                 context.cache.copy_from(self._prompt_cache)
             # Rejection sampling's text depends on the sizes, so they must not depend on timings.
             is_auto = self._options.tree_size == "auto" and settings.tree_size > 1 and not settings.rejection
-            policy = Policy(model.experience, settings.tree_size) if is_auto else None
+            policy = TreeSizePolicy(model.experience, settings.tree_size) if is_auto else None
         self.generation = Generation(context, self.prompt, settings, model.target.backend, policy)
         self._text = TextStream(self._tokenizer.detokenizer, self._stop)
-        self._sorter = Sorter(self._tokenizer, self.prompt, self._options.tools, plain=settings.guide is not None)
+        self._sorter = OutputParser(self._tokenizer, self.prompt, self._options.tools, plain=settings.guide is not None)
         self._started = self._first_token_at = time.perf_counter()
         return self.generation
 
-    def respond(self, pick: Pick) -> GenerationResponse:
+    def respond(self, pick: SampledToken) -> GenerationResponse:
         generation, text, now = self.generation, self._text, time.perf_counter()
         count, passes = generation.generated, generation.passes
         if count == 1:
@@ -118,7 +118,7 @@ class Reply:
             generation_tps=max(count - 1, 1) / (now - (self._first_token_at if passes else self._started)),
             peak_memory=mx.get_peak_memory() / 1e9,
             finish_reason=generation.finish_reason,
-            stats=Stats(
+            stats=GenerationStats(
                 passes,
                 (count - 1) / passes if passes else 1.0,
                 self.cached_tokens,
@@ -139,7 +139,7 @@ class Reply:
             (self._options.prompt_cache or [])[: len(self._prompt_cache)] = self._prompt_cache
 
     def stream(
-        self, context: Context | None = None, is_kept: bool = False
+        self, context: SequenceState | None = None, is_kept: bool = False
     ) -> Generator[GenerationResponse, None, None]:
         generation, report = self.start(context, is_kept), self._options.prompt_progress_callback
         try:

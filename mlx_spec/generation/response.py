@@ -5,14 +5,14 @@ from functools import cached_property
 
 import mlx.core as mx
 
-from mlx_spec.engine.sequence import Pick
+from mlx_spec.engine.sequence import SampledToken
 from mlx_spec.generation.output_parser import ToolCall
 from mlx_spec.kernels.sampling import log_softmax
 from mlx_spec.kernels.stream import engine_stream
 
 
 @dataclass(frozen=True)
-class Stats:
+class GenerationStats:
     passes: int  # of the target, after the prefill
     tokens_per_pass: float  # without the first token, which the prefill gives; 1 for plain decoding
     cached_tokens: int  # of the prompt, that an earlier turn had read
@@ -33,11 +33,11 @@ class GenerationResponse:
     generation_tps: float
     peak_memory: float  # GB
     finish_reason: str | None
-    stats: Stats
+    stats: GenerationStats
     answer: str
     reasoning: str
     tool_calls: list[ToolCall]  # those that end with this token
-    _pick: Pick = field(repr=False, compare=False)
+    _pick: SampledToken = field(repr=False, compare=False)
 
     @property
     def source(self) -> str:

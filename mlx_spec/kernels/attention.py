@@ -9,7 +9,7 @@ import mlx.core as mx
 from mlx.utils import tree_map
 from mlx_lm.models.base import scaled_dot_product_attention
 
-from mlx_spec.kernels.layout import Layout
+from mlx_spec.kernels.layout import TreeLayout
 from mlx_spec.kernels.linear import rms_norm
 from mlx_spec.kernels.matrix import Norm
 
@@ -48,7 +48,7 @@ class AttentionSpec:
     anchored: bool = False  # the window is measured from depth 0 for every row, and hides no pending row
 
 
-class KVStore(Protocol):
+class LayerKVCache(Protocol):
     """One sequence's keys and values in one layer. Kernels write it in place, so it is never shared."""
 
     length: int  # committed positions
@@ -62,7 +62,7 @@ class KVStore(Protocol):
 
     def rewind(self, length: int) -> None: ...
 
-    def fork(self) -> "KVStore":
+    def fork(self) -> "LayerKVCache":
         """A store with a copy of what has been committed."""
 
     def export(self) -> tuple[mx.array, mx.array]:
@@ -73,15 +73,15 @@ class KVStore(Protocol):
 
 
 class Attention(Protocol):
-    def new_store(self) -> KVStore: ...
+    def make_cache(self) -> LayerKVCache: ...
 
-    def __call__(self, qkv: mx.array, stores: Sequence[Any], layouts: Sequence[Layout]) -> mx.array:
+    def __call__(self, qkv: mx.array, stores: Sequence[Any], layouts: Sequence[TreeLayout]) -> mx.array:
         """Attend from the rows of each sequence in turn, and leave them pending in its store.
 
         `qkv` is `[rows, queries + keys + values]`, straight from the projections.
         """
 
-    def append(self, kv: mx.array, store: Any, layout: Layout) -> None:
+    def append(self, kv: mx.array, store: Any, layout: TreeLayout) -> None:
         """Commit a chain of keys and values, `[rows, keys + values]`, that ask nothing themselves."""
 
 
@@ -90,7 +90,7 @@ def grown_capacity(needed: int) -> int:
     return -(-(needed + max(48, needed // 4)) // 16) * 16
 
 
-class PlainStore:
+class ReferenceKVCache:
     can_rewind = True
 
     def __init__(self, kv_heads: int, head_dim: int, dtype: mx.Dtype) -> None:
@@ -126,7 +126,7 @@ class PlainStore:
     def rewind(self, length: int) -> None:
         self.length = length
 
-    def fork(self) -> "PlainStore":
+    def fork(self) -> "ReferenceKVCache":
         other = copy.copy(self)
         other.buffers, other._pending = list(self.export()), []
         return other
@@ -149,27 +149,27 @@ class PlainStore:
         return end
 
 
-class PlainAttention:
+class ReferenceAttention:
     """The twin of the attention kernels."""
 
     def __init__(self, spec: AttentionSpec, dtype: mx.Dtype) -> None:
         self._spec, self._dtype = spec, dtype
 
-    def new_store(self) -> PlainStore:
-        return PlainStore(self._spec.kv_heads, self._spec.head_dim, self._dtype)
+    def make_cache(self) -> ReferenceKVCache:
+        return ReferenceKVCache(self._spec.kv_heads, self._spec.head_dim, self._dtype)
 
-    def __call__(self, qkv: mx.array, stores: Sequence[PlainStore], layouts: Sequence[Layout]) -> mx.array:
+    def __call__(self, qkv: mx.array, stores: Sequence[ReferenceKVCache], layouts: Sequence[TreeLayout]) -> mx.array:
         outputs, first = [], 0
         for store, layout in zip(stores, layouts, strict=True):
             outputs.append(self._attend(qkv[first : first + layout.depths.size], store, layout))
             first += layout.depths.size
         return outputs[0] if len(outputs) == 1 else mx.concatenate(outputs)
 
-    def append(self, kv: mx.array, store: PlainStore, layout: Layout) -> None:
+    def append(self, kv: mx.array, store: ReferenceKVCache, layout: TreeLayout) -> None:
         self._write(kv, store, layout)
         store.commit(range(kv.shape[0]))
 
-    def _attend(self, qkv: mx.array, store: PlainStore, layout: Layout) -> mx.array:
+    def _attend(self, qkv: mx.array, store: ReferenceKVCache, layout: TreeLayout) -> mx.array:
         spec, rows = self._spec, qkv.shape[0]
         queries, kv = mx.split(qkv, [qkv.shape[1] - 2 * spec.kv_heads * spec.head_dim], axis=1)
         queries = queries.reshape(rows, spec.heads, -1)
@@ -183,13 +183,13 @@ class PlainAttention:
             mixed = mixed * mx.sigmoid(queries[..., spec.head_dim :])
         return mixed.reshape(rows, -1)
 
-    def _write(self, kv: mx.array, store: PlainStore, layout: Layout) -> list[mx.array]:
-        spec, (rows, pending) = self._spec, layout.visible.shape
+    def _write(self, kv: mx.array, store: ReferenceKVCache, layout: TreeLayout) -> list[mx.array]:
+        spec, (rows, pending) = self._spec, layout.mask.shape
         keys, values = mx.split(kv.reshape(rows, -1, spec.head_dim), 2, axis=1)
         keys = self._place(keys, spec.norms[1] if spec.norms else None, layout)
         return store.write(keys, values.swapaxes(0, 1), pending - rows)
 
-    def _place(self, x: mx.array, norm: Norm | None, layout: Layout) -> mx.array:
+    def _place(self, x: mx.array, norm: Norm | None, layout: TreeLayout) -> mx.array:
         """`[rows, heads, dim]`, normed and rotated, as `[heads, rows, dim]`."""
         rope = self._spec.rope
         if norm is not None:
@@ -200,12 +200,12 @@ class PlainAttention:
             return rope.rotate(x.swapaxes(0, 1)[None], layout.start)[0]
         return rope.rotate(x[:, :, None], layout.start + layout.depths)[:, :, 0].swapaxes(0, 1)
 
-    def _mask(self, length: int, layout: Layout) -> mx.array | str | None:
-        window, (rows, pending) = self._spec.window, layout.visible.shape
+    def _mask(self, length: int, layout: TreeLayout) -> mx.array | str | None:
+        window, (rows, pending) = self._spec.window, layout.mask.shape
         windowed = 0 < window < length + pending
         if layout.is_chain and not windowed:
             return "causal" if rows > 1 else None
-        mask = mx.concatenate([mx.ones((rows, length), mx.bool_), layout.visible], axis=1)
+        mask = mx.concatenate([mx.ones((rows, length), mx.bool_), layout.mask], axis=1)
         if not windowed:
             return mask
         if self._spec.anchored:

@@ -9,15 +9,15 @@ from typing import Self
 
 import mlx.core as mx
 
-from mlx_spec.kernels.attention import Attention, AttentionSpec, PlainAttention
-from mlx_spec.kernels.delta import DeltaNet, DeltaSpec, PlainDeltaNet
-from mlx_spec.kernels.experts import Experts, PlainExperts
-from mlx_spec.kernels.frontier import Frontier, PlainFrontier, rescore
+from mlx_spec.kernels.attention import Attention, AttentionSpec, ReferenceAttention
+from mlx_spec.kernels.delta import DeltaNet, DeltaSpec, ReferenceDeltaNet
+from mlx_spec.kernels.experts import Experts, ReferenceExperts
+from mlx_spec.kernels.frontier import Frontier, ReferenceFrontier, rescore
 from mlx_spec.kernels.gradients import TrainingOps
-from mlx_spec.kernels.linear import JoinedLinear, Linear, PlainLinear, Table, rms_norm, swiglu
+from mlx_spec.kernels.linear import EmbeddingTable, JoinedLinear, Linear, ReferenceLinear, rms_norm, swiglu
 from mlx_spec.kernels.matrix import Matrix, Norm, stack
 from mlx_spec.kernels.rotation import RotatedLinear, rotate
-from mlx_spec.kernels.sampling import Sampling, argmax, gumbel, sample, top_k
+from mlx_spec.kernels.sampling import SamplingParams, argmax, gumbel, sample, top_k
 
 Part = Matrix | AttentionSpec | DeltaSpec | tuple[Matrix, Matrix, Matrix]  # the last is a set of experts
 TF32 = "MLX_ENABLE_TF32"  # MLX's setting that lets a GPU multiply float32 with ten bits of mantissa
@@ -42,7 +42,7 @@ class Backend:
         """The back end for a target made of these parts."""
         return self
 
-    def for_wrapper(self) -> Self:
+    def for_wrapped_target(self) -> Self:
         """The back end for a target whose other operations are MLX's own."""
         return self
 
@@ -75,13 +75,13 @@ class Backend:
         mx.eval(norm)
         return norm
 
-    def table(self, matrix: Matrix) -> Table:
-        return PlainLinear(matrix, self.dtype)
+    def embedding_table(self, matrix: Matrix) -> EmbeddingTable:
+        return ReferenceLinear(matrix, self.dtype)
 
     def linear(self, *matrices: Matrix) -> Linear:
         """One layer with the outputs of all `matrices`, fused as far as their formats allow."""
         fused = (stack(list(run)) for _, run in groupby(matrices, key=lambda m: m.format))
-        parts = [self.table(m) if m.input_signs is None else self._rotated(m, gated=False) for m in fused]
+        parts = [self.embedding_table(m) if m.input_signs is None else self._rotated(m, gated=False) for m in fused]
         return parts[0] if len(parts) == 1 else JoinedLinear(parts, None)
 
     def gated_linear(self, gate: Matrix, up: Matrix) -> Linear:
@@ -99,20 +99,20 @@ class Backend:
     def _between_rotations(self, matrix: Matrix) -> Linear:
         wide = copy.copy(self)
         wide.dtype = mx.float32  # 16 bits would round the groups' biases
-        return wide.table(replace(matrix, bias=None, input_signs=None, output_signs=None))
+        return wide.embedding_table(replace(matrix, bias=None, input_signs=None, output_signs=None))
 
     def experts(self, gate: Matrix, up: Matrix, down: Matrix) -> Experts:
-        return PlainExperts(gate, up, down, self.dtype)
+        return ReferenceExperts(gate, up, down, self.dtype)
 
     def delta_net(self, spec: DeltaSpec) -> DeltaNet:
-        return PlainDeltaNet(spec, self.dtype)
+        return ReferenceDeltaNet(spec, self.dtype)
 
     def attention(self, spec: AttentionSpec) -> Attention:
-        return PlainAttention(spec, self.dtype)
+        return ReferenceAttention(spec, self.dtype)
 
     def frontier(self, root: int, pool_ids: mx.array, children: int, capacity: int) -> Frontier:
         """`pool_ids [depths, pool]` holds the possible children of a node at each depth."""
-        return PlainFrontier(root, pool_ids, children, capacity)
+        return ReferenceFrontier(root, pool_ids, children, capacity)
 
     def training_ops(self) -> TrainingOps:
         return TrainingOps()
@@ -129,7 +129,7 @@ class Backend:
     def argmax(self, logits: mx.array) -> mx.array:
         return argmax(logits)
 
-    def sample(self, logits: mx.array, sampling: Sampling, keys: mx.array) -> mx.array:
+    def sample(self, logits: mx.array, sampling: SamplingParams, keys: mx.array) -> mx.array:
         return sample(logits, sampling, keys)
 
     def gumbel(self, tokens: mx.array, keys: mx.array) -> mx.array:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol
 import mlx.core as mx
 from mlx_lm.models.gated_delta import gated_delta_update, normalize_qk
 
-from mlx_spec.kernels.layout import Layout
+from mlx_spec.kernels.layout import TreeLayout
 from mlx_spec.kernels.linear import rms_norm, swiglu
 from mlx_spec.kernels.matrix import Norm
 
@@ -61,7 +61,7 @@ class DeltaState(Protocol):
 class DeltaNet(Protocol):
     def new_state(self) -> DeltaState: ...
 
-    def __call__(self, x: mx.array, state: Any, layout: Layout) -> mx.array:
+    def __call__(self, x: mx.array, state: Any, layout: TreeLayout) -> mx.array:
         """One sequence's normed and gated outputs. `x` is `[rows, qkv + z + b + a]`, from the projections."""
 
 
@@ -87,7 +87,7 @@ def _advance(spec: DeltaSpec, steps: _Steps, matrices: mx.array) -> tuple[mx.arr
     return outputs[0], after[0]
 
 
-class PlainDeltaState:
+class ReferenceDeltaState:
     can_rewind = False
 
     def __init__(self, spec: DeltaSpec, dtype: mx.Dtype) -> None:
@@ -101,7 +101,7 @@ class PlainDeltaState:
             self.window, self.matrices = self.after(path)
         self.after = None
 
-    def fork(self) -> "PlainDeltaState":
+    def fork(self) -> "ReferenceDeltaState":
         return copy.copy(self)
 
     def export(self) -> tuple[mx.array, mx.array]:
@@ -111,16 +111,16 @@ class PlainDeltaState:
         self.window, self.matrices = window.astype(self.window.dtype), matrices.astype(mx.float32)
 
 
-class PlainDeltaNet:
+class ReferenceDeltaNet:
     """The twin of the DeltaNet kernels. A chain takes mlx-lm's own steps, and a tree a closed form."""
 
     def __init__(self, spec: DeltaSpec, dtype: mx.Dtype) -> None:
         self._spec, self._dtype = spec, dtype
 
-    def new_state(self) -> PlainDeltaState:
-        return PlainDeltaState(self._spec, self._dtype)
+    def new_state(self) -> ReferenceDeltaState:
+        return ReferenceDeltaState(self._spec, self._dtype)
 
-    def __call__(self, x: mx.array, state: PlainDeltaState, layout: Layout) -> mx.array:
+    def __call__(self, x: mx.array, state: ReferenceDeltaState, layout: TreeLayout) -> mx.array:
         spec, rows, heads = self._spec, x.shape[0], self._spec.value_heads
         raw, z, b, a = mx.split(x, [spec.channels, x.shape[1] - 2 * heads, x.shape[1] - heads], axis=1)
         history = mx.concatenate([state.window, raw])[layout.windows(spec.taps)]
@@ -146,7 +146,7 @@ class PlainDeltaNet:
         gate = z.reshape(outputs.shape).astype(mx.float32)
         return swiglu(gate, rms_norm(outputs, spec.norm)).astype(self._dtype).reshape(rows, -1)
 
-    def _solve(self, steps: _Steps, matrices: mx.array, layout: Layout) -> mx.array:
+    def _solve(self, steps: _Steps, matrices: mx.array, layout: TreeLayout) -> mx.array:
         """With `c` the sum of `log g` from the root, and `j` running over the ancestors of `t`:
 
         u_t = beta_t (v_t - exp(c_t) S k_t - sum_j exp(c_t - c_j) (k_j . k_t) u_j)
@@ -156,8 +156,8 @@ class PlainDeltaNet:
         q, k, v, a, b = (part.astype(mx.float32).swapaxes(0, 1) for part in steps)
         q, k = (mx.repeat(part, spec.value_heads // spec.key_heads, axis=0) for part in (q, k))
         log_g = -mx.exp(spec.a_log)[:, None] * mx.logaddexp(a + spec.dt_bias[:, None], 0)
-        c = mx.where(layout.visible, log_g[:, None], 0).sum(axis=-1, keepdims=True)
-        decays = mx.exp(mx.where(layout.visible, c - c.swapaxes(1, 2), -mx.inf))
+        c = mx.where(layout.mask, log_g[:, None], 0).sum(axis=-1, keepdims=True)
+        decays = mx.exp(mx.where(layout.mask, c - c.swapaxes(1, 2), -mx.inf))
         beta = mx.sigmoid(b)[..., None]
         both = mx.concatenate([k, q], axis=1)
         recalled_k, recalled_q = mx.split(both @ matrices.swapaxes(1, 2), 2, axis=1)

@@ -15,7 +15,7 @@ class Experts(Protocol):
         """For each row of `x`, the outputs of the experts `chosen [rows, k]` summed with `weights [rows, k]`."""
 
 
-class PlainExperts:
+class ReferenceExperts:
     def __init__(self, gate: Matrix, up: Matrix, down: Matrix, dtype: mx.Dtype) -> None:
         """Each matrix has a leading axis of experts."""
         self._gate, self._up, self._down = (matrix.astype(dtype) for matrix in (gate, up, down))

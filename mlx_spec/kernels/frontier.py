@@ -8,12 +8,12 @@ import numpy as np
 from mlx_spec.kernels.sampling import best_of, log_softmax
 
 
-class Wave(NamedTuple):
+class ExpansionStep(NamedTuple):
     """The nodes to expand next. Nodes are numbered in the order in which they were opened."""
 
     tokens: mx.array  # [width] int32
     depths: mx.array  # [width] int32
-    visible: mx.array  # [width, nodes so far] bool: each node's ancestors and itself
+    mask: mx.array  # [width, nodes so far] bool: each node's ancestors and itself
 
 
 class Expansions(NamedTuple):
@@ -35,7 +35,7 @@ def rescore(queries: mx.array, vectors: mx.array, logits: mx.array, depths: mx.a
 class Frontier(Protocol):
     """The nodes that have been expanded, and their best children."""
 
-    wave: Wave
+    step: ExpansionStep
 
     def grow(self, logprobs: mx.array, width: int) -> None:
         """Record the wave's children from `logprobs [wave, pool]`, and make the best `width` the next wave."""
@@ -43,20 +43,20 @@ class Frontier(Protocol):
     def read(self) -> Expansions: ...
 
 
-class PlainFrontier:
+class ReferenceFrontier:
     """The twin of the `grow` kernel."""
 
     def __init__(self, root: int, pool_ids: mx.array, children: int, capacity: int) -> None:
-        self.wave = Wave(mx.array([root]), mx.array([0]), mx.array([[True]]))
+        self.step = ExpansionStep(mx.array([root]), mx.array([0]), mx.array([[True]]))
         self._pool_ids, self._children, self._capacity = pool_ids, children, capacity
         self._scores = mx.array([0.0])  # of the wave's paths
-        self._origins, self._depths = mx.array([-1]), self.wave.depths
+        self._origins, self._depths = mx.array([-1]), self.step.depths
         self._visible = mx.eye(1, capacity, dtype=mx.bool_)
         self._open = mx.zeros((0,))  # each child's path score, until it is opened
         self._tokens, self._logprobs = mx.zeros((0,), mx.int32), mx.zeros((0,))
 
     def grow(self, logprobs: mx.array, width: int) -> None:
-        depths = self.wave.depths[:, None]
+        depths = self.step.depths[:, None]
         indices, best = best_of(logprobs, self._children)
         scores = mx.where(depths + 1 < self._pool_ids.shape[0], self._scores[:, None] + best, -mx.inf)
         self._tokens = mx.concatenate([self._tokens, self._pool_ids[depths, indices].flatten()])
@@ -77,7 +77,7 @@ class PlainFrontier:
         self._origins = mx.concatenate([self._origins, mx.where(live, picks, -1)])
         self._depths = mx.concatenate([self._depths, depths])
         self._visible = mx.concatenate([self._visible, visible])
-        self.wave = Wave(self._tokens[picks], depths, visible[:, : known + width])
+        self.step = ExpansionStep(self._tokens[picks], depths, visible[:, : known + width])
 
     def read(self) -> Expansions:
         mx.eval(self._origins, self._tokens, self._logprobs)
@@ -92,7 +92,7 @@ class TableFrontier:
     """
 
     def __init__(self, root: int, pool_ids: mx.array, children: int, capacity: int) -> None:
-        self.wave = Wave(mx.array([root]), mx.array([0]), mx.array([[True]]))
+        self.step = ExpansionStep(mx.array([root]), mx.array([0]), mx.array([[True]]))
         self._pool_ids, self._known = pool_ids, 0
         table = np.zeros((capacity, 1 + children, 3), np.int32)
         table[0, 0, 0] = -1

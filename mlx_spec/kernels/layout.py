@@ -11,18 +11,18 @@ MAX_NODES = 64  # in a tree; a chain may be longer
 
 
 @dataclass(frozen=True)
-class Layout:
+class TreeLayout:
     """Rows are *pending* until they are committed. A pass adds its rows after those already pending."""
 
     start: int  # the position at depth 0
     depths: mx.array  # [rows] int32
-    visible: mx.array  # [rows, pending] bool: which pending rows each row attends to
+    mask: mx.array  # [rows, pending] bool: which pending rows each row attends to
     parents: Sequence[int] = ()  # if the rows are a tree that the host knows, and none was pending before
     height: int = 0  # that tree's greatest depth
     _windows: dict[int, mx.array] = field(default_factory=dict)
 
     @classmethod
-    def tree(cls, start: int, parents: Sequence[int]) -> "Layout":
+    def tree(cls, start: int, parents: Sequence[int]) -> "TreeLayout":
         """Each row sees itself and its ancestors. Parents come first, and the root's is -1."""
         parents = tuple(parents)
         if len(parents) > MAX_NODES and parents == tuple(range(-1, len(parents) - 1)):
@@ -31,11 +31,11 @@ class Layout:
         return cls(start, *_tree_shape(parents))
 
     @classmethod
-    def chain(cls, start: int, rows: int) -> "Layout":
+    def chain(cls, start: int, rows: int) -> "TreeLayout":
         return cls.tree(start, range(-1, rows - 1))
 
     @classmethod
-    def block(cls, start: int, rows: int) -> "Layout":
+    def block(cls, start: int, rows: int) -> "TreeLayout":
         """Consecutive positions that all see each other."""
         return cls(start, *_block_shape(rows))
 

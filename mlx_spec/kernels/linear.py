@@ -15,7 +15,7 @@ class Linear(Protocol):
         """`residual + layer(norm(x))`, for `x` of `[rows, inputs]`."""
 
 
-class Table(Linear, Protocol):
+class EmbeddingTable(Linear, Protocol):
     """A layer whose rows can be read back: an embedding or an output head."""
 
     def rows(self, ids: mx.array) -> mx.array:
@@ -31,7 +31,7 @@ def swiglu(gate: mx.array, up: mx.array) -> mx.array:
     return gate * mx.sigmoid(gate) * up
 
 
-class PlainLinear:
+class ReferenceLinear:
     """The twin of the matmul kernels: one matrix through MLX's own operations."""
 
     def __init__(self, matrix: Matrix, dtype: mx.Dtype) -> None:

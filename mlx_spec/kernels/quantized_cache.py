@@ -5,21 +5,21 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_spec.kernels.attention import PlainStore
+from mlx_spec.kernels.attention import ReferenceKVCache
 
-Triple = tuple[mx.array, mx.array, mx.array]  # codes, scales and biases, each [kv_heads, positions, ...]
+QuantizedArrays = tuple[mx.array, mx.array, mx.array]  # codes, scales and biases, each [kv_heads, positions, ...]
 
 
-class QuantizedStore(PlainStore):
+class QuantizedReferenceKVCache(ReferenceKVCache):
     """Its buffers are the three arrays of the keys, and then those of the values."""
 
-    def __init__(self, keys: Triple, values: Triple, group_size: int, bits: int) -> None:
+    def __init__(self, keys: QuantizedArrays, values: QuantizedArrays, group_size: int, bits: int) -> None:
         self.group_size, self.bits = group_size, bits
         self.buffers, self.length = [*keys, *values], keys[0].shape[1]
         self._pending, self._in_buffers = [], False
 
     @classmethod
-    def of(cls, keys: mx.array, values: mx.array, group_size: int, bits: int) -> "QuantizedStore":
+    def of(cls, keys: mx.array, values: mx.array, group_size: int, bits: int) -> "QuantizedReferenceKVCache":
         packed: Any = [tuple(mx.quantize(rows, group_size, bits)) for rows in (keys, values)]
         mx.eval(packed)
         return cls(packed[0], packed[1], group_size, bits)
@@ -37,7 +37,7 @@ class QuantizedStore(PlainStore):
     def export(self) -> tuple[Any, Any]:
         return self._triples(self.length)
 
-    def fork(self) -> "QuantizedStore":
+    def fork(self) -> "QuantizedReferenceKVCache":
         other = copy.copy(self)
         other.buffers, other._pending = [buffer[...] for buffer in self.buffers], []
         return other

@@ -9,7 +9,7 @@ import numpy as np
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     """How a token is picked. The filters look at the distribution before temperature, as in mlx-lm."""
 
     temperature: float = 0.0
@@ -43,7 +43,7 @@ def argmax(logits: mx.array) -> mx.array:
     return mx.argmax(logits, axis=-1).astype(mx.int32)
 
 
-def filtered(logits: mx.array, sampling: Sampling) -> mx.array:
+def filtered(logits: mx.array, sampling: SamplingParams) -> mx.array:
     """Less each row's largest, and with minus infinity for the tokens that fail a filter."""
     x = logits.astype(mx.float32)
     x = x - x.max(axis=-1, keepdims=True)
@@ -57,7 +57,7 @@ def filtered(logits: mx.array, sampling: Sampling) -> mx.array:
     return mx.where(x >= floor, x, -mx.inf)
 
 
-def sample(logits: mx.array, sampling: Sampling, keys: mx.array) -> mx.array:
+def sample(logits: mx.array, sampling: SamplingParams, keys: mx.array) -> mx.array:
     """One token for each row of `logits`, by Gumbel-max among the tokens that pass the filters."""
     return argmax(filtered(logits, sampling) + sampling.temperature * gumbel(mx.arange(logits.shape[-1])[None], keys))
 

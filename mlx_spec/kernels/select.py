@@ -10,9 +10,9 @@ from mlx_spec.errors import ArgumentError, MlxSpecError
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.cpu.backend import CpuBackend
 from mlx_spec.kernels.cpu.library import KernelsUnavailable, best_library
-from mlx_spec.kernels.metal.autotuner import Admission
+from mlx_spec.kernels.metal.autotuner import Autotuner
 from mlx_spec.kernels.metal.chip import Chip
-from mlx_spec.kernels.metal.library import Library
+from mlx_spec.kernels.metal.library import MetalLibrary
 
 logger = logging.getLogger(__name__)
 
@@ -28,8 +28,8 @@ def has_metal() -> bool:
 
 
 @cache
-def metal_admission() -> Admission:
-    return Admission(Library(mx.fast.metal_kernel), Chip.detect())
+def metal_autotuner() -> Autotuner:
+    return Autotuner(MetalLibrary(mx.fast.metal_kernel), Chip.detect())
 
 
 def check_backend(name: str) -> None:
@@ -49,7 +49,7 @@ def select_backend(name: str, dtype: mx.Dtype, precise: bool) -> Backend:
     """`dtype` is the model's own. Only a GPU keeps it: on a CPU, float32 is faster than 16 bits."""
     check_backend(name)
     if name in ("auto", "metal") and has_metal():
-        return metal_admission().backend(dtype, precise)
+        return metal_autotuner().backend(dtype, precise)
     if name == "cpu" or (name == "auto" and sys.platform == "linux" and not on_gpu()):
         try:
             return CpuBackend(best_library(), precise)

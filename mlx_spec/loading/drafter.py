@@ -12,9 +12,9 @@ from mlx_spec.checkpoints.mtp import has_mtp, is_mtp_tensor, read_mtp
 from mlx_spec.checkpoints.target import read_tokenizer
 from mlx_spec.checkpoints.vocabulary import read_vocabulary
 from mlx_spec.drafters.dflash import DFlash
-from mlx_spec.drafters.draft_vocabulary import Shortlist
+from mlx_spec.drafters.draft_vocabulary import DraftVocabulary
 from mlx_spec.drafters.proposal import Speculator
-from mlx_spec.drafters.small_model import SmallModel
+from mlx_spec.drafters.small_model import SmallModelDrafter
 from mlx_spec.drafters.weaver import Weaver
 from mlx_spec.engine.protocols import TreeTarget
 from mlx_spec.errors import MlxSpecError
@@ -39,7 +39,7 @@ class _Files(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Choice:
+class DrafterOptions:
     """The arguments of `load` that concern drafting."""
 
     drafter: str | None
@@ -127,7 +127,7 @@ class Choice:
                 dflash = DFlash(checkpoints.read_drafter(files.drafter, shape, bits), *parts)
                 weaver = Weaver(checkpoints.read_weaver(files.weaver, shape, bits), *parts) if files.weaver else None
                 tokens = read_vocabulary([files.weaver, files.drafter], shape.vocab_size)
-                shortlist = Shortlist(tokens, target.head, backend, bits) if tokens else None
+                shortlist = DraftVocabulary(tokens, target.head, backend, bits) if tokens else None
                 speculator = Speculator(backend, dflash, weaver, shortlist)
             elif files.weaver is not None or self.weaver not in (AUTO, None):
                 raise MlxSpecError(f"A Weaver needs a DFlash, and {pairing.name} is a language model. Leave it out.")
@@ -141,7 +141,7 @@ class Choice:
         model = replace(model, drafter_path=files.drafter, weaver_path=files.weaver)
         return replace(model, speculator=speculator, drafter=pairing.name, weaver=files.weaver_name)
 
-    def _small_model(self, model: Model, tokenizer: Any, name: str, folder: Path) -> SmallModel:
+    def _small_model(self, model: Model, tokenizer: Any, name: str, folder: Path) -> SmallModelDrafter:
         small, config = open_model(name, folder, model.backend, self.precise)
         ours, theirs = tokenizer.get_vocab(), read_tokenizer(folder, config, {"trust_remote_code": False}).get_vocab()
         if sum(theirs.get(piece) == token for piece, token in ours.items()) < 0.98 * len(ours):

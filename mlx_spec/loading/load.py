@@ -7,7 +7,7 @@ from mlx_spec.checkpoints.target import read_tokenizer
 from mlx_spec.errors import ArgumentError
 from mlx_spec.kernels.memory import set_memory_limits
 from mlx_spec.kernels.select import check_backend
-from mlx_spec.loading.drafter import Choice
+from mlx_spec.loading.drafter import DrafterOptions
 from mlx_spec.loading.warm_up import warm_up
 from mlx_spec.model import Model, open_model
 from mlx_spec.zoo.targets import locate_target
@@ -82,7 +82,7 @@ def load_with(
 ) -> tuple[Model, Any, dict[str, Any]]:
     """Do the work of `load`. A caller that knows the `template_variables` of its replies has drafters probed so."""
     name = _name("model", name)
-    choice = Choice(_name("drafter", drafter), _name("weaver", weaver), lookup, precise, template_variables)
+    choice = DrafterOptions(_name("drafter", drafter), _name("weaver", weaver), lookup, precise, template_variables)
     if bits not in (None, 4, 8):
         raise ArgumentError(f"bits must be 4 or 8, not {bits!r}. Leave it out to use the model as it is stored.")
     check_backend(backend)

@@ -16,7 +16,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from mlx_spec.server.answers import Answer
-from mlx_spec.server.errors import Refusal
+from mlx_spec.server.errors import APIError
 from mlx_spec.server.guard import Access, Guard
 from mlx_spec.server.requests import ChatCompletion
 from mlx_spec.server.service import Service
@@ -36,12 +36,12 @@ def make_app(service: Service, access: Access) -> FastAPI:
 
     @app.exception_handler(Exception)
     @app.exception_handler(HTTPException)
-    @app.exception_handler(Refusal)
+    @app.exception_handler(APIError)
     async def refuse(request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
-            error = Refusal(error.status_code, f"{error.detail}: {request.method} {request.url.path}")
+            error = APIError(error.status_code, f"{error.detail}: {request.method} {request.url.path}")
         return (
-            error if isinstance(error, Refusal) else Refusal(500, "The server failed. Its log says why.")
+            error if isinstance(error, APIError) else APIError(500, "The server failed. Its log says why.")
         ).response()
 
     @app.get("/health")
@@ -70,7 +70,7 @@ def make_app(service: Service, access: Access) -> FastAPI:
 
 
 async def _read_body(request: Request) -> bytes:
-    too_large, body = Refusal(413, "The request is over the limit of 32 MB. Shorten it."), bytearray()
+    too_large, body = APIError(413, "The request is over the limit of 32 MB. Shorten it."), bytearray()
     if int(request.headers.get("content-length", 0)) > LARGEST_BODY:
         raise too_large
     try:
@@ -80,14 +80,14 @@ async def _read_body(request: Request) -> bytes:
                 if len(body) > LARGEST_BODY:
                     raise too_large
     except (ClientDisconnect, TimeoutError):
-        raise Refusal(408, "The request's body did not arrive whole. Send it again.") from None
+        raise APIError(408, "The request's body did not arrive whole. Send it again.") from None
     return bytes(body)
 
 
 async def _complete(service: Service, request: Request, is_chat: bool) -> Response:
-    loop, inbox = asyncio.get_running_loop(), asyncio.Queue[list[Event] | Refusal]()
+    loop, inbox = asyncio.get_running_loop(), asyncio.Queue[list[Event] | APIError]()
 
-    def deliver(item: list[Event] | Refusal) -> None:
+    def deliver(item: list[Event] | APIError) -> None:
         with suppress(RuntimeError):  # the loop has closed
             loop.call_soon_threadsafe(inbox.put_nowait, item)
 
@@ -109,7 +109,7 @@ async def _complete(service: Service, request: Request, is_chat: bool) -> Respon
         while (await request.receive())["type"] != "http.disconnect":
             pass
         job.cancelled.set()
-        inbox.put_nowait(Refusal(GONE, "The client has gone."))
+        inbox.put_nowait(APIError(GONE, "The client has gone."))
 
     rounds = _rounds(inbox, job, asyncio.create_task(watch()))
     if not asked.stream:
@@ -119,10 +119,10 @@ async def _complete(service: Service, request: Request, is_chat: bool) -> Respon
 
 
 async def _rounds(
-    inbox: asyncio.Queue[list[Event] | Refusal], job: Job, watching: asyncio.Task[None]
+    inbox: asyncio.Queue[list[Event] | APIError], job: Job, watching: asyncio.Task[None]
 ) -> AsyncIterator[list[Event]]:
     try:
-        while not isinstance(item := await inbox.get(), Refusal):
+        while not isinstance(item := await inbox.get(), APIError):
             yield item
             if item[-1].finish_reason:
                 return
@@ -138,6 +138,6 @@ async def _stream(rounds: AsyncIterator[list[Event]], answer: Answer, with_usage
             yield f"data: {json.dumps(answer.chunk(events))}\n\n"
         if with_usage:
             yield f"data: {json.dumps(answer.chunk(None))}\n\n"
-    except Refusal as refusal:
+    except APIError as refusal:
         yield f"data: {json.dumps(refusal.body)}\n\n"
     yield "data: [DONE]\n\n"

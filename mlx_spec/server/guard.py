@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from mlx_spec.server.errors import Refusal
+from mlx_spec.server.errors import APIError
 
 
 def _address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
@@ -41,14 +41,14 @@ class Access:
         name = re.sub(r":\d+$", "", headers.get("host", "")).lower()
         address = _address(name)
         if name not in self.names and (address is None or (self.is_local and not address.is_loopback)):
-            raise Refusal(403, f"This server does not answer to the name {name!r}. Start it with --allowed-hosts.")
+            raise APIError(403, f"This server does not answer to the name {name!r}. Start it with --allowed-hosts.")
         origin = headers.get("origin")
         if origin is not None and not {origin.lower(), "*"} & self.origins:
-            raise Refusal(403, f"Pages from {origin} may not use this server. Start it with --allowed-origins.")
+            raise APIError(403, f"Pages from {origin} may not use this server. Start it with --allowed-origins.")
         scheme, _, token = headers.get("authorization", "").partition(" ")
         given = token.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
         if needs_key and self.key is not None and not secrets.compare_digest(given, self.key.encode()):
-            raise Refusal(401, "The API key is missing or wrong. Send it as a bearer token.", code="invalid_api_key")
+            raise APIError(401, "The API key is missing or wrong. Send it as a bearer token.", code="invalid_api_key")
 
 
 @dataclass
@@ -61,6 +61,6 @@ class Guard:
         if scope["type"] == "http":
             try:
                 self.access.check(Headers(scope=scope), needs_key=scope["path"] != "/health")
-            except Refusal as refusal:
+            except APIError as refusal:
                 app = refusal.response()
         await app(scope, receive, send)

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from mlx_spec.server.errors import Refusal
+from mlx_spec.server.errors import APIError
 
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Count = Annotated[int, Field(ge=0, le=2**31)]
@@ -36,7 +36,7 @@ class Strict(BaseModel):
             problem = error.errors()[0]
             place = ".".join(map(str, problem["loc"]))
             reason = "This parameter is not supported" if problem["type"] == "extra_forbidden" else problem["msg"]
-            raise Refusal(400, f"{place or 'The body'}: {reason}.", place.partition(".")[0] or None) from error
+            raise APIError(400, f"{place or 'The body'}: {reason}.", place.partition(".")[0] or None) from error
 
 
 class StreamOptions(Strict):
@@ -125,7 +125,7 @@ class ChatMessage(Strict):
                 try:
                     function["arguments"] = json.loads(function["arguments"] or "{}")
                 except (ValueError, RecursionError) as error:
-                    raise Refusal(400, "The arguments of a tool call are not valid JSON.", "messages") from error
+                    raise APIError(400, "The arguments of a tool call are not valid JSON.", "messages") from error
         return message
 
 
@@ -169,9 +169,9 @@ class ChatCompletion(Completion):
     def options(self) -> dict[str, Any]:
         options, form = super().options(), self.response_format
         if self.top_logprobs is not None and not self.logprobs:
-            raise Refusal(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
+            raise APIError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
         if (form.type == "json_schema") != (form.json_schema is not None):
-            raise Refusal(400, "A json_schema goes with the type json_schema, and with no other.", "response_format")
+            raise APIError(400, "A json_schema goes with the type json_schema, and with no other.", "response_format")
         if self.max_completion_tokens is not None:
             options["max_tokens"] = self.max_completion_tokens
         if form.type != "text":

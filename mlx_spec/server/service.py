@@ -9,9 +9,9 @@ from transformers import PreTrainedTokenizerBase
 from mlx_spec.chat.thinking import SWITCHES, is_thinking, requested_thinking
 from mlx_spec.chat.turns import chat_reply
 from mlx_spec.errors import MlxSpecError
-from mlx_spec.generation.request import Reply
+from mlx_spec.generation.request import Request
 from mlx_spec.model import Model
-from mlx_spec.server.errors import Refusal
+from mlx_spec.server.errors import APIError
 from mlx_spec.server.requests import ChatCompletion, TextCompletion
 from mlx_spec.server.worker import Worker
 from mlx_spec.zoo.cards import RecommendedSampling
@@ -34,27 +34,27 @@ class Service:
     variables: dict[str, Any]  # of the chat template
 
     def __post_init__(self) -> None:
-        Reply(self.model, self.tokenizer, [0], **self.defaults)  # so that a bad flag is refused at the start
+        Request(self.model, self.tokenizer, [0], **self.defaults)  # so that a bad flag is refused at the start
 
     def check_name(self, name: str | None) -> None:
         if name not in (None, ANY_MODEL, self.model.name):
             message = f"This server has only the model {self.model.name!r}. Ask for that, or for {ANY_MODEL!r}."
-            raise Refusal(404, message, "model", "model_not_found")
+            raise APIError(404, message, "model", "model_not_found")
 
-    def prepare(self, body: bytes, is_chat: bool) -> tuple[ChatCompletion | TextCompletion, Reply]:
+    def prepare(self, body: bytes, is_chat: bool) -> tuple[ChatCompletion | TextCompletion, Request]:
         request: ChatCompletion | TextCompletion = ChatCompletion.read(body) if is_chat else TextCompletion.read(body)
         self.check_name(request.model)
         options, limit = {**self.defaults, **request.options()}, self.model.context_length
         if limit is not None and len(body) > LONGEST_TOKEN * limit + 2**21:
             message = f"The request is far beyond the model's context length, {limit} tokens. Shorten it."
-            raise Refusal(400, message, code="context_length_exceeded")
+            raise APIError(400, message, code="context_length_exceeded")
         try:
             if isinstance(request, TextCompletion):
                 is_wrapped = (
                     isinstance(request.prompt, list) and request.prompt and not isinstance(request.prompt[0], int)
                 )
                 options = {**self.sampling.non_thinking, **options}
-                reply = Reply(
+                reply = Request(
                     self.model, self.tokenizer, request.prompt[0] if is_wrapped else request.prompt, **options
                 )
                 reply.mark_at([len(reply.prompt) - 1])
@@ -66,18 +66,18 @@ class Service:
             return request, chat_reply(self.model, self.tokenizer, messages, **options)
         except MlxSpecError as error:
             code = "context_length_exceeded" if "context length" in str(error) else None
-            raise Refusal(400, str(error), code=code) from error
+            raise APIError(400, str(error), code=code) from error
 
     def _variables(self, request: ChatCompletion) -> dict[str, Any]:
         if reserved := RESERVED & request.chat_template_kwargs.keys():
-            raise Refusal(400, f"{min(reserved)} is not a variable of the template.", "chat_template_kwargs")
+            raise APIError(400, f"{min(reserved)} is not a variable of the template.", "chat_template_kwargs")
         variables = dict(request.chat_template_kwargs)
         effort = request.reasoning_effort
         if effort == "none":
             variables["enable_thinking"] = False
         elif effort is not None:
             if "reasoning_effort" not in str(self.tokenizer.chat_template):
-                raise Refusal(400, "This model has no levels of effort. Only 'none' is supported.", "reasoning_effort")
+                raise APIError(400, "This model has no levels of effort. Only 'none' is supported.", "reasoning_effort")
             variables["reasoning_effort"] = effort
         from_flags = self.variables
         if effort is not None or requested_thinking(variables) is not None:  # the request overrides --no-think

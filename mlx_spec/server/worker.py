@@ -10,16 +10,16 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from mlx_spec.engine.state import Context
+from mlx_spec.engine.state import SequenceState
 from mlx_spec.errors import MlxSpecError
 from mlx_spec.generation.output_parser import ToolCall
-from mlx_spec.generation.prefix_cache import Prefixes
-from mlx_spec.generation.request import Reply
+from mlx_spec.generation.prefix_cache import PrefixCache
+from mlx_spec.generation.request import Request
 from mlx_spec.generation.response import GenerationResponse
-from mlx_spec.generation.scheduler import Batch
+from mlx_spec.generation.scheduler import Scheduler
 from mlx_spec.kernels.stream import engine_stream
 from mlx_spec.model import Model
-from mlx_spec.server.errors import Refusal
+from mlx_spec.server.errors import APIError
 
 logger = logging.getLogger(__name__)
 
@@ -40,19 +40,19 @@ class Event(NamedTuple):
 
 @dataclass(eq=False)
 class Job:
-    reply: Reply | None  # until it has ended
-    deliver: Callable[[list[Event] | Refusal], None]  # called on the worker's thread
+    reply: Request | None  # until it has ended
+    deliver: Callable[[list[Event] | APIError], None]  # called on the worker's thread
     top_logprobs: int | None = None
     one_call: bool = False  # the first tool call ends it
     cancelled: threading.Event = field(default_factory=threading.Event)
 
 
 class Worker(threading.Thread):
-    def __init__(self, model: Model, prefixes: Prefixes, size: int, prompts_at_once: int, most_waiting: int) -> None:
+    def __init__(self, model: Model, prefixes: PrefixCache, size: int, prompts_at_once: int, most_waiting: int) -> None:
         super().__init__(name="mlx-spec engine", daemon=True)
-        self._model, self._prefixes, self._batch = model, prefixes, Batch(model, size, prompts_at_once, self._find)
+        self._model, self._prefixes, self._batch = model, prefixes, Scheduler(model, size, prompts_at_once, self._find)
         self._arrivals: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
-        self._jobs: dict[Reply, Job] = {}
+        self._jobs: dict[Request, Job] = {}
         self._capacity, self._lock, self._is_stopping = size + most_waiting, threading.Lock(), False
         self.load = 0  # requests that hold a place
 
@@ -62,7 +62,7 @@ class Worker(threading.Thread):
             if self._is_stopping:
                 raise _shutting_down()
             if self.load >= self._capacity:
-                raise Refusal(429, "The server's queue is full. Try again in a moment.", code="rate_limit_exceeded")
+                raise APIError(429, "The server's queue is full. Try again in a moment.", code="rate_limit_exceeded")
             self.load += 1
 
     def release(self) -> None:
@@ -102,7 +102,7 @@ class Worker(threading.Thread):
                 self._jobs[job.reply] = job
                 self._batch.waiting.append(job.reply)
 
-    def _find(self, reply: Reply) -> Context | None:
+    def _find(self, reply: Request) -> SequenceState | None:
         others = (other.generation for other in self._batch.running if other is not reply)
         with engine_stream():
             return self._prefixes.find(reply, (other.context for other in others if other.error is None))
@@ -123,7 +123,7 @@ class Worker(threading.Thread):
             if reply in events and generation.error is None:
                 job.deliver(events[reply])
 
-    def _end(self, reply: Reply, refusal: Refusal | None = None) -> None:
+    def _end(self, reply: Request, refusal: APIError | None = None) -> None:
         job = self._jobs.pop(reply)
         if refusal is None and reply in self._batch.running:
             self._prefixes.keep(reply.generation.context, reply.prompt)
@@ -145,12 +145,12 @@ class Worker(threading.Thread):
         return Event(response.token, *parts, *ending, logprobs)
 
 
-def _shutting_down() -> Refusal:
-    return Refusal(503, "The server is shutting down.")
+def _shutting_down() -> APIError:
+    return APIError(503, "The server is shutting down.")
 
 
-def _failure(error: Exception) -> Refusal:
+def _failure(error: Exception) -> APIError:
     if isinstance(error, MlxSpecError):
-        return Refusal(400, str(error))
+        return APIError(400, str(error))
     logger.error(f"A request failed: {error!r}")
-    return Refusal(500, "The server failed on this request. Its log says why.")
+    return APIError(500, "The server failed on this request. Its log says why.")

@@ -8,10 +8,10 @@ from mlx_lm.models.base import create_causal_mask
 
 from mlx_spec.engine.protocols import Target
 from mlx_spec.kernels.backend import Backend
-from mlx_spec.kernels.layout import Layout
-from mlx_spec.targets.native.decoder import Decoder
+from mlx_spec.kernels.layout import TreeLayout
+from mlx_spec.targets.native.decoder import NativeTarget
 from mlx_spec.targets.native.from_mlx_lm import (
-    NotTuned,
+    NotNative,
     language_model,
     read_attention,
     read_layer,
@@ -40,19 +40,19 @@ def build_target(model: Any, backend: Backend) -> Target:
             # A second input, in case the first meets a near tie between two experts.
             if not any(_matches(layer, backend.for_check(), seed) for seed in range(2)):
                 logger.warning("Our layers failed their check against mlx-lm's, so this model runs on those.")
-                raise NotTuned("the check failed")
-    except NotTuned as reason:
+                raise NotNative("the check failed")
+    except NotNative as reason:
         logger.debug(f"This model runs on mlx-lm's own layers: {reason}.")
-        return wrap(model, backend.for_wrapper())
+        return wrap(model, backend.for_wrapped_target())
 
     del text.model["embed_tokens"]
     text.pop("lm_head", None)
-    embedding = backend.table(tables.pop(0))
-    head = backend.table(tables.pop()) if tables else embedding
+    embedding = backend.embedding_table(tables.pop(0))
+    head = backend.embedding_table(tables.pop()) if tables else embedding
     mx.clear_cache()
     tuned = [read_layer(layers.pop(0), backend) for _ in range(len(layers))]
     mx.clear_cache()
-    return Decoder(backend, embedding, tuned, read_norm(text.model.norm, backend), head, text.args.vocab_size)
+    return NativeTarget(backend, embedding, tuned, read_norm(text.model.norm, backend), head, text.args.vocab_size)
 
 
 def _kind(layer: Any) -> tuple[object, ...]:
@@ -64,9 +64,9 @@ def _matches(stock: Any, backend: Backend, seed: int) -> bool:
     layer = read_layer(stock, backend)
     x = mx.random.normal((4, stock.input_layernorm.weight.size), key=mx.random.key(seed))
     state = layer.mixer.new_state()
-    fork = layer(x[:3], [state], [Layout.tree(0, [-1, 0, 0])])
+    fork = layer(x[:3], [state], [TreeLayout.tree(0, [-1, 0, 0])])
     state.commit([0, 2])
-    ours = mx.concatenate([fork, layer(x[3:], [state], [Layout.chain(2, 1)])])
+    ours = mx.concatenate([fork, layer(x[3:], [state], [TreeLayout.chain(2, 1)])])
 
     def run_stock(path: list[int]) -> mx.array:
         if "self_attn" not in stock:

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from mlx_spec.engine.protocols import Mark
+from mlx_spec.engine.protocols import CacheCheckpoint
 from mlx_spec.kernels.memory import held_bytes
 
 
 @dataclass
-class LayeredCache:
+class PerLayerCache:
     states: list[Any]
     length: int = 0
 
@@ -29,10 +29,12 @@ class LayeredCache:
     def fork(self) -> Self:
         return replace(self, states=[state.fork() for state in self.states])
 
-    def mark(self) -> Mark:
-        return Mark(self.length, {i: state.fork() for i, state in enumerate(self.states) if not state.can_rewind})
+    def checkpoint(self) -> CacheCheckpoint:
+        return CacheCheckpoint(
+            self.length, {i: state.fork() for i, state in enumerate(self.states) if not state.can_rewind}
+        )
 
-    def rewind(self, mark: Mark) -> None:
+    def rewind(self, mark: CacheCheckpoint) -> None:
         for index, state in enumerate(self.states):
             if index in mark.states:
                 self.states[index] = mark.states[index].fork()

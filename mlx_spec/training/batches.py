@@ -20,7 +20,7 @@ LABEL_TEMPERATURE = 0.7
 HARD_LABEL_SHARE = 0.3
 
 
-class Batch(NamedTuple):
+class TrainingBatch(NamedTuple):
     inputs: Inputs
     head: mx.array  # [sampled vocabulary, H]
     logit_bias: mx.array  # [sampled vocabulary]: makes up for the tokens that were left out
@@ -63,7 +63,7 @@ class Batcher:
     scales: mx.array  # of the features
     frozen: DFlash | None = None  # a DFlash that stays as it is
 
-    def batch(self, corpus: Corpus, replies: Sequence[int], rng: np.random.Generator) -> Batch:
+    def batch(self, corpus: Corpus, replies: Sequence[int], rng: np.random.Generator) -> TrainingBatch:
         hidden, depths = self.config.hidden_size, np.arange(self.config.block_size - 1)
         anchors, features, finals, paths, labels, logprobs, present = [], [], [], [], [], [], []
         for reply in (StoredReply.read(corpus.paths[number]) for number in replies):
@@ -95,7 +95,7 @@ class Batcher:
             blocks = map(_run_blocks, [self.frozen] * len(replies), features, anchors, paths)
             inputs = inputs._replace(hidden=mx.concatenate(list(blocks)))
         vocabulary, bias = _sample_vocabulary(corpus.rivals, np.unique(np.concatenate(labels)), rng)
-        return Batch(
+        return TrainingBatch(
             inputs,
             head=self.target.head.rows(mx.array(vocabulary)).astype(mx.float32),
             logit_bias=mx.array(bias, mx.float32),
@@ -107,7 +107,7 @@ class Batcher:
 
 def _run_blocks(dflash: DFlash, features: mx.array, anchors: np.ndarray, paths: np.ndarray) -> mx.array:
     """Through the drafter that a user will run, so that the Weaver learns from what it will be given."""
-    stores, hidden = dflash.new_stores(), {}
+    stores, hidden = dflash.make_caches(), {}
     for anchor, token in sorted(set(zip(anchors.tolist(), paths[:, 0].tolist(), strict=True))):
         dflash.extend(stores, features[stores[0].length : anchor].astype(dflash.dtype))
         hidden[anchor] = dflash.block(stores, token, dflash.config.block_size)[1:].astype(mx.float32)

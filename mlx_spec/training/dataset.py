@@ -11,15 +11,15 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_spec.engine.loop import advance, prefill
-from mlx_spec.engine.protocols import Target, Wanted
-from mlx_spec.engine.sequence import Generation, Pick
-from mlx_spec.engine.settings import Settings
-from mlx_spec.engine.state import Context
+from mlx_spec.engine.protocols import DraftRequest, Target
+from mlx_spec.engine.sequence import Generation, SampledToken
+from mlx_spec.engine.settings import SequenceSettings
+from mlx_spec.engine.state import SequenceState
 from mlx_spec.engine.tree import Tree
 from mlx_spec.files import write_safetensors
 from mlx_spec.generation.chat_template import Message, prompt_tokens, user_turn
 from mlx_spec.generation.repetition import SPAN, is_looping
-from mlx_spec.kernels.sampling import Sampling
+from mlx_spec.kernels.sampling import SamplingParams
 from mlx_spec.training.prompts import Task, follow_up, follow_up_name
 
 BATCH, BATCH_BYTES = 32, 1.5e9  # replies that are written at once, and the memory that their caches may take
@@ -55,7 +55,7 @@ def most_bytes(taps: int, hidden: int, max_tokens: int) -> int:
 class Recorder:
     """A drafter that proposes nothing and keeps what it is shown."""
 
-    taps: Sequence[int]
+    target_layer_ids: Sequence[int]
     states: list[mx.array] = field(default_factory=list)
     labels: list[tuple[mx.array, mx.array]] = field(default_factory=list)
 
@@ -67,7 +67,7 @@ class Recorder:
         return sum(part.nbytes for part in self.states)
 
     def fork(self) -> "Recorder":
-        return Recorder(self.taps, list(self.states))
+        return Recorder(self.target_layer_ids, list(self.states))
 
     def rewind(self, length: int) -> None:
         raise NotImplementedError("A recording is never cut short.")
@@ -78,7 +78,7 @@ class Recorder:
             del self.states[0]
         mx.async_eval(self.states[-1], self.labels[-1:])
 
-    def propose(self, tokens: Sequence[int], wanted: Wanted) -> Tree:
+    def propose(self, tokens: Sequence[int], wanted: DraftRequest) -> Tree:
         return Tree.chain(tokens[-1:])
 
 
@@ -94,15 +94,17 @@ class _Job(NamedTuple):
 
 
 class ReplyWriter:
-    def __init__(self, target: Target, tokenizer: Any, taps: Sequence[int], max_tokens: int, seed: int) -> None:
+    def __init__(
+        self, target: Target, tokenizer: Any, target_layer_ids: Sequence[int], max_tokens: int, seed: int
+    ) -> None:
         self._target, self._tokenizer, self._seed = target, tokenizer, seed
-        self._settings = Settings(
+        self._settings = SequenceSettings(
             max_tokens, eos_ids=frozenset(tokenizer.eos_token_ids), prefill_step_size=PREFILL_STEP
         )
         marker = "\ue000"
         self._opening = tokenizer.decode(prompt_tokens(tokenizer, user_turn(marker))).partition(marker)[0]
         # What every prompt starts with is read once.
-        self._blank, self._opened = (Context(target, Recorder(taps)) for _ in range(2))
+        self._blank, self._opened = (SequenceState(target, Recorder(target_layer_ids)) for _ in range(2))
         pairs = zip(*(prompt_tokens(tokenizer, user_turn(text)) for text in ("a", "1")), strict=False)
         shared = [token for token, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]
         prefill(target, self._opened, shared[:-1], PREFILL_STEP)
@@ -154,19 +156,19 @@ class ReplyWriter:
         if task.messages is not None:
             return self._answer(task, task.messages)
         tokens = self._tokenizer.encode(self._opening + task.opener, add_special_tokens=False)
-        sampling = Sampling(temperature=1.0, min_p=0.02, seed=rng.getrandbits(64))
+        sampling = SamplingParams(temperature=1.0, min_p=0.02, seed=rng.getrandbits(64))
         settings = replace(self._settings, max_tokens=WRITTEN_PROMPT_TOKENS, sampling=sampling)
         return _Job(task, self._generation(tokens, settings), is_reply=False)
 
     def _answer(self, task: Task, messages: list[Message]) -> _Job:
         return _Job(task, self._generation(prompt_tokens(self._tokenizer, messages), self._settings), is_reply=True)
 
-    def _generation(self, prompt: list[int], settings: Settings) -> Generation:
+    def _generation(self, prompt: list[int], settings: SequenceSettings) -> Generation:
         prompt = prompt or [self._tokenizer.eos_token_id]
         context = self._opened if self._opened.reusable(prompt) == len(self._opened.tokens) else self._blank
         return Generation(context.fork(), prompt, settings, self._target.backend)
 
-    def _record(self, generation: Generation, pick: Pick) -> None:
+    def _record(self, generation: Generation, pick: SampledToken) -> None:
         recorder: Any = generation.context.draft
         recorder.labels.append(self._target.backend.top_k(pick.logits[pick.row][None], SOFT_LABELS))
         if generation.generated % SPAN == 0 and is_looping(generation.tokens[generation.prompt_length :]):

@@ -12,10 +12,10 @@ from mlx_spec.checkpoints.tensors import FORMAT_VERSION
 from mlx_spec.drafters.dflash import DFlashConfig
 from mlx_spec.files import write_json, write_safetensors
 from mlx_spec.kernels.matrix import Matrix
-from mlx_spec.training.initialize import WEAVER, Pair, Parameters
+from mlx_spec.training.initialize import WEAVER, Parameters, TrainablePair
 
 
-def export_pair(out: Path, pair: Pair, bits: int | None) -> None:
+def export_pair(out: Path, pair: TrainablePair, bits: int | None) -> None:
     """With `bits`, matrices are stored quantised, which only mlx-spec reads."""
     weaver = {name.removeprefix(WEAVER): value for name, value in pair.parameters.items() if name.startswith(WEAVER)}
     dflash = {name: value for name, value in pair.parameters.items() if not name.startswith(WEAVER)}
@@ -54,7 +54,7 @@ def _dflash_config(config: DFlashConfig, biased: bool) -> dict[str, Any]:
             "input_embedding_scale": config.embedding_scale,
             "mask_token_id": config.mask_token,
             "output_multiplier": config.output_multiplier,
-            "target_layer_ids": list(config.taps),
+            "target_layer_ids": list(config.target_layer_ids),
         },
         "dtype": "bfloat16",
         "head_dim": layer.head_dim,
@@ -77,7 +77,7 @@ def _dflash_config(config: DFlashConfig, biased: bool) -> dict[str, Any]:
     }
 
 
-def _weaver_config(pair: Pair) -> dict[str, Any]:
+def _weaver_config(pair: TrainablePair) -> dict[str, Any]:
     config = pair.weaver
     return {
         "K": config.max_depth,

@@ -22,7 +22,7 @@ BLOCK_SIZE, POOL_SIZE = 8, 32
 WINDOW = 512  # a stored reply is no longer, so a long context looks to the drafter like those that it knows
 
 
-class Pair(NamedTuple):
+class TrainablePair(NamedTuple):
     dflash: DFlashConfig
     weaver: WeaverConfig
     parameters: Parameters  # the Weaver's alone, if the DFlash stays as it is
@@ -46,7 +46,7 @@ def new_dflash_config(target: TargetShape, layers: int, block_size: int, mask_to
         intermediate_size=_scaled(1024, target.hidden_size, 64, 4096),
         vocab_size=target.vocab_size,
         target_layers=target.layers,
-        taps=tapped_layers(target.layers),
+        target_layer_ids=tapped_layers(target.layers),
         block_size=block_size,
         mask_token=mask_token,
         eps=EPS,
@@ -67,7 +67,7 @@ def _draw(rng: np.random.Generator, shapes: dict[str, tuple[int, ...]], silent: 
 
 def new_dflash(config: DFlashConfig, seed: int) -> Parameters:
     hidden, inner = config.hidden_size, config.intermediate_size
-    shapes: dict[str, tuple[int, ...]] = {"fc": (hidden, len(config.taps) * hidden)}
+    shapes: dict[str, tuple[int, ...]] = {"fc": (hidden, len(config.target_layer_ids) * hidden)}
     for index, layer in enumerate(config.layers):
         queries, keys = layer.heads * layer.head_dim, layer.kv_heads * layer.head_dim
         inside = {

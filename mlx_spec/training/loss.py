@@ -2,14 +2,14 @@
 
 import mlx.core as mx
 
-from mlx_spec.training.batches import Batch
+from mlx_spec.training.batches import TrainingBatch
 from mlx_spec.training.initialize import WEAVER
 from mlx_spec.training.network import Network
 
 LEAST_CHANCE = 0.5  # credited to each proposal, so that those after a wrong one still learn
 
 
-def pair_logits(network: Network, batch: Batch, nearness: float = 0.0) -> tuple[mx.array, mx.array]:
+def pair_logits(network: Network, batch: TrainingBatch, nearness: float = 0.0) -> tuple[mx.array, mx.array]:
     """DFlash's logits and the Weaver's, each `[all anchors * (block - 1), sampled vocabulary]`."""
     hidden = network.draft_hidden(batch.inputs, nearness)
     drafted = network.pair.dflash.finish_logits(hidden.flatten(0, 1) @ batch.head.T) + batch.logit_bias
@@ -18,7 +18,7 @@ def pair_logits(network: Network, batch: Batch, nearness: float = 0.0) -> tuple[
     return drafted, mx.stop_gradient(drafted) + corrections
 
 
-def pair_loss(network: Network, batch: Batch, nearness: float) -> tuple[mx.array, mx.array]:
+def pair_loss(network: Network, batch: TrainingBatch, nearness: float) -> tuple[mx.array, mx.array]:
     """The loss to descend, and the Weaver's part of it."""
     logits = pair_logits(network, batch, nearness)
     drafted, woven = (network.ops.cross_entropy(x, batch.labels, batch.shares) for x in logits)
@@ -35,7 +35,7 @@ def _weights(chances: mx.array, present: mx.array) -> mx.array:
     return weights / weights.sum()
 
 
-def chain_length(network: Network, batch: Batch, nearness: float) -> mx.array:
+def chain_length(network: Network, batch: TrainingBatch, nearness: float) -> mx.array:
     """The tokens per pass of the Weaver's best chain, within the sampled vocabulary."""
     picks = mx.argmax(pair_logits(network, batch, nearness)[1] - batch.logit_bias, axis=-1)
     right = (picks == batch.labels[:, 0]).reshape(batch.present.shape) & batch.present

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from mlx_spec.files import atomically
 from mlx_spec.model import Model
-from mlx_spec.training.initialize import Pair
+from mlx_spec.training.initialize import TrainablePair
 from mlx_spec.training.plan import Plan
-from mlx_spec.training.run import Job
+from mlx_spec.training.run import TrainingJob
 from mlx_spec.zoo.cards import all_cards
 from mlx_spec.zoo.hub import Source
 
@@ -27,7 +27,7 @@ def _public(name: str) -> str:
     return name.removesuffix(" (bundled)") if path is None else path.resolve().name
 
 
-def write_card(out: Path, model: Model, job: Job, plan: Plan, pair: Pair, scores: list[Score]) -> None:
+def write_card(out: Path, model: Model, job: TrainingJob, plan: Plan, pair: TrainablePair, scores: list[Score]) -> None:
     card, target = all_cards().get(model.name), _public(model.name)
     base = card.target.location if card else target if "/" in target else None
     kind, flags = "A DFlash drafter and a Weaver", "--drafter THIS_REPOSITORY"

@@ -10,7 +10,7 @@ import numpy as np
 from mlx_spec.drafters.dflash import LayerConfig
 from mlx_spec.kernels.attention import Rope
 from mlx_spec.kernels.gradients import TrainingOps
-from mlx_spec.training.initialize import EPS, ROPE_BASE, WEAVER, Pair
+from mlx_spec.training.initialize import EPS, ROPE_BASE, WEAVER, TrainablePair
 
 
 class Inputs(NamedTuple):
@@ -31,7 +31,7 @@ def _pieces(x: mx.array, lengths: list[int], axis: int) -> list[mx.array]:
 
 @dataclass(frozen=True)
 class Network:
-    pair: Pair
+    pair: TrainablePair
     ops: TrainingOps
 
     def draft_hidden(self, inputs: Inputs, nearness: float = 0.0) -> mx.array:

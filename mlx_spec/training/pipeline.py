@@ -11,7 +11,7 @@ import mlx.core as mx
 import numpy as np
 from rich.progress import Progress
 
-from mlx_spec.chat.prompt_files import Prompt
+from mlx_spec.chat.prompt_files import ChatPrompt
 from mlx_spec.checkpoints.drafters import TargetShape
 from mlx_spec.checkpoints.vocabulary import read_vocabulary, write_vocabulary
 from mlx_spec.engine.protocols import TreeTarget
@@ -19,19 +19,19 @@ from mlx_spec.errors import MlxSpecError
 from mlx_spec.generation.chat_template import prompt_tokens
 from mlx_spec.generation.options import checked_tokens
 from mlx_spec.kernels.stream import engine_stream
-from mlx_spec.loading.drafter import Choice
+from mlx_spec.loading.drafter import DrafterOptions
 from mlx_spec.model import Model
 from mlx_spec.progress import progress_bar
 from mlx_spec.training import plan as planning
 from mlx_spec.training.batches import Batcher, Corpus, feature_scales
 from mlx_spec.training.dataset import BATCH_BYTES, ReplyWriter, reply_paths
 from mlx_spec.training.export import export_pair
-from mlx_spec.training.initialize import Pair
+from mlx_spec.training.initialize import TrainablePair
 from mlx_spec.training.model_card import TREE_SIZE, Score, write_card
 from mlx_spec.training.plan import Budget, Needs, Plan, Room, Speeds
-from mlx_spec.training.prompts import Syllabus, Task, reply_count, split_into_lots
+from mlx_spec.training.prompts import PromptSet, Task, reply_count, split_into_lots
 from mlx_spec.training.replay import tokens_per_pass
-from mlx_spec.training.run import Run
+from mlx_spec.training.run import TrainingRun
 from mlx_spec.training.starting_point import first_pair
 from mlx_spec.training.trainer import Trainer
 from mlx_spec.zoo.machine import GB, fits_comfortably
@@ -43,8 +43,8 @@ SMALLEST_VOCABULARY, VOCABULARY_SHARE = 8192, 1 / 6
 def train_pair(
     model: Model,
     tokenizer: Any,
-    prompts: Sequence[Prompt],
-    run: Run,
+    prompts: Sequence[ChatPrompt],
+    run: TrainingRun,
     budget: Budget,
     bits: int | None,
     report: Callable[[str], None],
@@ -56,7 +56,7 @@ def train_pair(
     run.check()
     mx.set_cache_limit(planning.CACHE_LIMIT)
     with engine_stream(), progress_bar() as bar:
-        work = _Work(model, model.target, tokenizer, Syllabus(prompts, run.job.seed), run, bar, report)
+        work = _Work(model, model.target, tokenizer, PromptSet(prompts, run.job.seed), run, bar, report)
         room = work.announce(budget, max(lengths, default=0))
         with run.claimed():
             plan = work.plan(budget, room)
@@ -69,8 +69,8 @@ class _Work:
         model: Model,
         target: TreeTarget,
         tokenizer: Any,
-        syllabus: Syllabus,
-        run: Run,
+        syllabus: PromptSet,
+        run: TrainingRun,
         bar: Progress,
         report: Callable[[str], None],
     ) -> None:
@@ -78,7 +78,9 @@ class _Work:
         self._run, self._job, self._bar, self._print = run, run.job, bar, report
         self._shape, self._loaded = TargetShape.of(target), mx.get_active_memory()
         self._pair = self._first_pair(planning.LAYERS)
-        self._writer = ReplyWriter(target, tokenizer, self._pair.dflash.taps, run.job.max_tokens, run.job.seed)
+        self._writer = ReplyWriter(
+            target, tokenizer, self._pair.dflash.target_layer_ids, run.job.max_tokens, run.job.seed
+        )
         self._held_folder, self._held = run.work / "held-out", list[Task]()
 
     def _report(self, line: str) -> None:
@@ -100,7 +102,7 @@ class _Work:
         self._report(f"It needs at most {room.disk / GB:.1f} GB of disk and {needs.memory / GB:.1f} GB of memory.")
         return room._replace(may_be_deep=pair is not self._pair)
 
-    def _first_pair(self, layers: int) -> Pair:
+    def _first_pair(self, layers: int) -> TrainablePair:
         return first_pair(self._model, self._tokenizer, self._shape, self._job, layers)
 
     def plan(self, budget: Budget, room: Room) -> Plan:
@@ -143,7 +145,7 @@ class _Work:
     def _trainer(self, held: Corpus) -> Trainer:
         config, speculator = self._pair.dflash, self._model.speculator
         frozen = speculator.dflash if speculator and self._job.weaver_only else None
-        scales = feature_scales(held.paths, len(config.taps) * config.hidden_size)
+        scales = feature_scales(held.paths, len(config.target_layer_ids) * config.hidden_size)
         is_tuning = bool(self._model.weaver if self._job.weaver_only else self._model.drafter)
         return Trainer(self._pair, Batcher(self._target, config, scales, frozen), is_tuning, self._job.seed)
 
@@ -179,7 +181,7 @@ class _Work:
         earlier = read_vocabulary([model.weaver_path, model.drafter_path], self._shape.vocab_size)
         if tokens := _commonest(trainer.counts, earlier):
             write_vocabulary(out, tokens)
-        choice = Choice(str(model.drafter_path if self._job.weaver_only else out), str(out), False, precise)
+        choice = DrafterOptions(str(model.drafter_path if self._job.weaver_only else out), str(out), False, precise)
         trained, scores = choice.apply(replace(model, speculator=None), self._tokenizer, []), []
         for name, is_given in self._bar.track((("yours", True), ("the model's own", False)), description="Scoring"):
             paths = reply_paths(self._held_folder, [task for task in self._held if bool(task.messages) == is_given])

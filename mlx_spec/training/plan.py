@@ -8,8 +8,8 @@ from typing import NamedTuple
 from mlx_spec.errors import MlxSpecError
 from mlx_spec.training import dataset
 from mlx_spec.training.batches import ROWS, SAMPLED_VOCABULARY
-from mlx_spec.training.initialize import WEAVER, Pair
-from mlx_spec.training.run import Run
+from mlx_spec.training.initialize import WEAVER, TrainablePair
+from mlx_spec.training.run import TrainingRun
 from mlx_spec.training.trainer import BATCHES, SEQUENCES
 from mlx_spec.zoo.machine import GB, memory_bytes
 
@@ -84,7 +84,7 @@ class Needs:
     memory: float
 
     @classmethod
-    def of(cls, pair: Pair, max_tokens: int, loaded: int, writing: float) -> "Needs":
+    def of(cls, pair: TrainablePair, max_tokens: int, loaded: int, writing: float) -> "Needs":
         """`loaded` is the memory that the models hold, and `writing` what the caches of a batch of replies may."""
         config, parameters = pair.dflash, sum(value.size for value in pair.parameters.values())
         context = dataset.KEPT_PROMPT_TOKENS + max_tokens
@@ -93,13 +93,13 @@ class Needs:
         if "fc.weight" in pair.parameters:
             widths = 10 * config.hidden_size + 5 * config.intermediate_size
             row += sum(widths + 2 * layer.heads * (context + ROWS) for layer in config.layers)
-        sequence = ROWS * row + 3 * context * (len(config.taps) + 1) * config.hidden_size
+        sequence = ROWS * row + 3 * context * (len(config.target_layer_ids) + 1) * config.hidden_size
         step = 4 * ((3 + BATCHES) * parameters + BATCHES * SEQUENCES * sequence)
         memory = PROCESS_BYTES + CACHE_LIMIT + loaded + max(step, 1.3 * writing + 8 * parameters)
         files = 18 * parameters + 16 * config.vocab_size + 100_000
-        return cls(dataset.most_bytes(len(config.taps), config.hidden_size, max_tokens), files, memory)
+        return cls(dataset.most_bytes(len(config.target_layer_ids), config.hidden_size, max_tokens), files, memory)
 
-    def check(self, budget: Budget, held_out: int, run: Run, advice: str) -> Room:
+    def check(self, budget: Budget, held_out: int, run: TrainingRun, advice: str) -> Room:
         """Refuse a run that this machine cannot hold."""
         if self.memory > memory_bytes():
             sizes = f"{self.memory / GB:.1f} GB of memory, and this machine has {memory_bytes() / GB:.1f} GB"

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import count
 from typing import NamedTuple
 
-from mlx_spec.chat.prompt_files import Prompt
+from mlx_spec.chat.prompt_files import ChatPrompt
 from mlx_spec.generation.chat_template import Message
 
 HELD_OUT = 32  # prompts that the target writes, and at most as many of the user's
@@ -55,8 +55,8 @@ def split_into_lots(tasks: Sequence[Task], lots: int) -> list[list[Task]]:
     return [ordered[lot % len(ordered) :: lots] for lot in range(lots)]
 
 
-class Syllabus:
-    def __init__(self, prompts: Sequence[Prompt], seed: int) -> None:
+class PromptSet:
+    def __init__(self, prompts: Sequence[ChatPrompt], seed: int) -> None:
         self._seed = seed
         distinct = {repr(prompt.messages): prompt.messages for prompt in prompts}
         given = [Task(f"given-{number}", messages) for number, messages in enumerate(distinct.values())]

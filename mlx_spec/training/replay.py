@@ -6,16 +6,16 @@ from pathlib import Path
 import mlx.core as mx
 
 from mlx_spec.drafters.proposal import Speculator
-from mlx_spec.engine.protocols import Wanted
+from mlx_spec.engine.protocols import DraftRequest
 from mlx_spec.generation.repetition import is_looping
-from mlx_spec.kernels.sampling import Sampling
+from mlx_spec.kernels.sampling import SamplingParams
 from mlx_spec.training.dataset import StoredReply
 
-GREEDY = Sampling()
+GREEDY = SamplingParams()
 
 
 def tokens_per_pass(
-    speculator: Speculator, paths: Iterable[Path], hidden: int, tree_size: int, sampling: Sampling = GREEDY
+    speculator: Speculator, paths: Iterable[Path], hidden: int, tree_size: int, sampling: SamplingParams = GREEDY
 ) -> float | None:
     """Over the replies that do not loop; if all do, over all. `sampling` is that with which they were written."""
     replies = [reply for reply in map(StoredReply.read, paths) if len(reply.label_ids) > 1]
@@ -24,11 +24,11 @@ def tokens_per_pass(
     while replies:
         reply = replies.pop()
         tokens += len(reply.label_ids) - 1
-        passes += _passes(speculator, reply, hidden, Wanted(tree_size, tree_size - 1, sampling=sampling))
+        passes += _passes(speculator, reply, hidden, DraftRequest(tree_size, tree_size - 1, sampling=sampling))
     return tokens / passes if passes else None
 
 
-def _passes(speculator: Speculator, reply: StoredReply, hidden: int, wanted: Wanted) -> int:
+def _passes(speculator: Speculator, reply: StoredReply, hidden: int, wanted: DraftRequest) -> int:
     tokens, states = reply.tokens.tolist(), reply.states.astype(speculator.backend.dtype)
     mx.eval(states)
     state, seen, root, passes = speculator.start(), 0, reply.first, 0

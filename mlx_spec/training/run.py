@@ -10,7 +10,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from mlx_spec.chat.prompt_files import Prompt
+from mlx_spec.chat.prompt_files import ChatPrompt
 from mlx_spec.errors import MlxSpecError
 from mlx_spec.files import read_json, write_record
 
@@ -20,7 +20,7 @@ RUN_FILE = f"{WORK}/run.json"
 
 
 @dataclass(frozen=True)
-class Job:
+class TrainingJob:
     """All that the replies and the shapes depend on, named as the flags are. A folder is resumed only with the same."""
 
     model: str
@@ -32,12 +32,12 @@ class Job:
     seed: int = 0
 
 
-def prompts_digest(prompts: Sequence[Prompt]) -> str:
+def prompts_digest(prompts: Sequence[ChatPrompt]) -> str:
     return hashlib.sha256(json.dumps([prompt.messages for prompt in prompts]).encode()).hexdigest()[:16]
 
 
-class Run:
-    def __init__(self, out: Path, job: Job) -> None:
+class TrainingRun:
+    def __init__(self, out: Path, job: TrainingJob) -> None:
         self.out, self.job, self.work = out, job, out / WORK
         self._path = out / RUN_FILE
         self._notes: dict[str, Any] = {}

@@ -8,11 +8,11 @@ from mlx_spec.errors import MlxSpecError
 from mlx_spec.model import Model
 from mlx_spec.training import initialize
 from mlx_spec.training.export import fits_layout
-from mlx_spec.training.initialize import Pair
-from mlx_spec.training.run import Job
+from mlx_spec.training.initialize import TrainablePair
+from mlx_spec.training.run import TrainingJob
 
 
-def first_pair(model: Model, tokenizer: Any, shape: TargetShape, job: Job, layers: int) -> Pair:
+def first_pair(model: Model, tokenizer: Any, shape: TargetShape, job: TrainingJob, layers: int) -> TrainablePair:
     """Parameters that come from files are read when they are first used."""
     dflash = model.speculator and model.speculator.dflash
     if not dflash or model.drafter_path is None:
@@ -44,4 +44,4 @@ def first_pair(model: Model, tokenizer: Any, shape: TargetShape, job: Job, layer
         checkpoint = read_weaver(model.weaver_path, shape, None)
         if trained := initialize.weaver_parameters(checkpoint):
             weaver, weavers = replace(checkpoint.config, max_depth=weaver.max_depth), trained
-    return Pair(config, weaver, {**parameters, **weavers})
+    return TrainablePair(config, weaver, {**parameters, **weavers})

@@ -9,8 +9,8 @@ import numpy as np
 from mlx_spec.errors import MlxSpecError
 from mlx_spec.files import check_safetensors, write_safetensors
 from mlx_spec.training import optimizer
-from mlx_spec.training.batches import Batch, Batcher, Corpus
-from mlx_spec.training.initialize import Pair, Parameters
+from mlx_spec.training.batches import Batcher, Corpus, TrainingBatch
+from mlx_spec.training.initialize import Parameters, TrainablePair
 from mlx_spec.training.loss import chain_length, pair_loss
 from mlx_spec.training.network import Network
 
@@ -21,7 +21,7 @@ TUNING_RATE = 0.5  # of the full rate, for parameters that have been trained bef
 
 
 class Trainer:
-    def __init__(self, pair: Pair, batcher: Batcher, is_tuning: bool, seed: int) -> None:
+    def __init__(self, pair: TrainablePair, batcher: Batcher, is_tuning: bool, seed: int) -> None:
         self._batcher, self._is_tuning, self._seed = batcher, is_tuning, seed
         self._ops = batcher.target.backend.training_ops()
         self._pair = pair._replace(parameters=_with_scaled_fc(pair.parameters, 1 / batcher.scales if is_tuning else 1))
@@ -31,7 +31,7 @@ class Trainer:
         mx.eval(self._pair.parameters, self._states, batcher.scales, pair.dflash.rope.periods)
 
     @property
-    def pair(self) -> Pair:
+    def pair(self) -> TrainablePair:
         """As it is run, on features that are not scaled."""
         return self._pair._replace(parameters=_with_scaled_fc(self._pair.parameters, self._batcher.scales))
 
@@ -44,7 +44,7 @@ class Trainer:
         rate *= TUNING_RATE if self._is_tuning else 1
         lengths, parameters = np.array(corpus.lengths), self._pair.parameters
 
-        def losses(traced: Parameters, batch: Batch) -> tuple[mx.array, mx.array]:
+        def losses(traced: Parameters, batch: TrainingBatch) -> tuple[mx.array, mx.array]:
             return pair_loss(Network(self._pair._replace(parameters=traced), self._ops), batch, self._nearness(steps))
 
         def gradients(number: int) -> Any:

@@ -131,7 +131,7 @@ def test_deepseeks_flat_dspark_drafts_as_the_same_weights_do_in_the_speculators_
 def test_defaults_and_overrides():
     path = FIXTURES / "dflash/config.json"
     config = parse(path, dflash_config={"mask_token_id": 0}, num_target_layers=36, is_causal=False)
-    assert (config.taps, config.block_size, config.mask_token) == ((1, 17, 33), 16, 0)
+    assert (config.target_layer_ids, config.block_size, config.mask_token) == ((1, 17, 33), 16, 0)
     assert [(layer.causal, layer.window) for layer in config.layers] == [(False, 12), (False, 12), (False, 0)]
 
 
@@ -220,6 +220,6 @@ def test_a_published_config_parses_or_is_refused_by_name(name):
         assert (
             config.block_size,
             config.mask_token,
-            config.taps,
+            config.target_layer_ids,
             [layer.window for layer in config.layers],
         ) == expected

@@ -10,7 +10,7 @@ from mlx.utils import tree_flatten
 from mlx_spec import MlxSpecError, draft, load
 from mlx_spec.checkpoints.mtp import MTP_FILE, has_mtp, is_mtp_tensor, read_mtp
 from mlx_spec.kernels.backend import Backend
-from mlx_spec.kernels.layout import Layout
+from mlx_spec.kernels.layout import TreeLayout
 from mlx_spec.kernels.sampling import log_softmax
 from tests.support.models import FIXTURES, HYBRID, assert_close, assert_same_bits, edit_json, stock_model, tuned_target
 
@@ -66,7 +66,7 @@ def hidden_states(folder, backend=None, target=HYBRID, bits=None):
     backend = (backend or Backend()).with_precision()
     head = read_mtp(folder, tuned_target(target, backend), backend, bits)
     store = head.layer.mixer.new_state()
-    return head(GOLDEN["token_ids"][:ROWS], GOLDEN["target_hidden"], store, Layout.chain(0, ROWS))
+    return head(GOLDEN["token_ids"][:ROWS], GOLDEN["target_hidden"], store, TreeLayout.chain(0, ROWS))
 
 
 def assert_drafts_as_published(model):

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from mlx_spec import draft
 from mlx_spec.drafters import pruning
-from mlx_spec.drafters.builder import Candidate, Pooled, grow
+from mlx_spec.drafters.builder import Candidate, PerDepthScorer, grow
 from mlx_spec.drafters.lookup import Lookup
 from mlx_spec.drafters.pruning import merge
-from mlx_spec.engine.protocols import Wanted
+from mlx_spec.engine.protocols import DraftRequest
 from mlx_spec.kernels.backend import Backend
 from tests.support.trees import path_to
 
@@ -25,7 +25,7 @@ def logprobs_after(path, seed):
 
 
 def prune(root, size, **wanted):
-    return pruning.prune(root, Wanted(size, size - 1, **wanted), size)
+    return pruning.prune(root, DraftRequest(size, size - 1, **wanted), size)
 
 
 def build(backend, depths, size, seed, exact, stepwise=False):
@@ -33,11 +33,11 @@ def build(backend, depths, size, seed, exact, stepwise=False):
 
     def score(wave):
         tokens.extend(wave.tokens.tolist())
-        paths = [list(itertools.compress(tokens, row)) for row in wave.visible.tolist()]
+        paths = [list(itertools.compress(tokens, row)) for row in wave.mask.tolist()]
         assert [len(path) - 1 for path in paths] == wave.depths.tolist()
         return mx.array(np.stack([logprobs_after(path, seed) for path in paths]), mx.float32)
 
-    drafter = Pooled(mx.arange(depths * POOL).reshape(depths, POOL), score)
+    drafter = PerDepthScorer(mx.arange(depths * POOL).reshape(depths, POOL), score)
     return prune(grow(backend, 99, drafter.stepwise() if stepwise else drafter, size, exact, chain=False), size)
 
 
@@ -72,7 +72,12 @@ def test_every_back_end_builds_the_same_tree(cpu, depths, size, seed):
 
 def test_a_drafter_that_overflows_proposes_nothing(backend):
     root = grow(
-        backend, 7, Pooled(mx.arange(12).reshape(3, 4), lambda w: mx.full((w.depths.size, 4), mx.nan)), 9, False, False
+        backend,
+        7,
+        PerDepthScorer(mx.arange(12).reshape(3, 4), lambda w: mx.full((w.depths.size, 4), mx.nan)),
+        9,
+        False,
+        False,
     )
     assert prune(root, 9).tokens == [7]
 

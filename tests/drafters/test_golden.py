@@ -13,8 +13,8 @@ from mlx_spec.checkpoints.mtp import mtp_arrays, read_mtp
 from mlx_spec.drafters.dflash import DFlash
 from mlx_spec.drafters.weaver import Weaver
 from mlx_spec.kernels.backend import Backend
-from mlx_spec.kernels.frontier import Wave
-from mlx_spec.kernels.layout import Layout
+from mlx_spec.kernels.frontier import ExpansionStep
+from mlx_spec.kernels.layout import TreeLayout
 from mlx_spec.kernels.matrix import Matrix
 from mlx_spec.kernels.sampling import log_softmax
 from tests.support.models import FIXTURES, HYBRID, assert_close, edit_json, stock_model, tuned_target
@@ -41,11 +41,11 @@ def folder(name):
 
 def tables(backend):
     text = stock_model(HYBRID).language_model
-    return backend.table(Matrix.of(text.model.embed_tokens)), backend.table(Matrix.of(text.lm_head))
+    return backend.embedding_table(Matrix.of(text.model.embed_tokens)), backend.embedding_table(Matrix.of(text.lm_head))
 
 
 def blocks(dflash, name, scale=1):
-    stores = dflash.new_stores()
+    stores = dflash.make_caches()
     for values in rounds(name):
         dflash.extend(
             stores, scale * golden(name)["target_features"][stores[0].length : values["anchor_position"].item()]
@@ -83,10 +83,10 @@ def test_dflash2s_selector(backend, name, path):
     dflash = DFlash(read_drafter(folder(name), SHAPE, None), backend, *tables(backend))
     for hidden, values in blocks(dflash, name):
         assert dflash.selector.top_k == values["candidate_ids"].shape[1]
-        ids, rows = values["candidate_ids"], Layout.chain(0, hidden.shape[0] - 1)
+        ids, rows = values["candidate_ids"], TreeLayout.chain(0, hidden.shape[0] - 1)
         score = dflash.selector.scorer(hidden[1:], ids, mx.take_along_axis(values["draft_logits"], ids, axis=1))
         previous = mx.concatenate([values["block_ids"][:1], values[path][:-1]])
-        assert_close(mx.exp(score(Wave(previous, rows.depths, rows.visible))), values["candidate_probs"])
+        assert_close(mx.exp(score(ExpansionStep(previous, rows.depths, rows.mask))), values["candidate_probs"])
 
 
 def test_a_speculators_dflash2s_window_is_not_causal_unless_its_config_says_so(tmp_path):
@@ -120,7 +120,7 @@ def test_mtp(backend, added, tmp_path):
     head = read_mtp(tmp_path, tuned_target(HYBRID, backend), backend, None)
     store, hidden, states = head.layer.mixer.new_state(), values["target_hidden"], []
     for rows in (slice(21), slice(21, 22), slice(22, 23)):
-        states.append(head(values["token_ids"][rows], hidden, store, Layout.chain(store.length, hidden.shape[0])))
+        states.append(head(values["token_ids"][rows], hidden, store, TreeLayout.chain(store.length, hidden.shape[0])))
         store.commit(range(hidden.shape[0]))
         hidden = states[-1][-1:]
     assert_close(mx.concatenate(states), values["hidden"])
@@ -144,10 +144,12 @@ def test_weaver(backend, name):
     for values, drafted in zip(rounds(name), rounds(name if "uzu" in name else "dflash"), strict=True):
         pools = values["candidate_ids"], values["candidate_logits"]
         score = weaver.scorer(values["target_hidden"][None], drafted["draft_hidden"][1:], *pools)
-        tree, scores = Layout.tree(0, values["node_parents"].tolist()), []
+        tree, scores = TreeLayout.tree(0, values["node_parents"].tolist()), []
         for first in range(0, tree.depths.size, 3):
             wave = slice(first, first + 3)
-            scores.append(score(Wave(values["node_ids"][wave], tree.depths[wave], tree.visible[wave, : first + 3])))
+            scores.append(
+                score(ExpansionStep(values["node_ids"][wave], tree.depths[wave], tree.mask[wave, : first + 3]))
+            )
         assert_close(mx.concatenate(scores), log_softmax(values.get("node_logits_erf", values["node_logits"])))
 
 

@@ -13,14 +13,14 @@ from scipy.stats import chisquare
 from mlx_spec import Chat, MlxSpecError, draft, load, stream_generate
 from mlx_spec.checkpoints.drafters import TargetShape
 from mlx_spec.checkpoints.vocabulary import write_vocabulary
-from mlx_spec.drafters.draft_vocabulary import ShortHead, Shortlist
+from mlx_spec.drafters.draft_vocabulary import DraftVocabulary, DraftVocabularyHead
 from mlx_spec.engine.sampler import accept_or_redraw
 from mlx_spec.engine.tree import Origin
 from mlx_spec.kernels.matrix import Matrix
 from mlx_spec.kernels.sampling import log_softmax
 from mlx_spec.targets import build
 from mlx_spec.training.export import export_pair
-from mlx_spec.training.run import Job
+from mlx_spec.training.run import TrainingJob
 from mlx_spec.training.starting_point import first_pair
 from tests.support.models import FIXTURES, HYBRID, assert_close, edit_json, stock_model, write_model
 from tests.support.trees import path_to
@@ -156,7 +156,7 @@ def test_a_block_drafter_reads_a_wrapped_target_as_it_reads_the_tuned_one(monkey
 def test_gemma_4s_drafters_get_the_scaled_embedding_unless_they_say_otherwise(tiny, tmp_path):
 
     model, tokenizer = load(tiny("gemma4", 0))
-    export_pair(tmp_path, first_pair(model, tokenizer, TargetShape.of(model.target), Job(""), 1), None)
+    export_pair(tmp_path, first_pair(model, tokenizer, TargetShape.of(model.target), TrainingJob(""), 1), None)
     assert load(tiny("gemma4", 0), drafter=tmp_path)[0].speculator.dflash.config.embedding_scale == 1
     edit_json(tmp_path / "config.json", dflash_config={"mask_token_id": 4, "target_layer_ids": [1]})
     loaded = load(tiny("gemma4", 0), drafter=tmp_path)
@@ -166,8 +166,8 @@ def test_gemma_4s_drafters_get_the_scaled_embedding_unless_they_say_otherwise(ti
 
 def test_a_shortlist_scores_its_tokens_and_the_texts_as_the_whole_head_does(llama):
     backend, hidden = llama[0].target.backend.with_precision(), mx.random.normal((3, 128), key=mx.random.key(0))
-    table = backend.table(Matrix(llama[0].target.head.rows(mx.arange(512))))
-    head = ShortHead(Shortlist(range(100, 200), table, backend, None))
+    table = backend.embedding_table(Matrix(llama[0].target.head.rows(mx.arange(512))))
+    head = DraftVocabularyHead(DraftVocabulary(range(100, 200), table, backend, None))
     assert head.suits([150, 7, 300, 7])
     assert sorted(head.ids.tolist()) == [7, *range(100, 200), 300]
     assert_close(head(hidden), table(hidden)[:, head.ids])

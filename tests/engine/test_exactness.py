@@ -9,9 +9,9 @@ from mlx_lm.sample_utils import make_logits_processors
 from mlx_spec import load, stream_generate
 from mlx_spec.engine.loop import advance
 from mlx_spec.engine.sequence import Generation
-from mlx_spec.engine.settings import Settings
-from mlx_spec.engine.state import Context
-from mlx_spec.kernels.sampling import Sampling
+from mlx_spec.engine.settings import SequenceSettings
+from mlx_spec.engine.state import SequenceState
+from mlx_spec.kernels.sampling import SamplingParams
 from tests.support.models import FIXTURES, HYBRID, assert_close, stock_model
 from tests.support.trees import Oracle, with_oracle
 
@@ -139,9 +139,9 @@ def test_a_reply_does_not_depend_on_its_batch(tiny, kind):
     prompts, generations, expected = [PROMPT, PROMPT[:2], PROMPT * 3], [], []
     for seed, prompt in enumerate(prompts):
         expected.append(prompt + tokens_of(stream_generate(model, tokenizer, prompt, 15, temperature=0.7, seed=seed)))
-        settings = Settings(15, 3 * seed + 1, Sampling(0.7, seed=seed), prefill_step_size=8)
+        settings = SequenceSettings(15, 3 * seed + 1, SamplingParams(0.7, seed=seed), prefill_step_size=8)
         generations.append(
-            Generation(Context(model.target, Oracle(expected[-1])), prompt, settings, model.target.backend)
+            Generation(SequenceState(model.target, Oracle(expected[-1])), prompt, settings, model.target.backend)
         )
     while running := [generation for generation in generations if not generation.finish_reason]:
         list(advance(model.target, running))

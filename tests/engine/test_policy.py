@@ -6,7 +6,7 @@ import random
 import pytest
 
 from mlx_spec.engine.tree import LOOKUP, Origin, Tree
-from mlx_spec.engine.tree_size.policy import Experience, Policy, cut_trees
+from mlx_spec.engine.tree_size.policy import PolicyHistory, TreeSizePolicy, cut_trees
 
 CPU = (lambda rows: 1 + 0.04 * (rows - 1) + 0.16 * max(rows - 3, 0), lambda nodes: 0.1 + 0.02 * min(nodes, 8))
 CLIFF = (lambda rows: 1.0 + 0.1 * (rows > 1) + 2.5 * (rows > 8), lambda nodes: 0.2)
@@ -16,8 +16,8 @@ HOPELESS = (lambda rows: float(rows), lambda nodes: 0.3)
 
 class World:
     def __init__(self, machine, users=1, usual=4):
-        self.machine, self.rng, self.experience = machine, random.Random(0), Experience()
-        self.policies, self.sizes = [Policy(self.experience, usual) for _ in range(users)], []
+        self.machine, self.rng, self.experience = machine, random.Random(0), PolicyHistory()
+        self.policies, self.sizes = [TreeSizePolicy(self.experience, usual) for _ in range(users)], []
 
     def timed(self, seconds):
         return seconds * self.rng.uniform(0.95, 1.05) * (3 if self.rng.random() < 0.02 else 1)

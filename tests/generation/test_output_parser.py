@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mlx_spec import Chat, MlxSpecError, load, stream_generate
-from mlx_spec.generation.output_parser import Sorter
+from mlx_spec.generation.output_parser import OutputParser
 from tests.support.models import EOS
 from tests.support.scripted import CALL, WEATHER, saying, write_thinker
 from tests.support.trees import with_oracle
@@ -19,7 +19,7 @@ def thinker(tmp_path_factory):
 
 
 def sort(tokenizer, pieces, prompt="", tools=(WEATHER,)):
-    sorter = Sorter(tokenizer, tokenizer.encode(prompt), list(tools), plain=False)
+    sorter = OutputParser(tokenizer, tokenizer.encode(prompt), list(tools), plain=False)
     parts = [sorter.add(piece, is_last=number == len(pieces)) for number, piece in enumerate(pieces, 1)]
     calls = [call[:2] for part in parts for call in part.tool_calls]
     return "".join(part.reasoning for part in parts), "".join(part.answer for part in parts), calls

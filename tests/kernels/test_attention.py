@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from mlx_spec.kernels.attention import AttentionSpec, Rope
 from mlx_spec.kernels.backend import Backend
-from mlx_spec.kernels.layout import Layout
+from mlx_spec.kernels.layout import TreeLayout
 from mlx_spec.kernels.matrix import Norm
 from tests.support.models import assert_close, assert_same_bits
 from tests.support.trees import parent_lists, path_to
@@ -26,8 +26,8 @@ def test_an_anchored_window_is_the_same_for_every_row(backend):
     outputs = []
     for spec, first in ((anchored, 0), (AttentionSpec(2, 1, 32, 0.2), 35)):
         attention = backend.attention(spec)
-        attention.append(x[first:40, 64:], store := attention.new_store(), Layout.chain(0, 40 - first))
-        outputs.append(attention(x[40:], [store], [Layout.block(40 - first, 9)]))
+        attention.append(x[first:40, 64:], store := attention.make_cache(), TreeLayout.chain(0, 40 - first))
+        outputs.append(attention(x[40:], [store], [TreeLayout.block(40 - first, 9)]))
     assert_close(*outputs)
 
 
@@ -38,10 +38,10 @@ def inputs(spec, rows, seed=0):
 
 def after_context(backend, spec, length):
     attention = backend.attention(spec)
-    store = attention.new_store()
+    store = attention.make_cache()
     if length:
         attention.append(
-            inputs(spec, length, 1)[:, -2 * spec.kv_heads * spec.head_dim :], store, Layout.chain(0, length)
+            inputs(spec, length, 1)[:, -2 * spec.kv_heads * spec.head_dim :], store, TreeLayout.chain(0, length)
         )
     return attention, store
 
@@ -51,14 +51,14 @@ def after_context(backend, spec, length):
 def test_a_tree_is_its_paths_and_matches_the_twin(cpu, spec, parents, length, data):
     x, path = inputs(spec, len(parents)), path_to(parents, data.draw(st.integers(0, len(parents) - 1)))
     (attention, store), (twin, twin_store) = (after_context(b, spec, length) for b in (cpu, Backend()))
-    tree = attention(x, [store], [Layout.tree(length, parents)])
-    assert_close(tree, twin(x, [twin_store], [Layout.tree(length, parents)]), 1e-4)
+    tree = attention(x, [store], [TreeLayout.tree(length, parents)])
+    assert_close(tree, twin(x, [twin_store], [TreeLayout.tree(length, parents)]), 1e-4)
     store.commit(path)
     twin_store.commit(path)
 
     _, stepwise = after_context(cpu, spec, length)
     for node in path:
-        assert_same_bits(attention(x[node][None], [stepwise], [Layout.chain(stepwise.length, 1)])[0], tree[node])
+        assert_same_bits(attention(x[node][None], [stepwise], [TreeLayout.chain(stepwise.length, 1)])[0], tree[node])
         stepwise.commit([0])
     for ours, plain, twins in zip(store.export(), stepwise.export(), twin_store.export(), strict=True):
         assert_same_bits(ours, plain)
@@ -70,18 +70,18 @@ def test_a_block_sees_ahead(cpu, spec):
     results = []
     for backend in (cpu, Backend()):
         attention, store = after_context(backend, spec, 21)
-        results.append(attention(inputs(spec, 9), [store], [Layout.block(21, 9)]))
+        results.append(attention(inputs(spec, 9), [store], [TreeLayout.block(21, 9)]))
     assert_close(*results, 1e-4)
-    assert mx.abs(results[1] - attention(inputs(spec, 9), [store], [Layout.chain(21, 9)]))[0].max() > 0.01
+    assert mx.abs(results[1] - attention(inputs(spec, 9), [store], [TreeLayout.chain(21, 9)]))[0].max() > 0.01
 
 
 def test_an_export_is_a_copy_that_restores(backend):
     spec = SPECS["grouped"]
     attention, store = after_context(backend, spec, 19)
-    snapshot, restored = store.export(), attention.new_store()
+    snapshot, restored = store.export(), attention.make_cache()
     before = [np.array(array) for array in snapshot]
     restored.restore(*snapshot)
-    outputs = [attention(inputs(spec, 100), [s], [Layout.chain(19, 100)]) for s in (store, restored)]
+    outputs = [attention(inputs(spec, 100), [s], [TreeLayout.chain(19, 100)]) for s in (store, restored)]
     assert_close(*outputs, 1e-6)
     for array, values in zip(snapshot, before, strict=True):
         assert_same_bits(array, values)

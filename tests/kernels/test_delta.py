@@ -3,7 +3,7 @@ import numpy as np
 from hypothesis import example, given
 
 from mlx_spec.kernels.delta import DeltaSpec
-from mlx_spec.kernels.layout import Layout
+from mlx_spec.kernels.layout import TreeLayout
 from mlx_spec.kernels.matrix import Norm
 from tests.support.models import assert_close
 from tests.support.trees import parent_lists, path_to
@@ -45,7 +45,7 @@ def test_each_node_has_the_window_and_state_of_its_ancestors(backend, parents):
     for last in {0, len(parents) // 2, len(parents) - 1}:
         state = net.new_state()
         state.restore(*(mx.array(a, mx.float32) for a in after[-1][1:]))
-        outputs = net(mx.array(x, mx.float32), state, Layout.tree(9, parents))
+        outputs = net(mx.array(x, mx.float32), state, TreeLayout.tree(9, parents))
         untouched = state.export()
         state.commit(path_to(parents, last))
         for ours, expected in zip((*state.export(), *untouched), (*after[last][1:], *after[-1][1:]), strict=True):

@@ -56,7 +56,7 @@ def test_a_row_does_not_depend_on_the_others(cpu, format):
 @pytest.mark.parametrize("format", FORMATS, ids=str)
 def test_rows_are_the_weights(backend, format):
     weights, ids = matrix(8300, 128, *format), mx.array([0, 31, 32, 8191, 8192, 8299, 31])
-    assert_close(backend.table(weights).rows(ids), weights.dense()[ids], 1e-6)
+    assert_close(backend.embedding_table(weights).rows(ids), weights.dense()[ids], 1e-6)
 
 
 def test_strided_and_zero_inputs(cpu):

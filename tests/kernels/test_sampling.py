@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from mlx_lm.sample_utils import make_sampler
 
 from mlx_spec.kernels.backend import Backend
-from mlx_spec.kernels.sampling import Sampling, log_softmax
+from mlx_spec.kernels.sampling import SamplingParams, log_softmax
 from tests.support.models import assert_close
 
 LOGITS = mx.array(np.random.default_rng(3).standard_normal(37) * 1.5, mx.float32)
@@ -37,12 +37,15 @@ def draws(backend, row, sampling):
 )
 @pytest.mark.parametrize("temperature", [0.6, 1.7])
 def test_frequencies_are_mlx_lms(backend, temperature, filters):
-    assert p_value(draws(backend, LOGITS, Sampling(temperature, **filters)), stock_draws(temperature, **filters)) > 1e-3
+    assert (
+        p_value(draws(backend, LOGITS, SamplingParams(temperature, **filters)), stock_draws(temperature, **filters))
+        > 1e-3
+    )
 
 
 @pytest.mark.parametrize("filters", [{"top_p": 0.7}, {"min_p": 0.15}], ids=str)
 def test_that_test_fails_if_temperature_comes_first(filters):
-    assert p_value(draws(Backend(), LOGITS / 1.7, Sampling(1.0, **filters)), stock_draws(1.7, **filters)) < 1e-9
+    assert p_value(draws(Backend(), LOGITS / 1.7, SamplingParams(1.0, **filters)), stock_draws(1.7, **filters)) < 1e-9
 
 
 @given(
@@ -52,7 +55,7 @@ def test_that_test_fails_if_temperature_comes_first(filters):
     top_k=st.integers(0, 60),
 )
 def test_picks_are_the_twins(cpu, size, seed, top_p, top_k):
-    x, sampling = logits(4, size, seed), Sampling(0.9, top_p, top_k, seed=seed)
+    x, sampling = logits(4, size, seed), SamplingParams(0.9, top_p, top_k, seed=seed)
     keys = sampling.keys([0, 1, 1, 10**6])
     assert cpu.sample(x, sampling, keys).tolist() == Backend().sample(x, sampling, keys).tolist()
     assert cpu.argmax(x).tolist() == np.argmax(x, axis=1).tolist()
@@ -68,14 +71,14 @@ def test_top_k(backend, size, k, seed):
 
 
 def test_ties_and_forbidden_tokens(backend):
-    x, sampling = mx.full((50, 100), -mx.inf), Sampling(5.0, top_p=0.99)
+    x, sampling = mx.full((50, 100), -mx.inf), SamplingParams(5.0, top_p=0.99)
     x[:, mx.array([41, 17, 99])] = 2.0
     assert set(backend.argmax(x).tolist()) == {17}
     assert set(backend.sample(x, sampling, sampling.keys(range(50))).tolist()) == {17, 41, 99}
 
 
 def test_noise_is_gumbel_and_the_same_everywhere(backend):
-    tokens, keys = mx.broadcast_to(mx.arange(50001), (4, 50001)), Sampling(seed=-7).keys(range(4))
+    tokens, keys = mx.broadcast_to(mx.arange(50001), (4, 50001)), SamplingParams(seed=-7).keys(range(4))
     noise = np.array(backend.gumbel(tokens, keys))
     assert_close(noise, Backend().gumbel(tokens, keys), 1e-4)
     assert scipy.stats.kstest(noise.flatten(), "gumbel_r").pvalue > 1e-3

@@ -9,11 +9,11 @@ import pytest
 from mlx_spec import load, stream_generate
 from mlx_spec.kernels.metal import autotuner as admission_module
 from mlx_spec.kernels.metal import library as library_module
-from mlx_spec.kernels.metal.autotuner import Admission
+from mlx_spec.kernels.metal.autotuner import Autotuner
 from mlx_spec.kernels.metal.chip import Chip
-from mlx_spec.kernels.metal.compare import Verdict
-from mlx_spec.kernels.metal.dispatcher import Case
-from mlx_spec.kernels.metal.library import Library
+from mlx_spec.kernels.metal.compare import AutotuneResult
+from mlx_spec.kernels.metal.dispatcher import KernelCase
+from mlx_spec.kernels.metal.library import MetalLibrary
 from mlx_spec.kernels.metal.workloads import TRIALS
 from mlx_spec.loading import load as loading
 from tests.support.arrays import matrix, normal
@@ -49,14 +49,14 @@ SHAPES = {
 
 
 def case(name, dtype=mx.bfloat16):
-    return Case.of(name, dtype, **SHAPES[name])
+    return KernelCase.of(name, dtype, **SHAPES[name])
 
 
 @pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float16, mx.float32], ids=str)
 @pytest.mark.parametrize("name", TRIALS)
 def test_a_sound_and_fast_kernel_is_admitted(name, dtype, caplog):
     judge = admission()
-    assert judge.verdict(case(name, dtype)) == Verdict("admitted", "", 1000, 2000)
+    assert judge.verdict(case(name, dtype)) == AutotuneResult("admitted", "", 1000, 2000)
     assert judge.library.launches > 0
     assert not caplog.text
 
@@ -99,7 +99,7 @@ def test_each_shape_has_its_own_race():
         heats.append(trial()[0].shape)
         return 3.5 if len(heats) % 2 else heats[-1][0]
 
-    judge = Admission(Library(compiler()), M2, SMALL_TRIALS, clock)
+    judge = Autotuner(MetalLibrary(compiler()), M2, SMALL_TRIALS, clock)
     layer = judge.backend(mx.bfloat16).linear(matrix(96, 128, dtype=mx.bfloat16))
     layer(normal(3, 128))
     layer(normal(5, 128))
@@ -156,7 +156,7 @@ def test_a_passing_error_is_not_kept(message, monkeypatch, caplog):
 
         return launch
 
-    judge = replace(admission(), library=Library(fails_once))
+    judge = replace(admission(), library=MetalLibrary(fails_once))
     assert not judge.admits(case("gumbel"))
     assert not judge.admits(case("gumbel"))
     assert len(caplog.records) == 1
@@ -173,7 +173,7 @@ def test_a_kernel_that_fails_later_hands_over_in_mid_reply(source, monkeypatch, 
     options = {"drafter": FIXTURES / "dflash", "weaver": FIXTURES / "weaver_v2", "bits": 4, "precise": True}
     settings = {"max_tokens": 6, "temperature": 0.8, "seed": 1, "tree_size": 4}
     judge = admission()
-    monkeypatch.setattr(judge, "_judge", lambda _: Verdict("admitted"))
+    monkeypatch.setattr(judge, "_judge", lambda _: AutotuneResult("admitted"))
     monkeypatch.setattr(loading, "warm_up", lambda _: None)
     use_admission(monkeypatch, judge)
     model, tokenizer = load(HYBRID, **options)

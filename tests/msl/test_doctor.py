@@ -8,9 +8,9 @@ import pytest
 from mlx_spec.cli.main import run
 from mlx_spec.kernels import select
 from mlx_spec.kernels.cpu import library
-from mlx_spec.kernels.metal.autotuner import Admission
-from mlx_spec.kernels.metal.dispatcher import Case
-from mlx_spec.kernels.metal.library import Library
+from mlx_spec.kernels.metal.autotuner import Autotuner
+from mlx_spec.kernels.metal.dispatcher import KernelCase
+from mlx_spec.kernels.metal.library import MetalLibrary
 from mlx_spec.kernels.metal.survey import survey_cases
 from mlx_spec.kernels.metal.workloads import TRIALS
 from tests.support.mac import M2, SMALL_TRIALS
@@ -25,7 +25,7 @@ ONLY_GUMBEL = [flag for name in TRIALS if name != "gumbel" for flag in ("--disab
 def doctor(monkeypatch, capsys):
     def doctor(make_admission, *arguments):
         monkeypatch.setattr(select, "has_metal", lambda: True)
-        monkeypatch.setattr(select, "metal_admission", make_admission)
+        monkeypatch.setattr(select, "metal_autotuner", make_admission)
         status = run(["doctor", *arguments])
         return status, *capsys.readouterr()
 
@@ -33,9 +33,9 @@ def doctor(monkeypatch, capsys):
 
 
 def test_it_reports_and_switches(doctor):
-    status, out, _ = doctor(lambda: Admission(Library(compiler()), M2, SMALL_TRIALS), *ONLY_GUMBEL)
+    status, out, _ = doctor(lambda: Autotuner(MetalLibrary(compiler()), M2, SMALL_TRIALS), *ONLY_GUMBEL)
     assert (status, out.count("ms, twin"), out.count("\ngumbel ")) == (0, 3, 3)
-    assert not admission().admits(Case.of("top_k", mx.float32, rows=1, size=64, k=4))
+    assert not admission().admits(KernelCase.of("top_k", mx.float32, rows=1, size=64, k=4))
 
     _, out, _ = doctor(admission, "--enable", "top_k", "--recheck", "--json")
     times = [(entry["kernel"], entry["verdict"]["milliseconds"]) for entry in json.loads(out)["verdicts"]]

@@ -9,7 +9,7 @@ from mlx_spec import draft, load, stream_generate
 from mlx_spec.kernels import select
 from mlx_spec.kernels.frontier import TableFrontier
 from mlx_spec.kernels.metal.backend import MetalBackend
-from mlx_spec.kernels.metal.library import Library
+from mlx_spec.kernels.metal.library import MetalLibrary
 from mlx_spec.loading import load as loading
 from tests.support.metal import CHIPS, AdmitAll, compiler
 from tests.support.models import FIXTURES, HYBRID
@@ -34,11 +34,11 @@ def on_metal(monkeypatch):
 
         class Admission:
             def backend(self, dtype, precise):
-                return MetalBackend(Library(recording), AdmitAll(), chip, dtype, precise)
+                return MetalBackend(MetalLibrary(recording), AdmitAll(), chip, dtype, precise)
 
         with monkeypatch.context() as patch:
             patch.setattr(select, "has_metal", lambda: True)
-            patch.setattr(select, "metal_admission", Admission)
+            patch.setattr(select, "metal_autotuner", Admission)
             patch.setattr(loading, "warm_up", lambda _: None)  # so that `used` tells what a reply runs
             return *load(*arguments, **options), used
 

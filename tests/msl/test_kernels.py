@@ -7,15 +7,15 @@ import numpy as np
 import pytest
 import scipy.special
 
-from mlx_spec.drafters.builder import Pooled, grow
+from mlx_spec.drafters.builder import PerDepthScorer, grow
 from mlx_spec.drafters.pruning import prune
-from mlx_spec.engine.protocols import Wanted
+from mlx_spec.engine.protocols import DraftRequest
 from mlx_spec.kernels.attention import AttentionSpec, Rope
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.delta import DeltaSpec
-from mlx_spec.kernels.layout import Layout
+from mlx_spec.kernels.layout import TreeLayout
 from mlx_spec.kernels.matrix import Norm
-from mlx_spec.kernels.sampling import Sampling, log_softmax
+from mlx_spec.kernels.sampling import SamplingParams, log_softmax
 from tests.support.arrays import matrix, normal
 from tests.support.mac import stand_in_compiler
 from tests.support.metal import CHIPS, metal_backend
@@ -61,10 +61,10 @@ def test_attention(name, dtype, nodes, length):
     x = normal(nodes, (spec.heads * (1 + spec.gated) + 2 * spec.kv_heads) * spec.head_dim).astype(dtype)
     for backend in (metal_backend(dtype), Backend()):
         attention = backend.attention(spec)
-        store = attention.new_store()
+        store = attention.make_cache()
         store.restore(*(normal(spec.kv_heads, length, spec.head_dim, seed=s).astype(dtype) for s in (1, 2)))
-        block = attention(x.astype(backend.dtype), [store], [Layout.block(length, nodes)]) if nodes < 10 else x
-        tree = attention(x.astype(backend.dtype), [store], [Layout.tree(length, parents)])
+        block = attention(x.astype(backend.dtype), [store], [TreeLayout.block(length, nodes)]) if nodes < 10 else x
+        tree = attention(x.astype(backend.dtype), [store], [TreeLayout.tree(length, parents)])
         store.commit(path_to(parents, nodes - 1))
         results.append((block, tree, *store.export()))
     for ours, expected in zip(*results, strict=True):
@@ -89,7 +89,7 @@ def test_delta_net(sizes, dtype, nodes):
         net = backend.delta_net(DeltaSpec(*sizes, *constants, backend.norm(1 + 0.1 * normal(dim), 1e-6)))
         state = net.new_state()
         state.restore(normal(3, channels).astype(dtype), normal(heads, dim, key_dim))
-        outputs = net(x.astype(backend.dtype), state, Layout.tree(0, parents))
+        outputs = net(x.astype(backend.dtype), state, TreeLayout.tree(0, parents))
         state.commit(path_to(parents, nodes - 1))
         results.append((outputs, *state.export()))
     for ours, expected in zip(*results, strict=True):
@@ -164,7 +164,7 @@ def test_top_k_when_the_best_crowd_into_few_sets_or_all_tie():
     ("rows", "size", "dtype"), [(1, 248320, BF16), (24, 777, F16), (24, 300, F32), (1, 5, F32)], ids=str
 )
 def test_sample(rows, size, dtype, filters):
-    logits, sampling = (2 * normal(rows, size)).astype(dtype), Sampling(2.5, seed=rows, **filters)
+    logits, sampling = (2 * normal(rows, size)).astype(dtype), SamplingParams(2.5, seed=rows, **filters)
     keys = sampling.keys(range(rows))
     assert (
         metal_backend(dtype).sample(logits, sampling, keys).tolist()
@@ -174,7 +174,7 @@ def test_sample(rows, size, dtype, filters):
 
 @pytest.mark.parametrize("shape", [(15, 512), (1, 7), (3, 33)], ids=str)
 def test_gumbel(shape):
-    tokens, keys = (mx.abs(normal(*shape)) * 50000).astype(mx.int32), Sampling().keys(range(shape[0]))
+    tokens, keys = (mx.abs(normal(*shape)) * 50000).astype(mx.int32), SamplingParams().keys(range(shape[0]))
     assert_close(metal_backend().gumbel(tokens, keys), Backend().gumbel(tokens, keys), 1e-4)
 
 
@@ -195,8 +195,12 @@ def test_frontier(depths, pool, size, exact):
 
     def tree(backend):
         def score(wave):  # it depends on each part of the wave
-            return log_softmax(3 * logits[wave.tokens] + 0.1 * logits[wave.depths + wave.visible.sum(axis=1)])
+            return log_softmax(3 * logits[wave.tokens] + 0.1 * logits[wave.depths + wave.mask.sum(axis=1)])
 
-        return prune(grow(backend, depths * pool, Pooled(ids, score), size, exact, False), Wanted(size, size - 1), size)
+        return prune(
+            grow(backend, depths * pool, PerDepthScorer(ids, score), size, exact, False),
+            DraftRequest(size, size - 1),
+            size,
+        )
 
     assert tree(metal_backend()) == tree(Backend())

@@ -7,9 +7,9 @@ import pytest
 from starlette.datastructures import Headers
 
 from mlx_spec import MlxSpecError, generate, load
-from mlx_spec.generation.prefix_cache import Prefixes
-from mlx_spec.generation.request import Reply
-from mlx_spec.server.errors import Refusal
+from mlx_spec.generation.prefix_cache import PrefixCache
+from mlx_spec.generation.request import Request
+from mlx_spec.server.errors import APIError
 from mlx_spec.server.guard import Access
 from mlx_spec.server.listening import listen
 from mlx_spec.server.worker import Job, Worker
@@ -58,7 +58,7 @@ def test_beyond_the_loopback_address_it_answers_to_addresses_and_its_own_names()
     assert not access.is_local
     for name in ("192.0.2.7:8080", "studio.lan", socket.gethostname()):
         access.check(Headers({"host": name}), needs_key=True)
-    with pytest.raises(Refusal, match="allowed-hosts"):
+    with pytest.raises(APIError, match="allowed-hosts"):
         access.check(Headers({"host": "rebound.example"}), needs_key=True)
 
 
@@ -115,15 +115,15 @@ def test_a_request_that_fails_harms_no_other(llama):
     def fail(tokens, logits):
         return logits if tokens.size < 5 else 1 / 0
 
-    failing, other = Reply(*llama, "a", logits_processors=[fail]), Reply(*llama, "b", 9)
-    failed, served = serve_in_turn(Worker(llama[0], Prefixes(4, 10**9), 4, 4, 0), failing, other)
+    failing, other = Request(*llama, "a", logits_processors=[fail]), Request(*llama, "b", 9)
+    failed, served = serve_in_turn(Worker(llama[0], PrefixCache(4, 10**9), 4, 4, 0), failing, other)
     assert failed[-1].status == 500
     assert "".join(event.text for events in served for event in events) == generate(*llama, "b", max_tokens=9)
 
 
 def test_nor_does_one_that_cannot_start(llama):
-    worker, outcomes = Worker(llama[0], Prefixes(0, 0), 4, 4, 0), queue.SimpleQueue()
-    other, failing = Reply(*llama, "b", 30), Reply(*llama, "a")
+    worker, outcomes = Worker(llama[0], PrefixCache(0, 0), 4, 4, 0), queue.SimpleQueue()
+    other, failing = Request(*llama, "b", 30), Request(*llama, "a")
     failing.start = lambda *_, **__: 1 / 0
     for reply in (other, failing):
         worker.reserve()
@@ -137,11 +137,11 @@ def test_nor_does_one_that_cannot_start(llama):
 
 
 def test_kept_prefixes_stay_within_their_budget_and_the_oldest_goes_first(llama):
-    prefixes = Prefixes(10, 500_000)
+    prefixes = PrefixCache(10, 500_000)
     worker = Worker(llama[0], prefixes, 4, 4, 0)
 
     def cached(token):
-        ((events,),) = serve_in_turn(worker, Reply(*llama, [token] * 100, 1))
+        ((events,),) = serve_in_turn(worker, Request(*llama, [token] * 100, 1))
         assert 0 < prefixes.size <= 500_000
         return events[0].cached_tokens
 

@@ -15,10 +15,10 @@ from pathlib import Path
 import mlx.core as mx
 
 from mlx_spec.kernels import select
-from mlx_spec.kernels.metal.autotuner import Admission
+from mlx_spec.kernels.metal.autotuner import Autotuner
 from mlx_spec.kernels.metal.chip import Chip
-from mlx_spec.kernels.metal.compare import ADMITTED, SLOWER, Verdict
-from mlx_spec.kernels.metal.library import Library
+from mlx_spec.kernels.metal.compare import ADMITTED, SLOWER, AutotuneResult
+from mlx_spec.kernels.metal.library import MetalLibrary
 from mlx_spec.kernels.metal.workloads import Limits
 from mlx_spec.zoo import cards
 
@@ -50,8 +50,8 @@ def run_as(name):
     _chosen = name
     if name == THIS_MAC:
         times = itertools.cycle([1.0, 2.0])
-        library = Library(mx.fast.metal_kernel)
-        select.metal_admission = cache(lambda: Admission(library, Chip.detect(), SMALL_TRIALS, lambda _: next(times)))
+        library = MetalLibrary(mx.fast.metal_kernel)
+        select.metal_autotuner = cache(lambda: Autotuner(library, Chip.detect(), SMALL_TRIALS, lambda _: next(times)))
     else:
         simulate(SIMULATED_CHIPS[name], setattr)
 
@@ -61,14 +61,14 @@ def simulate(chip, patch):
     patch(select, "on_gpu", lambda: True)
     patch(cards, "on_gpu", lambda: True)
     patch(select, "has_metal", lambda: True)
-    patch(select, "metal_admission", cache(lambda: _MatmulsOnly(Library(stand_in_compiler), chip)))
+    patch(select, "metal_autotuner", cache(lambda: _MatmulsOnly(MetalLibrary(stand_in_compiler), chip)))
     patch(mx, "quantized_matmul", _quantized_matmul)
 
 
-class _MatmulsOnly(Admission):
+class _MatmulsOnly(Autotuner):
     def _judge(self, case):
         is_matmul = case.kernel.startswith("matmul")
-        return Verdict(ADMITTED if is_matmul else SLOWER, "", 1.0 if is_matmul else 3.0, 2.0)
+        return AutotuneResult(ADMITTED if is_matmul else SLOWER, "", 1.0 if is_matmul else 3.0, 2.0)
 
 
 def _dense(words, scales, biases, **quantization):

@@ -24,7 +24,7 @@ class Oracle:
 
     text: list[int]  # prompt and reply
     accuracy: float = 0.6
-    taps = ()
+    target_layer_ids = ()
     nbytes = 0
 
     def start(self):

@@ -12,8 +12,8 @@ from mlx.utils import tree_flatten
 
 from mlx_spec import MlxSpecError, generate, load, stream_generate
 from mlx_spec.targets.native import from_mlx_lm
-from mlx_spec.targets.native.decoder import Decoder
-from mlx_spec.targets.wrapped.target import Wrapper
+from mlx_spec.targets.native.decoder import NativeTarget
+from mlx_spec.targets.wrapped.target import WrappedTarget
 from tests.support.arrays import normal
 from tests.support.models import FIXTURES, HYBRID, edit_json, stock_model, write_model
 from tests.support.trees import with_oracle
@@ -31,7 +31,7 @@ def assert_drafts_as_mlx_lm_decodes(folder, kind, adapter_path=None, **options):
     assert 1.2 < ours[-1].stats.tokens_per_pass < 6
 
 
-KINDS = pytest.mark.parametrize(("name", "kind"), [("llama", Decoder), ("qwen2", Wrapper)])
+KINDS = pytest.mark.parametrize(("name", "kind"), [("llama", NativeTarget), ("qwen2", WrappedTarget)])
 
 
 @KINDS
@@ -78,11 +78,11 @@ def test_a_tokenizer_that_is_only_a_sentencepiece_model(tmp_path):
 @pytest.mark.parametrize(
     ("name", "key", "kind"),
     [
-        ("llama", "mlp.up_proj", Decoder),
-        ("llama", "self_attn.k_proj", Decoder),
-        ("llama", "lm_head", Wrapper),
-        ("qwen3_5", "linear_attn.in_proj_qkv", Decoder),
-        ("qwen2", "self_attn.q_proj", Wrapper),
+        ("llama", "mlp.up_proj", NativeTarget),
+        ("llama", "self_attn.k_proj", NativeTarget),
+        ("llama", "lm_head", WrappedTarget),
+        ("qwen3_5", "linear_attn.in_proj_qkv", NativeTarget),
+        ("qwen2", "self_attn.q_proj", WrappedTarget),
     ],
 )
 def test_an_adapter_on_only_the_last_layer_or_the_head(tiny, tmp_path, name, key, kind):
@@ -100,11 +100,13 @@ def test_an_adapter_on_only_the_last_layer_or_the_head(tiny, tmp_path, name, key
 def test_a_layer_that_differs_from_mlx_lms_is_not_trusted(tiny, monkeypatch, caplog):
     read_rope = from_mlx_lm.read_rope
     monkeypatch.setattr(from_mlx_lm, "read_rope", lambda module: read_rope(module)._replace(interleaved=True))
-    assert_drafts_as_mlx_lm_decodes(tiny(), Wrapper)
+    assert_drafts_as_mlx_lm_decodes(tiny(), WrappedTarget)
     assert "failed their check" in caplog.text
 
 
-@pytest.mark.parametrize(("name", "kind"), [("llama", Decoder), ("qwen3_5", Decoder), ("qwen3_moe", Wrapper)])
+@pytest.mark.parametrize(
+    ("name", "kind"), [("llama", NativeTarget), ("qwen3_5", NativeTarget), ("qwen3_moe", WrappedTarget)]
+)
 @pytest.mark.parametrize("start", [0, 15])
 def test_a_cache_that_is_quantised_from_the_start_or_in_mid_reply(tiny, name, kind, start):
     options = {"kv_bits": 4, "kv_group_size": 32, "quantized_kv_start": start}
@@ -127,7 +129,7 @@ def test_a_cache_that_cannot_be_quantised_is_refused_at_the_call(tiny, name, gro
 
 def test_an_alias_of_a_model_type_is_judged_by_its_structure(tmp_path):
     edit_json(write_model(tmp_path, "llama", 4) / "config.json", model_type="mistral")
-    assert_drafts_as_mlx_lm_decodes(tmp_path, Decoder)
+    assert_drafts_as_mlx_lm_decodes(tmp_path, NativeTarget)
 
 
 def test_a_long_prompt_is_read_in_chunks_with_logits_for_its_last_token_alone(monkeypatch):
@@ -135,7 +137,7 @@ def test_a_long_prompt_is_read_in_chunks_with_logits_for_its_last_token_alone(mo
     verify, seen = model.target.verify, []
     monkeypatch.setattr(model.target, "verify", lambda requests: seen.extend(results := verify(requests)) or results)
     generate(model, tokenizer, [5] * 70, max_tokens=1, prefill_step_size=32)
-    assert [(part.logits.shape[0], part.features.shape) for part in seen] == [
+    assert [(part.logits.shape[0], part.aux_hidden.shape) for part in seen] == [
         (0, (32, 384)),
         (0, (32, 384)),
         (1, (6, 384)),

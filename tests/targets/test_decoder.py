@@ -3,11 +3,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mlx_spec.engine.protocols import Request
+from mlx_spec.engine.protocols import VerifyInput
 from mlx_spec.engine.tree import Tree
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.select import select_backend
-from mlx_spec.targets.native.decoder import Decoder
+from mlx_spec.targets.native.decoder import NativeTarget
 from tests.support.models import HYBRID, assert_close, assert_same_bits, stock_model, tuned_target
 from tests.support.trees import parent_lists, path_to
 
@@ -40,7 +40,7 @@ MODELS = {
 
 
 def run(target, cache, tree, path=None):
-    (verified,) = target.verify([Request(cache, tree, len(tree))])
+    (verified,) = target.verify([VerifyInput(cache, tree, len(tree))])
     mx.eval(verified.logits)
     cache.commit(range(len(tree)) if path is None else path)
     return verified.logits
@@ -62,7 +62,7 @@ def test_a_tree_and_its_commit_match_stock_mlx_lm(tiny, name, backend_name):
     kind, bits, overrides = MODELS[name]
     folder = tiny(kind, bits, **overrides)
     target, stock = tuned_target(folder, select_backend(backend_name, mx.float32, True)), stock_model(folder)
-    assert isinstance(target, Decoder)
+    assert isinstance(target, NativeTarget)
     cache, tree = after_prompt(target), tree_of([-1, 0, 0, 1, 2, 2, 5, 6, 7])
     logits = run(target, cache, tree, path=[0, 2, 5])
     for leaf in (3, 4, 8):
@@ -101,9 +101,9 @@ def test_prefill_and_batching_change_no_bit(int8_target):
     stepwise = target.make_cache()
     alone = mx.concatenate([run(target, stepwise, Tree.chain([token])) for token in PROMPT])
     requests = [
-        Request(target.make_cache(), Tree.chain(PROMPT[:5]), 0),
-        Request(after_prompt(target), tree, 4),
-        Request(target.make_cache(), Tree.chain(PROMPT), 2),
+        VerifyInput(target.make_cache(), Tree.chain(PROMPT[:5]), 0),
+        VerifyInput(after_prompt(target), tree, 4),
+        VerifyInput(target.make_cache(), Tree.chain(PROMPT), 2),
     ]
     _, branched, prefilled = target.verify(requests)
     assert_same_bits(prefilled.logits, alone[-2:])
@@ -119,10 +119,12 @@ def test_int8_is_off_when_a_twin_takes_part(tiny, cpu, name):
 def test_the_hybrid_fixture_matches_transformers(backend):
     golden, target = mx.load(str(HYBRID / "expected.safetensors")), tuned_target(HYBRID, backend)
     tokens = golden["input_ids"].tolist()
-    (verified,) = target.verify([Request(target.make_cache(), Tree.chain(tokens), len(tokens), taps=range(7))])
+    (verified,) = target.verify(
+        [VerifyInput(target.make_cache(), Tree.chain(tokens), len(tokens), target_layer_ids=range(7))]
+    )
     assert_close(verified.logits, golden["logits"])
-    assert_close(verified.features, mx.concatenate(list(golden["hidden_states"][1:8]), axis=1))
-    assert_close(verified.final, golden["hidden_states"][-1])
+    assert_close(verified.aux_hidden, mx.concatenate(list(golden["hidden_states"][1:8]), axis=1))
+    assert_close(verified.final_hidden, golden["hidden_states"][-1])
 
 
 @pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float16], ids=str)

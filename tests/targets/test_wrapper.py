@@ -10,15 +10,15 @@ import numpy as np
 import pytest
 from mlx_lm.models.cache import make_prompt_cache
 
-from mlx_spec.engine.protocols import Request
+from mlx_spec.engine.protocols import VerifyInput
 from mlx_spec.engine.tree import Tree
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.select import select_backend
 from mlx_spec.targets.build import build_target
-from mlx_spec.targets.caches import LayeredCache
+from mlx_spec.targets.caches import PerLayerCache
 from mlx_spec.targets.wrapped import cache_views
-from mlx_spec.targets.wrapped.fallback import StockTarget
-from mlx_spec.targets.wrapped.target import WrappedCache, Wrapper
+from mlx_spec.targets.wrapped.fallback import FallbackTarget
+from mlx_spec.targets.wrapped.target import WrappedCache, WrappedTarget
 from tests.support.architectures import CHAINS, TREES, config_of
 from tests.support.models import random_model
 from tests.support.trees import path_to
@@ -34,12 +34,12 @@ def pair_of(kind, bits=None, **quantization):
 def assert_rounds_match(stock, target, parents, kept):
     rng, cache, theirs = np.random.default_rng(0), target.make_cache(), make_prompt_cache(stock)
     prompt = rng.integers(0, 500, 4).tolist()
-    target.verify([Request(cache, Tree.chain(prompt), 0)])
+    target.verify([VerifyInput(cache, Tree.chain(prompt), 0)])
     cache.commit(range(4))
     stock(mx.array([prompt]), cache=theirs)
     for path in kept:
         tokens = rng.permutation(500)[: len(parents)].tolist()
-        (verified,) = target.verify([Request(cache, Tree(tokens, parents, [0.0] * len(parents)), len(parents))])
+        (verified,) = target.verify([VerifyInput(cache, Tree(tokens, parents, [0.0] * len(parents)), len(parents))])
         cache.commit(path)
         after = {-1: theirs}
         for node, parent in enumerate(parents):
@@ -61,14 +61,14 @@ def little_slack(monkeypatch):
 @pytest.mark.parametrize("kind", TREES)
 def test_trees_are_verified_and_committed_beyond_a_full_window(kind):
     stock, target = pair_of(kind)
-    assert isinstance(target, Wrapper) and target.takes_trees
+    assert isinstance(target, WrappedTarget) and target.takes_trees
     assert_rounds_match(stock, target, PARENTS, PATHS)
 
 
 @pytest.mark.parametrize("kind", CHAINS)
 def test_the_others_verify_chains_roll_back_and_say_why(kind, caplog):
     stock, target = pair_of(kind)
-    assert isinstance(target, Wrapper) and not target.takes_trees
+    assert isinstance(target, WrappedTarget) and not target.takes_trees
     assert ("fails its check" if kind.startswith("gpt") else "chains and not trees") in caplog.text
     assert_rounds_match(stock, target, [-1, 0, 1, 2], [[0, 1], [0], [0, 1, 2, 3], [0, 1, 2]])
 
@@ -108,8 +108,8 @@ def test_a_tree_never_straddles_a_step_in_the_scaling_of_queries():
 
 
 def test_a_model_that_cannot_roll_back_decodes_plainly_and_says_why(monkeypatch, caplog):
-    monkeypatch.setattr(WrappedCache, "commit", LayeredCache.commit)
-    assert isinstance(pair_of("lfm2")[1], StockTarget)
+    monkeypatch.setattr(WrappedCache, "commit", PerLayerCache.commit)
+    assert isinstance(pair_of("lfm2")[1], FallbackTarget)
     assert [r.levelno for r in caplog.records if "decodes plainly, since a chain" in r.message] == [logging.WARNING]
 
 

@@ -3,14 +3,14 @@ import random
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mlx_spec.chat.prompt_files import Prompt
+from mlx_spec.chat.prompt_files import ChatPrompt
 from mlx_spec.generation.chat_template import user_turn
-from mlx_spec.training.prompts import Syllabus, follow_up, reply_count, split_into_lots
+from mlx_spec.training.prompts import PromptSet, follow_up, reply_count, split_into_lots
 
 
 @given(st.lists(st.integers(0, 90), max_size=120), st.integers(2, 300), st.integers(1, 9), st.integers(0, 5))
 def test_a_run_has_its_number_of_replies_and_none_that_is_held_out(numbers, replies, lots, seed):
-    syllabus = Syllabus([Prompt(user_turn(f"Wie viel ist {n} mal sieben?"), "") for n in numbers], seed)
+    syllabus = PromptSet([ChatPrompt(user_turn(f"Wie viel ist {n} mal sieben?"), "") for n in numbers], seed)
     held, tasks = syllabus.held_out(replies), syllabus.training(replies)
     assert reply_count(tasks) == replies and held
     assert len({task.name for task in held + tasks}) == len(held + tasks)

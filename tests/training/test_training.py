@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from mlx_spec import MlxSpecError, draft, load, stream_generate
-from mlx_spec.chat.prompt_files import Prompt
+from mlx_spec.chat.prompt_files import ChatPrompt
 from mlx_spec.checkpoints.drafters import TargetShape
 from mlx_spec.generation.chat_template import prompt_tokens, user_turn
-from mlx_spec.kernels.frontier import Wave
-from mlx_spec.kernels.layout import Layout
+from mlx_spec.kernels.frontier import ExpansionStep
+from mlx_spec.kernels.layout import TreeLayout
 from mlx_spec.kernels.sampling import log_softmax
 from mlx_spec.training import pipeline, plan, trainer
 from mlx_spec.training.batches import Batcher, Corpus
@@ -20,19 +20,21 @@ from mlx_spec.training.export import export_pair
 from mlx_spec.training.loss import pair_logits
 from mlx_spec.training.network import Network
 from mlx_spec.training.plan import Budget
-from mlx_spec.training.prompts import Syllabus, Task
+from mlx_spec.training.prompts import PromptSet, Task
 from mlx_spec.training.replay import tokens_per_pass
-from mlx_spec.training.run import Job, Run
+from mlx_spec.training.run import TrainingJob, TrainingRun
 from mlx_spec.training.starting_point import first_pair
 from tests.support.models import FIXTURES, HYBRID, assert_close, assert_same_bits
 
-PROMPTS = [Prompt(user_turn(text), "any") for text in ("one", "two", "three", "four", "five")]
-JOB = Job("tiny", max_tokens=24)
-LEARNT = [task.messages for task in Syllabus(PROMPTS, 0).training(4)]
+PROMPTS = [ChatPrompt(user_turn(text), "any") for text in ("one", "two", "three", "four", "five")]
+JOB = TrainingJob("tiny", max_tokens=24)
+LEARNT = [task.messages for task in PromptSet(PROMPTS, 0).training(4)]
 
 
 def train(loaded, out, steps, bits=None, job=JOB, report=lambda _: None, **budget):
-    pair.train_pair(*loaded, PROMPTS, Run(out, job), Budget(**{"replies": 4, "steps": steps, **budget}), bits, report)
+    pipeline.train_pair(
+        *loaded, PROMPTS, TrainingRun(out, job), Budget(**{"replies": 4, "steps": steps, **budget}), bits, report
+    )
     return out
 
 
@@ -92,9 +94,11 @@ def test_training_and_inference_give_the_same_logits(drafter, weaver_only, tmp_p
     }
     config, depth = start.dflash, start.dflash.block_size - 1
     tasks = [Task(text, user_turn(text)) for text in ("a", "b")]
-    ReplyWriter(target, tokenizer, config.taps, 30, 0).write(tasks, tmp_path, lambda: None)
+    ReplyWriter(target, tokenizer, config.target_layer_ids, 30, 0).write(tasks, tmp_path, lambda: None)
     corpus = Corpus(reply_paths(tmp_path, tasks), 512)
-    batcher = Batcher(target, config, mx.ones(128 * len(config.taps)), model.speculator.dflash if weaver_only else None)
+    batcher = Batcher(
+        target, config, mx.ones(128 * len(config.target_layer_ids)), model.speculator.dflash if weaver_only else None
+    )
     batch = batcher.batch(corpus, [0, 1], rng)._replace(head=target.head.rows(mx.arange(512)), logit_bias=mx.zeros(512))
     network = Network(start._replace(parameters=shaken), target.backend.training_ops())
     drafted, woven = (logits.reshape(2, -1, depth, 512)[1] for logits in pair_logits(network, batch))
@@ -106,13 +110,13 @@ def test_training_and_inference_give_the_same_logits(drafter, weaver_only, tmp_p
     skipped = reply.first - anchors.min()
     index = int(np.flatnonzero(anchors == anchors.min() + 18)[0])
     anchor, states = reply.first + 18, reply.states.astype(mx.float32)
-    stores = speculator.dflash.new_stores()
+    stores = speculator.dflash.make_caches()
     speculator.dflash.extend(stores, states[int(skipped) : anchor, :-128])
     hidden = speculator.dflash.block(stores, int(reply.tokens[anchor]), depth + 1)[1:]
     assert_close(logits := speculator.dflash.logits(hidden), drafted[index], 1e-3)
-    pools, chain = mx.tile(mx.arange(512), (depth, 1)), Layout.chain(0, depth)
+    pools, chain = mx.tile(mx.arange(512), (depth, 1)), TreeLayout.chain(0, depth)
     score = speculator.weaver.scorer(states[anchor - 1 : anchor, -128:], hidden, pools, logits)
-    wave = Wave(mx.array(reply.tokens[anchor : anchor + depth]), chain.depths, chain.visible)
+    wave = ExpansionStep(mx.array(reply.tokens[anchor : anchor + depth]), chain.depths, chain.mask)
     assert_close(score(wave), log_softmax(woven[index]), 1e-3)
 
 
@@ -190,7 +194,7 @@ def test_it_writes_only_into_its_own_folder(llama, trained, tmp_path):
     with pytest.raises(MlxSpecError, match="not a training run"):
         train(llama, tmp_path, 1)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
-    with Run(trained, JOB).claimed(), pytest.raises(MlxSpecError, match="Another run"):
+    with TrainingRun(trained, JOB).claimed(), pytest.raises(MlxSpecError, match="Another run"):
         train(llama, trained, 1)
     with pytest.raises(MlxSpecError, match="other --max-tokens, --seed"):
         train(llama, trained, 1, job=replace(JOB, max_tokens=9, seed=1))

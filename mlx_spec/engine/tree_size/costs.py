@@ -54,7 +54,7 @@ class _Curve:
         return surprise ** (LEVEL_RATE * (1 - own_rate))
 
 
-class Costs:
+class CostModel:
     """A busy machine or a longer context mostly moves all costs alike, so they share a level."""
 
     def __init__(self) -> None:

@@ -10,9 +10,9 @@ from itertools import accumulate, pairwise
 
 from mlx_spec.engine.tree import Tree
 from mlx_spec.engine.tree_size.calibration import Calibration
-from mlx_spec.engine.tree_size.costs import Costs
+from mlx_spec.engine.tree_size.costs import CostModel
 
-EFFORTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)  # nodes for which a drafter that costs time is run; 1 is not at all
+DRAFT_BUDGETS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)  # nodes for which a drafter that costs time is run; 1 is not at all
 SIZES = frozenset((*range(1, 9), 10, 12, 16, 20, 24, 32, 40, 48, 64, 96, 128))  # few, so that each is timed often
 LARGEST_TREE = 32
 EXPLORE_EVERY, STALE = 12, 100  # rounds
@@ -22,17 +22,17 @@ RATE = 0.08  # at which averages follow the rounds
 
 
 @dataclass
-class Experience:
+class PolicyHistory:
     """What a model's earlier replies have shown. It changes the speed of later ones, and never their text."""
 
-    costs: Costs = field(default_factory=Costs)
-    last: "Policy | None" = None
+    costs: CostModel = field(default_factory=CostModel)
+    last: "TreeSizePolicy | None" = None
 
 
-class Policy:
+class TreeSizePolicy:
     """For one reply."""
 
-    def __init__(self, experience: Experience, usual_effort: int) -> None:
+    def __init__(self, experience: PolicyHistory, usual_effort: int) -> None:
         last, experience.last = experience.last, self
         self.costs, self._usual = experience.costs, usual_effort
         self.calibration: Calibration = last.calibration.for_new_reply() if last else Calibration()
@@ -55,7 +55,7 @@ class Policy:
     def choose_effort(self) -> int:
         """For this round's draft."""
         self._round += 1
-        efforts = [effort for effort in EFFORTS if effort == 1 or effort in self._added]
+        efforts = [effort for effort in DRAFT_BUDGETS if effort == 1 or effort in self._added]
         gains = accumulate(self._added[effort][0] if effort > 1 else 0.0 for effort in efforts)
         price = self._price or self.speed_up / max(self.costs.verify(1), 1e-9)
         best = max(zip(efforts, gains, strict=True), key=lambda pair: pair[1] - price * self.costs.draft(pair[0]))[0]
@@ -63,7 +63,7 @@ class Policy:
             self.effort = 1
         elif best > 1:
             self._pause, self._retry_at = FIRST_PAUSE, self._round + FIRST_PAUSE
-            higher = EFFORTS[min(EFFORTS.index(best) + 1, len(EFFORTS) - 1)]
+            higher = DRAFT_BUDGETS[min(DRAFT_BUDGETS.index(best) + 1, len(DRAFT_BUDGETS) - 1)]
             self.effort = higher if self.is_exploring else best
         elif self._round >= self._retry_at:
             affordable = max(FIRST_PAUSE, price * self.costs.draft(self._usual) / RETRY_SHARE)
@@ -87,7 +87,7 @@ class Policy:
             for chances in (ranked, sorted(filter(None, free[1:]), reverse=True))
         )
         floor = min(earned_free[-1], earned[-1])
-        efforts = [effort for effort in EFFORTS if effort <= self.effort]
+        efforts = [effort for effort in DRAFT_BUDGETS if effort <= self.effort]
         gains = [max(floor, earned[min(effort, len(earned)) - 1]) for effort in efforts]
         for effort, (below, gain) in zip(efforts[1:], pairwise(gains), strict=True):
             average, seen = self._added.get(effort, (gain - below, self._round))
@@ -99,7 +99,7 @@ class Policy:
         self._time += RATE / 2 * (time - self._time)
 
 
-def cut_trees(policies: Sequence[Policy], trees: Sequence[Tree], other_rows: int) -> list[Tree]:
+def cut_trees(policies: Sequence[TreeSizePolicy], trees: Sequence[Tree], other_rows: int) -> list[Tree]:
     """The parts of `trees` that are worth their rows in one pass, which has `other_rows` besides."""
     costs, least = policies[0].costs, len(trees) + other_rows
     for policy, tree in zip(policies, trees, strict=True):

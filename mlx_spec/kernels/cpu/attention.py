@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import mlx.core as mx
 
 from mlx_spec.kernels.attention import AttentionSpec, grown_capacity
-from mlx_spec.kernels.cpu.library import Library
-from mlx_spec.kernels.layout import Layout
+from mlx_spec.kernels.cpu.library import CpuLibrary
+from mlx_spec.kernels.layout import TreeLayout
 
 SLOTS = 16
 
@@ -16,10 +16,10 @@ def can_attend(spec: AttentionSpec) -> bool:
     return spec.head_dim % SLOTS == 0
 
 
-class BlockStore:
+class CpuKVCache:
     can_rewind = True
 
-    def __init__(self, library: Library, kv_heads: int, head_dim: int) -> None:
+    def __init__(self, library: CpuLibrary, kv_heads: int, head_dim: int) -> None:
         self.length = 0
         self._commit, self._kv_heads, self._head_dim = library["commit"], kv_heads, head_dim
         self._capacity = 0
@@ -41,7 +41,7 @@ class BlockStore:
     def rewind(self, length: int) -> None:
         self.length = length
 
-    def fork(self) -> "BlockStore":
+    def fork(self) -> "CpuKVCache":
         other = copy.copy(self)
         other.buffers = self.buffers * 1  # a real copy, and made now, before a kernel writes the blocks again
         mx.eval(other.buffers)
@@ -65,7 +65,7 @@ class BlockStore:
 
 
 class CpuAttention:
-    def __init__(self, library: Library, spec: AttentionSpec) -> None:
+    def __init__(self, library: CpuLibrary, spec: AttentionSpec) -> None:
         self._library, self._spec, self._launch = library, spec, library["attention"]
         rope, norms = spec.rope, spec.norms or ()
         self._constants = [norm.weight for norm in norms] + ([rope.periods] if rope else [])
@@ -77,21 +77,21 @@ class CpuAttention:
             bool(norms),
         )
 
-    def new_store(self) -> BlockStore:
-        return BlockStore(self._library, self._spec.kv_heads, self._spec.head_dim)
+    def make_cache(self) -> CpuKVCache:
+        return CpuKVCache(self._library, self._spec.kv_heads, self._spec.head_dim)
 
-    def __call__(self, qkv: mx.array, stores: Sequence[BlockStore], layouts: Sequence[Layout]) -> mx.array:
+    def __call__(self, qkv: mx.array, stores: Sequence[CpuKVCache], layouts: Sequence[TreeLayout]) -> mx.array:
         return self._run(self._spec.heads, qkv, stores, layouts)
 
-    def append(self, kv: mx.array, store: BlockStore, layout: Layout) -> None:
+    def append(self, kv: mx.array, store: CpuKVCache, layout: TreeLayout) -> None:
         self._run(0, kv, [store], [layout])
         store.commit(range(kv.shape[0]))
 
-    def _run(self, heads: int, x: mx.array, stores: Sequence[BlockStore], layouts: Sequence[Layout]) -> mx.array:
+    def _run(self, heads: int, x: mx.array, stores: Sequence[CpuKVCache], layouts: Sequence[TreeLayout]) -> mx.array:
         arrays, blocks, numbers = [x, *self._constants], [], [heads, *self._numbers, len(stores)]
         for store, layout in zip(stores, layouts, strict=True):
-            rows, pending = layout.visible.shape
-            arrays += (layout.depths, layout.visible)
+            rows, pending = layout.mask.shape
+            arrays += (layout.depths, layout.mask)
             blocks.append(store.with_room(pending))
             numbers += (rows, store.length, pending, layout.start)
         outputs = [((x.shape[0], heads * self._spec.head_dim), mx.float32)] if heads else []

@@ -12,15 +12,15 @@ from mlx_spec.kernels.cpu.delta import CpuDeltaNet, can_step
 from mlx_spec.kernels.cpu.experts import CpuExperts, can_mix
 from mlx_spec.kernels.cpu.frontier import CpuFrontier
 from mlx_spec.kernels.cpu.gradients import CpuTrainingOps
-from mlx_spec.kernels.cpu.library import Library
+from mlx_spec.kernels.cpu.library import CpuLibrary
 from mlx_spec.kernels.cpu.linear import PackedLinear, can_gate, can_pack, interleave
 from mlx_spec.kernels.delta import DeltaNet, DeltaSpec
 from mlx_spec.kernels.experts import Experts
 from mlx_spec.kernels.frontier import Frontier
 from mlx_spec.kernels.gradients import TrainingOps
-from mlx_spec.kernels.linear import Linear, Table
+from mlx_spec.kernels.linear import EmbeddingTable, Linear
 from mlx_spec.kernels.matrix import Matrix, Norm
-from mlx_spec.kernels.sampling import Sampling
+from mlx_spec.kernels.sampling import SamplingParams
 
 
 def _has_kernel(part: Part) -> bool:
@@ -35,7 +35,7 @@ class CpuBackend(Backend):
     name = "cpu"
     tree_size = 4
 
-    def __init__(self, library: Library, precise: bool = False) -> None:
+    def __init__(self, library: CpuLibrary, precise: bool = False) -> None:
         super().__init__(mx.float32, precise)
         self.library = library
 
@@ -43,11 +43,11 @@ class CpuBackend(Backend):
         # A twin's rounding depends on the number of rows, and int8 would blow that up into another token.
         return self if all(map(_has_kernel, parts)) else self.with_precision()
 
-    def for_wrapper(self) -> Self:
+    def for_wrapped_target(self) -> Self:
         return self.with_precision()
 
-    def table(self, matrix: Matrix) -> Table:
-        return PackedLinear(self.library, matrix, self.precise) if can_pack(matrix) else super().table(matrix)
+    def embedding_table(self, matrix: Matrix) -> EmbeddingTable:
+        return PackedLinear(self.library, matrix, self.precise) if can_pack(matrix) else super().embedding_table(matrix)
 
     def gated_linear(self, gate: Matrix, up: Matrix) -> Linear:
         if not can_gate(gate, up):
@@ -86,7 +86,7 @@ class CpuBackend(Backend):
         output = (logits.shape[:1], mx.int32)
         return self.library["argmax"]([logits.astype(mx.float32)], [output], logits.shape, 0)[0]
 
-    def sample(self, logits: mx.array, sampling: Sampling, keys: mx.array) -> mx.array:
+    def sample(self, logits: mx.array, sampling: SamplingParams, keys: mx.array) -> mx.array:
         top_k = min(sampling.top_k, logits.shape[1])
         numbers = (*logits.shape, sampling.temperature, sampling.top_p, sampling.min_p, top_k)
         output = (logits.shape[:1], mx.int32)

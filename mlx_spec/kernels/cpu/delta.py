@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import mlx.core as mx
 
-from mlx_spec.kernels.cpu.library import Library
+from mlx_spec.kernels.cpu.library import CpuLibrary
 from mlx_spec.kernels.delta import L2_EPS, DeltaSpec, window_after
-from mlx_spec.kernels.layout import Layout
+from mlx_spec.kernels.layout import TreeLayout
 
 STRIP = 32
 
@@ -20,10 +20,10 @@ def _shape(spec: DeltaSpec) -> tuple[int, ...]:
     return spec.key_heads, spec.value_heads, spec.key_dim, spec.value_dim
 
 
-class StripState:
+class CpuDeltaState:
     can_rewind = False
 
-    def __init__(self, library: Library, spec: DeltaSpec) -> None:
+    def __init__(self, library: CpuLibrary, spec: DeltaSpec) -> None:
         self._commit, self._spec = library["delta_commit"], spec
         self.window = mx.zeros((spec.taps - 1, spec.channels))
         self.strips = mx.zeros((spec.value_heads, spec.value_dim // STRIP, spec.key_dim, STRIP))
@@ -36,7 +36,7 @@ class StripState:
             self.window = window_after(self.window, inputs, path)
         self.pending = None
 
-    def fork(self) -> "StripState":
+    def fork(self) -> "CpuDeltaState":
         other = copy.copy(self)
         other.strips = self.strips * 1
         mx.eval(other.strips, other.window)
@@ -54,13 +54,13 @@ class StripState:
 
 
 class CpuDeltaNet:
-    def __init__(self, library: Library, spec: DeltaSpec) -> None:
+    def __init__(self, library: CpuLibrary, spec: DeltaSpec) -> None:
         self._library, self._spec = library, spec
 
-    def new_state(self) -> StripState:
-        return StripState(self._library, self._spec)
+    def new_state(self) -> CpuDeltaState:
+        return CpuDeltaState(self._library, self._spec)
 
-    def __call__(self, x: mx.array, state: StripState, layout: Layout) -> mx.array:
+    def __call__(self, x: mx.array, state: CpuDeltaState, layout: TreeLayout) -> mx.array:
         spec, rows = self._spec, x.shape[0]
         (steps,) = self._library["delta_steps"](
             [x, state.window, spec.conv, spec.a_log, spec.dt_bias, layout.windows(spec.taps)],

@@ -2,7 +2,7 @@
 
 import mlx.core as mx
 
-from mlx_spec.kernels.cpu.library import Library
+from mlx_spec.kernels.cpu.library import CpuLibrary
 from mlx_spec.kernels.cpu.linear import TILE, PackedLinear, can_gate, can_pack, interleave
 from mlx_spec.kernels.matrix import Matrix
 
@@ -16,7 +16,7 @@ def _flatten(matrix: Matrix) -> Matrix:
 
 
 class CpuExperts:
-    def __init__(self, library: Library, gate: Matrix, up: Matrix, down: Matrix, precise: bool) -> None:
+    def __init__(self, library: CpuLibrary, gate: Matrix, up: Matrix, down: Matrix, precise: bool) -> None:
         first = PackedLinear(library, interleave(_flatten(gate), _flatten(up)), precise, gated=True)
         second = PackedLinear(library, _flatten(down), precise)
         self._launch, self._packed = library["experts"], [first.packed, second.packed]

@@ -2,12 +2,12 @@
 
 import mlx.core as mx
 
-from mlx_spec.kernels.cpu.library import Library
-from mlx_spec.kernels.frontier import TableFrontier, Wave
+from mlx_spec.kernels.cpu.library import CpuLibrary
+from mlx_spec.kernels.frontier import ExpansionStep, TableFrontier
 
 
 class CpuFrontier(TableFrontier):
-    def __init__(self, library: Library, root: int, pool_ids: mx.array, children: int, capacity: int) -> None:
+    def __init__(self, library: CpuLibrary, root: int, pool_ids: mx.array, children: int, capacity: int) -> None:
         super().__init__(root, pool_ids, children, capacity)
         self._grow, self._children = library["grow"], children
 
@@ -18,4 +18,4 @@ class CpuFrontier(TableFrontier):
         numbers = (first, count, width, self._children, *self._pool_ids.shape)
         *wave, self._table = self._grow([logprobs, self._pool_ids, self._table], outputs if width else [], numbers, 1)
         if width:
-            self.wave = Wave(*wave)
+            self.step = ExpansionStep(*wave)

@@ -7,7 +7,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_spec.kernels.cpu.library import Library
+from mlx_spec.kernels.cpu.library import CpuLibrary
 from mlx_spec.kernels.gradients import Job, Result, TrainingOps
 
 WORKERS = 2
@@ -25,7 +25,7 @@ def _differentiable(forward: Callable[..., Any], backward: Callable[..., Any]) -
 
 
 class CpuTrainingOps(TrainingOps):
-    def __init__(self, library: Library) -> None:
+    def __init__(self, library: CpuLibrary) -> None:
         self._library = library
 
     def _launch(self, name: str, numbers: Sequence[float], inputs: Sequence[mx.array], *like: mx.array) -> Any:

@@ -62,7 +62,7 @@ def _launcher() -> Launch:
     return binding.launch
 
 
-class Library:
+class CpuLibrary:
     """One build of the kernels."""
 
     def __init__(self, path: str) -> None:
@@ -87,5 +87,5 @@ def runnable_builds() -> dict[str, str]:
 
 
 @cache
-def best_library() -> Library:
-    return Library(list(runnable_builds().values())[-1])
+def best_library() -> CpuLibrary:
+    return CpuLibrary(list(runnable_builds().values())[-1])

@@ -3,7 +3,7 @@
 import mlx.core as mx
 import numpy as np
 
-from mlx_spec.kernels.cpu.library import Library
+from mlx_spec.kernels.cpu.library import CpuLibrary
 from mlx_spec.kernels.matrix import Matrix, Norm, stack
 
 TILE = 32
@@ -56,7 +56,7 @@ def _pack(matrix: Matrix, group: int) -> mx.array:
 
 
 class PackedLinear:
-    def __init__(self, library: Library, matrix: Matrix, precise: bool, gated: bool = False) -> None:
+    def __init__(self, library: CpuLibrary, matrix: Matrix, precise: bool, gated: bool = False) -> None:
         """A gated `matrix` comes from `interleave`."""
         outputs, self._inputs = matrix.shape
         floats = matrix.weight if matrix.scales is None else matrix.scales

@@ -4,9 +4,9 @@ import math
 
 import mlx.core as mx
 
-from mlx_spec.kernels.attention import AttentionSpec, PlainAttention, PlainStore
-from mlx_spec.kernels.layout import MAX_NODES, Layout
-from mlx_spec.kernels.metal.dispatcher import Case, Gate, bucket
+from mlx_spec.kernels.attention import AttentionSpec, ReferenceAttention, ReferenceKVCache
+from mlx_spec.kernels.layout import MAX_NODES, TreeLayout
+from mlx_spec.kernels.metal.dispatcher import Dispatcher, KernelCase, bucket
 
 SHORTEST_SPLIT, MOST_SPLITS = 128, 32  # each split's partial result is traffic too
 # The lengths of context at which the kernel is raced, each with the longest context that its verdict covers.
@@ -18,8 +18,8 @@ def can_attend(spec: AttentionSpec) -> bool:
     return spec.head_dim % 32 == 0 and spec.head_dim <= 256
 
 
-class MetalAttention(PlainAttention):
-    def __init__(self, gate: Gate, spec: AttentionSpec) -> None:
+class MetalAttention(ReferenceAttention):
+    def __init__(self, gate: Dispatcher, spec: AttentionSpec) -> None:
         super().__init__(spec, gate.dtype)
         self._gate, rope = gate, spec.rope
         weights = [norm.weight for norm in spec.norms] if spec.norms else [mx.ones(spec.head_dim)] * 2
@@ -33,17 +33,17 @@ class MetalAttention(PlainAttention):
             ("GATED", spec.gated),
         ]
         self._dim_parts = 2 if spec.head_dim > WIDEST_UNSHARED_HEAD and spec.head_dim % 64 == 0 else 1
-        self._cases: dict[int, list[Case]] = {}  # by the number of rows, one for each of the contexts
+        self._cases: dict[int, list[KernelCase]] = {}  # by the number of rows, one for each of the contexts
         mx.eval(self._constants, self._numbers)
 
-    def _attend(self, qkv: mx.array, store: PlainStore, layout: Layout) -> mx.array:
-        twin, (rows, pending) = super()._attend, layout.visible.shape
+    def _attend(self, qkv: mx.array, store: ReferenceKVCache, layout: TreeLayout) -> mx.array:
+        twin, (rows, pending) = super()._attend, layout.mask.shape
         if rows > MAX_NODES or pending == 1 or (self._spec.window and pending > rows):
             return twin(qkv, store, layout)
         case = self._case(rows, store.length)
         return self._gate.attempt(case, lambda: self._launch(qkv, store, layout), lambda: twin(qkv, store, layout))
 
-    def _case(self, rows: int, length: int) -> Case:
+    def _case(self, rows: int, length: int) -> KernelCase:
         spec = self._spec
         if rows not in self._cases:
             shape = {name: getattr(spec, name) for name in ("heads", "kv_heads", "head_dim", "window", "gated")}
@@ -54,8 +54,8 @@ class MetalAttention(PlainAttention):
                 self._gate.verdicts.admits(case)
         return next(case for case, most in zip(self._cases[rows], CONTEXTS.values(), strict=True) if length <= most)
 
-    def _launch(self, qkv: mx.array, store: PlainStore, layout: Layout) -> mx.array:
-        spec, launch, (rows, pending) = self._spec, self._gate.library.launch, layout.visible.shape
+    def _launch(self, qkv: mx.array, store: ReferenceKVCache, layout: TreeLayout) -> mx.array:
+        spec, launch, (rows, pending) = self._spec, self._gate.library.launch, layout.mask.shape
         heads, kv_heads, dim = spec.heads, spec.kv_heads, spec.head_dim
         (placed,) = launch(
             "attention_prepare",
@@ -75,7 +75,7 @@ class MetalAttention(PlainAttention):
         sizes = mx.array([store.length, layout.start, oldest, span, splits])
         partials = launch(
             "attention_split",
-            [placed, *(store.buffers if store.length else new), *new, layout.visible, layout.depths, sizes, spec.scale],
+            [placed, *(store.buffers if store.length else new), *new, layout.mask, layout.depths, sizes, spec.scale],
             [*self._sizes, ("WINDOW", 0 if spec.anchored else spec.window), ("PARTS", self._dim_parts)],
             (-(-32 * simd_groups // threadgroup) * threadgroup, kv_heads, splits + 1),
             (threadgroup, 1, 1),

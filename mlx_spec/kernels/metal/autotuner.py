@@ -17,9 +17,9 @@ from mlx_spec.files import cache_folder, read_record, write_record
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.metal.backend import MetalBackend
 from mlx_spec.kernels.metal.chip import Chip
-from mlx_spec.kernels.metal.compare import ADMITTED, FAILED, SLOWER, WRONG, Clock, Verdict, race, seconds
-from mlx_spec.kernels.metal.dispatcher import Case
-from mlx_spec.kernels.metal.library import KernelFailed, Library, sources_digest
+from mlx_spec.kernels.metal.compare import ADMITTED, FAILED, SLOWER, WRONG, AutotuneResult, Clock, race, seconds
+from mlx_spec.kernels.metal.dispatcher import KernelCase
+from mlx_spec.kernels.metal.library import KernelFailed, MetalLibrary, sources_digest
 from mlx_spec.kernels.metal.workloads import TRIALS, Limits
 from mlx_spec.progress import spinner
 
@@ -32,7 +32,7 @@ RETRY_SECONDS = 60  # after an error that may pass
 class _Failure(NamedTuple):
     """A failure that is kept in memory only, because it says too little about later processes."""
 
-    verdict: Verdict
+    verdict: AutotuneResult
     retry_at: float  # by `time.monotonic`
 
 
@@ -40,10 +40,10 @@ class _Failure(NamedTuple):
 class _OnTrial:
     kernel: str
 
-    def admits(self, case: Case) -> bool:
+    def admits(self, case: KernelCase) -> bool:
         return case.kernel == self.kernel
 
-    def record_failure(self, case: Case, error: KernelFailed) -> None:
+    def record_failure(self, case: KernelCase, error: KernelFailed) -> None:
         raise error
 
 
@@ -60,25 +60,25 @@ def switch(off: set[str]) -> None:
     write_record(_switches_path(), FORMAT_VERSION, {"kernels": sorted(off)})
 
 
-def read_verdicts(path: Path) -> dict[Case, Verdict]:
+def read_verdicts(path: Path) -> dict[KernelCase, AutotuneResult]:
     """Return the verdicts in a record. A damaged record has none, so it is made again."""
     verdicts = {}
     with suppress(TypeError, KeyError, AttributeError):
         for entry in read_record(path, FORMAT_VERSION).get("verdicts", ()):
-            case = Case.of(entry["kernel"], getattr(mx, entry["dtype"]), **entry.get("shape", {}))
-            verdicts[case] = Verdict(**entry["verdict"])
+            case = KernelCase.of(entry["kernel"], getattr(mx, entry["dtype"]), **entry.get("shape", {}))
+            verdicts[case] = AutotuneResult(**entry["verdict"])
     return verdicts
 
 
-def as_entry(case: Case, verdict: Verdict) -> dict[str, Any]:
+def as_entry(case: KernelCase, verdict: AutotuneResult) -> dict[str, Any]:
     """Return a verdict as it stands in a record, and in the report of `mlx-spec doctor`."""
     dtype = str(case.dtype).rpartition(".")[2]
     return {"kernel": case.kernel, "dtype": dtype, "shape": dict(case.shape), "verdict": asdict(verdict)}
 
 
 @dataclass
-class Admission:
-    library: Library
+class Autotuner:
+    library: MetalLibrary
     chip: Chip
     limits: Limits = field(default_factory=Limits)
     clock: Clock = seconds
@@ -90,7 +90,7 @@ class Admission:
         self._path = cache_folder() / "kernels" / f"{digest}.json"
         self._off = switched_off()
         self._verdicts = read_verdicts(self._path)
-        self._failures: dict[Case, _Failure] = {}
+        self._failures: dict[KernelCase, _Failure] = {}
         self._warned: set[str] = set()
 
     def backend(self, dtype: mx.Dtype, precise: bool = False) -> MetalBackend:
@@ -98,12 +98,12 @@ class Admission:
         backend.setup = repr((self.identity, sorted(self._off)))
         return backend
 
-    def admits(self, case: Case) -> bool:
+    def admits(self, case: KernelCase) -> bool:
         if case.kernel in self._off or self.library.is_stalled:
             return False
         return self.verdict(case).outcome == ADMITTED
 
-    def verdict(self, case: Case) -> Verdict:
+    def verdict(self, case: KernelCase) -> AutotuneResult:
         """Return the verdict on a case. Its trial runs now if it has not run yet."""
         if (failure := self._failures.get(case)) is not None:
             if time.monotonic() < failure.retry_at:
@@ -117,14 +117,14 @@ class Admission:
             if not error.is_lasting:
                 self.record_failure(case, error)
                 return self._failures[case].verdict
-            verdict = Verdict(FAILED, str(error))
+            verdict = AutotuneResult(FAILED, str(error))
         self._save(case, verdict)
         return verdict
 
-    def record_failure(self, case: Case, error: KernelFailed) -> None:
+    def record_failure(self, case: KernelCase, error: KernelFailed) -> None:
         """Use the twin for a while, or for the rest of the process if the error would come again."""
         retry_at = math.inf if error.is_lasting else time.monotonic() + RETRY_SECONDS
-        self._failures[case] = _Failure(Verdict(FAILED, str(error)), retry_at)
+        self._failures[case] = _Failure(AutotuneResult(FAILED, str(error)), retry_at)
         self._warn(case, str(error))
 
     def forget(self) -> None:
@@ -132,11 +132,11 @@ class Admission:
         self._failures.clear()
         self._write()
 
-    def verdicts(self) -> dict[Case, Verdict]:
+    def verdicts(self) -> dict[KernelCase, AutotuneResult]:
         """Return all that is known, with the failures of this process."""
         return {**self._verdicts, **{case: failure.verdict for case, failure in self._failures.items()}}
 
-    def _save(self, case: Case, verdict: Verdict) -> None:
+    def _save(self, case: KernelCase, verdict: AutotuneResult) -> None:
         self._verdicts[case] = verdict
         if verdict.outcome in (WRONG, FAILED):
             self._warn(case, verdict.detail)
@@ -149,12 +149,12 @@ class Admission:
         with suppress(MlxSpecError):  # a read-only cache costs the trials at each start, and no more
             write_record(self._path, FORMAT_VERSION, {**self.identity, "verdicts": entries})
 
-    def _warn(self, case: Case, detail: str) -> None:
+    def _warn(self, case: KernelCase, detail: str) -> None:
         if case.kernel not in self._warned:
             self._warned.add(case.kernel)
             logger.warning(f"MLX's own operations replace our {case.kernel} kernel ({detail}). See `mlx-spec doctor`.")
 
-    def _judge(self, case: Case) -> Verdict:
+    def _judge(self, case: KernelCase) -> AutotuneResult:
         self.library.trials += 1
         backends = MetalBackend(self.library, _OnTrial(case.kernel), self.chip, case.dtype), Backend(case.dtype)
         try:

@@ -11,18 +11,18 @@ from mlx_spec.kernels.attention import Attention, AttentionSpec
 from mlx_spec.kernels.backend import TF32, Backend
 from mlx_spec.kernels.delta import DeltaNet, DeltaSpec
 from mlx_spec.kernels.frontier import Frontier, rescore
-from mlx_spec.kernels.linear import Linear, Table
+from mlx_spec.kernels.linear import EmbeddingTable, Linear
 from mlx_spec.kernels.matrix import Matrix, stack
 from mlx_spec.kernels.metal.attention import MetalAttention, can_attend
 from mlx_spec.kernels.metal.chip import Chip
 from mlx_spec.kernels.metal.delta import MetalDeltaNet, can_step
-from mlx_spec.kernels.metal.dispatcher import Gate, Verdicts, coarse_rows, power_of_two
+from mlx_spec.kernels.metal.dispatcher import Dispatcher, Verdicts, coarse_rows, power_of_two
 from mlx_spec.kernels.metal.frontier import MetalFrontier
-from mlx_spec.kernels.metal.library import Library
+from mlx_spec.kernels.metal.library import MetalLibrary
 from mlx_spec.kernels.metal.linear import MetalLinear, can_multiply
 from mlx_spec.kernels.metal.rotation import MetalRotatedLinear
 from mlx_spec.kernels.metal.stalls import StallDetector
-from mlx_spec.kernels.sampling import Sampling, gumbel, log_softmax, sample, top_k
+from mlx_spec.kernels.sampling import SamplingParams, gumbel, log_softmax, sample, top_k
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ class MetalBackend(Backend):
     compiles_kernels = True
 
     def __init__(
-        self, library: Library, verdicts: Verdicts, chip: Chip, dtype: mx.Dtype, precise: bool = False
+        self, library: MetalLibrary, verdicts: Verdicts, chip: Chip, dtype: mx.Dtype, precise: bool = False
     ) -> None:
         super().__init__(dtype, precise)
         self._library = library
@@ -45,8 +45,8 @@ class MetalBackend(Backend):
         self.tree_size = 16 if chip.has_tensor_operations else 8
 
     @property
-    def _gate(self) -> Gate:
-        return Gate(self._library, self._verdicts, self.dtype)
+    def _gate(self) -> Dispatcher:
+        return Dispatcher(self._library, self._verdicts, self.dtype)
 
     @property
     def matmul_source(self) -> str | None:
@@ -93,10 +93,10 @@ class MetalBackend(Backend):
                 "process ends. If it happens again, use --backend mlx, or see `mlx-spec doctor --disable`."
             )
 
-    def table(self, matrix: Matrix) -> Table:
+    def embedding_table(self, matrix: Matrix) -> EmbeddingTable:
         source = self.matmul_source
         if source is None or not can_multiply(matrix):
-            return super().table(matrix)
+            return super().embedding_table(matrix)
         return MetalLinear(self._gate, source, matrix)
 
     def gated_linear(self, gate: Matrix, up: Matrix) -> Linear:
@@ -117,7 +117,7 @@ class MetalBackend(Backend):
     def frontier(self, root: int, pool_ids: mx.array, children: int, capacity: int) -> Frontier:
         return MetalFrontier(self._gate, root, pool_ids, children, capacity)
 
-    def sample(self, logits: mx.array, sampling: Sampling, keys: mx.array) -> mx.array:
+    def sample(self, logits: mx.array, sampling: SamplingParams, keys: mx.array) -> mx.array:
         rows, size = logits.shape
 
         def ours() -> mx.array:

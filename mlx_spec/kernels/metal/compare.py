@@ -20,7 +20,7 @@ Clock = Callable[[Trial], float]
 
 
 @dataclass(frozen=True)
-class Verdict:
+class AutotuneResult:
     outcome: str
     detail: str = ""
     milliseconds: float | None = None
@@ -33,20 +33,20 @@ def seconds(trial: Trial) -> float:
     return time.perf_counter() - started
 
 
-def race(ours: Trial, twin: Trial, dtype: mx.Dtype, clock: Clock) -> Verdict:
+def race(ours: Trial, twin: Trial, dtype: mx.Dtype, clock: Clock) -> AutotuneResult:
     for result, expected in zip(ours(), twin(), strict=True):
         tolerance = TOLERANCES[dtype] if mx.issubdtype(expected.dtype, mx.floating) else 0
         largest = mx.maximum(mx.abs(expected).max().astype(mx.float32), 1e-9)
         difference = mx.abs(result.astype(mx.float32) - expected) / largest
         if not (difference <= tolerance).all():
-            return Verdict(WRONG, f"it differs from its twin by {difference.max().item():.2g}")
+            return AutotuneResult(WRONG, f"it differs from its twin by {difference.max().item():.2g}")
     best, twin_best = _best_times(ours, twin, clock, HEATS)
     if abs(best - twin_best) < CLOSE * twin_best:
         later, twin_later = _best_times(ours, twin, clock, EXTRA_HEATS)
         best = min(best, later)
         twin_best = min(twin_best, twin_later)
     outcome = ADMITTED if best <= (1 - MARGIN) * twin_best else SLOWER
-    return Verdict(outcome, "", round(1000 * best, 3), round(1000 * twin_best, 3))
+    return AutotuneResult(outcome, "", round(1000 * best, 3), round(1000 * twin_best, 3))
 
 
 def _best_times(ours: Trial, twin: Trial, clock: Clock, heats: int) -> tuple[float, float]:

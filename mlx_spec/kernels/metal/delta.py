@@ -4,24 +4,24 @@ from collections.abc import Sequence
 
 import mlx.core as mx
 
-from mlx_spec.kernels.delta import L2_EPS, DeltaSpec, PlainDeltaNet, PlainDeltaState
-from mlx_spec.kernels.layout import MAX_NODES, Layout
-from mlx_spec.kernels.metal.dispatcher import Case, Gate, bucket
+from mlx_spec.kernels.delta import L2_EPS, DeltaSpec, ReferenceDeltaNet, ReferenceDeltaState
+from mlx_spec.kernels.layout import MAX_NODES, TreeLayout
+from mlx_spec.kernels.metal.dispatcher import Dispatcher, KernelCase, bucket
 
 
 def can_step(spec: DeltaSpec) -> bool:
     return all(dim % 32 == 0 and dim <= 256 for dim in (spec.key_dim, spec.value_dim)) and spec.taps > 1
 
 
-class MetalDeltaNet(PlainDeltaNet):
-    def __init__(self, gate: Gate, spec: DeltaSpec) -> None:
+class MetalDeltaNet(ReferenceDeltaNet):
+    def __init__(self, gate: Dispatcher, spec: DeltaSpec) -> None:
         super().__init__(spec, gate.dtype)
         self._gate = gate
         sizes = ("key_heads", "value_heads", "key_dim", "value_dim", "taps")
         self._template = [("T", gate.dtype), *((name.upper(), getattr(spec, name)) for name in sizes)]
         self._shape = {name: getattr(spec, name) for name in sizes}
 
-    def __call__(self, x: mx.array, state: PlainDeltaState, layout: Layout) -> mx.array:
+    def __call__(self, x: mx.array, state: ReferenceDeltaState, layout: TreeLayout) -> mx.array:
         twin = super().__call__
         if x.shape[0] > MAX_NODES:
             return twin(x, state, layout)
@@ -29,7 +29,7 @@ class MetalDeltaNet(PlainDeltaNet):
         case = self._gate.case("delta_net", rows=bucket(x.shape[0]), chain=layout.is_chain, **self._shape)
         return self._gate.attempt(case, lambda: self._launch(case, x, state, layout), lambda: twin(x, state, layout))
 
-    def _launch(self, case: Case, x: mx.array, state: PlainDeltaState, layout: Layout) -> mx.array:
+    def _launch(self, case: KernelCase, x: mx.array, state: ReferenceDeltaState, layout: TreeLayout) -> mx.array:
         spec, launch, rows = self._spec, self._gate.library.launch, x.shape[0]
         (steps,) = launch(
             "delta_steps",
@@ -41,7 +41,7 @@ class MetalDeltaNet(PlainDeltaNet):
         )
         (outputs,) = launch(
             "delta_tree",
-            [x, steps, state.matrices, layout.visible, spec.norm.weight, spec.norm.eps],
+            [x, steps, state.matrices, layout.mask, spec.norm.weight, spec.norm.eps],
             self._template,
             (spec.value_dim, spec.value_heads, 1),
             (spec.value_dim, 1, 1),
@@ -53,7 +53,7 @@ class MetalDeltaNet(PlainDeltaNet):
         return outputs
 
     def _commit(
-        self, x: mx.array, steps: mx.array, state: PlainDeltaState, path: Sequence[int]
+        self, x: mx.array, steps: mx.array, state: ReferenceDeltaState, path: Sequence[int]
     ) -> tuple[mx.array, mx.array]:
         matrices, window = self._gate.library.launch(
             "delta_commit",
@@ -66,7 +66,7 @@ class MetalDeltaNet(PlainDeltaNet):
         return window, matrices
 
     def _twin_commit(
-        self, x: mx.array, state: PlainDeltaState, layout: Layout, path: Sequence[int]
+        self, x: mx.array, state: ReferenceDeltaState, layout: TreeLayout, path: Sequence[int]
     ) -> tuple[mx.array, mx.array]:
         super().__call__(x, state, layout)
         state.commit(path)

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol, TypeVar
 
 import mlx.core as mx
 
-from mlx_spec.kernels.metal.library import KernelFailed, Library
+from mlx_spec.kernels.metal.library import KernelFailed, MetalLibrary
 
 Result = TypeVar("Result")
 
@@ -14,7 +14,7 @@ Result = TypeVar("Result")
 ROW_BUCKETS = (1, 2, 3, 4, 8, 16, 32, 64)
 
 
-class Case(NamedTuple):
+class KernelCase(NamedTuple):
     """A kernel with one type of float and one shape. Each case has its own trial and its own verdict."""
 
     kernel: str
@@ -22,7 +22,7 @@ class Case(NamedTuple):
     shape: tuple[tuple[str, int], ...]  # the keywords of the kernel's trial
 
     @classmethod
-    def of(cls, kernel: str, dtype: mx.Dtype, **shape: int) -> "Case":
+    def of(cls, kernel: str, dtype: mx.Dtype, **shape: int) -> "KernelCase":
         return cls(kernel, dtype, tuple(sorted(shape.items())))
 
 
@@ -44,21 +44,21 @@ def power_of_two(size: int) -> int:
 
 
 class Verdicts(Protocol):
-    def admits(self, case: Case) -> bool: ...
+    def admits(self, case: KernelCase) -> bool: ...
 
-    def record_failure(self, case: Case, error: KernelFailed) -> None: ...
+    def record_failure(self, case: KernelCase, error: KernelFailed) -> None: ...
 
 
 @dataclass(frozen=True)
-class Gate:
-    library: Library
+class Dispatcher:
+    library: MetalLibrary
     verdicts: Verdicts
     dtype: mx.Dtype
 
-    def case(self, kernel: str, **shape: int) -> Case:
-        return Case.of(kernel, self.dtype, **shape)
+    def case(self, kernel: str, **shape: int) -> KernelCase:
+        return KernelCase.of(kernel, self.dtype, **shape)
 
-    def attempt(self, case: Case, ours: Callable[[], Result], twin: Callable[[], Result]) -> Result:
+    def attempt(self, case: KernelCase, ours: Callable[[], Result], twin: Callable[[], Result]) -> Result:
         """`ours` must change no state before its last launch."""
         if self.verdicts.admits(case):
             try:

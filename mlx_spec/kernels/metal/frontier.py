@@ -2,16 +2,16 @@
 
 import mlx.core as mx
 
-from mlx_spec.kernels.frontier import Expansions, PlainFrontier, TableFrontier, Wave
-from mlx_spec.kernels.metal.dispatcher import Gate, power_of_two
+from mlx_spec.kernels.frontier import Expansions, ExpansionStep, ReferenceFrontier, TableFrontier
+from mlx_spec.kernels.metal.dispatcher import Dispatcher, power_of_two
 
 
 class MetalFrontier(TableFrontier):
-    def __init__(self, gate: Gate, root: int, pool_ids: mx.array, children: int, capacity: int) -> None:
+    def __init__(self, gate: Dispatcher, root: int, pool_ids: mx.array, children: int, capacity: int) -> None:
         super().__init__(root, pool_ids, children, capacity)
         self._gate, self._arguments = gate, (root, pool_ids, children, capacity)
         self._history: list[tuple[mx.array, int]] = []  # to bring the twin up to date if the kernel fails
-        self._twin: PlainFrontier | None = None
+        self._twin: ReferenceFrontier | None = None
         self._case = gate.case("frontier", pool=power_of_two(pool_ids.shape[1]))
 
     def grow(self, logprobs: mx.array, width: int) -> None:
@@ -34,10 +34,10 @@ class MetalFrontier(TableFrontier):
         ]
         inputs = [logprobs, self._pool_ids, self._table, mx.array([self._known, width])]
         self._table, *wave = self._gate.library.launch("grow", inputs, [], (32, 1, 1), (32, 1, 1), outputs)
-        self._known, self.wave = known, Wave(*wave)
+        self._known, self.step = known, ExpansionStep(*wave)
 
     def _grow_twin(self) -> None:
-        self._twin = self._twin or PlainFrontier(*self._arguments)
+        self._twin = self._twin or ReferenceFrontier(*self._arguments)
         while self._history:
             self._twin.grow(*self._history.pop(0))
-        self.wave = self._twin.wave
+        self.step = self._twin.step

@@ -12,7 +12,7 @@ import mlx.core as mx
 from mlx_spec.errors import first_line
 
 Compiler = Callable[..., Any]  # as `mx.fast.metal_kernel`
-Triple = tuple[int, int, int]
+GridSize = tuple[int, int, int]
 
 CONSTANT_BELOW = 8  # MLX passes a smaller input in another address space, and so compiles anew
 # MLX's messages for a kernel that this GPU or this compiler will refuse every time.
@@ -61,7 +61,7 @@ def kernel_arguments(name: str, text: str) -> dict[str, Any]:
     }
 
 
-class Library:
+class MetalLibrary:
     def __init__(self, compiler: Compiler) -> None:
         self._compiler = compiler
         self._kernels: dict[str, Callable[..., Any]] = {}
@@ -78,8 +78,8 @@ class Library:
         name: str,
         inputs: list[Any],
         template: list[tuple[str, Any]],
-        threads: Triple,
-        threadgroup: Triple,
+        threads: GridSize,
+        threadgroup: GridSize,
         outputs: Sequence[tuple[Sequence[int], mx.Dtype]],
     ) -> list[mx.array]:
         """Each new specialisation is evaluated at once, since that is when MLX compiles it and may fail."""

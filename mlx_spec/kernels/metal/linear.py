@@ -2,9 +2,9 @@
 
 import mlx.core as mx
 
-from mlx_spec.kernels.linear import PlainLinear, rms_norm, swiglu
+from mlx_spec.kernels.linear import ReferenceLinear, rms_norm, swiglu
 from mlx_spec.kernels.matrix import Matrix, Norm
-from mlx_spec.kernels.metal.dispatcher import Gate, bucket
+from mlx_spec.kernels.metal.dispatcher import Dispatcher, bucket
 
 # The kernel's name for each number of rows. A user can switch each name off on its own.
 MATMULS = {rows: f"matmul_{most}" for most in (16, 8, 4) for rows in range(2, most + 1)}
@@ -15,8 +15,8 @@ def can_multiply(matrix: Matrix) -> bool:
     return (matrix.bits, matrix.mode) == (4, "affine") and inputs % 64 == 0 and outputs >= 32
 
 
-class MetalLinear(PlainLinear):
-    def __init__(self, gate: Gate, source: str, matrix: Matrix, gated: bool = False) -> None:
+class MetalLinear(ReferenceLinear):
+    def __init__(self, gate: Dispatcher, source: str, matrix: Matrix, gated: bool = False) -> None:
         """A gated `matrix` has its gate outputs first, and then its up outputs."""
         super().__init__(matrix, gate.dtype)
         self._gate, self._source, self._gated, self._outputs = gate, source, gated, matrix.shape[0]

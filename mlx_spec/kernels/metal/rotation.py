@@ -6,17 +6,17 @@ import mlx.core as mx
 
 from mlx_spec.kernels.linear import Linear
 from mlx_spec.kernels.matrix import Matrix, Norm
-from mlx_spec.kernels.metal.dispatcher import Case, Gate, coarse_rows
+from mlx_spec.kernels.metal.dispatcher import Dispatcher, KernelCase, coarse_rows
 from mlx_spec.kernels.rotation import RotatedLinear, Steps
 
 
 class MetalRotatedLinear(RotatedLinear):
-    def __init__(self, gate: Gate, steps: Steps, inner: Linear, matrix: Matrix, gated: bool) -> None:
+    def __init__(self, gate: Dispatcher, steps: Steps, inner: Linear, matrix: Matrix, gated: bool) -> None:
         super().__init__(steps, inner, matrix, gated)
         self._gate = gate
-        self._cases: dict[int, Case] = {}  # by the number of rows
+        self._cases: dict[int, KernelCase] = {}  # by the number of rows
 
-    def _case(self, rows: int) -> Case:
+    def _case(self, rows: int) -> KernelCase:
         if rows not in self._cases:
             shape = {"inputs": self._input_signs.size, "outputs": self._output_signs.size, "gated": self._gated}
             self._cases[rows] = self._gate.case("rotate", rows=coarse_rows(rows), **shape)

@@ -2,8 +2,8 @@
 
 import mlx.core as mx
 
-from mlx_spec.kernels.metal.autotuner import Admission, switched_off
-from mlx_spec.kernels.metal.dispatcher import Case
+from mlx_spec.kernels.metal.autotuner import Autotuner, switched_off
+from mlx_spec.kernels.metal.dispatcher import KernelCase
 
 _ATTENTION = {"heads": 16, "kv_heads": 4, "head_dim": 256, "rope_dims": 64, "window": 0, "normed": True, "gated": True}
 _DELTA_NET = {"key_heads": 16, "value_heads": 32, "key_dim": 128, "value_dim": 128, "taps": 4}
@@ -27,7 +27,7 @@ SHAPES: list[tuple[str, dict[str, int]]] = [
 ]
 
 
-def survey_cases(admission: Admission) -> list[Case]:
+def survey_cases(admission: Autotuner) -> list[KernelCase]:
     """Return those cases that could be used on this Mac, in each type of float."""
     off = switched_off()
     cases = []
@@ -35,5 +35,5 @@ def survey_cases(admission: Admission) -> list[Case]:
         for dtype in (mx.bfloat16, mx.float16, mx.float32):
             has_no_source = kernel.startswith("matmul") and admission.backend(dtype).matmul_source is None
             if kernel not in off and not has_no_source:
-                cases.append(Case.of(kernel, dtype, **shape))
+                cases.append(KernelCase.of(kernel, dtype, **shape))
     return cases

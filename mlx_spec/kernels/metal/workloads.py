@@ -14,10 +14,10 @@ import mlx.core as mx
 from mlx_spec.kernels.attention import AttentionSpec, Rope
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.delta import DeltaSpec
-from mlx_spec.kernels.layout import Layout
+from mlx_spec.kernels.layout import TreeLayout
 from mlx_spec.kernels.linear import Linear
 from mlx_spec.kernels.matrix import Matrix, Norm
-from mlx_spec.kernels.sampling import Sampling, log_softmax
+from mlx_spec.kernels.sampling import SamplingParams, log_softmax
 
 Trial = Callable[[], list[mx.array]]
 
@@ -105,12 +105,12 @@ def _attention(
     x = _normal(rows, (queries + 2 * kv_heads) * head_dim).astype(backend.dtype)
 
     def link(seed: int) -> Callable[[mx.array], mx.array]:
-        store = attention.new_store()
+        store = attention.make_cache()
         store.restore(*(_normal(kv_heads, context, head_dim, seed=2 * seed + i) for i in range(2)))
-        layout = Layout.tree(context, PARENTS[:rows])
+        layout = TreeLayout.tree(context, PARENTS[:rows])
         if rows == 1:  # the kernel gets a single row only as the child of one that is still pending
             mx.eval(attention(-x, [store], [layout]))
-            layout = Layout(context, mx.array([1]), mx.array([[True, True]]))
+            layout = TreeLayout(context, mx.array([1]), mx.array([[True, True]]))
         mx.eval(store.buffers)
         return lambda x: attention(x, [store], [layout])
 
@@ -133,7 +133,7 @@ def _delta_net(
     norm = backend.norm(1 + 0.1 * _normal(value_dim), 1e-6)
     net = backend.delta_net(DeltaSpec(key_heads, value_heads, key_dim, value_dim, *constants, norm))
     start = _normal(taps - 1, channels), 0.1 * _normal(value_heads, value_dim, key_dim)
-    layout = Layout.chain(0, rows) if chain else Layout.tree(0, PARENTS[:rows])
+    layout = TreeLayout.chain(0, rows) if chain else TreeLayout.tree(0, PARENTS[:rows])
     path = list(range(rows)) if chain else [node for node in (0, 1, 10, 11) if node < rows]
 
     def link(x: mx.array) -> mx.array:
@@ -160,13 +160,13 @@ def _top_k(backend: Backend, limits: Limits, rows: int, size: int, k: int) -> Tr
 
 
 def _sample(backend: Backend, limits: Limits, rows: int, size: int) -> Trial:
-    kinds = [Sampling(0.7, top_p=0.9, top_k=20, min_p=0.01), Sampling(1.0)]
+    kinds = [SamplingParams(0.7, top_p=0.9, top_k=20, min_p=0.01), SamplingParams(1.0)]
     links = [partial(backend.sample, sampling=kind, keys=kind.keys(range(rows))) for kind in kinds]
     return _chain(list(links), (4 * _normal(rows, min(size, limits.vocabulary))).astype(backend.dtype))
 
 
 def _gumbel(backend: Backend, limits: Limits, pool: int) -> Trial:
-    link = partial(backend.gumbel, keys=Sampling().keys(range(7)))
+    link = partial(backend.gumbel, keys=SamplingParams().keys(range(7)))
     return _chain([link] * limits.links, mx.arange(7 * pool).reshape(7, -1))
 
 
@@ -188,8 +188,8 @@ def _frontier(backend: Backend, limits: Limits, pool: int) -> Trial:
         frontier = backend.frontier(0, ids, children, 13)
         waves: list[mx.array] = []
         for _ in range(6):
-            frontier.grow(logprobs[frontier.wave.depths] * (1 + 0.01 * frontier.wave.tokens[:, None] % 0.7), width)
-            waves += frontier.wave
+            frontier.grow(logprobs[frontier.step.depths] * (1 + 0.01 * frontier.step.tokens[:, None] % 0.7), width)
+            waves += frontier.step
         return [part.astype(mx.int32) for part in waves]
 
     return run

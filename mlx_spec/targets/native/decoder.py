@@ -9,32 +9,32 @@ import mlx.core as mx
 from mlx.utils import tree_map
 from mlx_lm.models.cache import ArraysCache, KVCache, QuantizedKVCache, RotatingKVCache
 
-from mlx_spec.engine.protocols import Request, Verified
+from mlx_spec.engine.protocols import VerifyInput, VerifyOutput
 from mlx_spec.errors import ArgumentError
 from mlx_spec.kernels.backend import Backend
-from mlx_spec.kernels.layout import Layout
-from mlx_spec.kernels.linear import Table
+from mlx_spec.kernels.layout import TreeLayout
+from mlx_spec.kernels.linear import EmbeddingTable
 from mlx_spec.kernels.matrix import Norm
-from mlx_spec.kernels.quantized_cache import QuantizedStore
-from mlx_spec.targets.caches import LayeredCache
+from mlx_spec.kernels.quantized_cache import QuantizedReferenceKVCache
+from mlx_spec.targets.caches import PerLayerCache
 from mlx_spec.targets.mlx_lm_caches import cached_length, check_kinds, read_rows, with_rows
-from mlx_spec.targets.native.layers import Layer, SelfAttention
+from mlx_spec.targets.native.layers import DecoderLayer, SelfAttention
 
 SUBMIT_EVERY = 4  # layers
 
 
 @dataclass
-class DecoderCache(LayeredCache):
-    layers: list[Layer] = field(default_factory=list)
+class NativeCache(PerLayerCache):
+    layers: list[DecoderLayer] = field(default_factory=list)
 
     def may_branch(self, nodes: int) -> bool:
         return True
 
     def quantize(self, group_size: int, bits: int) -> None:
         for index, (layer, state) in enumerate(zip(self.layers, self.states, strict=True)):
-            if isinstance(layer.mixer, SelfAttention) and not isinstance(state, QuantizedStore):
+            if isinstance(layer.mixer, SelfAttention) and not isinstance(state, QuantizedReferenceKVCache):
                 keys, values = state.export()
-                self.states[index] = QuantizedStore.of(keys, values, group_size, bits)
+                self.states[index] = QuantizedReferenceKVCache.of(keys, values, group_size, bits)
 
     def copy_from(self, prompt_cache: list[Any]) -> None:
         check_kinds(prompt_cache, [_stock_cache(layer) for layer in self.layers])
@@ -47,7 +47,7 @@ class DecoderCache(LayeredCache):
                 continue
             keys, values = tree_map(lambda array: array[0], read_rows(cache))
             if isinstance(cache, QuantizedKVCache):
-                self.states[index] = QuantizedStore(keys, values, cache.group_size, cache.bits)
+                self.states[index] = QuantizedReferenceKVCache(keys, values, cache.group_size, cache.bits)
                 continue
             if (keys.shape[0], keys.shape[2]) != (layer.mixer.spec.kv_heads, layer.mixer.spec.head_dim):
                 raise ArgumentError("This prompt_cache was made for another model. See make_cache().")
@@ -61,23 +61,23 @@ class DecoderCache(LayeredCache):
                 cache[0], cache[1] = first, second
                 mx.eval(first, second)
             else:
-                quantization = (state.group_size, state.bits) if isinstance(state, QuantizedStore) else None
+                quantization = (state.group_size, state.bits) if isinstance(state, QuantizedReferenceKVCache) else None
                 prompt_cache[index] = with_rows(cache, first, second, self.length, quantization)
 
 
-def _stock_cache(layer: Layer) -> Any:
+def _stock_cache(layer: DecoderLayer) -> Any:
     if not isinstance(layer.mixer, SelfAttention):
         return ArraysCache(size=2)
     return RotatingKVCache(layer.mixer.spec.window) if layer.mixer.spec.window else KVCache()
 
 
 @dataclass
-class Decoder:
+class NativeTarget:
     backend: Backend
-    embedding: Table
-    layers: list[Layer]
+    embedding: EmbeddingTable
+    layers: list[DecoderLayer]
     norm: Norm
-    head: Table
+    head: EmbeddingTable
     vocab_size: int
     embedding_scale: float = 1.0
 
@@ -89,16 +89,16 @@ class Decoder:
     def depth(self) -> int:
         return len(self.layers)
 
-    def make_cache(self) -> DecoderCache:
-        return DecoderCache([layer.mixer.new_state() for layer in self.layers], 0, self.layers)
+    def make_cache(self) -> NativeCache:
+        return NativeCache([layer.mixer.new_state() for layer in self.layers], 0, self.layers)
 
     def make_prompt_cache(self) -> list[Any]:
         return [_stock_cache(layer) for layer in self.layers]
 
-    def verify(self, requests: Sequence[Request]) -> list[Verified]:
-        layouts = [Layout.tree(r.cache.length, r.tree.parents) for r in requests]
+    def verify(self, requests: Sequence[VerifyInput]) -> list[VerifyOutput]:
+        layouts = [TreeLayout.tree(r.cache.length, r.tree.parents) for r in requests]
         states = zip(*(r.cache.states for r in requests), strict=True)
-        tap_sets, tapped = {tuple(r.taps) for r in requests if r.taps}, {}
+        tap_sets, tapped = {tuple(r.target_layer_ids) for r in requests if r.target_layer_ids}, {}
         wanted = {tap for taps in tap_sets for tap in taps}
         x = self.embedding.rows(mx.array([token for r in requests for token in r.tree.tokens]))
         for index, (layer, layer_states) in enumerate(zip(self.layers, states, strict=True)):
@@ -119,8 +119,8 @@ class Decoder:
         for request, end in zip(requests, ends, strict=True):
             own, rows = logits[first : first + request.scored], slice(end - len(request.tree), end)
             first += request.scored
-            if request.taps:
-                results.append(Verified(own, joined[tuple(request.taps)][rows], final[rows]))
+            if request.target_layer_ids:
+                results.append(VerifyOutput(own, joined[tuple(request.target_layer_ids)][rows], final[rows]))
             else:
-                results.append(Verified(own))
+                results.append(VerifyOutput(own))
         return results

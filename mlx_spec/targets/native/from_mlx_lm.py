@@ -17,8 +17,8 @@ from mlx_spec.kernels.matrix import Matrix, Norm
 from mlx_spec.targets.native.layers import (
     MLP,
     Adapted,
+    DecoderLayer,
     FeedForward,
-    Layer,
     LinearAttention,
     Mixer,
     SelfAttention,
@@ -35,7 +35,7 @@ LINEAR_MODULES = (
 )
 
 
-class NotTuned(Exception):
+class NotNative(Exception):
     """The model has a part that the tuned decoder lacks. The message names it."""
 
 
@@ -45,12 +45,12 @@ def language_model(model: Any) -> Any:
         return model
     if type(model) in (qwen3_5.Model, qwen3_5_moe.Model):
         return model.language_model
-    raise NotTuned(f"its architecture, {type(model).__module__.rpartition('.')[2]}, is not a tuned one")
+    raise NotNative(f"its architecture, {type(model).__module__.rpartition('.')[2]}, is not a tuned one")
 
 
 def read_matrix(module: Any) -> Matrix:
     if type(module) not in LINEAR_MODULES or module.get("global_scale") is not None:
-        raise NotTuned(f"its {type(module).__name__} layers are not tuned")
+        raise NotNative(f"its {type(module).__name__} layers are not tuned")
     return Matrix.of(module)
 
 
@@ -69,7 +69,7 @@ def read_rope(module: Any) -> Rope:
         return Rope(module._freqs.astype(mx.float32), module._scale)
     if kind in (rope_utils.Llama3RoPE, rope_utils.YarnRoPE, rope_utils.ProportionalRoPE):
         return Rope(module._freqs.astype(mx.float32), getattr(module, "mscale", 1.0), module.traditional)
-    raise NotTuned(f"its {kind.__name__} is not tuned")
+    raise NotNative(f"its {kind.__name__} is not tuned")
 
 
 def read_attention(layer: Any, backend: Backend) -> AttentionSpec:
@@ -167,5 +167,5 @@ def _read_feed_forward(layer: Any, backend: Backend) -> FeedForward:
     return SparseMLP(backend, norm, router, experts, module.top_k, module.norm_topk_prob, gate_up, down)
 
 
-def read_layer(layer: Any, backend: Backend) -> Layer:
-    return Layer(_read_mixer(layer, backend), _read_feed_forward(layer, backend))
+def read_layer(layer: Any, backend: Backend) -> DecoderLayer:
+    return DecoderLayer(_read_mixer(layer, backend), _read_feed_forward(layer, backend))

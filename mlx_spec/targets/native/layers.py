@@ -7,14 +7,14 @@ from typing import Any, Protocol
 
 import mlx.core as mx
 
-from mlx_spec.kernels.attention import Attention, AttentionSpec, PlainAttention
+from mlx_spec.kernels.attention import Attention, AttentionSpec, ReferenceAttention
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.delta import DeltaNet
 from mlx_spec.kernels.experts import Experts
-from mlx_spec.kernels.layout import Layout
+from mlx_spec.kernels.layout import TreeLayout
 from mlx_spec.kernels.linear import Linear
 from mlx_spec.kernels.matrix import Norm
-from mlx_spec.kernels.quantized_cache import QuantizedStore
+from mlx_spec.kernels.quantized_cache import QuantizedReferenceKVCache
 
 
 class State(Protocol):
@@ -37,14 +37,14 @@ class Mixer(Protocol):
 
     def new_state(self) -> State: ...
 
-    def __call__(self, x: mx.array, states: Sequence[Any], layouts: Sequence[Layout]) -> mx.array: ...
+    def __call__(self, x: mx.array, states: Sequence[Any], layouts: Sequence[TreeLayout]) -> mx.array: ...
 
 
 class FeedForward(Protocol):
     def __call__(self, x: mx.array) -> mx.array: ...
 
 
-def _by_sequence(x: mx.array, layouts: Sequence[Layout]) -> list[mx.array]:
+def _by_sequence(x: mx.array, layouts: Sequence[TreeLayout]) -> list[mx.array]:
     ends = list(accumulate(layout.depths.size for layout in layouts[:-1]))
     return list(mx.split(x, ends)) if ends else [x]
 
@@ -70,15 +70,15 @@ class SelfAttention:
     spec: AttentionSpec
 
     def new_state(self) -> State:
-        return self.attention.new_store()
+        return self.attention.make_cache()
 
-    def __call__(self, x: mx.array, states: Sequence[Any], layouts: Sequence[Layout]) -> mx.array:
+    def __call__(self, x: mx.array, states: Sequence[Any], layouts: Sequence[TreeLayout]) -> mx.array:
         qkv = self.qkv(x, self.norm)
-        if not any(isinstance(state, QuantizedStore) for state in states):
+        if not any(isinstance(state, QuantizedReferenceKVCache) for state in states):
             return self.out(self.attention(qkv, states, layouts), None, x)
-        twin = PlainAttention(self.spec, qkv.dtype)
+        twin = ReferenceAttention(self.spec, qkv.dtype)
         mixed = (
-            (twin if isinstance(state, QuantizedStore) else self.attention)(rows, [state], [layout])
+            (twin if isinstance(state, QuantizedReferenceKVCache) else self.attention)(rows, [state], [layout])
             for rows, state, layout in zip(_by_sequence(qkv, layouts), states, layouts, strict=True)
         )
         return self.out(mx.concatenate(list(mixed)), None, x)
@@ -94,7 +94,7 @@ class LinearAttention:
     def new_state(self) -> State:
         return self.delta_net.new_state()
 
-    def __call__(self, x: mx.array, states: Sequence[Any], layouts: Sequence[Layout]) -> mx.array:
+    def __call__(self, x: mx.array, states: Sequence[Any], layouts: Sequence[TreeLayout]) -> mx.array:
         projected = self.inputs(x, self.norm)
         mixed = list(map(self.delta_net, _by_sequence(projected, layouts), states, layouts))
         return self.out(mx.concatenate(mixed) if len(mixed) > 1 else mixed[0], None, x)
@@ -133,9 +133,9 @@ class SparseMLP:
 
 
 @dataclass(frozen=True)
-class Layer:
+class DecoderLayer:
     mixer: Mixer
     feed_forward: FeedForward
 
-    def __call__(self, x: mx.array, states: Sequence[Any], layouts: Sequence[Layout]) -> mx.array:
+    def __call__(self, x: mx.array, states: Sequence[Any], layouts: Sequence[TreeLayout]) -> mx.array:
         return self.feed_forward(self.mixer(x, states, layouts))

@@ -9,7 +9,7 @@ from mlx.utils import tree_map
 from mlx_lm.models.base import create_causal_mask
 from mlx_lm.models.cache import KVCache, QuantizedKVCache, RotatingKVCache
 
-from mlx_spec.kernels.layout import Layout
+from mlx_spec.kernels.layout import TreeLayout
 from mlx_spec.targets.mlx_lm_caches import copied, read_rows, with_rows
 
 SLACK = 256  # positions beyond its window that a sliding layer may hold, so that it seldom moves the rest
@@ -20,7 +20,7 @@ class KVView:
 
     def __init__(self, stock: Any) -> None:
         self.max_size = stock.max_size if isinstance(stock, RotatingKVCache) else None
-        self.layout: Layout | None = None  # of the pass under way
+        self.layout: TreeLayout | None = None  # of the pass under way
         self._rows = copied(stock) if self.max_size is None else KVCache()
         self._pending: tuple[mx.array, mx.array] | None = None
         if self.max_size is not None and not stock.empty():
@@ -59,7 +59,7 @@ class KVView:
             if window is None and (rows == 1 or not return_array):
                 return "causal" if rows > 1 else None
             return create_causal_mask(rows, past, window_size=window)
-        mask = mx.concatenate([mx.ones((rows, past), mx.bool_), layout.visible], axis=1)
+        mask = mx.concatenate([mx.ones((rows, past), mx.bool_), layout.mask], axis=1)
         if window is None:
             return mask
         return mask & (layout.depths[:, None] - mx.concatenate([mx.arange(-past, 0), layout.depths]) < window)

@@ -9,14 +9,14 @@ import mlx.core as mx
 import numpy as np
 from mlx_lm.models.cache import make_prompt_cache
 
-from mlx_spec.engine.protocols import Request
+from mlx_spec.engine.protocols import VerifyInput
 from mlx_spec.engine.tree import Tree
 from mlx_spec.errors import MlxSpecError, first_line
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.targets.wrapped.cache_views import KVView
-from mlx_spec.targets.wrapped.fallback import StockTarget
+from mlx_spec.targets.wrapped.fallback import FallbackTarget
 from mlx_spec.targets.wrapped.hooks import Hooks, attach_hooks, pack
-from mlx_spec.targets.wrapped.target import Wrapper
+from mlx_spec.targets.wrapped.target import WrappedTarget
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ WIDE_TOLERANCE, NARROW_TOLERANCE = 0.01, 0.06
 DECOYS = 8
 
 
-def wrap(model: Any, backend: Backend, agree: Callable[[bool], bool] = bool) -> Wrapper | StockTarget:
+def wrap(model: Any, backend: Backend, agree: Callable[[bool], bool] = bool) -> WrappedTarget | FallbackTarget:
     """`agree` makes one verdict of those of all the ranks that hold the model."""
     hooks, layers = Hooks(backend), list(getattr(model, "layers", ()))
     matrices = attach_hooks(model, layers, hooks)
@@ -53,7 +53,9 @@ def wrap(model: Any, backend: Backend, agree: Callable[[bool], bool] = bool) -> 
         hidden = lent[1].shape[1]
         # Gemma 4's drafters were trained on the embedding as its first layer gets it.
         scale = hidden**0.5 if type(model).__module__.rpartition(".")[2].startswith("gemma4") else 1.0
-        target = Wrapper(backend, model, hooks, lent[0].table, lent[1].table, vocab_size, hidden, len(layers), scale)
+        target = WrappedTarget(
+            backend, model, hooks, lent[0].table, lent[1].table, vocab_size, hidden, len(layers), scale
+        )
         trees = replace(target, takes_trees=True)
         no_trees = "it has a recurrent or chunked cache"
         if all(isinstance(view, KVView) for view in target.make_cache().states) and not (
@@ -64,10 +66,10 @@ def wrap(model: Any, backend: Backend, agree: Callable[[bool], bool] = bool) -> 
             logger.warning(f"This model verifies chains and not trees, since {no_trees}.")
             return target
     logger.warning(f"This model decodes plainly, since {why}.")
-    return StockTarget(backend, model)
+    return FallbackTarget(backend, model)
 
 
-def _fault(target: Wrapper, agree: Callable[[bool], bool]) -> str:
+def _fault(target: WrappedTarget, agree: Callable[[bool], bool]) -> str:
     """Why the target cannot be trusted, if it cannot. It gets a second trial, in case of a near tie of experts."""
     what = "a tree" if target.takes_trees else "a chain that is cut short"
     try:
@@ -78,7 +80,7 @@ def _fault(target: Wrapper, agree: Callable[[bool], bool]) -> str:
     return ""
 
 
-def _matches(target: Wrapper, shuffled: Callable[[int], np.ndarray]) -> bool:
+def _matches(target: WrappedTarget, shuffled: Callable[[int], np.ndarray]) -> bool:
     """Verify a path among decoys, commit it and go on, beside the model on its own caches."""
     tokens = shuffled(target.vocab_size)[: 6 + DECOYS].tolist()
     context, root, path, last, decoys = tokens[:2], tokens[2], tokens[3:5], tokens[5], tokens[6:]
@@ -88,7 +90,7 @@ def _matches(target: Wrapper, shuffled: Callable[[int], np.ndarray]) -> bool:
         nodes = [0, DECOYS + 1, DECOYS + 2]
     cache, ours = target.make_cache(), []
     for part, kept in ((Tree.chain(context), [0, 1]), (tree, nodes), (Tree.chain([last]), [0])):
-        ours.append(target.verify([Request(cache, part, len(part))])[0].logits[mx.array(kept)])
+        ours.append(target.verify([VerifyInput(cache, part, len(part))])[0].logits[mx.array(kept)])
         cache.commit(kept)
     stock = target.make_prompt_cache()
     theirs = [target.model(mx.array([part]), cache=stock)[0] for part in (context, [root, *path], [last])]

@@ -8,13 +8,13 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.models.cache import KVCache, make_prompt_cache
 
-from mlx_spec.engine.protocols import Mark, Request, Verified
+from mlx_spec.engine.protocols import CacheCheckpoint, VerifyInput, VerifyOutput
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.targets.mlx_lm_caches import cached_length, check_kinds, leaves
 
 
 @dataclass
-class StockCache:
+class FallbackCache:
     layers: list[Any]
     length: int = 0
     can_rewind = False
@@ -30,13 +30,13 @@ class StockCache:
         """The pass has already kept every row, and only chains that are certain are passed."""
         self.length += len(path)
 
-    def fork(self) -> "StockCache":
-        return StockCache(deepcopy(self.layers), self.length)
+    def fork(self) -> "FallbackCache":
+        return FallbackCache(deepcopy(self.layers), self.length)
 
-    def mark(self) -> Mark:
-        return Mark(self.length, dict(enumerate(self.fork().layers)))
+    def checkpoint(self) -> CacheCheckpoint:
+        return CacheCheckpoint(self.length, dict(enumerate(self.fork().layers)))
 
-    def rewind(self, mark: Mark) -> None:
+    def rewind(self, mark: CacheCheckpoint) -> None:
         self.layers, self.length = deepcopy(list(mark.states.values())), mark.length
 
     def quantize(self, group_size: int, bits: int) -> None:
@@ -52,20 +52,20 @@ class StockCache:
 
 
 @dataclass
-class StockTarget:
+class FallbackTarget:
     backend: Backend
     model: Any
 
-    def make_cache(self) -> StockCache:
-        return StockCache(self.make_prompt_cache())
+    def make_cache(self) -> FallbackCache:
+        return FallbackCache(self.make_prompt_cache())
 
     def make_prompt_cache(self) -> list[Any]:
         return make_prompt_cache(self.model)
 
-    def verify(self, requests: Sequence[Request]) -> list[Verified]:
-        return [Verified(self._run(request)) for request in requests]
+    def verify(self, requests: Sequence[VerifyInput]) -> list[VerifyOutput]:
+        return [VerifyOutput(self._run(request)) for request in requests]
 
-    def _run(self, request: Request) -> mx.array:
+    def _run(self, request: VerifyInput) -> mx.array:
         tokens, cache = mx.array([request.tree.tokens]), request.cache.layers
         unscored = len(request.tree) - request.scored
         if unscored:

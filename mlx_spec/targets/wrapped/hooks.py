@@ -10,8 +10,8 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_spec.kernels.backend import Backend
-from mlx_spec.kernels.layout import MAX_NODES, Layout
-from mlx_spec.kernels.linear import Table
+from mlx_spec.kernels.layout import MAX_NODES, TreeLayout
+from mlx_spec.kernels.linear import EmbeddingTable
 from mlx_spec.kernels.matrix import Matrix
 from mlx_spec.targets.wrapped.cache_views import KVView, NodesAsBatch
 
@@ -23,7 +23,7 @@ WEIGHTS = ("weight", "bias", "scales", "biases")
 class Pass:
     """What the hooks are told about a pass, and what they report. Outside a pass they do as the stock modules do."""
 
-    layout: Layout | None = None  # if the nodes need positions of their own
+    layout: TreeLayout | None = None  # if the nodes need positions of their own
     last_row_only: bool = False  # of the logits
     inputs: dict[int, mx.array] = field(default_factory=dict)  # of each layer
     outputs: dict[int, mx.array] = field(default_factory=dict)
@@ -45,7 +45,7 @@ class Slot:
     """A linear layer or an embedding."""
 
     shape: tuple[int, int]
-    table: Table | None = None
+    table: EmbeddingTable | None = None
     stays_stock: bool = False
     is_head: bool = False
     rehearsing: bool = True
@@ -160,7 +160,7 @@ def pack(matrices: Iterable[Any], hooks: Hooks, lent: Sequence[Slot]) -> None:
         slot = module.slot
         slot.rehearsing, slot.stays_stock = False, slot.stays_stock or slot not in used
         if slot in lent or not slot.stays_stock:
-            slot.table = hooks.backend.table(Matrix.of(module))
+            slot.table = hooks.backend.embedding_table(Matrix.of(module))
         if not slot.stays_stock:
             for name in WEIGHTS:
                 module.pop(name, None)

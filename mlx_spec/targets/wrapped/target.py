@@ -8,11 +8,11 @@ import mlx.core as mx
 from mlx.utils import tree_flatten
 from mlx_lm.models.cache import CacheList, make_prompt_cache
 
-from mlx_spec.engine.protocols import Request, Verified
+from mlx_spec.engine.protocols import VerifyInput, VerifyOutput
 from mlx_spec.kernels.backend import Backend
-from mlx_spec.kernels.layout import Layout
-from mlx_spec.kernels.linear import Table
-from mlx_spec.targets.caches import LayeredCache
+from mlx_spec.kernels.layout import TreeLayout
+from mlx_spec.kernels.linear import EmbeddingTable
+from mlx_spec.targets.caches import PerLayerCache
 from mlx_spec.targets.mlx_lm_caches import cached_length, check_kinds, leaves
 from mlx_spec.targets.wrapped.cache_views import KVView, RollbackView, view_of
 from mlx_spec.targets.wrapped.hooks import Hooks, Pass
@@ -29,7 +29,7 @@ def _nested_like(caches: Any, flat: Iterator[Any]) -> list[Any]:
 
 
 @dataclass
-class WrappedCache(LayeredCache):
+class WrappedCache(PerLayerCache):
     empty: list[Any] = field(default_factory=list)  # the model's own caches, for their kinds and nesting
     takes_trees: bool = False
     replay: Callable[[int], None] | None = None  # runs the first rows of the last pass again
@@ -38,7 +38,7 @@ class WrappedCache(LayeredCache):
     def may_branch(self, nodes: int) -> bool:
         return self.takes_trees and self.length // STEP_OF_POSITIONS == (self.length + nodes) // STEP_OF_POSITIONS
 
-    def for_model(self, layout: Layout | None) -> list[Any]:
+    def for_model(self, layout: TreeLayout | None) -> list[Any]:
         for view in self.states:
             if isinstance(view, KVView):
                 view.layout = layout
@@ -67,12 +67,12 @@ class WrappedCache(LayeredCache):
 
 
 @dataclass
-class Wrapper:
+class WrappedTarget:
     backend: Backend
     model: Any = field(repr=False)
     hooks: Hooks
-    embedding: Table
-    head: Table
+    embedding: EmbeddingTable
+    head: EmbeddingTable
     vocab_size: int
     hidden_size: int
     depth: int
@@ -86,7 +86,7 @@ class Wrapper:
     def make_prompt_cache(self) -> list[Any]:
         return make_prompt_cache(self.model)
 
-    def verify(self, requests: Sequence[Request]) -> list[Verified]:
+    def verify(self, requests: Sequence[VerifyInput]) -> list[VerifyOutput]:
         return [self._verify(request) for request in requests]
 
     def _run(self, tokens: Sequence[int], cache: WrappedCache, now: Pass) -> mx.array:
@@ -96,10 +96,10 @@ class Wrapper:
         finally:
             self.hooks.now = Pass()
 
-    def _verify(self, request: Request) -> Verified:
+    def _verify(self, request: VerifyInput) -> VerifyOutput:
         cache, tree, scored, taps = request
         is_drafted = self.takes_trees and (scored > 1 or tree.depths[-1] < len(tree) - 1)
-        now = Pass(Layout.tree(cache.length, tree.parents) if is_drafted else None, last_row_only=scored <= 1)
+        now = Pass(TreeLayout.tree(cache.length, tree.parents) if is_drafted else None, last_row_only=scored <= 1)
         logits = self._run(tree.tokens, cache, now)
 
         def replay(rows: int) -> None:
@@ -114,5 +114,5 @@ class Wrapper:
             written = (a for _, a in tree_flatten([view.arrays for view in cache.states]) if isinstance(a, mx.array))
             logits = mx.depends(mx.zeros((0, self.vocab_size)), list(written))
         if not taps or now.final is None:
-            return Verified(logits)
-        return Verified(logits, mx.concatenate([now.outputs[tap][0] for tap in taps], axis=1), now.final[0])
+            return VerifyOutput(logits)
+        return VerifyOutput(logits, mx.concatenate([now.outputs[tap][0] for tap in taps], axis=1), now.final[0])
