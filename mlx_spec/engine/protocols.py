@@ -16,7 +16,7 @@ class CacheCheckpoint(NamedTuple):
     """A length to which a cache can go back."""
 
     length: int
-    states: dict[int, Any]  # copies of those that cannot be cut short, by layer
+    states: dict[int, object]  # copies of those that cannot be cut short, by layer
 
 
 class TargetCache(Protocol):
@@ -56,7 +56,7 @@ class TargetCache(Protocol):
 class VerifyInput(NamedTuple):
     """One sequence's part of a pass."""
 
-    cache: Any
+    cache: TargetCache
     tree: Tree
     scored: int  # how many nodes need logits, counted from the last
     target_layer_ids: Sequence[int] = ()  # the layers whose outputs the drafter reads
