@@ -1,5 +1,10 @@
-"""The hot operations: plain-MLX twins that specify them, and the back ends that run them faster."""
+"""The operations in which a model spends its time, and the backends that run them.
+
+Each operation has a reference implementation in this folder, which uses only MLX's built-in operations and defines
+what the operation computes. The `cpu` and `metal` packages replace these with custom kernels. Start at `backend.py`.
+"""
 
 import pkgutil
 
-__path__ = pkgutil.extend_path(__path__, __name__)  # mlx_spec/__init__.py says why
+# An installed copy of the package is searched as well. The reason is given in mlx_spec/__init__.py.
+__path__ = pkgutil.extend_path(__path__, __name__)

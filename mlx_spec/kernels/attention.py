@@ -1,6 +1,8 @@
-"""Tree attention over a store of keys and values, and its plain-MLX twin."""
+"""Tree attention over a KV cache: its interface, and its reference implementation.
 
-import copy
+In tree attention, each row attends to the committed positions and to the pending rows that its `TreeLayout` allows.
+"""
+
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -9,27 +11,34 @@ import mlx.core as mx
 from mlx.utils import tree_map
 from mlx_lm.models.base import scaled_dot_product_attention
 
+from mlx_spec.kernels.kv_cache import LayerKVCache, QuantizedArrays, ReferenceKVCache
 from mlx_spec.kernels.layout import TreeLayout
 from mlx_spec.kernels.linear import rms_norm
 from mlx_spec.kernels.matrix import Norm
 
 
 class Rope(NamedTuple):
-    """Rotates the first `2 * len(periods)` channels by `position / periods`, and multiplies them by `scale`."""
+    """A rotary position embedding (RoPE).
 
-    periods: mx.array  # float32
+    It rotates the first `2 * len(periods)` channels in pairs, by the angles `position / periods`, and multiplies
+    those channels by `scale`.
+    """
+
+    periods: mx.array  # float32, one for each pair of channels
     scale: float = 1.0
-    interleaved: bool = False  # pairs are neighbours, not a half apart
+    interleaved: bool = False  # The two channels of a pair are neighbors, not half of the rotated channels apart.
 
     @classmethod
     def plain(cls, dims: int, base: float) -> "Rope":
+        """Return the original RoPE over `dims` channels, with no scaling for long contexts."""
         return cls(float(base) ** (mx.arange(0, dims, 2, dtype=mx.float32) / dims))
 
     def rotate(self, x: mx.array, offset: int | mx.array) -> mx.array:
-        """`x` is `[batch, heads, positions, dim]`, and `offset` each batch entry's first position."""
+        """Rotate `x [batch, heads, positions, dim]`. `offset` is the first position of each entry of the batch."""
         dims = 2 * self.periods.size
         if self.scale != 1.0:
-            x = x * mx.where(mx.arange(x.shape[-1]) < dims, self.scale, 1.0).astype(x.dtype)
+            is_rotated = mx.arange(x.shape[-1]) < dims
+            x = x * mx.where(is_rotated, self.scale, 1.0).astype(x.dtype)
         return mx.fast.rope(
             x, dims, traditional=self.interleaved, base=None, scale=1.0, offset=offset, freqs=self.periods
         )
@@ -37,160 +46,110 @@ class Rope(NamedTuple):
 
 @dataclass(frozen=True)
 class AttentionSpec:
+    """Everything about an attention layer that lies between its input projections and its output projection.
+
+    Attributes:
+        heads: The number of query heads.
+        kv_heads: The number of key heads, and of value heads.
+        head_dim: The number of channels in each head.
+        scale: The factor on the dot products of queries and keys.
+        rope: The position embedding of queries and keys, if there is one.
+        norms: The RMS norm of each query head and that of each key head, which come before RoPE.
+        window: The sliding window, or 0 for none. A row sees a key that is less than this many positions away.
+        gated: Whether each head's query is followed, in the input, by a sigmoid gate for that head's output.
+        anchored: Whether the window is measured from depth 0 for every row. It then hides no pending row.
+    """
+
     heads: int
     kv_heads: int
     head_dim: int
     scale: float
     rope: Rope | None = None
-    norms: tuple[Norm, Norm] | None = None  # of each query head and each key head
-    window: int = 0  # if not 0, a key is seen from less than this many positions away
-    gated: bool = False  # each head's query is followed by a sigmoid gate for its output
-    anchored: bool = False  # the window is measured from depth 0 for every row, and hides no pending row
-
-
-class LayerKVCache(Protocol):
-    """One sequence's keys and values in one layer. Kernels write it in place, so it is never shared."""
-
-    length: int  # committed positions
-    buffers: Any  # opaque; evaluating them runs the writes that are still queued
-
-    def commit(self, path: Sequence[int]) -> None:
-        """Keep the pending rows `path`, which ascend, and forget the others."""
-
-    @property
-    def can_rewind(self) -> bool: ...
-
-    def rewind(self, length: int) -> None: ...
-
-    def fork(self) -> "LayerKVCache":
-        """A store with a copy of what has been committed."""
-
-    def export(self) -> tuple[mx.array, mx.array]:
-        """A copy of the committed keys and values, each `[kv_heads, length, head_dim]`."""
-
-    def restore(self, keys: mx.array, values: mx.array) -> None:
-        """Fill an empty store with a copy of what `export` gave."""
+    norms: tuple[Norm, Norm] | None = None
+    window: int = 0
+    gated: bool = False
+    anchored: bool = False
 
 
 class Attention(Protocol):
-    def make_cache(self) -> LayerKVCache: ...
+    """One attention layer without its projections: the head norms, RoPE, the cache write and the weighted sum.
 
-    def __call__(self, qkv: mx.array, stores: Sequence[Any], layouts: Sequence[TreeLayout]) -> mx.array:
-        """Attend from the rows of each sequence in turn, and leave them pending in its store.
+    Each implementation accepts only the class of cache that its own `make_cache` returns. A caller cannot know that
+    class, which is why the caches below are typed `Any`.
+    """
 
-        `qkv` is `[rows, queries + keys + values]`, straight from the projections.
+    def make_cache(self) -> LayerKVCache:
+        """Return an empty KV cache for one sequence."""
+
+    def __call__(self, qkv: mx.array, caches: Sequence[Any], layouts: Sequence[TreeLayout]) -> mx.array:
+        """Attend from the rows of each sequence, and leave their keys and values pending in its cache.
+
+        Args:
+            qkv: `[rows, queries + keys + values]`, straight from the projections. The rows of the sequences follow
+                one another.
+            caches: The KV cache of each sequence.
+            layouts: The layout of each sequence's rows.
+
+        Returns:
+            `[rows, heads * head_dim]`, the input of the output projection.
         """
 
-    def append(self, kv: mx.array, store: Any, layout: TreeLayout) -> None:
-        """Commit a chain of keys and values, `[rows, keys + values]`, that ask nothing themselves."""
-
-
-def grown_capacity(needed: int) -> int:
-    """Slots for a store that has run out: enough spare that copying costs a constant per token."""
-    return -(-(needed + max(48, needed // 4)) // 16) * 16
-
-
-class ReferenceKVCache:
-    can_rewind = True
-
-    def __init__(self, kv_heads: int, head_dim: int, dtype: mx.Dtype) -> None:
-        self.length = 0
-        self.buffers = [mx.zeros((kv_heads, 0, head_dim), dtype) for _ in range(2)]
-        # A commit gathers from these. Gathering from a buffer while writing to it would copy the whole buffer.
-        self._pending: list[mx.array] = []
-        self._in_buffers = False
-
-    def pending_with(self, rows: list[mx.array], earlier: int) -> list[mx.array]:
-        """The first `earlier` pending keys and values, and then `rows`."""
-        if not earlier:
-            return rows
-        return [mx.concatenate([a[:, :earlier], b], axis=1) for a, b in zip(self._pending, rows, strict=True)]
-
-    def hold(self, pending: list[mx.array]) -> None:
-        """Keep these pending keys and values, apart from the buffers."""
-        self._pending, self._in_buffers = pending, False
-
-    def write(self, keys: mx.array, values: mx.array, earlier: int) -> list[Any]:
-        """Add pending rows after the first `earlier`, in the buffers too. Returns the buffers up to them."""
-        self._pending, self._in_buffers = self.pending_with([keys, values], earlier), True
-        end = self._put(self._pending, self.length)
-        return [buffer[:, :end] for buffer in self.buffers]
-
-    def commit(self, path: Sequence[int]) -> None:
-        if path and not (self._in_buffers and path[-1] == len(path) - 1):
-            nodes = slice(len(path)) if path[-1] == len(path) - 1 else mx.array(list(path))
-            self._put([rows[:, nodes] for rows in self._pending], self.length)
-        self.length += len(path)
-        self._pending = []
-
-    def rewind(self, length: int) -> None:
-        self.length = length
-
-    def fork(self) -> "ReferenceKVCache":
-        other = copy.copy(self)
-        other.buffers, other._pending = list(self.export()), []
-        return other
-
-    def export(self) -> tuple[mx.array, mx.array]:
-        keys, values = (buffer[:, : self.length] for buffer in self.buffers)
-        return keys, values
-
-    def restore(self, keys: mx.array, values: mx.array) -> None:
-        self.length = self._put([keys, values], 0)
-
-    def _put(self, rows: list[mx.array], first: int) -> int:
-        end = first + rows[0].shape[1]
-        for i, new in enumerate(rows):
-            heads, capacity, dim = self.buffers[i].shape
-            if capacity < end:
-                room = mx.zeros((heads, grown_capacity(end) - capacity, dim), self.buffers[i].dtype)
-                self.buffers[i] = mx.concatenate([self.buffers[i], room], axis=1) if capacity else room
-            self.buffers[i][:, first:end] = new
-        return end
+    def append(self, kv: mx.array, cache: Any, layout: TreeLayout) -> None:
+        """Commit the keys and values `kv [rows, keys + values]` of a chain of rows that have no queries."""
 
 
 class ReferenceAttention:
-    """The twin of the attention kernels."""
+    """The reference implementation of `Attention`, which takes the sequences one at a time."""
 
     def __init__(self, spec: AttentionSpec, dtype: mx.Dtype) -> None:
-        self._spec, self._dtype = spec, dtype
+        self._spec = spec
+        self._dtype = dtype
 
     def make_cache(self) -> ReferenceKVCache:
         return ReferenceKVCache(self._spec.kv_heads, self._spec.head_dim, self._dtype)
 
-    def __call__(self, qkv: mx.array, stores: Sequence[ReferenceKVCache], layouts: Sequence[TreeLayout]) -> mx.array:
-        outputs, first = [], 0
-        for store, layout in zip(stores, layouts, strict=True):
-            outputs.append(self._attend(qkv[first : first + layout.depths.size], store, layout))
-            first += layout.depths.size
+    def __call__(self, qkv: mx.array, caches: Sequence[ReferenceKVCache], layouts: Sequence[TreeLayout]) -> mx.array:
+        outputs = []
+        start = 0
+        for cache, layout in zip(caches, layouts, strict=True):
+            end = start + layout.depths.size
+            outputs.append(self._attend(qkv[start:end], cache, layout))
+            start = end
         return outputs[0] if len(outputs) == 1 else mx.concatenate(outputs)
 
-    def append(self, kv: mx.array, store: ReferenceKVCache, layout: TreeLayout) -> None:
-        self._write(kv, store, layout)
-        store.commit(range(kv.shape[0]))
+    def append(self, kv: mx.array, cache: ReferenceKVCache, layout: TreeLayout) -> None:
+        self._write(kv, cache, layout)
+        cache.commit(range(kv.shape[0]))
 
-    def _attend(self, qkv: mx.array, store: ReferenceKVCache, layout: TreeLayout) -> mx.array:
-        spec, rows = self._spec, qkv.shape[0]
-        queries, kv = mx.split(qkv, [qkv.shape[1] - 2 * spec.kv_heads * spec.head_dim], axis=1)
-        queries = queries.reshape(rows, spec.heads, -1)
-        keys, values = self._write(kv, store, layout)
-        placed = self._place(queries[..., : spec.head_dim], spec.norms[0] if spec.norms else None, layout)
-        batched = tree_map(lambda array: array[None], (placed, keys, values))
-        # mlx-lm's function is MLX's own, unless the store has `bits`.
-        mixed = scaled_dot_product_attention(*batched, store, spec.scale, self._mask(store.length, layout))
-        mixed = mixed[0].swapaxes(0, 1)
+    def _attend(self, qkv: mx.array, cache: ReferenceKVCache, layout: TreeLayout) -> mx.array:
+        """Attend from the rows of one sequence."""
+        spec = self._spec
+        rows, width = qkv.shape
+        queries_and_gates, kv = mx.split(qkv, [width - 2 * spec.kv_heads * spec.head_dim], axis=1)
+        queries_and_gates = queries_and_gates.reshape(rows, spec.heads, -1)
+        keys, values = self._write(kv, cache, layout)
+        query_norm = spec.norms[0] if spec.norms else None
+        queries = self._norm_and_rotate(queries_and_gates[..., : spec.head_dim], query_norm, layout)
+
+        batched = tree_map(lambda array: array[None], (queries, keys, values))
+        # mlx-lm's function calls MLX's built-in attention, unless the cache has `bits` and so is quantized.
+        output = scaled_dot_product_attention(*batched, cache, spec.scale, self._mask(cache.length, layout))
+        output = output[0].swapaxes(0, 1)
         if spec.gated:
-            mixed = mixed * mx.sigmoid(queries[..., spec.head_dim :])
-        return mixed.reshape(rows, -1)
+            output = output * mx.sigmoid(queries_and_gates[..., spec.head_dim :])
+        return output.reshape(rows, -1)
 
-    def _write(self, kv: mx.array, store: ReferenceKVCache, layout: TreeLayout) -> list[mx.array]:
-        spec, (rows, pending) = self._spec, layout.mask.shape
+    def _write(self, kv: mx.array, cache: ReferenceKVCache, layout: TreeLayout) -> Sequence[mx.array | QuantizedArrays]:
+        """Leave `kv [rows, keys + values]` pending in the cache, and return all of the cache's keys and values."""
+        spec = self._spec
+        rows, pending = layout.mask.shape
         keys, values = mx.split(kv.reshape(rows, -1, spec.head_dim), 2, axis=1)
-        keys = self._place(keys, spec.norms[1] if spec.norms else None, layout)
-        return store.write(keys, values.swapaxes(0, 1), pending - rows)
+        key_norm = spec.norms[1] if spec.norms else None
+        keys = self._norm_and_rotate(keys, key_norm, layout)
+        return cache.write(keys, values.swapaxes(0, 1), earlier=pending - rows)
 
-    def _place(self, x: mx.array, norm: Norm | None, layout: TreeLayout) -> mx.array:
-        """`[rows, heads, dim]`, normed and rotated, as `[heads, rows, dim]`."""
+    def _norm_and_rotate(self, x: mx.array, norm: Norm | None, layout: TreeLayout) -> mx.array:
+        """Apply the head norm and RoPE to `x [rows, heads, dim]`, and return it as `[heads, rows, dim]`."""
         rope = self._spec.rope
         if norm is not None:
             x = rms_norm(x, norm)
@@ -198,17 +157,23 @@ class ReferenceAttention:
             return x.swapaxes(0, 1)
         if layout.is_chain:
             return rope.rotate(x.swapaxes(0, 1)[None], layout.start)[0]
-        return rope.rotate(x[:, :, None], layout.start + layout.depths)[:, :, 0].swapaxes(0, 1)
+        # MLX's RoPE takes consecutive positions only, so each row becomes a batch entry with an offset of its own.
+        rotated = rope.rotate(x[:, :, None], layout.start + layout.depths)
+        return rotated[:, :, 0].swapaxes(0, 1)
 
     def _mask(self, length: int, layout: TreeLayout) -> mx.array | str | None:
-        window, (rows, pending) = self._spec.window, layout.mask.shape
-        windowed = 0 < window < length + pending
-        if layout.is_chain and not windowed:
+        """Return the mask over `length` committed positions and the pending rows, as MLX's attention takes it."""
+        window = self._spec.window
+        rows, pending = layout.mask.shape
+        exceeds_window = 0 < window < length + pending
+        if layout.is_chain and not exceeds_window:
             return "causal" if rows > 1 else None
         mask = mx.concatenate([mx.ones((rows, length), mx.bool_), layout.mask], axis=1)
-        if not windowed:
+        if not exceeds_window:
             return mask
         if self._spec.anchored:
             return mask & (mx.arange(length + pending) > layout.start - window)
-        positions = mx.cumsum(mask.astype(mx.int32), axis=1) - 1
-        return mask & (mx.abs(positions - (layout.start + layout.depths)[:, None]) < window)
+        # A pending row's slot is not its position. A key's position is the number of visible keys before it.
+        key_positions = mx.cumsum(mask.astype(mx.int32), axis=1) - 1
+        query_positions = (layout.start + layout.depths)[:, None]
+        return mask & (mx.abs(key_positions - query_positions) < window)

@@ -1,4 +1,4 @@
-"""The `mlx` back end, made of the twins. The other back ends override what they run faster."""
+"""`Backend`, the interface between the layers of a model and the kernels."""
 
 import copy
 from collections.abc import Callable, Iterable, Iterator
@@ -19,124 +19,238 @@ from mlx_spec.kernels.matrix import Matrix, Norm, stack
 from mlx_spec.kernels.rotation import RotatedLinear, rotate
 from mlx_spec.kernels.sampling import SamplingParams, argmax, gumbel, sample, top_k
 
-Part = Matrix | AttentionSpec | DeltaSpec | tuple[Matrix, Matrix, Matrix]  # the last is a set of experts
-TF32 = "MLX_ENABLE_TF32"  # MLX's setting that lets a GPU multiply float32 with ten bits of mantissa
+# A piece of a model that may need a kernel. The triple is the gate, up and down matrices of a mixture of experts.
+Part = Matrix | AttentionSpec | DeltaSpec | tuple[Matrix, Matrix, Matrix]
+
+# The name of MLX's setting that lets a GPU multiply float32 with only ten bits of mantissa.
+TF32 = "MLX_ENABLE_TF32"
 
 
 class Backend:
+    """Builds the layers of a model from its weights, and runs the operations that have no weights.
+
+    A model never calls a kernel by name. While it loads, it hands its weights to `linear`, `attention` and the like,
+    and keeps the callables that they return. While it runs, it calls those, and methods such as `sample`.
+
+    This class is also the `mlx` backend, in which every operation is the reference implementation. `CpuBackend` and
+    `MetalBackend` override the methods for which they have a kernel, and fall back on these for the shapes and
+    formats that their kernels do not cover.
+
+    Attributes:
+        name: The name that the `backend` option takes.
+        setup: A description of the device and of the kernels in use, where these can differ between two runs of one
+            release. It is part of the key under which a drafter's probe result is saved.
+        compiles_kernels: Whether kernels are compiled at their first launch, so that a model needs a warm-up.
+        tree_size: The draft budget, in nodes, that `tree_size="auto"` tries first. From there, auto ranges from 1
+            to 32 by what it measures. A value of 1 means that auto never drafts on this backend.
+        dtype: The type of the activations.
+        precise: Whether to compute in full float32, with no 16-bit or int8 activations and no TF32.
+    """
+
     name = "mlx"
-    setup = ""  # describes the device and the kernels, if they can differ between two runs of one release
-    compiles_kernels = False  # at their first launch, so that a model needs a warm-up
-    tree_size = 8  # what `tree_size="auto"` stands for
+    setup = ""
+    compiles_kernels = False
+    tree_size = 8
 
     def __init__(self, dtype: mx.Dtype = mx.float32, precise: bool = False) -> None:
-        self.dtype = mx.float32 if precise else dtype  # of the activations
+        self.dtype = mx.float32 if precise else dtype
         self.precise = precise
 
+    # These methods choose the precision in which a model runs.
+
     def with_precision(self) -> Self:
+        """Return a copy of this backend that is `precise`."""
         other = copy.copy(self)
-        other.dtype, other.precise = mx.float32, True
+        other.dtype = mx.float32
+        other.precise = True
         return other
 
     def for_target(self, parts: Iterable[Part]) -> Self:
-        """The back end for a target made of these parts."""
+        """Return the backend for a native model made of `parts`. It may be more precise if a part has no kernel."""
         return self
 
     def for_wrapped_target(self) -> Self:
-        """The back end for a target whose other operations are MLX's own."""
+        """Return the backend for a wrapped model, in which mlx-lm's code runs all operations that we do not replace."""
         return self
 
     def for_drafter(self) -> Self:
-        """The back end for a drafter, whose inputs are residual streams that can overflow float16."""
+        """Return the backend for a drafter, which uses bfloat16 in place of float16.
+
+        A drafter's inputs come from the target's residual stream, which can overflow float16.
+        """
         other = copy.copy(self)
         other.dtype = mx.bfloat16 if self.dtype == mx.float16 else self.dtype
         return other
 
     def for_check(self) -> "Backend":
-        """The back end on which our layers are compared with mlx-lm's."""
+        """Return the backend on which the layers of a native model are compared with mlx-lm's when it loads."""
         return self.with_precision()
 
+    # These methods control evaluation.
+
     def submit(self, x: mx.array) -> None:
-        """Start on `x` while the rest of the graph is built, if the device can work beside Python."""
+        """Start computing `x` while Python builds the rest of the graph, if the device can work beside Python.
+
+        This is only a hint. The caller must still evaluate `x`, or something that depends on it.
+        """
 
     @contextmanager
     def warming_up(self) -> Iterator[None]:
-        """Within this block, `submit` starts no work."""
+        """Enclose passes whose only purpose is to get the kernels compiled. In this block, `submit` starts no work."""
         yield
 
     @contextmanager
     def running_round(self, rows: Callable[[], int]) -> Iterator[None]:
-        """Enclose the evaluation of one round. Once it is over, `rows` gives the size of its pass."""
-        with mx.config.scoped_update(**{TF32: 0}) if self.precise else nullcontext():
+        """Enclose the evaluation of one round, or of one chunk of a prefill. A `precise` backend turns TF32 off in it.
+
+        Args:
+            rows: Returns the number of rows in the target's pass. It is called only after the block, when that number
+                is known, by a backend that times its rounds.
+        """
+        settings = mx.config.scoped_update(**{TF32: 0}) if self.precise else nullcontext()
+        with settings:
             yield
 
+    # These methods build layers. Each converts its weights to the form in which this backend computes with them.
+
     def norm(self, weight: mx.array, eps: float, bias: mx.array | None = None) -> Norm:
+        """Return the parameters of an RMS norm in this backend's type, to pass to `rms_norm` or to a `Linear`."""
         norm = Norm(weight.astype(self.dtype), eps, None if bias is None else bias.astype(self.dtype))
         mx.eval(norm)
         return norm
 
     def embedding_table(self, matrix: Matrix) -> EmbeddingTable:
+        """Return a layer that multiplies by `matrix` and can also look up its rows: an embedding or an LM head.
+
+        `linear` builds its layers with this method too, so this is where a backend chooses its matmul kernel.
+        """
         return ReferenceLinear(matrix, self.dtype)
 
     def linear(self, *matrices: Matrix) -> Linear:
-        """One layer with the outputs of all `matrices`, fused as far as their formats allow."""
-        fused = (stack(list(run)) for _, run in groupby(matrices, key=lambda m: m.format))
-        parts = [self.embedding_table(m) if m.input_signs is None else self._rotated(m, gated=False) for m in fused]
-        return parts[0] if len(parts) == 1 else JoinedLinear(parts, None)
+        """Return one layer that multiplies its input by all `matrices`, and concatenates their outputs in order.
+
+        Neighboring matrices of one format, such as the query, key and value projections, are fused into one matmul.
+        """
+        layers: list[Linear] = []
+        for _, same_format in groupby(matrices, key=lambda matrix: matrix.format):
+            fused = stack(list(same_format))
+            if fused.input_signs is None:
+                layers.append(self.embedding_table(fused))
+            else:
+                layers.append(self._rotated_linear(fused, gated=False))
+        return layers[0] if len(layers) == 1 else JoinedLinear(layers, gate=None)
 
     def gated_linear(self, gate: Matrix, up: Matrix) -> Linear:
+        """Return a layer that computes `silu(gate(x)) * up(x)`, the first half of a SwiGLU MLP."""
         if gate.input_signs is not None and gate.format == up.format:
-            return self._rotated(stack([gate, up]), gated=True)
-        return JoinedLinear([self.linear(gate, up)], self.swiglu)
-
-    def _rotated(self, matrix: Matrix, gated: bool) -> Linear:
-        return self.with_rotations(self._between_rotations(matrix), matrix, gated)
+            return self._rotated_linear(stack([gate, up]), gated=True)
+        return JoinedLinear([self.linear(gate, up)], gate=self.swiglu)
 
     def with_rotations(self, inner: Linear, matrix: Matrix, gated: bool) -> Linear:
-        """Put `inner`, which multiplies by the matrix as it is stored, between the matrix's two rotations."""
+        """Return a layer that runs `inner` between the two Hadamard rotations of `matrix`: see rotation.py.
+
+        Args:
+            inner: A layer that multiplies by the matrix as it is stored, without its bias.
+            matrix: Supplies the signs of both rotations, and the bias.
+            gated: Whether SwiGLU then combines the two halves of the outputs.
+        """
         return RotatedLinear(self, inner, matrix, gated)
 
-    def _between_rotations(self, matrix: Matrix) -> Linear:
-        wide = copy.copy(self)
-        wide.dtype = mx.float32  # 16 bits would round the groups' biases
-        return wide.embedding_table(replace(matrix, bias=None, input_signs=None, output_signs=None))
+    def _rotated_linear(self, matrix: Matrix, gated: bool) -> Linear:
+        float32_backend = copy.copy(self)
+        float32_backend.dtype = mx.float32  # A 16-bit type would round the biases of the quantization groups.
+        inner = float32_backend.embedding_table(replace(matrix, bias=None, input_signs=None, output_signs=None))
+        return self.with_rotations(inner, matrix, gated)
 
     def experts(self, gate: Matrix, up: Matrix, down: Matrix) -> Experts:
+        """Return the experts of a mixture-of-experts layer, without its router.
+
+        Each matrix has a leading axis with one entry for each expert.
+        """
         return ReferenceExperts(gate, up, down, self.dtype)
 
     def delta_net(self, spec: DeltaSpec) -> DeltaNet:
+        """Return the Gated DeltaNet (linear attention) that runs between a layer's input and output projections."""
         return ReferenceDeltaNet(spec, self.dtype)
 
     def attention(self, spec: AttentionSpec) -> Attention:
+        """Return the tree attention that runs between a layer's input and output projections."""
         return ReferenceAttention(spec, self.dtype)
 
     def frontier(self, root: int, pool_ids: mx.array, children: int, capacity: int) -> Frontier:
-        """`pool_ids [depths, pool]` holds the possible children of a node at each depth."""
+        """Return the state of the search for one draft tree, with only the root to expand: see frontier.py.
+
+        Args:
+            root: The token at the root of the tree.
+            pool_ids: `[depths, pool]`, the candidate pool: the tokens that a node at each depth may have as children.
+            children: How many of its likeliest children each expanded node keeps.
+            capacity: The most nodes that will be expanded, the root included.
+        """
         return ReferenceFrontier(root, pool_ids, children, capacity)
 
     def training_ops(self) -> TrainingOps:
+        """Return the differentiable operations with which a drafter is trained."""
         return TrainingOps()
 
+    # These methods compute on arrays. Like MLX's own operations, they are lazy.
+
     def rms_norm(self, x: mx.array, norm: Norm) -> mx.array:
+        """Normalize `x` along its last axis. To normalize the input of a `Linear`, pass `norm` to it instead."""
         return rms_norm(x, norm)
 
     def rotate(self, x: mx.array, signs: mx.array, signs_first: bool) -> mx.array:
+        """Return the blockwise Hadamard transform of `x [rows, channels]`, in float32.
+
+        `signs [channels]` multiplies the input if `signs_first` is set, and the result otherwise.
+        """
         return rotate(x, signs, signs_first)
 
     def swiglu(self, gate: mx.array, up: mx.array) -> mx.array:
+        """Return `silu(gate) * up`, for two arrays of the same shape."""
         return swiglu(gate, up)
 
     def argmax(self, logits: mx.array) -> mx.array:
+        """Return the likeliest token in each row of `logits [rows, vocabulary]`, as int32. The lowest id wins a tie."""
         return argmax(logits)
 
     def sample(self, logits: mx.array, sampling: SamplingParams, keys: mx.array) -> mx.array:
+        """Sample one token for each row. The same logits and key always give the same token.
+
+        Args:
+            logits: `[rows, vocabulary]`.
+            sampling: The temperature and the filters.
+            keys: `[rows, 2]`, from `sampling.keys`, for the position at which each row's token will stand.
+
+        Returns:
+            `[rows]` token ids, as int32.
+        """
         return sample(logits, sampling, keys)
 
     def gumbel(self, tokens: mx.array, keys: mx.array) -> mx.array:
+        """Return the Gumbel noise that `sample` uses for `tokens [rows, n]` at the positions of `keys [rows, 2]`.
+
+        A drafter adds this noise to its own scores, to predict which token the target will sample.
+        """
         return gumbel(tokens, keys)
 
     def top_k(self, logits: mx.array, k: int) -> tuple[mx.array, mx.array]:
+        """Find the `k` likeliest tokens in each row of `logits [rows, vocabulary]`.
+
+        Returns:
+            Their ids, likeliest first, and their log-probabilities over the whole row. Each is `[rows, k]`.
+        """
         return top_k(logits, k)
 
     def rescore(self, queries: mx.array, vectors: mx.array, logits: mx.array, depths: mx.array) -> mx.array:
+        """Score the candidate children of some nodes, by adding `query . vector` to each candidate's logit.
+
+        Args:
+            queries: `[nodes, dim]`, one query for each node.
+            vectors: `[depths, pool, dim]`, one vector for each token of the candidate pool.
+            logits: `[depths, pool]`, the candidates' logits, which do not depend on the path to a node.
+            depths: `[nodes]`, the depth of each node, which selects its row of the pool.
+
+        Returns:
+            `[nodes, pool]` log-probabilities, normalized over the pool.
+        """
         return rescore(queries, vectors, logits, depths)

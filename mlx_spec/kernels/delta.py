@@ -1,7 +1,13 @@
-"""Gated DeltaNet on a tree, and its plain-MLX twin.
+"""Gated DeltaNet (a linear attention) on a tree: its interface, and its reference implementation.
 
-Each value head has a state `S [Dv, Dk]`. A step is `u = beta (v - g S k)`, `S' = g S + u k^T`, `o = S' q`,
-where q, k and v come from a short convolution over the node and its nearest ancestors.
+In place of a KV cache, each value head has a state matrix `S [value_dim, key_dim]`. One token's step is:
+
+    u  = beta (v - g S k)    the update, with the write strength beta = sigmoid(b)
+    S' = g S + u k^T         the next state, with the decay g = exp(-exp(a_log) softplus(a + dt_bias))
+    o  = S' q                the output, which is then normalized and gated by z
+
+q, k and v come from a short convolution over the node and its nearest ancestors. `a`, `b` and `z` come straight from
+the input projection. The code uses these letters, as mlx-lm does.
 """
 
 import copy
@@ -16,64 +22,98 @@ from mlx_spec.kernels.layout import TreeLayout
 from mlx_spec.kernels.linear import rms_norm, swiglu
 from mlx_spec.kernels.matrix import Norm
 
-L2_EPS = 1e-6
+L2_EPS = 1e-6  # The epsilon in the L2 normalization of q and k.
 
 
 @dataclass(frozen=True)
 class DeltaSpec:
+    """The sizes and weights of a Gated DeltaNet layer, apart from its input and output projections."""
+
     key_heads: int
     value_heads: int
     key_dim: int
     value_dim: int
-    conv: mx.array  # [taps, channels]; the last tap multiplies the node itself
-    a_log: mx.array  # [value_heads]: log g = -exp(a_log) * softplus(a + dt_bias)
+    conv: mx.array  # [convolution width, channels]. The last row multiplies the node itself.
+    a_log: mx.array  # [value_heads]
     dt_bias: mx.array  # [value_heads]
-    norm: Norm  # of each head's output
+    norm: Norm  # The RMS norm of each head's output.
 
     @property
     def channels(self) -> int:
+        """The number of channels that go through the convolution: those of q, k and v."""
         return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
 
     @property
     def taps(self) -> int:
+        """The convolution width, in tokens."""
         return self.conv.shape[0]
 
 
 class DeltaState(Protocol):
-    """One sequence's state in one layer. Kernels write it in place, so it is never shared."""
+    """One sequence's recurrent state in one layer.
 
-    def commit(self, path: Sequence[int]) -> None:
-        """Advance along the nodes `path` of the last pass."""
+    A pass does not advance the state: `commit` does, once the accepted path is known. Kernels write a state in place,
+    so two sequences must never share one: use `fork`.
+    """
 
     @property
     def can_rewind(self) -> bool:
-        """Never."""
+        """Always false, because a step cannot be undone. Going back needs a cache checkpoint."""
+
+    def commit(self, path: Sequence[int]) -> None:
+        """Advance the state along `path`, the indices of nodes in the last pass, from the root down."""
 
     def fork(self) -> "DeltaState":
-        """A copy of what has been committed."""
+        """Return an independent copy of the committed state."""
 
     def export(self) -> tuple[mx.array, mx.array]:
-        """A copy of the convolution's last inputs `[taps - 1, channels]`, and of `S [value_heads, Dv, Dk]`."""
+        """Return a copy of the committed state, as the window and the matrices.
 
-    def restore(self, window: mx.array, matrices: mx.array) -> None: ...
+        The window, `[convolution width - 1, channels]`, holds the convolution's latest inputs. The matrices are `S`
+        for each head, `[value_heads, value_dim, key_dim]`.
+        """
+
+    def restore(self, window: mx.array, matrices: mx.array) -> None:
+        """Set the state to what `export` returned."""
 
 
 class DeltaNet(Protocol):
-    def new_state(self) -> DeltaState: ...
+    """One Gated DeltaNet layer without its projections.
+
+    Each implementation accepts only the class of state that its own `new_state` returns. A caller cannot know that
+    class, which is why the state below is typed `Any`.
+    """
+
+    def new_state(self) -> DeltaState:
+        """Return the state of a sequence that has no tokens yet."""
 
     def __call__(self, x: mx.array, state: Any, layout: TreeLayout) -> mx.array:
-        """One sequence's normed and gated outputs. `x` is `[rows, qkv + z + b + a]`, from the projections."""
+        """Run the rows of one sequence, each from the state that its ancestors lead to.
+
+        Args:
+            x: `[rows, qkv + z + b + a]`, straight from the projections.
+            state: The sequence's state. It remembers this pass until its next `commit`.
+            layout: The tree that the rows form.
+
+        Returns:
+            `[rows, value_heads * value_dim]`, normalized and gated: the input of the output projection.
+        """
 
 
 def window_after(window: mx.array, inputs: mx.array, path: Sequence[int]) -> mx.array:
-    """The convolution's saved inputs once the rows `path` of `inputs` have followed `window`."""
-    saved = window.shape[0]
-    newest = inputs[mx.array(list(path[-saved:])), : window.shape[1]]
-    return newest if len(path) >= saved else mx.concatenate([window[len(path) :], newest])
+    """Return the convolution's window after the rows `path` of `inputs` have been appended to `window`.
+
+    `inputs` may be wider than `window`. Only its first channels are used.
+    """
+    length, channels = window.shape
+    newest = inputs[mx.array(list(path[-length:])), :channels]
+    if len(path) >= length:
+        return newest
+    return mx.concatenate([window[len(path) :], newest])
 
 
-class _Steps(NamedTuple):
-    """In the order of mlx-lm's `gated_delta_update`, each `[rows, heads, ...]`."""
+class _StepInputs(NamedTuple):
+    """The inputs of the recurrence, each `[rows, heads, ...]`, in the order of mlx-lm's `gated_delta_update`."""
 
     q: mx.array
     k: mx.array
@@ -82,18 +122,58 @@ class _Steps(NamedTuple):
     b: mx.array
 
 
-def _advance(spec: DeltaSpec, steps: _Steps, matrices: mx.array) -> tuple[mx.array, mx.array]:
-    outputs, after = gated_delta_update(*(part[None] for part in steps), spec.a_log, spec.dt_bias, matrices[None])
-    return outputs[0], after[0]
+def _run_chain(spec: DeltaSpec, steps: _StepInputs, matrices: mx.array) -> tuple[mx.array, mx.array]:
+    """Run mlx-lm's recurrence over consecutive rows, and return their outputs and the matrices after the last."""
+    batched = [array[None] for array in steps]
+    outputs, final_matrices = gated_delta_update(*batched, spec.a_log, spec.dt_bias, matrices[None])
+    return outputs[0], final_matrices[0]
+
+
+def _solve_tree(spec: DeltaSpec, steps: _StepInputs, matrices: mx.array, layout: TreeLayout) -> mx.array:
+    """Return the outputs of a tree's nodes, `[rows, value_heads, value_dim]`, without forming a state for each node.
+
+    With `c` the sum of `log g` from the root, and `j` running over the ancestors of node `t`:
+
+        u_t = beta_t (v_t - exp(c_t) S k_t - sum_j exp(c_t - c_j) (k_j . k_t) u_j)
+        o_t = exp(c_t) S q_t + sum_{j and t} exp(c_t - c_j) (k_j . q_t) u_j
+    """
+    # From here on, the first axis is the value head and the second is the node.
+    q, k, v, a, b = (array.astype(mx.float32).swapaxes(0, 1) for array in steps)
+    repeats = spec.value_heads // spec.key_heads
+    q = mx.repeat(q, repeats, axis=0)
+    k = mx.repeat(k, repeats, axis=0)
+
+    log_g = -mx.exp(spec.a_log)[:, None] * mx.logaddexp(a + spec.dt_bias[:, None], 0)
+    c = mx.where(layout.mask, log_g[:, None], 0).sum(axis=-1, keepdims=True)
+    decays = mx.exp(mx.where(layout.mask, c - c.swapaxes(1, 2), -mx.inf))
+    beta = mx.sigmoid(b)[..., None]
+
+    k_and_q = mx.concatenate([k, q], axis=1)
+    state_times_k, state_times_q = mx.split(k_and_q @ matrices.swapaxes(1, 2), 2, axis=1)
+    k_dot_k, q_dot_k = mx.split(k_and_q @ k.swapaxes(1, 2), 2, axis=1)
+
+    # The equations for u are a triangular system. Each iteration makes the nodes of one more depth exact.
+    coupling = mx.tril(beta * decays * k_dot_k, k=-1)
+    uncoupled = beta * (v - mx.exp(c) * state_times_k)
+    u = uncoupled
+    for _ in range(layout.height):
+        u = mx.addmm(uncoupled, coupling, u, alpha=-1.0)
+    outputs = mx.exp(c) * state_times_q + (decays * q_dot_k) @ u
+    return outputs.swapaxes(0, 1)
 
 
 class ReferenceDeltaState:
+    """A `DeltaState` that holds the window and the matrices as `export` returns them.
+
+    A commit replaces the two arrays and never writes to them, so copies of the state can share them.
+    """
+
     can_rewind = False
 
     def __init__(self, spec: DeltaSpec, dtype: mx.Dtype) -> None:
         self.window = mx.zeros((spec.taps - 1, spec.channels), dtype)
         self.matrices = mx.zeros((spec.value_heads, spec.value_dim, spec.key_dim))
-        # Left by each pass: from a path to the window and matrices at its end.
+        # Each pass leaves a function here, which takes a path and returns the window and the matrices at its end.
         self.after: Callable[[Sequence[int]], tuple[mx.array, mx.array]] | None = None
 
     def commit(self, path: Sequence[int]) -> None:
@@ -108,62 +188,57 @@ class ReferenceDeltaState:
         return self.window, self.matrices
 
     def restore(self, window: mx.array, matrices: mx.array) -> None:
-        self.window, self.matrices = window.astype(self.window.dtype), matrices.astype(mx.float32)
+        self.window = window.astype(self.window.dtype)
+        self.matrices = matrices.astype(mx.float32)
 
 
 class ReferenceDeltaNet:
-    """The twin of the DeltaNet kernels. A chain takes mlx-lm's own steps, and a tree a closed form."""
+    """The reference implementation of `DeltaNet`. A chain runs mlx-lm's recurrence, and a tree a closed form of it."""
 
     def __init__(self, spec: DeltaSpec, dtype: mx.Dtype) -> None:
-        self._spec, self._dtype = spec, dtype
+        self._spec = spec
+        self._dtype = dtype
 
     def new_state(self) -> ReferenceDeltaState:
         return ReferenceDeltaState(self._spec, self._dtype)
 
     def __call__(self, x: mx.array, state: ReferenceDeltaState, layout: TreeLayout) -> mx.array:
-        spec, rows, heads = self._spec, x.shape[0], self._spec.value_heads
-        raw, z, b, a = mx.split(x, [spec.channels, x.shape[1] - 2 * heads, x.shape[1] - heads], axis=1)
-        history = mx.concatenate([state.window, raw])[layout.windows(spec.taps)]
-        mixed = (history.astype(mx.float32) * spec.conv).sum(axis=1)
-        keys = spec.key_heads * spec.key_dim
-        q, k, v = mx.split((mixed * mx.sigmoid(mixed)).astype(self._dtype), [keys, 2 * keys], axis=1)
-        q, k = (part.reshape(rows, spec.key_heads, -1) for part in (q, k))
-        q, k = normalize_qk(q, k, inv_scale=spec.key_dim**-0.5, eps=L2_EPS)
-        steps = _Steps(q, k, v.reshape(rows, heads, -1), a, b)
-        if layout.is_chain:
-            outputs, at_end = _advance(spec, steps, state.matrices)
-        else:
-            outputs = self._solve(steps, state.matrices, layout)
-
-        def after(path: Sequence[int]) -> tuple[mx.array, mx.array]:
-            window = window_after(state.window, raw, path)
-            if layout.is_chain and len(path) == rows:
-                return window, at_end
-            nodes = mx.array(list(path))
-            return window, _advance(spec, _Steps(*(part[nodes] for part in steps)), state.matrices)[1]
-
-        state.after = after
-        gate = z.reshape(outputs.shape).astype(mx.float32)
-        return swiglu(gate, rms_norm(outputs, spec.norm)).astype(self._dtype).reshape(rows, -1)
-
-    def _solve(self, steps: _Steps, matrices: mx.array, layout: TreeLayout) -> mx.array:
-        """With `c` the sum of `log g` from the root, and `j` running over the ancestors of `t`:
-
-        u_t = beta_t (v_t - exp(c_t) S k_t - sum_j exp(c_t - c_j) (k_j . k_t) u_j)
-        o_t = exp(c_t) S q_t + sum_{j and t} exp(c_t - c_j) (k_j . q_t) u_j
-        """
         spec = self._spec
-        q, k, v, a, b = (part.astype(mx.float32).swapaxes(0, 1) for part in steps)
-        q, k = (mx.repeat(part, spec.value_heads // spec.key_heads, axis=0) for part in (q, k))
-        log_g = -mx.exp(spec.a_log)[:, None] * mx.logaddexp(a + spec.dt_bias[:, None], 0)
-        c = mx.where(layout.mask, log_g[:, None], 0).sum(axis=-1, keepdims=True)
-        decays = mx.exp(mx.where(layout.mask, c - c.swapaxes(1, 2), -mx.inf))
-        beta = mx.sigmoid(b)[..., None]
-        both = mx.concatenate([k, q], axis=1)
-        recalled_k, recalled_q = mx.split(both @ matrices.swapaxes(1, 2), 2, axis=1)
-        gram_k, gram_q = mx.split(both @ k.swapaxes(1, 2), 2, axis=1)
-        coupling = mx.tril(beta * decays * gram_k, -1)
-        u = known = beta * (v - mx.exp(c) * recalled_k)
-        for _ in range(layout.height):  # each turn settles the nodes of one more depth
-            u = mx.addmm(known, coupling, u, alpha=-1.0)
-        return (mx.exp(c) * recalled_q + (decays * gram_q) @ u).swapaxes(0, 1)
+        rows, width = x.shape
+        qkv, z, b, a = mx.split(x, [spec.channels, width - 2 * spec.value_heads, width - spec.value_heads], axis=1)
+        q, k, v = self._convolve(qkv, state.window, layout)
+        steps = _StepInputs(q, k, v, a, b)
+        if layout.is_chain:
+            outputs, matrices_after_chain = _run_chain(spec, steps, state.matrices)
+        else:
+            outputs = _solve_tree(spec, steps, state.matrices, layout)
+            matrices_after_chain = None
+
+        def state_after(path: Sequence[int]) -> tuple[mx.array, mx.array]:
+            window = window_after(state.window, qkv, path)
+            if matrices_after_chain is not None and len(path) == rows:
+                return window, matrices_after_chain
+            nodes = mx.array(list(path))
+            steps_on_path = _StepInputs(*(array[nodes] for array in steps))
+            _, matrices = _run_chain(spec, steps_on_path, state.matrices)
+            return window, matrices
+
+        state.after = state_after
+        gate = z.reshape(outputs.shape).astype(mx.float32)
+        gated = swiglu(gate, rms_norm(outputs, spec.norm))
+        return gated.astype(self._dtype).reshape(rows, -1)
+
+    def _convolve(self, qkv: mx.array, window: mx.array, layout: TreeLayout) -> tuple[mx.array, mx.array, mx.array]:
+        """Return q, k and v, each `[rows, heads, dim]`, after the convolution, SiLU, and the L2 norm of q and k."""
+        spec = self._spec
+        rows = qkv.shape[0]
+        history = mx.concatenate([window, qkv])[layout.windows(spec.taps)]
+        convolved = (history.astype(mx.float32) * spec.conv).sum(axis=1)
+        activated = (convolved * mx.sigmoid(convolved)).astype(self._dtype)
+
+        key_channels = spec.key_heads * spec.key_dim
+        q, k, v = mx.split(activated, [key_channels, 2 * key_channels], axis=1)
+        q = q.reshape(rows, spec.key_heads, -1)
+        k = k.reshape(rows, spec.key_heads, -1)
+        q, k = normalize_qk(q, k, inv_scale=spec.key_dim**-0.5, eps=L2_EPS)
+        return q, k, v.reshape(rows, spec.value_heads, -1)

@@ -1,4 +1,4 @@
-"""A mixture of gated experts, and its plain-MLX twin."""
+"""The experts of a mixture-of-experts layer: their interface, and its reference implementation."""
 
 from typing import Protocol
 
@@ -7,32 +7,62 @@ import mlx.core as mx
 from mlx_spec.kernels.linear import swiglu
 from mlx_spec.kernels.matrix import Matrix
 
-SORT_FROM = 64  # choices from which it pays to visit the experts in order
+# From this many pairs of a row and an expert, it pays to sort the pairs so that the experts are visited in order.
+MIN_CHOICES_TO_SORT = 64
 
 
 class Experts(Protocol):
+    """A set of SwiGLU MLPs, of which a router has chosen `k` for each row."""
+
     def __call__(self, x: mx.array, chosen: mx.array, weights: mx.array) -> mx.array:
-        """For each row of `x`, the outputs of the experts `chosen [rows, k]` summed with `weights [rows, k]`."""
+        """Run each row through its experts, and sum their outputs.
+
+        Args:
+            x: `[rows, hidden]`.
+            chosen: `[rows, k]`, the indices of each row's experts.
+            weights: `[rows, k]`, the weight of each of those experts in the sum.
+
+        Returns:
+            `[rows, hidden]`.
+        """
+
+
+def _gather_matmul(x: mx.array, matrix: Matrix, experts: mx.array, is_sorted: bool) -> mx.array:
+    """Multiply each entry of `x [choices, 1, inputs]` by the matrix of its expert in `experts [choices]`."""
+    if matrix.scales is None:
+        return mx.gather_mm(x, matrix.weight.swapaxes(1, 2), rhs_indices=experts, sorted_indices=is_sorted)
+    return mx.gather_qmm(
+        x,
+        matrix.weight,
+        matrix.scales,
+        matrix.biases,
+        rhs_indices=experts,
+        group_size=matrix.group_size,
+        bits=matrix.bits,
+        mode=matrix.mode,
+        sorted_indices=is_sorted,
+    )
 
 
 class ReferenceExperts:
+    """The reference implementation of `Experts`. Each matrix has a leading axis with one entry for each expert."""
+
     def __init__(self, gate: Matrix, up: Matrix, down: Matrix, dtype: mx.Dtype) -> None:
-        """Each matrix has a leading axis of experts."""
-        self._gate, self._up, self._down = (matrix.astype(dtype) for matrix in (gate, up, down))
-        mx.eval([matrix.arrays for matrix in (self._gate, self._up, self._down)])
+        self._gate = gate.astype(dtype)
+        self._up = up.astype(dtype)
+        self._down = down.astype(dtype)
+        mx.eval(self._gate.arrays, self._up.arrays, self._down.arrays)
 
     def __call__(self, x: mx.array, chosen: mx.array, weights: mx.array) -> mx.array:
-        in_order = chosen.size >= SORT_FROM
-        order = mx.argsort(chosen.flatten()) if in_order else mx.arange(chosen.size)
+        is_sorted = chosen.size >= MIN_CHOICES_TO_SORT
+        order = mx.argsort(chosen.flatten()) if is_sorted else mx.arange(chosen.size)
         experts = chosen.flatten()[order].astype(mx.uint32)
+        inputs = x[order // chosen.shape[1]][:, None]
 
-        def apply(m: Matrix, rows: mx.array) -> mx.array:
-            if m.scales is None:
-                return mx.gather_mm(rows, m.weight.swapaxes(1, 2), rhs_indices=experts, sorted_indices=in_order)
-            options = {"group_size": m.group_size, "bits": m.bits, "mode": m.mode, "sorted_indices": in_order}
-            return mx.gather_qmm(rows, m.weight, m.scales, m.biases, rhs_indices=experts, **options)  # type: ignore[arg-type]
-
-        rows = x[order // chosen.shape[1]][:, None]
-        y = apply(self._down, swiglu(apply(self._gate, rows), apply(self._up, rows)))
-        y = y[mx.argsort(order)] if in_order else y
-        return (y.reshape(*chosen.shape, -1) * weights[..., None]).sum(axis=1).astype(x.dtype)
+        gate = _gather_matmul(inputs, self._gate, experts, is_sorted)
+        up = _gather_matmul(inputs, self._up, experts, is_sorted)
+        outputs = _gather_matmul(swiglu(gate, up), self._down, experts, is_sorted)
+        if is_sorted:
+            outputs = outputs[mx.argsort(order)]
+        weighted = outputs.reshape(*chosen.shape, -1) * weights[..., None]
+        return weighted.sum(axis=1).astype(x.dtype)

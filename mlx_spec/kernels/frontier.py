@@ -1,4 +1,11 @@
-"""The steps of a wave of tree building, as plain-MLX twins. None of them reads anything back."""
+"""The best-first search that grows a draft tree on the device: its interface, and its reference implementation.
+
+The search runs in expansion steps. In each, the drafter scores the candidate children of a few nodes. The frontier
+records each node's best children, and then chooses the nodes of the next step among all the children that are still
+*open*, that is, not yet expanded. It chooses by *path score*, the sum of the log-probabilities from the root.
+
+No step reads anything back from the device. The host waits only once, in `Frontier.read`.
+"""
 
 from typing import NamedTuple, Protocol
 
@@ -9,95 +16,132 @@ from mlx_spec.kernels.sampling import best_of, log_softmax
 
 
 class ExpansionStep(NamedTuple):
-    """The nodes to expand next. Nodes are numbered in the order in which they were opened."""
+    """The nodes to expand next. Nodes are numbered in the order in which they were chosen, and the root is 0."""
 
     tokens: mx.array  # [width] int32
     depths: mx.array  # [width] int32
-    mask: mx.array  # [width, nodes so far] bool: each node's ancestors and itself
+    mask: mx.array  # [width, nodes so far] bool. It is true for each node's ancestors and for the node itself.
 
 
 class Expansions(NamedTuple):
-    """A finished frontier, on the host. Child `c` of node `n` has the number `n * children + c`."""
+    """The result of a search, on the host. Child `c` of node `n` has the number `n * children + c`.
 
-    origins: np.ndarray  # [nodes]: the child that each node opened; -1 for the root and for spare nodes
+    A step always has its full width. If too few children were open, it was filled with padding nodes.
+    """
+
+    origins: np.ndarray  # [nodes]. The number of the child that became this node, or -1 for the root and for padding.
     tokens: np.ndarray  # [nodes, children]
-    logprobs: np.ndarray  # [nodes, children], given the node
+    logprobs: np.ndarray  # [nodes, children]. Each is conditional on its node.
 
 
 def rescore(queries: mx.array, vectors: mx.array, logits: mx.array, depths: mx.array) -> mx.array:
-    """Log-probabilities `[nodes, pool]`: the pool's logits at each node's depth, plus `vector . query`.
+    """Return log-probabilities `[nodes, pool]` from the pool's logits at each node's depth, plus `vector . query`.
 
-    `queries` is `[nodes, H]`, `vectors` is `[depths, pool, H]` and `logits` is `[depths, pool]`.
+    `queries` is `[nodes, dim]`, `vectors` is `[depths, pool, dim]`, `logits` is `[depths, pool]` and `depths` is
+    `[nodes]`.
     """
-    return log_softmax(logits[depths] + (vectors[depths] @ queries[:, :, None])[:, :, 0])
+    corrections = (vectors[depths] @ queries[:, :, None])[:, :, 0]
+    return log_softmax(logits[depths] + corrections)
 
 
 class Frontier(Protocol):
-    """The nodes that have been expanded, and their best children."""
+    """The state of one search: the nodes that have been expanded, and their best children."""
 
-    step: ExpansionStep
+    step: ExpansionStep  # The nodes whose candidates the drafter must score next.
 
     def grow(self, logprobs: mx.array, width: int) -> None:
-        """Record the wave's children from `logprobs [wave, pool]`, and make the best `width` the next wave."""
+        """Record the best children of the nodes in `step`, and replace `step` with the best open children.
 
-    def read(self) -> Expansions: ...
+        Args:
+            logprobs: `[nodes in step, pool]`, the log-probability of each candidate child of each node.
+            width: The number of nodes in the next step, or 0 if this step is the last.
+        """
+
+    def read(self) -> Expansions:
+        """Wait for the device, and return all that was recorded. Call it after the last step."""
+
+
+def _root_step(root: int) -> ExpansionStep:
+    return ExpansionStep(tokens=mx.array([root]), depths=mx.array([0]), mask=mx.array([[True]]))
 
 
 class ReferenceFrontier:
-    """The twin of the `grow` kernel."""
+    """The reference implementation of `Frontier`. `Backend.frontier` describes the arguments."""
 
     def __init__(self, root: int, pool_ids: mx.array, children: int, capacity: int) -> None:
-        self.step = ExpansionStep(mx.array([root]), mx.array([0]), mx.array([[True]]))
-        self._pool_ids, self._children, self._capacity = pool_ids, children, capacity
-        self._scores = mx.array([0.0])  # of the wave's paths
-        self._origins, self._depths = mx.array([-1]), self.step.depths
-        self._visible = mx.eye(1, capacity, dtype=mx.bool_)
-        self._open = mx.zeros((0,))  # each child's path score, until it is opened
-        self._tokens, self._logprobs = mx.zeros((0,), mx.int32), mx.zeros((0,))
+        self.step = _root_step(root)
+        self._pool_ids = pool_ids
+        self._children = children
+        self._capacity = capacity
+        self._step_scores = mx.array([0.0])  # The path score of each node in `step`.
+
+        # These have one entry for each node.
+        self._origins = mx.array([-1])
+        self._depths = self.step.depths
+        self._masks = mx.eye(1, capacity, dtype=mx.bool_)
+
+        # These have one entry for each recorded child.
+        self._tokens = mx.zeros((0,), mx.int32)
+        self._logprobs = mx.zeros((0,))
+        self._open_scores = mx.zeros((0,))  # The path score while the child is open, and otherwise minus infinity.
 
     def grow(self, logprobs: mx.array, width: int) -> None:
         depths = self.step.depths[:, None]
-        indices, best = best_of(logprobs, self._children)
-        scores = mx.where(depths + 1 < self._pool_ids.shape[0], self._scores[:, None] + best, -mx.inf)
+        indices, best_logprobs = best_of(logprobs, self._children)
+        # A child at the greatest depth has no candidates of its own, so it is never open.
+        has_candidates = depths + 1 < self._pool_ids.shape[0]
+        scores = mx.where(has_candidates, self._step_scores[:, None] + best_logprobs, -mx.inf)
         self._tokens = mx.concatenate([self._tokens, self._pool_ids[depths, indices].flatten()])
-        self._logprobs = mx.concatenate([self._logprobs, best.flatten()])
-        self._open = mx.concatenate([self._open, scores.flatten()])
+        self._logprobs = mx.concatenate([self._logprobs, best_logprobs.flatten()])
+        self._open_scores = mx.concatenate([self._open_scores, scores.flatten()])
         if width:
-            self._open_best(width)
+            self._choose_next_step(width)
 
-    def _open_best(self, width: int) -> None:
-        known = self._origins.size
-        spare = max(0, width - self._open.size)
-        picks, self._scores = best_of(mx.pad(self._open, (0, spare), constant_values=-mx.inf), width)
-        picks = mx.minimum(picks, self._open.size - 1)
-        live, parents = self._scores > -mx.inf, picks // self._children
-        depths = mx.where(live, self._depths[parents] + 1, 0)
-        visible = self._visible[parents] & live[:, None] | mx.eye(width, self._capacity, known, dtype=mx.bool_)
-        self._open[picks] = -mx.inf
-        self._origins = mx.concatenate([self._origins, mx.where(live, picks, -1)])
+    def _choose_next_step(self, width: int) -> None:
+        """Turn the `width` open children with the best path scores into nodes, and make them the next step."""
+        node_count = self._origins.size
+        child_count = self._open_scores.size
+        padded_scores = mx.pad(self._open_scores, (0, max(0, width - child_count)), constant_values=-mx.inf)
+        chosen, self._step_scores = best_of(padded_scores, width)
+        chosen = mx.minimum(chosen, child_count - 1)  # A padding node needs a valid index too.
+        is_real = self._step_scores > -mx.inf
+
+        parents = chosen // self._children
+        depths = mx.where(is_real, self._depths[parents] + 1, 0)
+        sees_ancestors = self._masks[parents] & is_real[:, None]
+        sees_itself = mx.eye(width, self._capacity, k=node_count, dtype=mx.bool_)
+        masks = sees_ancestors | sees_itself
+
+        self._open_scores[chosen] = -mx.inf
+        self._origins = mx.concatenate([self._origins, mx.where(is_real, chosen, -1)])
         self._depths = mx.concatenate([self._depths, depths])
-        self._visible = mx.concatenate([self._visible, visible])
-        self.step = ExpansionStep(self._tokens[picks], depths, visible[:, : known + width])
+        self._masks = mx.concatenate([self._masks, masks])
+        self.step = ExpansionStep(self._tokens[chosen], depths, masks[:, : node_count + width])
 
     def read(self) -> Expansions:
         mx.eval(self._origins, self._tokens, self._logprobs)
-        tokens, logprobs = (np.array(a).reshape(-1, self._children) for a in (self._tokens, self._logprobs))
-        return Expansions(np.array(self._origins), tokens, logprobs)
+        return Expansions(
+            origins=np.array(self._origins),
+            tokens=np.array(self._tokens).reshape(-1, self._children),
+            logprobs=np.array(self._logprobs).reshape(-1, self._children),
+        )
 
 
 class TableFrontier:
-    """The one table in which the `grow` kernels keep a frontier, with floats stored as their bits.
+    """The base of the CPU and Metal frontiers, whose `grow` kernels keep the whole search in one table.
 
-    Each node has (origin, depth, path score), and then for each child (token, logprob, path score while open).
+    The table is `[capacity, 1 + children, 3]` int32, with floats stored as their bits. A node's first triple is
+    (origin, depth, path score). Each of its children then has (token, log-probability, path score while open).
     """
 
     def __init__(self, root: int, pool_ids: mx.array, children: int, capacity: int) -> None:
-        self.step = ExpansionStep(mx.array([root]), mx.array([0]), mx.array([[True]]))
-        self._pool_ids, self._known = pool_ids, 0
+        self.step = _root_step(root)
+        self._pool_ids = pool_ids
+        self._known = 0  # The number of nodes whose children have been recorded.
         table = np.zeros((capacity, 1 + children, 3), np.int32)
-        table[0, 0, 0] = -1
+        table[0, 0, 0] = -1  # The root has no origin.
         self._table = mx.array(table)
 
     def read(self) -> Expansions:
         table = np.array(self._table)[: self._known]
-        return Expansions(table[:, 0, 0], table[:, 1:, 0], table.view(np.float32)[:, 1:, 1])
+        return Expansions(origins=table[:, 0, 0], tokens=table[:, 1:, 0], logprobs=table.view(np.float32)[:, 1:, 1])

@@ -1,4 +1,4 @@
-"""How the rows of one sequence in a pass relate to each other."""
+"""The positions of one sequence's rows in a pass, and which of them attend to each other."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -7,63 +7,94 @@ from functools import lru_cache
 import mlx.core as mx
 import numpy as np
 
-MAX_NODES = 64  # in a tree; a chain may be longer
+MAX_NODES = 64  # The most nodes in a tree that branches. A chain may be longer.
 
 
 @dataclass(frozen=True)
 class TreeLayout:
-    """Rows are *pending* until they are committed. A pass adds its rows after those already pending."""
+    """The positions and the tree mask of one sequence's rows in a pass.
 
-    start: int  # the position at depth 0
-    depths: mx.array  # [rows] int32
-    mask: mx.array  # [rows, pending] bool: which pending rows each row attends to
-    parents: Sequence[int] = ()  # if the rows are a tree that the host knows, and none was pending before
-    height: int = 0  # that tree's greatest depth
-    _windows: dict[int, mx.array] = field(default_factory=dict)
+    Rows are *pending* from their pass until they are committed or discarded. A pass adds its rows after those that
+    are already pending, so the mask can have more columns than rows.
+
+    Attributes:
+        start: The position of a row at depth 0.
+        depths: `[rows]` int32. A row's position is `start` plus its depth.
+        mask: `[rows, pending]` bool, which says which pending rows each row attends to. The last columns are the rows
+            of this pass.
+        parents: The index of each row's parent. It is empty unless the rows are a tree whose shape the host knows,
+            and no row was pending before them.
+        height: The greatest depth in that tree.
+    """
+
+    start: int
+    depths: mx.array
+    mask: mx.array
+    parents: Sequence[int] = ()
+    height: int = 0
+    _windows: dict[int, mx.array] = field(default_factory=dict)  # The results of `windows`, by convolution width.
 
     @classmethod
     def tree(cls, start: int, parents: Sequence[int]) -> "TreeLayout":
-        """Each row sees itself and its ancestors. Parents come first, and the root's is -1."""
+        """Return the layout in which each row attends to itself and its ancestors.
+
+        A parent must come before its children, and the root's parent is -1.
+        """
         parents = tuple(parents)
-        if len(parents) > MAX_NODES and parents == tuple(range(-1, len(parents) - 1)):
-            depths, visible = np.arange(len(parents), dtype=np.int32), np.tri(len(parents), dtype=bool)
-            return cls(start, mx.array(depths), mx.array(visible), parents, len(parents) - 1)
-        return cls(start, *_tree_shape(parents))
+        rows = len(parents)
+        if rows > MAX_NODES and parents == tuple(range(-1, rows - 1)):
+            # The long chain of a prefill has a large mask, which is not kept in the cache of shapes.
+            depths = mx.array(np.arange(rows, dtype=np.int32))
+            mask = mx.array(np.tri(rows, dtype=bool))
+            return cls(start, depths, mask, parents, height=rows - 1)
+        depths, mask, height, windows = _tree_shape(parents)
+        return cls(start, depths, mask, parents, height, windows)
 
     @classmethod
     def chain(cls, start: int, rows: int) -> "TreeLayout":
+        """Return the causal layout of `rows` consecutive positions."""
         return cls.tree(start, range(-1, rows - 1))
 
     @classmethod
     def block(cls, start: int, rows: int) -> "TreeLayout":
-        """Consecutive positions that all see each other."""
-        return cls(start, *_block_shape(rows))
+        """Return the layout of `rows` consecutive positions that all attend to each other."""
+        depths, mask = _block_shape(rows)
+        return cls(start, depths, mask)
 
     @property
     def is_chain(self) -> bool:
+        """Whether the rows are known to be a tree without branches."""
         return len(self.parents) == self.height + 1
 
-    def windows(self, taps: int) -> mx.array:
-        """`[rows, taps]`: each node's nearest ancestors and itself, among `taps - 1` saved rows and then the nodes."""
-        if taps not in self._windows:
+    def windows(self, width: int) -> mx.array:
+        """Return the indices of each node's inputs to a causal convolution of this width, as `[rows, width]`.
+
+        A node's inputs are its nearest ancestors, oldest first, and then the node itself. The indices point into an
+        array that has the `width - 1` inputs saved from before the root, and then the nodes.
+        """
+        if width not in self._windows:
+            saved = width - 1
             table: list[list[int]] = []
             for node, parent in enumerate(self.parents):
-                table.append([*(range(taps - 1) if parent < 0 else table[parent][1:]), taps - 1 + node])
-            self._windows[taps] = mx.array(table)
-        return self._windows[taps]
+                earlier = range(saved) if parent < 0 else table[parent][1:]
+                table.append([*earlier, saved + node])
+            self._windows[width] = mx.array(table)
+        return self._windows[width]
 
 
-# The same few shapes come in round after round, and making their arrays would cost a hundredth of a pass.
-@lru_cache(128)
-def _tree_shape(parents: tuple[int, ...]) -> tuple[mx.array, mx.array, Sequence[int], int, dict[int, mx.array]]:
-    visible = np.eye(len(parents), dtype=bool)
+# The same few shapes recur round after round, and making their arrays each time would cost about 1% of a pass.
+@lru_cache(maxsize=128)
+def _tree_shape(parents: tuple[int, ...]) -> tuple[mx.array, mx.array, int, dict[int, mx.array]]:
+    """Return a tree's depths, mask and height, and a cache of windows that all layouts of this shape share."""
+    mask = np.eye(len(parents), dtype=bool)
     for node, parent in enumerate(parents):
         if parent >= 0:
-            visible[node] |= visible[parent]
-    depths = visible.sum(axis=1, dtype=np.int32) - 1
-    return mx.array(depths), mx.array(visible), parents, int(depths.max()), {}
+            mask[node] |= mask[parent]
+    depths = mask.sum(axis=1, dtype=np.int32) - 1
+    return mx.array(depths), mx.array(mask), int(depths.max()), {}
 
 
-@lru_cache(16)
+@lru_cache(maxsize=16)
 def _block_shape(rows: int) -> tuple[mx.array, mx.array]:
+    """Return the depths and the mask of a block."""
     return mx.array(np.arange(rows, dtype=np.int32)), mx.array(np.ones((rows, rows), dtype=bool))

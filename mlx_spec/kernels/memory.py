@@ -1,4 +1,4 @@
-"""How much memory the states of a sequence hold, and how much MLX may keep."""
+"""Measures the memory that a sequence's state holds, and limits the memory that MLX keeps."""
 
 from collections.abc import Iterable
 
@@ -10,15 +10,19 @@ BUFFER_CACHE_LIMIT = 2**29  # bytes
 
 
 def held_bytes(states: Iterable[object]) -> int:
-    """Of the arrays, and of mlx-lm's caches, among their attributes."""
-    return sum(getattr(part, "nbytes", 0) for _, part in tree_flatten([vars(state) for state in states]))
+    """Return the total size of the arrays, and of mlx-lm's caches, that the attributes of `states` hold.
+
+    Lists, tuples and dictionaries are searched. Other objects count only if they have `nbytes`.
+    """
+    attributes = [vars(state) for state in states]
+    return sum(getattr(value, "nbytes", 0) for _, value in tree_flatten(attributes))
 
 
 def set_memory_limits() -> None:
-    """Let a model's weights stay wired, as mlx-lm does, and bound the freed buffers that MLX keeps for reuse.
+    """Let a model's weights stay wired in memory, as mlx-lm does, and limit the freed buffers that MLX keeps for reuse.
 
     MLX reuses a buffer only for one of nearly the same size. A growing context frees a new size at every step, so
-    without a bound the cache fills the GPU's memory. A lower limit that the application has set is kept.
+    without a limit these buffers fill the GPU's memory. A lower limit that the application has set is kept.
     """
     maybe_set_recommended_wired_limit()
     previous = mx.set_cache_limit(BUFFER_CACHE_LIMIT)

@@ -1,4 +1,8 @@
-"""Matrices that were quantised between two Hadamard rotations, as uzu's are."""
+"""Linear layers whose matrix was quantized between two Hadamard rotations, as in checkpoints for the uzu engine.
+
+A rotation flips the signs of some channels and mixes each block of 32, which spreads out the large values that would
+quantize badly. The activations are rotated at run time, so that the checkpoint's codes can be used as they are.
+"""
 
 from typing import Protocol
 
@@ -7,18 +11,20 @@ import mlx.core as mx
 from mlx_spec.kernels.linear import Linear
 from mlx_spec.kernels.matrix import Matrix, Norm
 
-RUN = 32  # channels that one Hadamard matrix mixes
+RUN = 32  # The number of consecutive channels that one Hadamard matrix mixes.
 
 
 def rotate(x: mx.array, signs: mx.array, signs_first: bool) -> mx.array:
-    """`Had(signs * x)` or `signs * Had(x)`, in float32."""
+    """Return `hadamard(signs * x)` if `signs_first` is set, and otherwise `signs * hadamard(x)`, in float32."""
     x = x.astype(mx.float32)
-    y = mx.hadamard_transform((x * signs if signs_first else x).reshape(-1, RUN)).reshape(x.shape)
+    if signs_first:
+        x = x * signs
+    y = mx.hadamard_transform(x.reshape(-1, RUN)).reshape(x.shape)
     return y if signs_first else y * signs
 
 
 class Steps(Protocol):
-    """What a rotated layer needs of its back end."""
+    """The part of `Backend` that a rotated layer uses."""
 
     dtype: mx.Dtype
 
@@ -30,25 +36,38 @@ class Steps(Protocol):
 
 
 class RotatedLinear:
-    """`output_signs * Had(inner(Had(input_signs * x))) + bias`: the stored codes are used as they are."""
+    """A `Linear` that computes `output_signs * hadamard(inner(hadamard(input_signs * x))) + bias`.
 
-    def __init__(self, steps: Steps, inner: Linear, matrix: Matrix, gated: bool) -> None:
+    `Backend.with_rotations` describes the arguments.
+    """
+
+    def __init__(self, backend: Steps, inner: Linear, matrix: Matrix, gated: bool) -> None:
         assert matrix.input_signs is not None and matrix.output_signs is not None
-        self._steps, self._inner, self._gated = steps, inner, gated
+        self._backend = backend
+        self._inner = inner
+        self._gated = gated
         self._input_signs = matrix.input_signs.astype(mx.float32)
         self._output_signs = matrix.output_signs.astype(mx.float32)
         self._bias = None if matrix.bias is None else matrix.bias.astype(mx.float32)
         mx.eval(self._input_signs, self._output_signs, self._bias)
 
     def __call__(self, x: mx.array, norm: Norm | None = None, residual: mx.array | None = None) -> mx.array:
-        return self._after(self._inner(self._before(x, norm)), residual)
+        rotated = self._before(x, norm)
+        return self._after(self._inner(rotated), residual)
 
     def _before(self, x: mx.array, norm: Norm | None) -> mx.array:
-        return self._steps.rotate(x if norm is None else self._steps.rms_norm(x, norm), self._input_signs, True)
+        """Apply the steps before the matmul: the norm and the input rotation."""
+        if norm is not None:
+            x = self._backend.rms_norm(x, norm)
+        return self._backend.rotate(x, self._input_signs, signs_first=True)
 
     def _after(self, y: mx.array, residual: mx.array | None) -> mx.array:
-        y = self._steps.rotate(y, self._output_signs, False)
+        """Apply the steps after the matmul: the output rotation, the bias, SwiGLU and the residual."""
+        y = self._backend.rotate(y, self._output_signs, signs_first=False)
         if self._bias is not None:
             y = y + self._bias
-        y = (self._steps.swiglu(*mx.split(y, 2, axis=-1)) if self._gated else y).astype(self._steps.dtype)
+        if self._gated:
+            gate, up = mx.split(y, 2, axis=-1)
+            y = self._backend.swiglu(gate, up)
+        y = y.astype(self._backend.dtype)
         return y if residual is None else residual + y

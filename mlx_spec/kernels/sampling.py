@@ -1,4 +1,9 @@
-"""Position-keyed sampling and top-k, as plain-MLX twins."""
+"""The reference implementations of sampling and top-k.
+
+Sampling uses the Gumbel-max trick: it adds noise to each logit and takes the largest. The noise is a hash of the seed,
+the position and the token, and not the next value of a random generator. So the token that is sampled at a position
+does not depend on how many rows were sampled with it or before it, and drafting cannot change it.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -7,10 +12,12 @@ from hashlib import blake2b
 import mlx.core as mx
 import numpy as np
 
+LARGEST_FLOAT_BELOW_ONE = 1 - 2.0**-24  # in float32
+
 
 @dataclass(frozen=True)
 class SamplingParams:
-    """How a token is picked. The filters look at the distribution before temperature, as in mlx-lm."""
+    """The settings by which a token is sampled. The filters see the distribution before temperature, as in mlx-lm."""
 
     temperature: float = 0.0
     top_p: float = 1.0
@@ -19,62 +26,77 @@ class SamplingParams:
     seed: int = 0
 
     def keys(self, positions: Iterable[int]) -> mx.array:
-        """`[positions, 2]` uint32: all that the noise at each position depends on, apart from the token."""
+        """Return a hash of the seed and each position, as `[positions, 2]` uint32.
+
+        The noise at a position depends only on this key and on the token.
+        """
         digests = (blake2b(f"{self.seed}:{position}".encode(), digest_size=8).digest() for position in positions)
-        return mx.array(np.frombuffer(b"".join(digests), "<u4").reshape(-1, 2))
+        words = np.frombuffer(b"".join(digests), dtype="<u4")
+        return mx.array(words.reshape(-1, 2))
 
 
 def _scramble(x: mx.array) -> mx.array:
-    # The constants of Chris Wellons's `lowbias32` integer hash.
+    """Hash each uint32 with Chris Wellons's `lowbias32`."""
     x = (x ^ (x >> 16)) * mx.array(0x7FEB352D, mx.uint32)
     x = (x ^ (x >> 15)) * mx.array(0x846CA68B, mx.uint32)
     return x ^ (x >> 16)
 
 
 def gumbel(tokens: mx.array, keys: mx.array) -> mx.array:
-    """Standard Gumbel noise for `tokens [rows, n]` at the positions of `keys [rows, 2]`."""
-    bits = _scramble(_scramble(tokens.astype(mx.uint32) + keys[:, :1]) ^ keys[:, 1:])
-    # The noise is largest where `uniform` is smallest, which is where floats are finest.
-    uniform = mx.minimum(((bits >> 1).astype(mx.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
+    """Return standard Gumbel noise for `tokens [rows, n]` at the positions of `keys [rows, 2]`."""
+    bits = _scramble(tokens.astype(mx.uint32) + keys[:, :1])
+    bits = _scramble(bits ^ keys[:, 1:])
+    # The top 31 bits become a number strictly between 0 and 1, so that the noise is finite.
+    uniform = ((bits >> 1).astype(mx.float32) + 0.5) * 2.0**-31
+    uniform = mx.minimum(uniform, LARGEST_FLOAT_BELOW_ONE)
+    # With `1 - uniform` in the usual formula, the noise is largest where `uniform` is near 0 and floats are finest.
     return -mx.log(-mx.log1p(-uniform))
 
 
 def argmax(logits: mx.array) -> mx.array:
+    """Return the index of each row's largest logit, as int32."""
     return mx.argmax(logits, axis=-1).astype(mx.int32)
 
 
 def filtered(logits: mx.array, sampling: SamplingParams) -> mx.array:
-    """Less each row's largest, and with minus infinity for the tokens that fail a filter."""
+    """Subtract each row's maximum, and set the tokens outside top-p, top-k or min-p to minus infinity, in float32."""
     x = logits.astype(mx.float32)
     x = x - x.max(axis=-1, keepdims=True)
-    floor = mx.log(mx.array(sampling.min_p))
+    # Each filter keeps the logits from some threshold up, so the highest threshold applies all three.
+    threshold = mx.log(mx.array(sampling.min_p))
     if sampling.top_p < 1:
         ranked = -mx.sort(-x, axis=-1)
-        above = mx.cumsum(mx.softmax(ranked, axis=-1), axis=-1, inclusive=False)
-        floor = mx.maximum(floor, mx.where(above < sampling.top_p, ranked, 0).min(axis=-1, keepdims=True))
+        mass_above = mx.cumsum(mx.softmax(ranked, axis=-1), axis=-1, inclusive=False)
+        smallest_in_nucleus = mx.where(mass_above < sampling.top_p, ranked, 0).min(axis=-1, keepdims=True)
+        threshold = mx.maximum(threshold, smallest_in_nucleus)
     if 0 < sampling.top_k < x.shape[-1]:
-        floor = mx.maximum(floor, mx.topk(x, sampling.top_k, axis=-1).min(axis=-1, keepdims=True))
-    return mx.where(x >= floor, x, -mx.inf)
+        kth_largest = mx.topk(x, sampling.top_k, axis=-1).min(axis=-1, keepdims=True)
+        threshold = mx.maximum(threshold, kth_largest)
+    return mx.where(x >= threshold, x, -mx.inf)
 
 
 def sample(logits: mx.array, sampling: SamplingParams, keys: mx.array) -> mx.array:
-    """One token for each row of `logits`, by Gumbel-max among the tokens that pass the filters."""
-    return argmax(filtered(logits, sampling) + sampling.temperature * gumbel(mx.arange(logits.shape[-1])[None], keys))
+    """Sample a token for each row of `logits [rows, vocabulary]`, among the tokens that pass the filters."""
+    all_tokens = mx.arange(logits.shape[-1])[None]
+    noise = sampling.temperature * gumbel(all_tokens, keys)
+    return argmax(filtered(logits, sampling) + noise)
 
 
 def best_of(scores: mx.array, k: int) -> tuple[mx.array, mx.array]:
-    """The indices and values of each row's `k` largest scores, best first."""
-    indices = mx.sort(mx.argpartition(-scores, k - 1, axis=-1)[..., :k], axis=-1)
+    """Return the indices and the values of each row's `k` largest scores, largest first."""
+    indices = mx.argpartition(-scores, k - 1, axis=-1)[..., :k]
+    indices = mx.sort(indices, axis=-1)  # The next sort is stable, so equal scores stay in the order of their indices.
     order = mx.argsort(-mx.take_along_axis(scores, indices, axis=-1), axis=-1)
     indices = mx.take_along_axis(indices, order, axis=-1)
     return indices.astype(mx.int32), mx.take_along_axis(scores, indices, axis=-1)
 
 
 def log_softmax(logits: mx.array) -> mx.array:
+    """Return log-probabilities along the last axis, in float32."""
     x = logits.astype(mx.float32)
     return x - mx.logsumexp(x, axis=-1, keepdims=True)
 
 
 def top_k(logits: mx.array, k: int) -> tuple[mx.array, mx.array]:
-    """Each row's `k` likeliest tokens, best first, and their log-probabilities over the whole row."""
+    """Return each row's `k` likeliest tokens, likeliest first, and their log-probabilities over the whole row."""
     return best_of(log_softmax(logits), k)

@@ -1,6 +1,7 @@
-"""The one stream on which all our MLX work runs.
+"""The one MLX stream on which all of this library's work runs.
 
-MLX's default streams belong to their thread, so a reply that moved between threads would fail on them.
+MLX's default streams belong to one thread each, so a request that moved between threads would fail on them. Any thread
+may use this stream, but only one at a time, so a lock guards it.
 """
 
 import threading
@@ -20,6 +21,9 @@ def _stream(device_type: mx.DeviceType) -> mx.Stream:
 
 @contextmanager
 def engine_stream() -> Iterator[None]:
-    """Take the stream. Hold it for a round at most, and never across a `yield`."""
+    """Take the lock, and make the shared stream MLX's default within the block.
+
+    Other threads wait meanwhile, so hold it for one round at most, and never across a `yield`.
+    """
     with _lock, mx.stream(_stream(mx.default_device().type)):
         yield

@@ -1,5 +1,9 @@
-"""The CPU back end: C++ kernels and their launchers. Importing this package must not import MLX."""
+"""The CPU backend: C++ kernels, and the Python code that launches them.
+
+Importing this package must not import MLX, because `library.preload_blas` has to run before MLX is loaded.
+"""
 
 import pkgutil
 
-__path__ = pkgutil.extend_path(__path__, __name__)  # mlx_spec/__init__.py says why
+# An installed copy of the package is searched as well. The reason is given in mlx_spec/__init__.py.
+__path__ = pkgutil.extend_path(__path__, __name__)

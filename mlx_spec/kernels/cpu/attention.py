@@ -1,41 +1,52 @@
-"""The store that attention.h writes in place, and its launchers."""
+"""Launches the tree attention in attention.h, and holds the KV cache that it writes in place."""
 
 import copy
 from collections.abc import Sequence
 
 import mlx.core as mx
 
-from mlx_spec.kernels.attention import AttentionSpec, grown_capacity
-from mlx_spec.kernels.cpu.library import CpuLibrary
+from mlx_spec.kernels.attention import AttentionSpec
+from mlx_spec.kernels.cpu.library import WRITES_LAST_INPUT, CpuLibrary
+from mlx_spec.kernels.kv_cache import grown_capacity
 from mlx_spec.kernels.layout import TreeLayout
 
-SLOTS = 16
+SLOTS = 16  # The number of positions in one block of the cache, as in attention.h.
 
 
 def can_attend(spec: AttentionSpec) -> bool:
+    """Return whether the kernel supports this layer. It takes a head's channels `SLOTS` at a time."""
     return spec.head_dim % SLOTS == 0
 
 
 class CpuKVCache:
+    """A `LayerKVCache` in one float32 array, `[blocks, kv_heads, 2, SLOTS * head_dim]`.
+
+    For each block and head, the keys come first, as `[head_dim, SLOTS]`, and then the values, as `[SLOTS, head_dim]`.
+    """
+
     can_rewind = True
 
     def __init__(self, library: CpuLibrary, kv_heads: int, head_dim: int) -> None:
         self.length = 0
-        self._commit, self._kv_heads, self._head_dim = library["commit"], kv_heads, head_dim
-        self._capacity = 0
         self.buffers = mx.zeros((0, kv_heads, 2, SLOTS * head_dim))
+        self._capacity = 0
+        self._kv_heads = kv_heads
+        self._head_dim = head_dim
+        self._commit_kernel = library["commit"]
 
-    def with_room(self, pending: int) -> mx.array:
+    def reserve(self, pending: int) -> mx.array:
+        """Make room for `pending` rows after the committed positions, and return the buffer."""
         if self.length + pending > self._capacity:
             self._capacity = grown_capacity(self.length + pending)
-            more = self._capacity // SLOTS - self.buffers.shape[0]
-            self.buffers = mx.concatenate([self.buffers, mx.zeros((more, *self.buffers.shape[1:]))])
+            new_blocks = self._capacity // SLOTS - self.buffers.shape[0]
+            self.buffers = mx.concatenate([self.buffers, mx.zeros((new_blocks, *self.buffers.shape[1:]))])
         return self.buffers
 
     def commit(self, path: Sequence[int]) -> None:
+        # If the path is the first pending rows, they already lie in their final slots.
         if path and path[-1] != len(path) - 1:
             numbers = (self._kv_heads, self._head_dim, self.length, len(path), *path)
-            (self.buffers,) = self._commit([self.buffers], [], numbers, 1)
+            (self.buffers,) = self._commit_kernel([self.buffers], [], numbers, WRITES_LAST_INPUT)
         self.length += len(path)
 
     def rewind(self, length: int) -> None:
@@ -43,59 +54,100 @@ class CpuKVCache:
 
     def fork(self) -> "CpuKVCache":
         other = copy.copy(self)
-        other.buffers = self.buffers * 1  # a real copy, and made now, before a kernel writes the blocks again
+        # The product is a real copy. It is evaluated now, before a kernel writes the original again.
+        other.buffers = self.buffers * 1
         mx.eval(other.buffers)
         return other
 
     def export(self) -> tuple[mx.array, mx.array]:
-        heads, dim, slots = self._kv_heads, self._head_dim, mx.arange(self.length)
+        heads = self._kv_heads
+        dim = self._head_dim
         keys = self.buffers[:, :, 0].reshape(-1, heads, dim, SLOTS).transpose(1, 0, 3, 2)
         values = self.buffers[:, :, 1].reshape(-1, heads, SLOTS, dim).swapaxes(0, 1)
-        # Gathered, not sliced: a slice could alias the blocks.
-        copies = keys.reshape(heads, -1, dim)[:, slots], values.reshape(heads, -1, dim)[:, slots]
+        # A gather makes a copy, whereas a slice could share memory with the buffer that the kernels write.
+        committed = mx.arange(self.length)
+        copies = keys.reshape(heads, -1, dim)[:, committed], values.reshape(heads, -1, dim)[:, committed]
         mx.eval(copies)
         return copies
 
     def restore(self, keys: mx.array, values: mx.array) -> None:
         self.length = keys.shape[1]
         self._capacity = grown_capacity(self.length)
-        heads, dim, padding = self._kv_heads, self._head_dim, [(0, 0), (0, self._capacity - self.length), (0, 0)]
-        keys, values = (mx.pad(a.astype(mx.float32), padding).reshape(heads, -1, SLOTS, dim) for a in (keys, values))
-        self.buffers = mx.stack([keys.transpose(1, 0, 3, 2).flatten(2), values.swapaxes(0, 1).flatten(2)], axis=2)
+        key_blocks = self._split_into_blocks(keys).transpose(1, 0, 3, 2).flatten(2)
+        value_blocks = self._split_into_blocks(values).swapaxes(0, 1).flatten(2)
+        self.buffers = mx.stack([key_blocks, value_blocks], axis=2)
+
+    def _split_into_blocks(self, rows: mx.array) -> mx.array:
+        """Pad `[kv_heads, length, head_dim]` to the capacity, and return `[kv_heads, blocks, SLOTS, head_dim]`."""
+        padded = mx.pad(rows.astype(mx.float32), [(0, 0), (0, self._capacity - self.length), (0, 0)])
+        return padded.reshape(self._kv_heads, -1, SLOTS, self._head_dim)
 
 
 class CpuAttention:
+    """An `Attention` that handles all the sequences of a pass in one launch.
+
+    The arrays and the numbers are listed in the order in which `AttentionJob` in attention.h reads them.
+    """
+
     def __init__(self, library: CpuLibrary, spec: AttentionSpec) -> None:
-        self._library, self._spec, self._launch = library, spec, library["attention"]
-        rope, norms = spec.rope, spec.norms or ()
-        self._constants = [norm.weight for norm in norms] + ([rope.periods] if rope else [])
+        self._library = library
+        self._spec = spec
+        self._kernel = library["attention"]
+
+        self._constants = []
+        norm_eps = 0.0
+        if spec.norms is not None:
+            query_norm, key_norm = spec.norms
+            self._constants += [query_norm.weight, key_norm.weight]
+            norm_eps = query_norm.eps
+        rope_dims = 0
+        rope_is_interleaved = False
+        rope_scale = 1.0
+        if spec.rope is not None:
+            self._constants.append(spec.rope.periods)
+            rope_dims = 2 * spec.rope.periods.size
+            rope_is_interleaved = spec.rope.interleaved
+            rope_scale = spec.rope.scale
         mx.eval(self._constants)
+
         self._numbers = (
-            *(spec.kv_heads, spec.head_dim, spec.gated, spec.window, spec.anchored),
-            *(spec.scale, norms[0].eps if norms else 0),
-            *((2 * rope.periods.size, rope.interleaved, rope.scale) if rope else (0, 0, 1)),
-            bool(norms),
+            spec.kv_heads,
+            spec.head_dim,
+            spec.gated,
+            spec.window,
+            spec.anchored,
+            spec.scale,
+            norm_eps,
+            rope_dims,
+            rope_is_interleaved,
+            rope_scale,
+            spec.norms is not None,
         )
 
     def make_cache(self) -> CpuKVCache:
         return CpuKVCache(self._library, self._spec.kv_heads, self._spec.head_dim)
 
-    def __call__(self, qkv: mx.array, stores: Sequence[CpuKVCache], layouts: Sequence[TreeLayout]) -> mx.array:
-        return self._run(self._spec.heads, qkv, stores, layouts)
+    def __call__(self, qkv: mx.array, caches: Sequence[CpuKVCache], layouts: Sequence[TreeLayout]) -> mx.array:
+        return self._launch(qkv, caches, layouts, query_heads=self._spec.heads)[0]
 
-    def append(self, kv: mx.array, store: CpuKVCache, layout: TreeLayout) -> None:
-        self._run(0, kv, [store], [layout])
-        store.commit(range(kv.shape[0]))
+    def append(self, kv: mx.array, cache: CpuKVCache, layout: TreeLayout) -> None:
+        self._launch(kv, [cache], [layout], query_heads=0)
+        cache.commit(range(kv.shape[0]))
 
-    def _run(self, heads: int, x: mx.array, stores: Sequence[CpuKVCache], layouts: Sequence[TreeLayout]) -> mx.array:
-        arrays, blocks, numbers = [x, *self._constants], [], [heads, *self._numbers, len(stores)]
-        for store, layout in zip(stores, layouts, strict=True):
+    def _launch(
+        self, x: mx.array, caches: Sequence[CpuKVCache], layouts: Sequence[TreeLayout], query_heads: int
+    ) -> list[mx.array]:
+        """Write the keys and values in `x` to the caches. If there are query heads, the first result is the output."""
+        arrays = [x, *self._constants]
+        buffers = []
+        numbers = [query_heads, *self._numbers, len(caches)]
+        for cache, layout in zip(caches, layouts, strict=True):
             rows, pending = layout.mask.shape
             arrays += (layout.depths, layout.mask)
-            blocks.append(store.with_room(pending))
-            numbers += (rows, store.length, pending, layout.start)
-        outputs = [((x.shape[0], heads * self._spec.head_dim), mx.float32)] if heads else []
-        results = self._launch(arrays + blocks, outputs, numbers, len(stores))
-        for store, written in zip(stores, results[len(outputs) :], strict=True):
-            store.buffers = written
-        return results[0]
+            buffers.append(cache.reserve(pending))
+            numbers += (rows, cache.length, pending, layout.start)
+        outputs = [((x.shape[0], query_heads * self._spec.head_dim), mx.float32)] if query_heads else []
+        results = self._kernel(arrays + buffers, outputs, numbers, len(buffers))
+        for cache, written in zip(caches, results[len(outputs) :], strict=True):
+            cache.buffers = written
+        return results

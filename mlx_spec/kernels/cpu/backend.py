@@ -1,4 +1,4 @@
-"""The `cpu` back end. Activations are float32 between kernels, and int8 inside 4-bit matmuls."""
+"""The `cpu` backend, which runs our C++ kernels."""
 
 from collections.abc import Iterable
 from typing import Self
@@ -8,12 +8,12 @@ import mlx.core as mx
 from mlx_spec.kernels.attention import Attention, AttentionSpec
 from mlx_spec.kernels.backend import Backend, Part
 from mlx_spec.kernels.cpu.attention import CpuAttention, can_attend
-from mlx_spec.kernels.cpu.delta import CpuDeltaNet, can_step
-from mlx_spec.kernels.cpu.experts import CpuExperts, can_mix
+from mlx_spec.kernels.cpu.delta import CpuDeltaNet, can_run_delta_net
+from mlx_spec.kernels.cpu.experts import CpuExperts, can_pack_experts
 from mlx_spec.kernels.cpu.frontier import CpuFrontier
 from mlx_spec.kernels.cpu.gradients import CpuTrainingOps
-from mlx_spec.kernels.cpu.library import CpuLibrary
-from mlx_spec.kernels.cpu.linear import PackedLinear, can_gate, can_pack, interleave
+from mlx_spec.kernels.cpu.library import READS_INPUTS_ONLY, CpuLibrary
+from mlx_spec.kernels.cpu.linear import PackedLinear, can_pack, can_pack_gated, interleave
 from mlx_spec.kernels.delta import DeltaNet, DeltaSpec
 from mlx_spec.kernels.experts import Experts
 from mlx_spec.kernels.frontier import Frontier
@@ -28,10 +28,18 @@ def _has_kernel(part: Part) -> bool:
         return can_pack(part)
     if isinstance(part, AttentionSpec):
         return can_attend(part)
-    return can_step(part) if isinstance(part, DeltaSpec) else can_mix(*part)
+    if isinstance(part, DeltaSpec):
+        return can_run_delta_net(part)
+    return can_pack_experts(*part)
 
 
 class CpuBackend(Backend):
+    """A backend that uses a C++ kernel wherever one fits, and the reference implementation elsewhere.
+
+    Activations are float32 between kernels. Inside a 4-bit matmul they are quantized to int8, unless `precise` is set.
+    `Backend` documents the methods.
+    """
+
     name = "cpu"
     tree_size = 4
 
@@ -40,30 +48,40 @@ class CpuBackend(Backend):
         self.library = library
 
     def for_target(self, parts: Iterable[Part]) -> Self:
-        # A twin's rounding depends on the number of rows, and int8 would blow that up into another token.
-        return self if all(map(_has_kernel, parts)) else self.with_precision()
+        # The rounding errors of MLX's built-in operations depend on the number of rows in a pass. Quantizing their
+        # results to int8 would magnify such a difference enough to change a token.
+        if all(_has_kernel(part) for part in parts):
+            return self
+        return self.with_precision()
 
     def for_wrapped_target(self) -> Self:
+        # A wrapped model always runs some of MLX's built-in operations: see `for_target`.
         return self.with_precision()
 
     def embedding_table(self, matrix: Matrix) -> EmbeddingTable:
-        return PackedLinear(self.library, matrix, self.precise) if can_pack(matrix) else super().embedding_table(matrix)
+        if not can_pack(matrix):
+            return super().embedding_table(matrix)
+        return PackedLinear(self.library, matrix, self.precise)
 
     def gated_linear(self, gate: Matrix, up: Matrix) -> Linear:
-        if not can_gate(gate, up):
+        if not can_pack_gated(gate, up):
             return super().gated_linear(gate, up)
         return PackedLinear(self.library, interleave(gate, up), self.precise, gated=True)
 
     def experts(self, gate: Matrix, up: Matrix, down: Matrix) -> Experts:
-        if not can_mix(gate, up, down):
+        if not can_pack_experts(gate, up, down):
             return super().experts(gate, up, down)
         return CpuExperts(self.library, gate, up, down, self.precise)
 
     def delta_net(self, spec: DeltaSpec) -> DeltaNet:
-        return CpuDeltaNet(self.library, spec) if can_step(spec) else super().delta_net(spec)
+        if not can_run_delta_net(spec):
+            return super().delta_net(spec)
+        return CpuDeltaNet(self.library, spec)
 
     def attention(self, spec: AttentionSpec) -> Attention:
-        return CpuAttention(self.library, spec) if can_attend(spec) else super().attention(spec)
+        if not can_attend(spec):
+            return super().attention(spec)
+        return CpuAttention(self.library, spec)
 
     def frontier(self, root: int, pool_ids: mx.array, children: int, capacity: int) -> Frontier:
         return CpuFrontier(self.library, root, pool_ids, children, capacity)
@@ -72,35 +90,41 @@ class CpuBackend(Backend):
         return CpuTrainingOps(self.library)
 
     def rms_norm(self, x: mx.array, norm: Norm) -> mx.array:
-        arrays = [x, norm.weight] if norm.bias is None else [x, norm.weight, norm.bias]
-        numbers = (x.size // x.shape[-1], x.shape[-1], norm.eps, norm.bias is not None)
-        return self.library["norm"](arrays, [(x.shape, mx.float32)], numbers, 0)[0]
+        inputs = [x, norm.weight] if norm.bias is None else [x, norm.weight, norm.bias]
+        size = x.shape[-1]
+        numbers = (x.size // size, size, norm.eps, norm.bias is not None)
+        return self.library["norm"](inputs, [(x.shape, mx.float32)], numbers, READS_INPUTS_ONLY)[0]
 
     def rotate(self, x: mx.array, signs: mx.array, signs_first: bool) -> mx.array:
-        return self.library["rotate"]([x, signs], [(x.shape, mx.float32)], (*x.shape, signs_first), 0)[0]
+        numbers = (*x.shape, signs_first)
+        return self.library["rotate"]([x, signs], [(x.shape, mx.float32)], numbers, READS_INPUTS_ONLY)[0]
 
     def swiglu(self, gate: mx.array, up: mx.array) -> mx.array:
-        return self.library["swiglu"]([gate, up], [(gate.shape, mx.float32)], (gate.size,), 0)[0]
+        return self.library["swiglu"]([gate, up], [(gate.shape, mx.float32)], (gate.size,), READS_INPUTS_ONLY)[0]
 
     def argmax(self, logits: mx.array) -> mx.array:
-        output = (logits.shape[:1], mx.int32)
-        return self.library["argmax"]([logits.astype(mx.float32)], [output], logits.shape, 0)[0]
+        inputs = [logits.astype(mx.float32)]
+        outputs = [(logits.shape[:1], mx.int32)]
+        return self.library["argmax"](inputs, outputs, logits.shape, READS_INPUTS_ONLY)[0]
 
     def sample(self, logits: mx.array, sampling: SamplingParams, keys: mx.array) -> mx.array:
-        top_k = min(sampling.top_k, logits.shape[1])
-        numbers = (*logits.shape, sampling.temperature, sampling.top_p, sampling.min_p, top_k)
-        output = (logits.shape[:1], mx.int32)
-        return self.library["sample"]([logits.astype(mx.float32), keys], [output], numbers, 0)[0]
+        rows, size = logits.shape
+        inputs = [logits.astype(mx.float32), keys]
+        numbers = (rows, size, sampling.temperature, sampling.top_p, sampling.min_p, min(sampling.top_k, size))
+        return self.library["sample"](inputs, [((rows,), mx.int32)], numbers, READS_INPUTS_ONLY)[0]
 
     def gumbel(self, tokens: mx.array, keys: mx.array) -> mx.array:
-        return self.library["gumbel"]([tokens, keys], [(tokens.shape, mx.float32)], tokens.shape, 0)[0]
+        outputs = [(tokens.shape, mx.float32)]
+        return self.library["gumbel"]([tokens, keys], outputs, tokens.shape, READS_INPUTS_ONLY)[0]
 
     def top_k(self, logits: mx.array, k: int) -> tuple[mx.array, mx.array]:
-        outputs = [((logits.shape[0], k), dtype) for dtype in (mx.int32, mx.float32)]
-        ids, logprobs = self.library["top_k"]([logits.astype(mx.float32)], outputs, (*logits.shape, k), 0)
+        rows, size = logits.shape
+        outputs = [((rows, k), mx.int32), ((rows, k), mx.float32)]
+        ids, logprobs = self.library["top_k"]([logits.astype(mx.float32)], outputs, (rows, size, k), READS_INPUTS_ONLY)
         return ids, logprobs
 
     def rescore(self, queries: mx.array, vectors: mx.array, logits: mx.array, depths: mx.array) -> mx.array:
-        nodes, (_, pool, size) = queries.shape[0], vectors.shape
-        arrays = [queries, vectors, logits, depths]
-        return self.library["rescore"](arrays, [((nodes, pool), mx.float32)], (nodes, pool, size), 0)[0]
+        nodes = queries.shape[0]
+        _, pool, dim = vectors.shape
+        inputs = [queries, vectors, logits, depths]
+        return self.library["rescore"](inputs, [((nodes, pool), mx.float32)], (nodes, pool, dim), READS_INPUTS_ONLY)[0]

@@ -1,21 +1,28 @@
-"""Launches frontier.h, which updates the table in place."""
+"""Launches the `grow` kernel in frontier.h."""
 
 import mlx.core as mx
 
-from mlx_spec.kernels.cpu.library import CpuLibrary
+from mlx_spec.kernels.cpu.library import WRITES_LAST_INPUT, CpuLibrary
 from mlx_spec.kernels.frontier import ExpansionStep, TableFrontier
 
 
 class CpuFrontier(TableFrontier):
+    """A `Frontier` that updates its table in place, with one launch for each expansion step."""
+
     def __init__(self, library: CpuLibrary, root: int, pool_ids: mx.array, children: int, capacity: int) -> None:
         super().__init__(root, pool_ids, children, capacity)
-        self._grow, self._children = library["grow"], children
+        self._kernel = library["grow"]
+        self._children = children
 
     def grow(self, logprobs: mx.array, width: int) -> None:
-        first, count = self._known, logprobs.shape[0]
-        self._known += count
+        first_node = self._known
+        node_count = logprobs.shape[0]
+        self._known += node_count
+        inputs = [logprobs, self._pool_ids, self._table]
+        numbers = (first_node, node_count, width, self._children, *self._pool_ids.shape)
+        if not width:
+            (self._table,) = self._kernel(inputs, [], numbers, WRITES_LAST_INPUT)
+            return
         outputs = [((width,), mx.int32), ((width,), mx.int32), ((width, self._known + width), mx.bool_)]
-        numbers = (first, count, width, self._children, *self._pool_ids.shape)
-        *wave, self._table = self._grow([logprobs, self._pool_ids, self._table], outputs if width else [], numbers, 1)
-        if width:
-            self.step = ExpansionStep(*wave)
+        tokens, depths, mask, self._table = self._kernel(inputs, outputs, numbers, WRITES_LAST_INPUT)
+        self.step = ExpansionStep(tokens, depths, mask)

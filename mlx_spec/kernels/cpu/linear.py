@@ -1,90 +1,146 @@
-"""Packs matrices for linear.h, and launches it."""
+"""Packs matrices into the layout of packed.h, and launches the matmul in linear.h.
+
+A packed matrix is uint32 `[tiles, groups, words, TILE]`. A *tile* is `TILE` consecutive outputs, a *group* is up to 64
+consecutive inputs, and a *block* is one group of one tile. The output comes last, so that one vector load reads the
+same word of neighboring outputs.
+"""
+
+import math
 
 import mlx.core as mx
 import numpy as np
 
-from mlx_spec.kernels.cpu.library import CpuLibrary
+from mlx_spec.kernels.cpu.library import READS_INPUTS_ONLY, CpuLibrary
 from mlx_spec.kernels.matrix import Matrix, Norm, stack
 
 TILE = 32
-FLOAT_KINDS = (mx.bfloat16, mx.float16, mx.float32)
-PACKING_ROWS = 8192  # outputs packed at a time, which bounds the temporary copies
+DENSE_GROUP_SIZE = 32  # A dense matrix has no quantization groups, so its inputs are split into groups of this size.
+MAX_GROUP_SIZE = 64  # A larger quantization group is split, and each part repeats its scale and bias.
+FLOAT_KINDS = (mx.bfloat16, mx.float16, mx.float32)  # These are in the order of `FloatKind` in packed.h.
+OUTPUTS_PER_CHUNK = 8192  # A matrix is packed in chunks, which limits the size of the temporary copies.
 
 
 def can_pack(matrix: Matrix) -> bool:
+    """Return whether the kernel supports this matrix: a dense one, or an affine one of 4 or 8 bits."""
     if matrix.scales is None:
-        return matrix.shape[1] % 32 == 0 and matrix.weight.dtype in FLOAT_KINDS
+        return matrix.shape[1] % DENSE_GROUP_SIZE == 0 and matrix.weight.dtype in FLOAT_KINDS
     return matrix.mode == "affine" and matrix.bits in (4, 8)
 
 
-def can_gate(gate: Matrix, up: Matrix) -> bool:
-    return gate.format == up.format and can_pack(gate) and gate.input_signs is None and gate.shape[0] % (TILE // 2) == 0
+def can_pack_gated(gate: Matrix, up: Matrix) -> bool:
+    """Return whether the kernel can multiply by both matrices and apply SwiGLU in one launch."""
+    if gate.format != up.format or gate.input_signs is not None:
+        return False
+    return can_pack(gate) and gate.shape[0] % (TILE // 2) == 0
 
 
 def interleave(gate: Matrix, up: Matrix) -> Matrix:
-    """Each tile gets half a tile of gate outputs, and then their up outputs."""
-    order = np.arange(2 * gate.shape[0]).reshape(2, -1, TILE // 2).swapaxes(0, 1).flatten()
+    """Return one matrix in which each tile has half a tile of `gate` outputs, and then the matching `up` outputs."""
+    half_tiles = np.arange(2 * gate.shape[0]).reshape(2, -1, TILE // 2)
+    order = half_tiles.swapaxes(0, 1).flatten()
     return stack([gate, up]).take(mx.array(order))
 
 
-def _words(array: mx.array) -> np.ndarray:
+def _padding(outputs: int) -> int:
+    """Return how many more outputs would fill the last tile."""
+    return -outputs % TILE
+
+
+def _as_words(array: mx.array) -> np.ndarray:
+    """Return the bytes of `array` as uint32 words."""
     return np.asarray(mx.contiguous(array).view(mx.uint32))
 
 
-def _blocks(matrix: Matrix, group: int) -> np.ndarray:
-    """Up to `PACKING_ROWS` outputs in the layout of packed.h."""
+def _pack_chunk(matrix: Matrix, group_size: int) -> np.ndarray:
+    """Return a matrix of up to `OUTPUTS_PER_CHUNK` outputs in the packed layout."""
     outputs, inputs = matrix.shape
-    words = _words(matrix.weight).reshape(outputs, inputs // group, -1)
+    words = _as_words(matrix.weight).reshape(outputs, inputs // group_size, -1)
     if matrix.scales is not None and matrix.biases is not None:
-        affine = _words(mx.stack([matrix.scales, matrix.biases], axis=-1))
-        words = np.concatenate([words, affine.repeat(matrix.group_size // group, axis=1)], axis=-1)
+        scales_and_biases = _as_words(mx.stack([matrix.scales, matrix.biases], axis=-1))
+        repeats = matrix.group_size // group_size
+        words = np.concatenate([words, scales_and_biases.repeat(repeats, axis=1)], axis=-1)
     if outputs % TILE:
-        words = np.pad(words, [(0, -outputs % TILE), (0, 0), (0, 0)])
-    return words.reshape(-1, TILE, *words.shape[1:]).transpose(0, 2, 3, 1)
+        words = np.pad(words, [(0, _padding(outputs)), (0, 0), (0, 0)])
+    tiles = words.reshape(-1, TILE, *words.shape[1:])
+    return tiles.transpose(0, 2, 3, 1)
 
 
-def _pack(matrix: Matrix, group: int) -> mx.array:
-    starts = range(0, matrix.shape[0], PACKING_ROWS)
-    parts = (_blocks(matrix.take(slice(start, start + PACKING_ROWS)), group) for start in starts)
-    first = next(parts)
-    packed = mx.zeros((-(-matrix.shape[0] // TILE), *first.shape[1:]), mx.uint32)
-    view = np.asarray(packed)
-    view[: len(first)] = first
-    for start, part in zip(starts[1:], parts, strict=True):
-        view[start // TILE : start // TILE + len(part)] = part
+def _pack(matrix: Matrix, group_size: int) -> mx.array:
+    """Return the whole matrix in the packed layout."""
+    outputs = matrix.shape[0]
+    starts = range(0, outputs, OUTPUTS_PER_CHUNK)
+    # This is a generator, so that each chunk is packed only when its turn comes.
+    chunks = (_pack_chunk(matrix.take(slice(start, start + OUTPUTS_PER_CHUNK)), group_size) for start in starts)
+    first_chunk = next(chunks)
+    packed = mx.zeros((math.ceil(outputs / TILE), *first_chunk.shape[1:]), mx.uint32)
+    view = np.asarray(packed)  # Writing to this view fills MLX's array in place.
+    view[: len(first_chunk)] = first_chunk
+    for start, chunk in zip(starts[1:], chunks, strict=True):
+        first_tile = start // TILE
+        view[first_tile : first_tile + len(chunk)] = chunk
     return packed
 
 
 class PackedLinear:
+    """A `Linear` and `EmbeddingTable` whose norm, matmul, bias, SwiGLU and residual are one launch.
+
+    The `matrix` of a gated layer must come from `interleave`.
+
+    Attributes:
+        packed: The weights in the packed layout.
+        format: The numbers that describe them, in the order in which `Packed` in packed.h reads them.
+        uses_int8: Whether the activations are quantized to int8 inside the matmul.
+    """
+
     def __init__(self, library: CpuLibrary, matrix: Matrix, precise: bool, gated: bool = False) -> None:
-        """A gated `matrix` comes from `interleave`."""
-        outputs, self._inputs = matrix.shape
-        floats = matrix.weight if matrix.scales is None else matrix.scales
-        bits, group = matrix.bits or 8 * floats.itemsize, min(matrix.group_size or 32, 64)
-        self._linear, self._embed = library["linear"], library["embed"]
-        self.packed = _pack(matrix, group)
-        self.format = (outputs, self._inputs, bits, group, FLOAT_KINDS.index(floats.dtype))
-        self.int8, self._gated = bits == 4 and not precise, gated
-        self._width = outputs // 2 if gated else outputs
-        self._bias = [] if matrix.bias is None else [mx.pad(matrix.bias.astype(mx.float32), (0, -outputs % TILE))]
-        mx.eval(self._bias)
+        outputs, inputs = matrix.shape
+        if matrix.scales is None:
+            float_type = matrix.weight.dtype
+            bits = 8 * float_type.size
+            group_size = DENSE_GROUP_SIZE
+        else:
+            float_type = matrix.scales.dtype
+            bits = matrix.bits
+            group_size = min(matrix.group_size, MAX_GROUP_SIZE)
+        self.packed = _pack(matrix, group_size)
+        self.format = (outputs, inputs, bits, group_size, FLOAT_KINDS.index(float_type))
+        self.uses_int8 = bits == 4 and not precise
+
+        self._linear_kernel = library["linear"]
+        self._embed_kernel = library["embed"]
+        self._gated = gated
+        self._inputs = inputs
+        self._outputs = outputs // 2 if gated else outputs
+        self._bias = None
+        if matrix.bias is not None:
+            self._bias = mx.pad(matrix.bias.astype(mx.float32), (0, _padding(outputs)))
+            mx.eval(self._bias)
 
     def __call__(self, x: mx.array, norm: Norm | None = None, residual: mx.array | None = None) -> mx.array:
         rows, inputs = x.shape
         if inputs != self._inputs or x.dtype != mx.float32:
-            raise TypeError(f"Expected float32 rows of {self._inputs}, not {x.dtype} {x.shape}.")
-        weight, eps, bias = norm or (None, 0.0, None)
-        arrays = [self.packed, x, *self._bias]
-        if weight is not None:
-            arrays.append(weight)
-        if bias is not None:
-            arrays.append(bias)
+            raise TypeError(
+                f"Pass this layer a float32 array of shape (rows, {self._inputs}), not {x.dtype} {x.shape}."
+            )
+        # An absent array is left out, and a flag in `numbers` tells the kernel so.
+        arrays = [self.packed, x]
+        if self._bias is not None:
+            arrays.append(self._bias)
+        eps = 0.0
+        has_norm_bias = False
+        if norm is not None:
+            arrays.append(norm.weight)
+            eps = norm.eps
+            if norm.bias is not None:
+                arrays.append(norm.bias)
+                has_norm_bias = True
         if residual is not None:
             arrays.append(residual)
-        present = (len(self._bias), weight is not None, bias is not None, residual is not None)
-        numbers = (*self.format, rows, self.int8, self._gated, eps, *present)
-        return self._linear(arrays, [((rows, self._width), mx.float32)], numbers, 0)[0]
+        flags = (self._bias is not None, norm is not None, has_norm_bias, residual is not None)
+        numbers = (*self.format, rows, self.uses_int8, self._gated, eps, *flags)
+        return self._linear_kernel(arrays, [((rows, self._outputs), mx.float32)], numbers, READS_INPUTS_ONLY)[0]
 
     def rows(self, ids: mx.array) -> mx.array:
-        output = ((ids.size, self._inputs), mx.float32)
-        return self._embed([self.packed, ids.astype(mx.int32)], [output], (*self.format, ids.size), 0)[0]
+        inputs = [self.packed, ids.astype(mx.int32)]
+        outputs = [((ids.size, self._inputs), mx.float32)]
+        return self._embed_kernel(inputs, outputs, (*self.format, ids.size), READS_INPUTS_ONLY)[0]
