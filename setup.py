@@ -1,4 +1,7 @@
-"""Builds the CPU back end on Linux. Every part is optional: without a compiler the plain-MLX twins run."""
+"""Builds the CPU backend's C++ kernels on Linux.
+
+Every extension is optional. Without a compiler the install still succeeds, and the reference implementations run.
+"""
 
 import copy
 import importlib.util
@@ -10,7 +13,8 @@ from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
 
 SOURCES = Path("mlx_spec/kernels/cpu")
-# A contracted multiply-add would make a row's bits depend on which loop computed it.
+# Contraction is off because the compiler would fuse a multiply and an add in some loops and not in others. A row's
+# result would then depend, in its last bits, on which loop computed it.
 FLAGS = ["-std=c++20", "-O3", "-g0", "-ffp-contract=off", "-fno-strict-aliasing", "-fvisibility=hidden"]
 X86_FLAGS = {
     "avx2": ["-DISA_AVX2", "-mavx2", "-mfma"],
@@ -20,7 +24,7 @@ X86_FLAGS = {
 
 
 class ParallelBuild(build_ext):
-    """Builds the extensions side by side. Several share a source file, so each has its own folder for objects."""
+    """Builds the extensions in parallel. Several share a source file, so each gets its own folder for object files."""
 
     def finalize_options(self) -> None:
         super().finalize_options()

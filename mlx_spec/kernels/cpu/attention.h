@@ -1,8 +1,8 @@
-// Tree attention for several sequences: head norms, RoPE, the cache write, and the weighted sum.
+// Tree attention for several sequences: the head norms, RoPE, the write to the KV cache, and the weighted sum.
 //
-// A store is [block of 16 slots][KV head][keys as [dim][slot], values as [slot][dim]]. The committed
-// positions come first, then the pending rows. A node's ancestors lie in position order and every other
-// slot weighs exactly zero, so its sums are those of token-by-token decoding.
+// A KV cache is laid out as [block of 16 slots][KV head][keys as [dim][slot], then values as [slot][dim]]. The
+// committed positions come first, and then the pending rows. A node's ancestors lie in position order, and every other
+// slot gets a weight of exactly zero, so a node's sums are exactly those of plain decoding.
 #pragma once
 
 #include "launch.h"
@@ -11,37 +11,40 @@
 
 constexpr int SLOTS = PANEL;
 
+// A view of one sequence's KV cache. CpuKVCache in attention.py owns the memory.
 struct Store {
   float* data;
   int kv_heads, dim;
 
   float* keys(int block, int head) const { return data + (size_t(block) * kv_heads + head) * 2 * SLOTS * dim; }
   float* values(int block, int head) const { return keys(block, head) + SLOTS * dim; }
-  float* key(int slot, int head) const { return keys(slot / SLOTS, head) + slot % SLOTS; }  // stride SLOTS
+  float* key(int slot, int head) const { return keys(slot / SLOTS, head) + slot % SLOTS; }  // Its stride is SLOTS.
   float* value(int slot, int head) const { return values(slot / SLOTS, head) + slot % SLOTS * dim; }
 };
 
+// One sequence's rows in a launch, with its TreeLayout and its KV cache.
 struct Sequence {
   int first_row, rows;
-  int length, pending;    // committed slots; pending slots, of which this pass's rows are the last
-  int start;              // the position at depth 0
+  int length, pending;    // The numbers of committed and pending slots. This pass's rows are the last pending ones.
+  int start;              // The position of a row at depth 0.
   const int32_t* depths;  // [rows]
   const bool* visible;    // [rows, pending]
   Store store;
 };
 
+// The arguments of one launch. AttentionSpec in ../attention.py describes the layer's settings.
 struct AttentionJob {
   int heads, kv_heads, dim;
-  bool gated;  // each head's query is followed by its output gate
-  int window;  // 0 for none
-  bool anchored;  // the window is measured from depth 0, and hides no pending row
+  bool gated;  // Each head's query is followed by its output gate.
+  int window;  // The sliding window, or 0 for none.
+  bool anchored;  // The window is measured from depth 0, and hides no pending row.
   float scale, eps;
   int rope_dims;
   bool interleaved;
   float rope_scale;
   const float *qkv, *q_norm, *k_norm, *periods;
   std::vector<Sequence> sequences;
-  float *out, *queries;  // both [row][head][dim]
+  float *out, *queries;  // Both are [row][head][dim].
   int rows = 0;
 
   explicit AttentionJob(Arguments& args)
@@ -79,6 +82,7 @@ struct AttentionJob {
       for (int i = 0; i < half; i++) rotate(i, y[i], y[i + half]);
   }
 
+  // Applies the norms and RoPE to one row, saves its scaled queries, and writes its keys and values to the cache.
   void prepare(const Sequence& s, int row) const {
     static thread_local std::vector<float> scratch;
     float *key = at_least(scratch, 2 * dim), *cos = key + dim, *sin = cos + dim / 2;
@@ -101,8 +105,9 @@ struct AttentionJob {
     }
   }
 
-  // Turns one query's scores for slots [begin, end) into unnormalised weights, and returns their sum.
-  // That sum is kept by position modulo LANES, since a pending slot's number is not its position.
+  // Masks one query's scores for the slots [begin, end), turns them into unnormalized softmax weights, and returns
+  // their sum. A weight is added to the lane of its position modulo LANES, and not to that of its slot. A pending
+  // slot's number is not its position, and the order of the additions must be that of plain decoding.
   float weigh(const Sequence& s, int row, float* scores, int begin, int end, int padded_end) const {
     const bool* visible = s.visible + size_t(row) * s.pending;
     int here = s.start + (anchored ? 0 : s.depths[row]);
@@ -128,7 +133,8 @@ struct AttentionJob {
     return total(load(lanes));
   }
 
-  // COUNT queries that share a KV head, numbered row by row from `first`.
+  // Computes the outputs of COUNT queries that share a KV head. That head's queries are numbered row by row, and these
+  // start at number `first`.
   template <int COUNT>
   void attend(const Sequence& s, int kv_head, int first) const {
     int group = heads / kv_heads, begin = s.length, end = s.length;
@@ -177,7 +183,7 @@ struct AttentionJob {
   }
 };
 
-// With no query heads it only writes keys and values.
+// Writes every row's keys and values, and then attends. With no query heads, it only writes.
 KERNEL(attention) {
   AttentionJob job(args);
   struct Task { const Sequence* sequence; int index, first, count; };
@@ -197,7 +203,7 @@ KERNEL(attention) {
   });
 }
 
-// Moves pending slot path[i] to pending slot i. A path ascends, so no source is overwritten before its move.
+// Moves pending slot path[i] to pending slot i. A path ascends, so no source is overwritten before it has been moved.
 KERNEL(commit) {
   Store store{args.buffer<float>(), args.integer(), args.integer()};
   int length = args.integer(), count = args.integer();

@@ -1,4 +1,5 @@
-// One MLX primitive that queues any of our kernels on a CPU stream: the counterpart of mx.fast.metal_kernel.
+// One MLX primitive that queues any of our kernels on a CPU stream. It is the CPU's counterpart of
+// mx.fast.metal_kernel.
 
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/pair.h>
@@ -9,7 +10,7 @@
 #include "mlx/primitives.h"
 #include "mlx/version.h"
 
-// nanobind's runtime, compiled in as its own build rules would do.
+// This compiles nanobind's runtime into the module, as nanobind's own build rules would.
 #include <nb_combined.cpp>
 
 namespace mx = mlx::core;
@@ -51,13 +52,17 @@ class Kernel : public mx::Primitive {
   size_t updated_;
 };
 
+// Returns whether an array is known to be row-contiguous. Before it is evaluated, that is known only of the outputs of
+// our own kernels.
 bool known_contiguous(const mx::array& array) {
   if (array.status() != mx::array::Status::unscheduled) return array.flags().row_contiguous;
   return array.has_primitive() && dynamic_cast<const Kernel*>(&array.primitive());
 }
 
-// The kernel sees the inputs' buffers, then the fresh outputs'. It may write to the last `updated` inputs.
-// Those come back as further outputs, so that MLX orders later readers after the write.
+// Adds the kernel at `address` to MLX's graph: see CpuKernel in library.py.
+//
+// The kernel receives the buffers of the inputs, and then those of the new outputs. It may write to the last `updated`
+// inputs. Those are returned as further outputs, so that MLX runs later reads after the write.
 std::vector<mx::array> launch(uintptr_t address, std::vector<mx::array> inputs,
                               const std::vector<std::pair<std::vector<int>, mx::Dtype>>& outputs,
                               std::vector<double> numbers, size_t updated) {

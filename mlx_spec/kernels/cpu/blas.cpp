@@ -1,4 +1,4 @@
-// Gives scipy-openblas32's sgemm the unprefixed name that MLX looks for.
+// Exports the sgemm of scipy-openblas32 under the unprefixed name that MLX looks for: see preload_blas in library.py.
 
 extern "C" {
 

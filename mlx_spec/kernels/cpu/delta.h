@@ -1,8 +1,8 @@
-// Gated DeltaNet on a tree: see ../delta.py. Prefill, tree and commit all run the one step() below, so a
-// node's result is that of token-by-token decoding, bit for bit.
+// Gated DeltaNet on a tree: ../delta.py has the equations. Prefill, tree verification and commit all run the same
+// step() below, so a node's result is that of plain decoding, bit for bit.
 //
-// A state is [value head][strip of 32 value channels][key channel][32]. Strips are independent, so a
-// branch copies one strip at a time into the cache, and never the state.
+// A state is laid out as [value head][strip of 32 value channels][key channel][32]. Strips are independent, so a branch
+// of the tree copies one strip at a time, which fits in the processor's cache, and never the whole state.
 #pragma once
 
 #include "launch.h"
@@ -24,7 +24,7 @@ struct DeltaShape {
     return state + (size_t(head) * value_dim + channel) * key_dim;
   }
 
-  // Advances one strip by one row of steps. `to` may be `from`.
+  // Advances one strip by one row of the output of delta_steps, and writes that row's outputs. `to` may equal `from`.
   INLINE void step(const float* row, int head, int channel, const float* from, float* to, float* out) const {
     constexpr int VECTORS = STRIP / LANES;
     const float *q = row + head / (value_heads / key_heads) * key_dim, *k = q + key_heads * key_dim;
@@ -47,7 +47,8 @@ struct DeltaShape {
   }
 };
 
-// The convolution over each node's own window, SiLU, the norms of q and k, and the two gates.
+// Computes each node's q, k, v, beta and g: the convolution over the node's own window, SiLU, the L2 norms of q and k,
+// and the two gates. `taps` is the convolution width.
 KERNEL(delta_steps) {
   DeltaShape shape(args);
   int rows = args.integer(), taps = args.integer(), channels = shape.channels();
@@ -84,7 +85,7 @@ KERNEL(delta_steps) {
   });
 }
 
-// Each node's normed and gated output. The state is only read.
+// Computes each node's normalized and gated output. The state is only read.
 KERNEL(delta_tree) {
   DeltaShape shape(args);
   int rows = args.integer(), copies = 1;
@@ -92,7 +93,7 @@ KERNEL(delta_tree) {
   std::vector<int> parents(rows), last_child(rows), copy(rows);
   for (int node = 0; node < rows; node++)
     if ((parents[node] = args.integer()) >= 0) last_child[parents[node]] = node;
-  // A last child overwrites its parent's copy of the strip, so a chain needs only one.
+  // A node's last child overwrites the node's copy of the strip, so a chain needs only one copy.
   for (int node = 1; node < rows; node++)
     copy[node] = last_child[parents[node]] == node ? copy[parents[node]] : copies++;
   const float *x = args.buffer<float>(), *steps = args.buffer<float>(), *norm = args.buffer<float>();
@@ -118,7 +119,7 @@ KERNEL(delta_tree) {
   });
 }
 
-// Replays the steps of a path on the state itself.
+// Replays the steps of the accepted path on the state itself.
 KERNEL(delta_commit) {
   DeltaShape shape(args);
   std::vector<int> path(args.integer());

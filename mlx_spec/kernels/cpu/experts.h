@@ -1,11 +1,13 @@
-// A mixture of gated experts. Each chosen expert is read once, for all the rows that chose it.
+// The experts of a mixture-of-experts layer. Each chosen expert's weights are read once, for all the rows that chose
+// it.
 #pragma once
 
 #include <numeric>
 
 #include "linear.h"
 
-// The experts' matrices lie one after another, each a whole number of tiles.
+// The experts' matrices lie one after another, and each is a whole number of tiles. The inputs are gathered in the
+// order of their experts, each expert overwrites its inputs with its outputs, and those are summed into their rows.
 KERNEL(experts) {
   Packed gate_up(args), down(args);
   bool int8_up = args.integer(), int8_down = args.integer();

@@ -1,8 +1,10 @@
-// The two steps of a wave of tree building: scoring each node's candidates, and growing the frontier.
+// The two halves of an expansion step of a draft tree: scoring each node's candidates, and growing the frontier.
+// ../frontier.py explains the search.
 #pragma once
 
 #include "sampling.h"
 
+// Adds the dot product of a node's query and a candidate's vector to the candidate's logit, and takes the log-softmax.
 KERNEL(rescore) {
   int nodes = args.integer(), pool = args.integer(), size = args.integer();
   const float *queries = args.buffer<float>(), *vectors = args.buffer<float>(), *logits = args.buffer<float>();
@@ -18,8 +20,8 @@ KERNEL(rescore) {
   }, pool * size > 1 << 17);
 }
 
-// Records the children of the nodes [first, first + count), then opens `width` more nodes at the best
-// children still open. `table` is that of TableFrontier in ../frontier.py.
+// Records the best children of the nodes [first, first + count), and then turns the best `width` children that are
+// still open into nodes. TableFrontier in ../frontier.py describes `table`.
 KERNEL(grow) {
   int first = args.integer(), count = args.integer(), width = args.integer(), children = args.integer();
   int max_depth = args.integer(), pool = args.integer();

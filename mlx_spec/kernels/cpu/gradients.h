@@ -1,11 +1,12 @@
-// Row-wise steps of training, with their gradients. Stock MLX runs these as scalar loops, where they
-// cost more than the matmuls. Each runs on its stream's thread, beside another stream's matmul.
+// The row-wise operations of training, with their gradients. MLX's built-in versions are scalar loops on a CPU, and
+// cost more than the matmuls. These do not use the thread pool: each runs on its stream's thread, while another stream
+// runs a matmul.
 #pragma once
 
 #include "launch.h"
 #include "rows.h"
 
-// softmax(x + bias), where the rows of `bias` repeat.
+// Computes softmax(x + bias), where the rows of `bias` repeat to cover those of `x`.
 KERNEL(softmax) {
   size_t rows = args.integer(), size = args.integer(), bias_rows = args.integer();
   const float *x = args.buffer<float>(), *bias = args.buffer<float>();
@@ -48,6 +49,7 @@ KERNEL(swiglu_gradient) {
   }
 }
 
+// Computes the gradients of the input and the weight of an RMS norm. The forward kernel, `norm`, is in linear.h.
 KERNEL(norm_gradient) {
   size_t rows = args.integer(), size = args.integer();
   float eps = args.real();
@@ -62,7 +64,7 @@ KERNEL(norm_gradient) {
   }
 }
 
-// Cross-entropy against a few weighted labels in each row, and its gradient.
+// Computes each row's cross-entropy against a few weighted labels, and its gradient with respect to the logits.
 KERNEL(cross_entropy) {
   size_t rows = args.integer(), size = args.integer(), count = args.integer();
   const float* logits = args.buffer<float>();

@@ -1,21 +1,21 @@
-// 4-bit weights times int8 activations. A group's sum is an exact integer, and groups are added in
-// float32 in ascending order, so a row's result is the same whatever rows come with it.
+// Multiplies 4-bit weights by int8 activations. The sum within a group is an exact integer, and the groups are added in
+// float32 in ascending order, so a row's result does not depend on the other rows in the pass.
 #pragma once
 
 #include "packed.h"
 
-// One group of one activation row. Within each eight values the even ones come first, to meet the
-// low nibbles of a weight word.
+// One group of one row of activations, quantized to int8. Within each eight values, those at even indices come first,
+// to line up with the low nibbles of a word of weights.
 template <int GROUP>
 struct Int8Group {
   int8_t values[GROUP];
-  uint32_t start;  // where the running sum starts, so that it comes out as the sum of (code - 8) * value
+  uint32_t start;  // The running sum starts here, so that it ends as the sum of (code - 8) * value.
   float scale, sum, unused;
 };
 
-constexpr int INT8_ROWS = 8;  // rows that share one unpacking of the weights
+constexpr int INT8_ROWS = 8;  // This many rows share one unpacking of the weights.
 
-constexpr int INT8_VECTORS = LANES == 16 ? 2 : 1;  // of outputs, as many as the registers can hold sums for
+constexpr int INT8_VECTORS = LANES == 16 ? 2 : 1;  // The registers hold sums for this many vectors of outputs.
 // A burst of prefetches stalls the arithmetic. So where one loop covers a whole tile, they are spread over its steps.
 constexpr bool INT8_PREFETCHES_CODES = INT8_VECTORS * LANES == TILE;
 
@@ -26,12 +26,13 @@ INLINE Words add_dot(Words sum, Words codes, const int8_t* at) {
 }
 INLINE Ints finish_dot(Words sum) { return (Ints)sum; }
 #else
-// Each lane holds two 16-bit sums of 32 products. They may wrap on the way, but centred codes keep
-// the result within 32 * 8 * 127, so it is exact.
+// Each lane holds two 16-bit sums of 32 products. They may wrap on the way, but codes that are centered on
+// zero keep the result within 32 * 8 * 127, so it is exact.
 INLINE uint32_t start_of(int first, int second) { return uint16_t(-8 * first) | uint32_t(-8 * second) << 16; }
 #if defined(ISA_AVX512)
 INLINE Words add_dot(Words sum, Words codes, const int8_t* at) {
-  // In assembly, or the compiler spills the sums. The broadcast stays outside, so that both vectors share it.
+  // This is assembly because the compiler would otherwise spill the sums to the stack. The broadcast stays outside
+  // it, so that both vectors of outputs share it.
   Words products;
   asm volatile("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0"
                : "+v"(sum), "=&v"(products)
@@ -41,7 +42,7 @@ INLINE Words add_dot(Words sum, Words codes, const int8_t* at) {
 INLINE Ints finish_dot(Words sum) { return (Ints)_mm512_madd_epi16((__m512i)sum, _mm512_set1_epi16(1)); }
 #elif defined(ISA_AVX2)
 INLINE Words add_dot(Words sum, Words codes, const int8_t* at) {
-  // In assembly, because the compiler reorders the intrinsics' additions until the sums spill.
+  // This is assembly because the compiler reorders the additions of intrinsics until the sums spill to the stack.
   Words products;
   asm volatile("vpbroadcastd %3, %1; vpmaddubsw %1, %2, %1; vpaddw %1, %0, %0"
                : "+x"(sum), "=&x"(products)
@@ -60,6 +61,7 @@ INLINE Ints finish_dot(Words sum) { return ((Ints)(sum << 16) >> 16) + ((Ints)su
 #endif
 #endif
 
+// Quantizes GROUP activations symmetrically, so that the largest magnitude becomes 127.
 template <int GROUP>
 INLINE void quantize_group(const float* x, Int8Group<GROUP>& out) {
   Floats peaks{};
@@ -80,17 +82,17 @@ INLINE void quantize_group(const float* x, Int8Group<GROUP>& out) {
   out.sum = out.scale * (first + second);
 }
 
-// Adds one block's products with ROWS activation groups to sums[row][output].
+// Multiplies one block of weights by the matching group of ROWS rows, and adds the products to sums[row][output].
 template <int GROUP, int ROWS>
 INLINE void add_int8_block(const Packed& weights, const uint32_t* block, const Int8Group<GROUP>* x, float* sums) {
 #pragma GCC unroll 1
   for (int column = 0; column < TILE; column += INT8_VECTORS * LANES) {
-    asm volatile("" : "+r"(x));  // or the broadcasts are hoisted out of this loop, onto the stack
+    asm volatile("" : "+r"(x));  // This stops the compiler from hoisting the broadcasts out onto the stack.
     Words dots[ROWS][INT8_VECTORS];
     UNROLL for (int r = 0; r < ROWS; r++)
       UNROLL for (int v = 0; v < INT8_VECTORS; v++) dots[r][v] = splat_word(x[r].start);
 #if defined(ISA_AVX512)
-#pragma GCC unroll 1  // unrolled, it keeps its sums on the stack
+#pragma GCC unroll 1  // If this loop is unrolled, the compiler keeps its sums on the stack.
 #else
     UNROLL
 #endif

@@ -1,4 +1,4 @@
-// The CPU kernels, built once for each instruction set. They know nothing of MLX or Python.
+// The CPU kernels, which setup.py builds once for each instruction set. They depend on neither MLX nor Python.
 
 #include "attention.h"
 #include "delta.h"
@@ -8,7 +8,8 @@
 #include "linear.h"
 #include "sampling.h"
 
-// Asked of the portable build, which runs anywhere: 0 portable, 1 AVX2, 2 AVX-512, 3 AVX-512 with VNNI.
+// Returns the best build for this CPU: 0 for portable, 1 for AVX2, 2 for AVX-512 and 3 for AVX-512 with VNNI. Python
+// calls it in the portable build, which runs on any CPU.
 EXPORT int best_instruction_set() {
 #if defined(__x86_64__)
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;

@@ -1,4 +1,4 @@
-// What a kernel receives, and the memory it may borrow.
+// How a kernel is declared, how it receives its arguments, and where it gets scratch memory.
 #pragma once
 
 #include <cstddef>
@@ -19,6 +19,7 @@ struct Arguments {
   float real() { return float(*numbers++); }
 };
 
+// Declares a kernel, whose body reads its arguments from `args`. Python launches it as library["name"].
 #define KERNEL(name)                                                          \
   static void run_##name(Arguments args);                                     \
   EXPORT void kernel_##name(void* const* buffers, const double* numbers) {    \
@@ -26,7 +27,7 @@ struct Arguments {
   }                                                                           \
   static void run_##name(Arguments args)
 
-// Room for `count` values in a vector that a thread keeps between launches.
+// Returns room for `count` values, in a vector that a thread keeps between launches.
 template <class T>
 T* at_least(std::vector<T>& scratch, size_t count) {
   if (scratch.size() < count) scratch.resize(count);

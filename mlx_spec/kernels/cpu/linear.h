@@ -1,13 +1,15 @@
-// norm -> matmul -> bias -> SwiGLU or residual, reading the weights once for all rows; and row look-up.
+// A linear layer in one kernel: the norm, the matmul, the bias, SwiGLU and the residual. The weights are read from
+// memory once for all rows. This file also has the embedding lookup, the norm on its own, and the Hadamard rotation.
 #pragma once
 
 #include "int8.h"
 #include "rows.h"
 #include "threads.h"
 
-constexpr int ROW_BATCH = 48;  // rows whose sums and activations stay in the first-level cache
+constexpr int ROW_BATCH = 48;  // The sums and activations of this many rows stay in the first-level cache.
 
-// For few rows, each weight is multiplied as it is unpacked. The sums are those of add_product, bit for bit.
+// For up to this many rows, add_float_block multiplies each weight as it is unpacked. Its sums are those of
+// add_product, bit for bit.
 constexpr int FUSED_ROWS = 2;
 template <int ROWS>
 INLINE void add_float_block(const Packed& weights, const uint32_t* block, const float* x, size_t stride, float* sums) {
@@ -20,6 +22,7 @@ INLINE void add_float_block(const Packed& weights, const uint32_t* block, const 
   UNROLL for (int i = 0; i < ROWS * VECTORS; i++) store(sums + i * LANES, held[i / VECTORS][i % VECTORS]);
 }
 
+// The arguments of one linear layer's launch. An absent array is a null pointer.
 struct LinearJob {
   Packed weights;
   int rows;
@@ -44,7 +47,8 @@ struct LinearJob {
     return scratch;
   }
 
-  // A gated tile holds 16 gate outputs, then their 16 up outputs.
+  // Applies the bias, SwiGLU and the residual to one row's sums for one tile, and writes the outputs. A gated tile
+  // holds 16 gate outputs, and then their 16 up outputs.
   INLINE void finish_row(int row, int tile, float* sums) const {
     if (bias)
       for (int i = 0; i < TILE; i++) sums[i] += bias[tile * TILE + i];
@@ -59,8 +63,8 @@ struct LinearJob {
     }
   }
 
-  // add_block(block, group, first row, row count, sums) is called for every block, in order within a tile.
-  // It does the prefetching for the first `own_words` of a block.
+  // Calls add_block(block, group, first row, row count, sums) for every block, in order within a tile. add_block must
+  // do the prefetching for the first `own_words` words of a block, and this function does it for the rest.
   template <class AddBlock>
   INLINE void for_each_block(int own_words, const AddBlock& add_block) const {
     int groups = weights.groups(), block_size = weights.block_size();
@@ -131,6 +135,7 @@ struct LinearJob {
 
 KERNEL(linear) { LinearJob(args).run(); }
 
+// Looks up rows of a packed matrix, and dequantizes them. An id that is out of range is clamped.
 KERNEL(embed) {
   Packed weights(args);
   int count = args.integer();
@@ -150,7 +155,7 @@ KERNEL(norm) {
   for (size_t row = 0; row < size_t(rows); row++) rms_norm(x + row * size, size, weight, bias, eps, out + row * size);
 }
 
-// The Hadamard transform of each run of 32 channels, with signs applied before it or after it.
+// Computes the Hadamard transform of each block of 32 channels, with the signs applied before it or after it.
 KERNEL(rotate) {
   size_t rows = args.integer(), size = args.integer();
   bool signs_first = args.integer();

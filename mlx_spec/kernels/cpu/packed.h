@@ -1,5 +1,7 @@
-// The packed weight layout that linear.py writes: [tile of 32 outputs][group of inputs][word][output].
-// A block's words are MLX's own, followed by the scales and biases if the matrix is quantised.
+// The packed layout of weights that linear.py writes: [tile of 32 outputs][group of inputs][word][output].
+//
+// A block is one group of one tile. Its 32-bit words are those of MLX's own format, followed by the scales and biases
+// if the matrix is quantized.
 #pragma once
 
 #include "launch.h"
@@ -15,7 +17,7 @@ INLINE void prefetch_ahead(const uint32_t* block, int begin, int end) {
 
 enum FloatKind { BFLOAT16, FLOAT16, FLOAT32 };
 
-// The low or the high 16 bits of each word, as floats.
+// Converts the low or the high 16 bits of each word from bfloat16 or float16 to float32.
 INLINE Floats half_of(Words pair, bool high, int kind) {
   Words top = high ? pair & 0xffff0000u : pair << 16;
   if (kind == BFLOAT16) return (Floats)top;
@@ -23,9 +25,10 @@ INLINE Floats half_of(Words pair, bool high, int kind) {
   return (Floats)((Words)size | (top & 0x80000000u));
 }
 
+// A view of a packed matrix. PackedLinear in linear.py owns the memory.
 struct Packed {
   int outputs, inputs, bits, group;
-  int kind;  // of the scales and biases, or of the weights themselves at 16 and 32 bits
+  int kind;  // The FloatKind of the scales and biases, or of the weights themselves at 16 and 32 bits.
   const uint32_t* words = nullptr;
 
   explicit Packed(Arguments& args)
@@ -38,7 +41,7 @@ struct Packed {
   int block_size() const { return TILE * (code_words() + (bits > 8 ? 0 : kind == FLOAT32 ? 2 : 1)); }
   const uint32_t* tile(int index) const { return words + size_t(index) * groups() * block_size(); }
 
-  // One of `count` equal runs of tiles.
+  // Splits the outputs into `count` equal runs of tiles, such as one for each expert, and returns run `index`.
   Packed part(int index, int count) const {
     Packed part = *this;
     part.outputs /= count;
@@ -46,6 +49,7 @@ struct Packed {
     return part;
   }
 
+  // Reads the quantization scales and biases of LANES outputs.
   INLINE void read_affine(const uint32_t* at, Floats& scale, Floats& bias) const {
     if (kind == FLOAT32) {
       scale = load(at), bias = load(at + TILE);
@@ -55,7 +59,8 @@ struct Packed {
     }
   }
 
-  // Calls use(input, vector of the tile, weights) for all of a block, with each vector's inputs ascending.
+  // Calls use(input, index of the vector within the tile, dequantized weights) for the whole of a block. For each
+  // vector of outputs, the inputs come in ascending order.
   template <class Use>
   INLINE void for_each_vector(const uint32_t* block, const Use& use) const {
     if (bits == 4) for_each_code<4>(block, use);
@@ -66,12 +71,12 @@ struct Packed {
         UNROLL for (int v = 0; v < TILE / LANES; v++) use(k, v, load(block + k * TILE + v * LANES));
   }
 
-  // A block as floats, [input][output].
+  // Writes a block as floats, laid out as [input][output].
   void dequantize(const uint32_t* block, float* out) const {
     for_each_vector(block, [&](int input, int v, Floats values) { store(out + input * TILE + v * LANES, values); });
   }
 
-  // One output's weights as floats.
+  // Writes one output's weights as floats.
   void read_row(int output, float* out) const {
     const uint32_t* at = tile(output / TILE) + output % TILE;
     for (int g = 0; g < groups(); g++, at += block_size(), out += group) {

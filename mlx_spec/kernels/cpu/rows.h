@@ -1,4 +1,4 @@
-// Float32 arithmetic on rows. Each result is summed in an order that no other row can change.
+// Float32 arithmetic on rows. The order in which a result is summed never depends on the other rows in the pass.
 #pragma once
 
 #include "simd.h"
@@ -20,7 +20,7 @@ INLINE float row_max(const float* x, int size) {
   return largest(best);
 }
 
-// The sum of exp(x - shift). The terms go to `terms`, if given.
+// Returns the sum of exp(x - shift). If `terms` is given, the terms of the sum are written to it.
 INLINE float sum_exp(const float* x, int size, float shift, float* terms = nullptr) {
   Floats sum{};
   for (int i = 0; i < size; i += LANES) {
@@ -45,10 +45,10 @@ INLINE void rms_norm(const float* x, int size, const float* weight, const float*
     for (int i = 0; i < size; i++) out[i] += bias[i];
 }
 
-constexpr int PANEL = 16;                    // columns in one add_product
-constexpr int PANEL_ROWS = 12 * LANES / 16;  // rows whose sums fill twelve registers
+constexpr int PANEL = 16;                    // The number of columns in one add_product.
+constexpr int PANEL_ROWS = 12 * LANES / 16;  // The sums of this many rows fill twelve registers.
 
-// c[r][j] += a[r][k] * b[k][j] for k ascending, over ROWS rows and PANEL columns.
+// Computes c[r][j] += a[r][k] * b[k][j] with k ascending, for ROWS rows and PANEL columns.
 template <int ROWS>
 INLINE void add_product(float* c, size_t c_stride, const float* a, size_t a_stride, const float* b, size_t b_stride,
                         int depth) {

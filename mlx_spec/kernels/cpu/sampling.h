@@ -1,4 +1,5 @@
-// Argmax, top-k and position-keyed sampling over rows of logits, with no full sort.
+// Argmax, top-k and Gumbel-max sampling over rows of logits, without sorting a whole row. ../sampling.py explains the
+// sampling.
 #pragma once
 
 #include <functional>
@@ -7,13 +8,14 @@
 #include "rows.h"
 #include "threads.h"
 
+// Hashes each word with Chris Wellons's lowbias32.
 INLINE Words scramble(Words x) {
   x = (x ^ x >> 16) * 0x7feb352du;
   x = (x ^ x >> 15) * 0x846ca68bu;
   return x ^ x >> 16;
 }
 
-// The noise of `tokens` at the position whose two key words are given: see gumbel() in sampling.py.
+// Returns the noise of `tokens` at the position whose two key words are given: see gumbel() in ../sampling.py.
 INLINE Floats gumbel(Words tokens, const uint32_t* key) {
   Words bits = scramble(scramble(tokens + key[0]) ^ key[1]);
   Floats u = (to_floats((Ints)(bits >> 1)) + 0.5f) * 0x1p-31f;
@@ -28,12 +30,14 @@ INLINE Words lane_numbers() {
   return numbers;
 }
 
+// A value with its index in the row. Sorting puts the largest values first, and equal ones in index order.
 struct Entry {
   float value;
   int32_t index;
   bool operator<(const Entry& other) const { return value != other.value ? value > other.value : index < other.index; }
 };
 
+// Fills `entries` with the values of `x` that are at least `floor`.
 inline void collect(const float* x, int size, float floor, std::vector<Entry>& entries) {
   entries.clear();
   for (int i = 0; i < size; i += LANES)
@@ -42,11 +46,13 @@ inline void collect(const float* x, int size, float floor, std::vector<Entry>& e
         if (x[j] >= floor) entries.push_back({x[j], j});
 }
 
-// The k largest entries, best first, ties in index order.
+// Returns a vector that starts with the k largest entries, largest first and with ties in index order. The vector is
+// valid until this thread's next call.
 inline const std::vector<Entry>& best_entries(const float* x, int size, int k) {
   static thread_local std::vector<Entry> entries;
   static thread_local std::vector<float> peaks;
-  // The maxima of 2k disjoint sets of entries: the k-th of them is a floor that few entries pass.
+  // Take the maxima of at least 2k disjoint sets of entries. The k-th largest of them is a threshold that at least k
+  // entries reach, and few more.
   int sets = (2 * k + LANES - 1) / LANES * LANES;
   float floor = -INFINITY;
   if (2 * sets <= size) {
@@ -57,16 +63,17 @@ inline const std::vector<Entry>& best_entries(const float* x, int size, int k) {
     floor = peaks[k - 1];
   }
   collect(x, size, floor, entries);
-  if (int(entries.size()) < k) entries.resize(k, {-INFINITY, 0});  // only if the row holds NaN
+  if (int(entries.size()) < k) entries.resize(k, {-INFINITY, 0});  // This happens only if the row holds NaN.
   std::partial_sort(entries.begin(), entries.begin() + k, entries.end());
   return entries;
 }
 
-// The smallest logit with less than top_p of the mass above it, found by halving the candidates.
+// Returns the threshold of top-p: the smallest logit with less than top_p of the probability mass above it. It is found
+// by halving the candidates repeatedly. `top` is the largest logit.
 inline float nucleus_floor(const float* x, int size, float top, float top_p) {
   static thread_local std::vector<Entry> entries;
   float mass = sum_exp(x, size, top);
-  // Entries below this hold too little mass between them to reach the nucleus.
+  // The entries below this threshold have too little mass, even together, for any of them to be in the nucleus.
   collect(x, size, top + std::min(0.0f, std::log((1 - top_p) * mass / size)), entries);
   if (entries.empty()) return top;
   auto low = entries.begin(), high = entries.end();
@@ -81,7 +88,7 @@ inline float nucleus_floor(const float* x, int size, float top, float top_p) {
   return low->value;
 }
 
-// The index of the largest score(logits, tokens), the first of equals.
+// Returns the token with the largest score(logits, tokens). The lowest id wins a tie.
 template <class Score>
 INLINE int best_token(const float* x, int size, const Score& score) {
   Floats best = splat(-INFINITY);
@@ -128,7 +135,7 @@ KERNEL(sample) {
 
 KERNEL(gumbel) {
   int rows = args.integer(), size = args.integer();
-  const float* tokens = args.buffer<float>();  // int32, moved as bits
+  const float* tokens = args.buffer<float>();  // These are int32. They are loaded as floats and cast back, bit for bit.
   const uint32_t* keys = args.buffer<uint32_t>();
   float* out = args.buffer<float>();
   for (int row = 0; row < rows; row++, tokens += size, out += size)

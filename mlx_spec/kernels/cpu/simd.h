@@ -1,4 +1,4 @@
-// Vectors of the native width, and the few operations that differ between instruction sets.
+// Vectors of the processor's native width, and the few operations that differ between instruction sets.
 #pragma once
 
 #include <algorithm>
@@ -43,7 +43,7 @@ INLINE Floats to_floats(Ints value) { return __builtin_convertvector(value, Floa
 INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
 INLINE Floats magnitude(Floats a) { return (Floats)((Words)a & 0x7fffffffu); }
 
-// The `count` floats at `from`, or the first LANES of them, with `fill` in the lanes beyond.
+// Loads `count` floats, or LANES if that is fewer, and puts `fill` in the remaining lanes.
 INLINE Floats load_some(const float* from, int count, float fill = 0) {
   if (count >= LANES) return load(from);
   Floats value = splat(fill);
@@ -90,7 +90,7 @@ INLINE bool any(Ints mask) {
 // Adding this to a float below 2^22 leaves its nearest integer in the low bits.
 constexpr float ROUNDER = 12582912.0f;
 
-// Exactly zero below -87, so that masked entries add nothing and no denormal arises.
+// Returns exp(x). The result is exactly zero below -87, so that masked entries add nothing and no denormal arises.
 INLINE Floats exponential(Floats x) {
   Floats clamped = larger(x > 88.0f ? splat(88) : x, splat(-87));
   Floats shifted = multiply_add(clamped, splat(1.44269504f), splat(ROUNDER)), n = shifted - ROUNDER;
@@ -101,7 +101,8 @@ INLINE Floats exponential(Floats x) {
   return x < -87.0f ? Floats{} : result;
 }
 
-// For positive normal numbers: the exponent, plus the series of 2 atanh((m - 1) / (m + 1)).
+// Returns log(x) for a positive normal x = m * 2^exponent, as exponent * log(2) plus the series of 2 atanh((m - 1) / (m
+// + 1)).
 INLINE Floats logarithm(Floats x) {
   Ints exponent = ((Ints)x - 0x3f3504f3) >> 23;
   Floats m = (Floats)((Words)x - ((Words)exponent << 23));
@@ -112,7 +113,7 @@ INLINE Floats logarithm(Floats x) {
 
 INLINE Floats sigmoid(Floats x) { return 1.0f / (1.0f + exponential(-x)); }
 
-// Calls body with `count` as a compile-time constant, for 1 <= count <= MAX.
+// Calls `body` with `count`, which must be at least 1, as a compile-time constant. A count above MAX becomes MAX.
 template <int MAX, class Body>
 INLINE void with_constant(int count, const Body& body) {
   if constexpr (MAX > 1)

@@ -1,5 +1,5 @@
-// A thread pool that stays usable on a busy machine: the caller works too, and never waits for a
-// worker to start. Idle workers yield, then sleep.
+// A thread pool that stays usable on a busy machine. The calling thread works too, and never waits for a worker to
+// start. Idle workers yield at first, and then sleep.
 #pragma once
 
 #include <algorithm>
@@ -12,7 +12,7 @@
 class Pool {
  public:
   static Pool& instance() {
-    static Pool* pool = new Pool;  // never destroyed: its detached workers outlive static destructors
+    static Pool* pool = new Pool;  // It is never destroyed, because its detached workers outlive static destructors.
     return *pool;
   }
 
@@ -21,7 +21,8 @@ class Pool {
     for (; threads_ < count; threads_++) std::thread([this] { serve(); }).detach();
   }
 
-  // Calls body(begin, end) on disjoint ranges that cover [0, count).
+  // Calls body(begin, end) on disjoint ranges that cover [0, count). If another caller has the pool, this thread does
+  // all the work.
   template <class Body>
   void run(int count, const Body& body) {
     std::unique_lock lock(caller_, std::try_to_lock);
@@ -47,8 +48,9 @@ class Pool {
 #endif
   }
 
-  // Ranges shrink as the job runs out: long ones stream well, and short ones even out the finish.
-  // The job is read only after a claim, which keeps it alive.
+  // Claims ranges of the current job and runs them. The ranges shrink as the job runs out, because long ones read
+  // memory efficiently and short ones let the threads finish together. A thread reads the job only after it has claimed
+  // a range: the caller cannot return while that range is unfinished, so the job is still alive.
   void work() {
     for (int left = unclaimed_; left > 0; left = unclaimed_) {
       int size = std::max(1, left / (2 * threads_));
@@ -85,7 +87,7 @@ class Pool {
   alignas(64) std::atomic<int> finished_{0};
 };
 
-// Calls body(i) for each i below count; on one thread if the job is too small to be worth sharing.
+// Calls body(i) for each i below `count`. A job that is too small to be `worth_sharing` runs on the calling thread.
 template <class Body>
 void parallel_for(int count, const Body& body, bool worth_sharing = true) {
   auto range = [&](int begin, int end) {
