@@ -15,73 +15,79 @@ NORM = Norm(mx.linspace(0.5, 1.5, 32), 1e-6)
 SPECS = {
     "plain": AttentionSpec(2, 2, 16, 0.25),
     "grouped": AttentionSpec(10, 2, 32, 0.2, Rope.plain(32, 100), (NORM, NORM)),
-    "windowed": AttentionSpec(3, 1, 32, 0.2, Rope(Rope.plain(32, 100).periods, 1.3, True), window=5),
+    "windowed": AttentionSpec(3, 1, 32, 0.2, Rope(Rope.plain(32, 100).periods, scale=1.3, interleaved=True), window=5),
     "gated": AttentionSpec(4, 1, 256, 0.06, Rope.plain(64, 1e7), gated=True),
 }
 each_spec = pytest.mark.parametrize("spec", SPECS.values(), ids=SPECS)
 
 
 def test_an_anchored_window_is_the_same_for_every_row(backend):
-    anchored, x = AttentionSpec(2, 1, 32, 0.2, window=6, anchored=True), inputs(AttentionSpec(2, 1, 32, 0.2), 49)
+    anchored = AttentionSpec(2, 1, 32, 0.2, window=6, anchored=True)
+    unwindowed = AttentionSpec(2, 1, 32, 0.2)
+    x = inputs(unwindowed, 49)
     outputs = []
-    for spec, first in ((anchored, 0), (AttentionSpec(2, 1, 32, 0.2), 35)):
+    for spec, first in ((anchored, 0), (unwindowed, 35)):
         attention = backend.attention(spec)
-        attention.append(x[first:40, 64:], store := attention.make_cache(), TreeLayout.chain(0, 40 - first))
-        outputs.append(attention(x[40:], [store], [TreeLayout.block(40 - first, 9)]))
+        cache = attention.make_cache()
+        attention.append(x[first:40, 64:], cache, TreeLayout.chain(0, 40 - first))
+        outputs.append(attention(x[40:], [cache], [TreeLayout.block(40 - first, 9)]))
     assert_close(*outputs)
 
 
 def inputs(spec, rows, seed=0):
-    width = (spec.heads * (1 + spec.gated) + 2 * spec.kv_heads) * spec.head_dim
+    queries_and_gates = 2 * spec.heads if spec.gated else spec.heads
+    width = (queries_and_gates + 2 * spec.kv_heads) * spec.head_dim
     return mx.array(np.random.default_rng(seed).standard_normal((rows, width)), mx.float32)
 
 
 def after_context(backend, spec, length):
     attention = backend.attention(spec)
-    store = attention.make_cache()
+    cache = attention.make_cache()
     if length:
-        attention.append(
-            inputs(spec, length, 1)[:, -2 * spec.kv_heads * spec.head_dim :], store, TreeLayout.chain(0, length)
-        )
-    return attention, store
+        kv = inputs(spec, length, seed=1)[:, -2 * spec.kv_heads * spec.head_dim :]
+        attention.append(kv, cache, TreeLayout.chain(0, length))
+    return attention, cache
 
 
 @each_spec
 @given(parents=parent_lists(40), length=st.integers(0, 70), data=st.data())
-def test_a_tree_is_its_paths_and_matches_the_twin(cpu, spec, parents, length, data):
-    x, path = inputs(spec, len(parents)), path_to(parents, data.draw(st.integers(0, len(parents) - 1)))
-    (attention, store), (twin, twin_store) = (after_context(b, spec, length) for b in (cpu, Backend()))
-    tree = attention(x, [store], [TreeLayout.tree(length, parents)])
-    assert_close(tree, twin(x, [twin_store], [TreeLayout.tree(length, parents)]), 1e-4)
-    store.commit(path)
-    twin_store.commit(path)
+def test_a_tree_matches_plain_decoding_and_the_reference(cpu, spec, parents, length, data):
+    x = inputs(spec, len(parents))
+    path = path_to(parents, data.draw(st.integers(0, len(parents) - 1)))
+    attention, cache = after_context(cpu, spec, length)
+    reference, reference_cache = after_context(Backend(), spec, length)
+    tree = attention(x, [cache], [TreeLayout.tree(length, parents)])
+    assert_close(tree, reference(x, [reference_cache], [TreeLayout.tree(length, parents)]), 1e-4)
+    cache.commit(path)
+    reference_cache.commit(path)
 
     _, stepwise = after_context(cpu, spec, length)
     for node in path:
         assert_same_bits(attention(x[node][None], [stepwise], [TreeLayout.chain(stepwise.length, 1)])[0], tree[node])
         stepwise.commit([0])
-    for ours, plain, twins in zip(store.export(), stepwise.export(), twin_store.export(), strict=True):
+    for ours, plain, expected in zip(cache.export(), stepwise.export(), reference_cache.export(), strict=True):
         assert_same_bits(ours, plain)
-        assert_close(ours, twins, 1e-4)
+        assert_close(ours, expected, 1e-4)
 
 
 @each_spec
-def test_a_block_sees_ahead(cpu, spec):
+def test_the_rows_of_a_block_attend_to_later_rows(cpu, spec):
     results = []
     for backend in (cpu, Backend()):
-        attention, store = after_context(backend, spec, 21)
-        results.append(attention(inputs(spec, 9), [store], [TreeLayout.block(21, 9)]))
+        attention, cache = after_context(backend, spec, 21)
+        results.append(attention(inputs(spec, 9), [cache], [TreeLayout.block(21, 9)]))
     assert_close(*results, 1e-4)
-    assert mx.abs(results[1] - attention(inputs(spec, 9), [store], [TreeLayout.chain(21, 9)]))[0].max() > 0.01
+    assert mx.abs(results[1] - attention(inputs(spec, 9), [cache], [TreeLayout.chain(21, 9)]))[0].max() > 0.01
 
 
 def test_an_export_is_a_copy_that_restores(backend):
     spec = SPECS["grouped"]
-    attention, store = after_context(backend, spec, 19)
-    snapshot, restored = store.export(), attention.make_cache()
+    attention, cache = after_context(backend, spec, 19)
+    snapshot = cache.export()
+    restored = attention.make_cache()
     before = [np.array(array) for array in snapshot]
     restored.restore(*snapshot)
-    outputs = [attention(inputs(spec, 100), [s], [TreeLayout.chain(19, 100)]) for s in (store, restored)]
+    outputs = [attention(inputs(spec, 100), [each], [TreeLayout.chain(19, 100)]) for each in (cache, restored)]
     assert_close(*outputs, 1e-6)
     for array, values in zip(snapshot, before, strict=True):
         assert_same_bits(array, values)

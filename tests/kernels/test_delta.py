@@ -9,7 +9,9 @@ from tests.support.models import assert_close
 from tests.support.trees import parent_lists, path_to
 
 RNG = np.random.default_rng(0)
-CONV, A_LOG, DT_BIAS = RNG.standard_normal((4, 352)), np.array([-6, -2, 0, 4.0]), RNG.standard_normal(4)
+CONV = RNG.standard_normal((4, 352))
+A_LOG = np.array([-6, -2, 0, 4.0])
+DT_BIAS = RNG.standard_normal(4)
 SPEC = DeltaSpec(2, 4, 24, 64, *(mx.array(a, mx.float32) for a in (CONV, A_LOG, DT_BIAS)), Norm(mx.ones(64), 1e-6))
 
 
@@ -18,7 +20,7 @@ def sigmoid(x):
 
 
 def step(x, window, state):
-    """The recurrence as it is published, in float64."""
+    """Run one step of the published recurrence in float64, and return the output, the window and the state."""
     raw, z, b, a = np.split(x, [352, 608, 612])
     window = np.vstack([window, raw])
     mixed = (window * CONV).sum(axis=0)
@@ -36,7 +38,8 @@ def step(x, window, state):
 @example(parents=[-1, *range(62), 0])
 def test_each_node_has_the_window_and_state_of_its_ancestors(backend, parents):
     rng = np.random.default_rng(len(parents))
-    x = rng.standard_normal(616) + 0.5 * rng.standard_normal((len(parents), 616))  # like keys couple the nodes strongly
+    # The rows share a common part, because similar keys make the nodes depend strongly on each other.
+    x = rng.standard_normal(616) + 0.5 * rng.standard_normal((len(parents), 616))
     after = {-1: (None, rng.standard_normal((3, 352)), rng.standard_normal((4, 64, 24)))}
     for node, parent in enumerate(parents):
         after[node] = step(x[node], *after[parent][1:])

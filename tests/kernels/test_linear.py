@@ -8,6 +8,7 @@ from mlx_spec.kernels.matrix import Matrix
 from tests.support.arrays import matrix, normal
 from tests.support.models import assert_close, assert_same_bits
 
+# Each format is the bits, the group size and the type of the floats. A dense matrix has 0 bits.
 FORMATS = [
     (4, 64, mx.bfloat16),
     (4, 32, mx.float16),
@@ -21,8 +22,10 @@ FORMATS = [
 
 @pytest.mark.parametrize("format", FORMATS, ids=str)
 @pytest.mark.parametrize(("outputs", "rows"), [(1, 1), (70, 5), (96, 59)])
-def test_matches_its_twin(cpu, format, outputs, rows):
-    weights, x, residual = matrix(outputs, 256, *format), normal(rows, 256), normal(rows, outputs)
+def test_a_linear_layer_matches_the_reference(cpu, format, outputs, rows):
+    weights = matrix(outputs, 256, *format)
+    x = normal(rows, 256)
+    residual = normal(rows, outputs)
     norm = cpu.norm(1 + 0.1 * normal(256), 1e-5, 0.1 * normal(256))
     expected = Backend().linear(weights)(x, norm, residual)
     assert_close(cpu.with_precision().linear(weights)(x, norm, residual), expected, 2e-5)
@@ -31,8 +34,10 @@ def test_matches_its_twin(cpu, format, outputs, rows):
 
 @pytest.mark.parametrize("up_bits", [4, 8])
 @pytest.mark.parametrize("outputs", [48, 40])
-def test_gated(backend, outputs, up_bits):
-    gate, up, x = matrix(outputs, 128), matrix(outputs, 128, up_bits, seed=1), normal(3, 128)
+def test_a_gated_layer_computes_swiglu(backend, outputs, up_bits):
+    gate = matrix(outputs, 128)
+    up = matrix(outputs, 128, up_bits, seed=1)
+    x = normal(3, 128)
     g, u = (x @ m.dense().T + m.bias for m in (gate, up))
     assert_close(backend.with_precision().gated_linear(gate, up)(x), g * mx.sigmoid(g) * u, 2e-5)
 
@@ -41,32 +46,37 @@ def test_gated(backend, outputs, up_bits):
 @pytest.mark.parametrize("code", [0, 15])
 def test_extreme_sums_are_exact(cpu, code, sign):
     words = mx.full((32, 8), code * 0x11111111, mx.uint32)
-    weights = Matrix(words, None, mx.ones((32, 1)), mx.zeros((32, 1)), 4, 64)
+    weights = Matrix(words, scales=mx.ones((32, 1)), biases=mx.zeros((32, 1)), bits=4, group_size=64)
     assert_same_bits(cpu.linear(weights)(mx.full((1, 64), 127.0 * sign)), mx.full((1, 32), 127.0 * sign * code * 64))
 
 
 @pytest.mark.parametrize("format", FORMATS[:5], ids=str)
 def test_a_row_does_not_depend_on_the_others(cpu, format):
-    layer, x = cpu.gated_linear(*(matrix(272, 384, *format, seed=s) for s in (0, 1))), normal(61, 384)
+    layer = cpu.gated_linear(matrix(272, 384, *format, seed=0), matrix(272, 384, *format, seed=1))
+    x = normal(61, 384)
     alone = mx.concatenate([layer(row[None]) for row in x])
     for rows in (2, 3, 7, 8, 9, 17, 61):
         assert_same_bits(layer(x[:rows]), alone[:rows])
 
 
 @pytest.mark.parametrize("format", FORMATS, ids=str)
-def test_rows_are_the_weights(backend, format):
-    weights, ids = matrix(8300, 128, *format), mx.array([0, 31, 32, 8191, 8192, 8299, 31])
+def test_an_embedding_lookup_returns_the_dequantized_weights(backend, format):
+    weights = matrix(8300, 128, *format)
+    ids = mx.array([0, 31, 32, 8191, 8192, 8299, 31])
     assert_close(backend.embedding_table(weights).rows(ids), weights.dense()[ids], 1e-6)
 
 
 def test_strided_and_zero_inputs(cpu):
-    layer, x = cpu.linear(weights := matrix(32, 64)), normal(64, 5)
+    weights = matrix(32, 64)
+    layer = cpu.linear(weights)
+    x = normal(64, 5)
     assert_same_bits(layer(x.T), layer(mx.array(np.array(x).T.copy())))
     assert_same_bits(layer(mx.zeros((1, 64)))[0], weights.bias)
 
 
 def test_rotated_matrix_is_its_dense_equivalent(backend):
-    plain, x = matrix(64, 128), normal(3, 128)
+    plain = matrix(64, 128)
+    x = normal(3, 128)
     signs = {"input_signs": mx.sign(normal(128)), "output_signs": mx.sign(normal(64))}
     before, after = (mx.array(np.kron(np.eye(n // 32), scipy.linalg.hadamard(32)) / 32**0.5) for n in (128, 64))
     dense = signs["output_signs"][:, None] * (after @ plain.dense() @ before) * signs["input_signs"]
@@ -75,10 +85,11 @@ def test_rotated_matrix_is_its_dense_equivalent(backend):
 
 @pytest.mark.parametrize("rows", [1, 30])
 @pytest.mark.parametrize("bits", [4, 0])
-def test_experts(backend, bits, rows):
+def test_experts_match_a_dense_computation(backend, bits, rows):
     shapes = [(64, 128), (64, 128), (128, 64)]
     gate, up, down = (matrix(*shape, bits, seed=seed, experts=[5]) for seed, shape in enumerate(shapes))
-    x, weights = normal(rows, 128), normal(rows, 3)
+    x = normal(rows, 128)
+    weights = normal(rows, 3)
     chosen = mx.argsort(normal(rows, 5), axis=1)[:, :3].astype(mx.int32)
     g, u = (mx.einsum("rkoi,ri->rko", m.dense()[chosen], x) for m in (gate, up))
     expected = mx.einsum("rkoi,rki,rk->ro", down.dense()[chosen], g * mx.sigmoid(g) * u, weights)
