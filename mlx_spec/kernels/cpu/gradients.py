@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from typing import cast
 
 import mlx.core as mx
 
@@ -28,7 +29,7 @@ def _differentiable(
     """
     function = mx.custom_function(forward)
     function.vjp(backward)
-    return function
+    return cast("Callable[..., mx.array]", function)
 
 
 class CpuTrainingOps(TrainingOps):
