@@ -1,12 +1,14 @@
-"""Recognises a drafter's layout from its files, and checks it against the target."""
+"""Recognizes the layout of a block drafter or a Weaver from its files, reads it, and checks it against the target."""
 
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from mlx_spec.checkpoints import speculators, uzu, zlab
+from mlx_spec.checkpoints.fields import Fields
 from mlx_spec.checkpoints.heads import with_heads
-from mlx_spec.checkpoints.tensors import Fields, Tensors
+from mlx_spec.checkpoints.kinds import is_block_drafter, is_speculators_layout, is_uzu_bundle
+from mlx_spec.checkpoints.tensors import Tensors, weight_files
 from mlx_spec.checkpoints.vocabulary import VOCABULARY_FILE
 from mlx_spec.checkpoints.weaver import read_weaver_file
 from mlx_spec.drafters.dflash import DFlashCheckpoint, DFlashConfig
@@ -15,15 +17,20 @@ from mlx_spec.engine.protocols import TreeTarget
 from mlx_spec.errors import MlxSpecError
 from mlx_spec.files import read_json
 
-# In a folder of its own, since other engines take every safetensors file beside a DFlash for a part of it.
+# We write the Weaver to a subfolder, because other engines load every safetensors file beside a DFlash as part of it.
 WEAVER_FILE = "weaver/weaver.safetensors"
 WEAVER_PLACES = (WEAVER_FILE, "weaver.safetensors")
-BUNDLE_FOLDER = "speculator"  # the rest of such a repository is a target in uzu's own format
+# An uzu bundle is in this folder of its repository. The rest of the repository is a target in uzu's own format.
+BUNDLE_FOLDER = "speculator"
+
+# The patterns of the files to download.
 DRAFTER_FILES = ("config.json", "model*.safetensors", *WEAVER_PLACES, VOCABULARY_FILE)
 WEAVER_FILES = ("*.pth", *WEAVER_PLACES, VOCABULARY_FILE)
 
 
 class TargetShape(NamedTuple):
+    """The properties of a target that a drafter has to agree with."""
+
     hidden_size: int
     vocab_size: int
     layers: int
@@ -35,88 +42,133 @@ class TargetShape(NamedTuple):
 
 
 def is_language_model(content: dict[str, Any]) -> bool:
-    """Whether a config is that of a model, and not of a block drafter, whose `model_type` means nothing."""
-    is_marked = any(key in content for key in (speculators.KIND, "dflash_config", "markov_rank", "target_layer_ids"))
-    is_named = any(name in str(content.get("architectures")) for name in ("DFlash", "DSpark"))
-    return "model_type" in content and not (is_marked or is_named or uzu.is_bundle(content))
+    """Return whether a config describes a language model or its standalone MTP head, and not a block drafter."""
+    return "model_type" in content and not is_block_drafter(content)
 
 
 def parse_drafter_config(content: dict[str, Any], source: Path) -> DFlashConfig:
-    """The order matters: several layouts call their architecture DFlashDraftModel."""
-    if uzu.is_bundle(content):
+    """Return the config of a block drafter in any layout, given the parsed `config.json` and its path."""
+    # z-lab's layout comes last, because other layouts also call their architecture DFlashDraftModel.
+    if is_uzu_bundle(content):
         return uzu.parse_config(content, source)
-    return (speculators if speculators.KIND in content else zlab).parse_config(content, source)
+    if is_speculators_layout(content):
+        return speculators.parse_config(content, source)
+    return zlab.parse_config(content, source)
 
 
 def read_drafter(folder: Path, target: TargetShape, bits: int | None) -> DFlashCheckpoint:
-    if not (folder / "config.json").is_file():
+    """Read a block drafter (DFlash, DFlash 2 or DSpark) in any layout.
+
+    Args:
+        folder: The folder with the drafter's `config.json` and weights.
+        target: The model that it will draft for.
+        bits: The width to quantize dense matrices to, or None to leave them dense.
+
+    Returns:
+        The drafter's config and weights. The weights are not evaluated yet.
+    """
+    config_path = folder / "config.json"
+    if not config_path.is_file():
         raise MlxSpecError(f"{folder} has no config.json, so it is not a drafter. Give a drafter's folder or hub id.")
-    content = read_json(folder / "config.json")
-    config = parse_drafter_config(content, folder / "config.json")
-    _check_against(target, config, folder)
-    if uzu.is_bundle(content):
+    content = read_json(config_path)
+    config = parse_drafter_config(content, config_path)
+    _check_made_for(target, config, folder)
+    _check_shapes_are_possible(config, folder)
+    if is_uzu_bundle(content):
         return uzu.read_drafter(config, folder, bits)
-    if not (files := sorted(folder.glob("model*.safetensors"))):
-        raise MlxSpecError(f"{folder} has no model.safetensors. Fetch the drafter again.")
+
+    files = weight_files(folder)
     fields = Fields(folder, content.get("dflash_config"), content.get("transformer_layer_config"), content)
-    if speculators.KIND not in content and fields.get("input_embedding_scale", float, None) is None:
+    if not is_speculators_layout(content) and fields.get("input_embedding_scale", float, default=None) is None:
+        # z-lab's drafters for Gemma were trained on the target's scaled embedding, though no key in the config says so.
         config = replace(config, embedding_scale=target.embedding_scale)
     tensors = Tensors.read(files, bits)
-    checkpoint = with_heads(zlab.read_weights(config, fields.get("attention_bias", bool, False), tensors), tensors)
-    tensors.finish()
+    has_attention_bias = fields.get("attention_bias", bool, default=False)
+    checkpoint = zlab.read_weights(config, tensors, has_attention_bias)
+    checkpoint = with_heads(checkpoint, tensors)
+    tensors.check_all_used()
     return checkpoint
 
 
-def _check_against(target: TargetShape, config: DFlashConfig, folder: Path) -> None:
-    made_for = TargetShape(config.hidden_size, config.vocab_size, config.target_layers or target.layers)
-    for name, wanted, actual in zip(TargetShape._fields, made_for[:3], target, strict=False):
-        if wanted != actual:
-            raise for_another_model(folder, f"its target has {name} {wanted}, and this one {actual}")
-    if not all(isinstance(tap, int) and 0 <= tap < target.layers for tap in config.target_layer_ids):
-        raise for_another_model(folder, f"it reads layers {list(config.target_layer_ids)} of {target.layers}")
+def _check_made_for(target: TargetShape, config: DFlashConfig, folder: Path) -> None:
+    check_target_size(folder, "hidden_size", config.hidden_size, target.hidden_size)
+    check_target_size(folder, "vocab_size", config.vocab_size, target.vocab_size)
+    if config.target_layers is not None:
+        check_target_size(folder, "layers", config.target_layers, target.layers)
+    for layer_id in config.target_layer_ids:
+        if not isinstance(layer_id, int) or not 0 <= layer_id < target.layers:
+            raise _wrong_target_error(folder, f"it reads layers {list(config.target_layer_ids)} of {target.layers}")
     if not 0 <= config.mask_token < target.vocab_size:
-        raise for_another_model(folder, f"its mask token {config.mask_token} is outside the vocabulary")
-    if (
-        config.block_size < 2
-        or any(layer.heads % layer.kv_heads or layer.head_dim % 2 for layer in config.layers)
-        or any(layer.conv_taps and config.hidden_size % layer.conv_group for layer in config.layers)
-    ):
-        raise MlxSpecError(f"{folder} has an impossible block size or head shape. Fetch the drafter again.")
+        raise _wrong_target_error(folder, f"its mask token {config.mask_token} is outside the vocabulary")
 
 
-def for_another_model(path: Path, difference: str) -> MlxSpecError:
+def check_target_size(path: Path, name: str, expected: int, actual: int) -> None:
+    """Refuse the drafter at `path` if the size `name` that it expects of its target is not the actual one."""
+    if expected != actual:
+        raise _wrong_target_error(path, f"its target has {name} {expected}, and this one {actual}")
+
+
+def _wrong_target_error(path: Path, difference: str) -> MlxSpecError:
     return MlxSpecError(f"{path} was made for another model: {difference}. Use one that was made for this model.")
 
 
-def _our_weaver(folder: Path) -> Path | None:
-    return next((folder / place for place in WEAVER_PLACES if (folder / place).is_file()), None)
+def _check_shapes_are_possible(config: DFlashConfig, folder: Path) -> None:
+    error = MlxSpecError(f"{folder} has an impossible block size or head shape. Fetch the drafter again.")
+    if config.block_size < 2:
+        raise error
+    for layer in config.layers:
+        if layer.heads % layer.kv_heads != 0:
+            raise error
+        if layer.head_dim % 2 != 0:  # RoPE rotates pairs of channels.
+            raise error
+        if layer.conv_taps and config.hidden_size % layer.conv_group != 0:
+            raise error
 
 
 def has_weaver(folder: Path) -> bool:
-    """Whether a Weaver comes with the drafter in `folder`."""
-    config = folder / "config.json"
-    return _our_weaver(folder) is not None or (config.is_file() and uzu.has_weaver(read_json(config)))
+    """Return whether a Weaver comes with the drafter in `folder`, in a file that we wrote or in an uzu bundle."""
+    if _find_our_weaver_file(folder) is not None:
+        return True
+    config_path = folder / "config.json"
+    return config_path.is_file() and uzu.has_weaver(read_json(config_path))
+
+
+def read_weaver(path: Path, target: TargetShape, bits: int | None) -> WeaverCheckpoint:
+    """Read a Weaver in any layout.
+
+    Args:
+        path: A `.pth` or `.safetensors` file, a folder that `mlx-spec train` wrote, an uzu bundle, or a folder with
+            exactly one `.pth` file somewhere in it.
+        target: The model that it will draft for.
+        bits: The width to quantize dense matrices to, or None to leave them dense.
+
+    Returns:
+        The Weaver's config and weights.
+    """
+    checkpoint = _find_and_read_weaver(path, bits)
+    config = checkpoint.config
+    check_target_size(path, "hidden_size", config.hidden_size, target.hidden_size)
+    if config.rank % (2 * config.heads) != 0:  # Each head needs an even number of channels.
+        raise MlxSpecError(f"{path} has an impossible head shape. Fetch the Weaver again.")
+    return checkpoint
 
 
 def _find_and_read_weaver(path: Path, bits: int | None) -> WeaverCheckpoint:
     if not path.is_dir():
         return read_weaver_file(path, bits)
-    if (ours := _our_weaver(path)) is not None:
-        return read_weaver_file(ours, bits)
+    our_file = _find_our_weaver_file(path)
+    if our_file is not None:
+        return read_weaver_file(our_file, bits)
     if has_weaver(path):
         return uzu.read_weaver(read_json(path / "config.json"), path, bits)
-    if len(found := list(path.rglob("*.pth"))) != 1:
-        raise MlxSpecError(f"{path} holds {len(found)} Weavers. Give the path of one .pth or .safetensors file.")
-    return read_weaver_file(found[0], bits)
+    pth_files = list(path.rglob("*.pth"))
+    if len(pth_files) != 1:
+        raise MlxSpecError(f"{path} holds {len(pth_files)} Weavers. Give the path of one .pth or .safetensors file.")
+    return read_weaver_file(pth_files[0], bits)
 
 
-def read_weaver(path: Path, target: TargetShape, bits: int | None) -> WeaverCheckpoint:
-    checkpoint = _find_and_read_weaver(path, bits)
-    config = checkpoint.config
-    if config.hidden_size != target.hidden_size:
-        raise for_another_model(
-            path, f"its target has hidden_size {config.hidden_size}, and this one {target.hidden_size}"
-        )
-    if config.rank % (2 * config.heads):
-        raise MlxSpecError(f"{path} has an impossible head shape. Fetch the Weaver again.")
-    return checkpoint
+def _find_our_weaver_file(folder: Path) -> Path | None:
+    for place in WEAVER_PLACES:
+        if (folder / place).is_file():
+            return folder / place
+    return None

@@ -1,6 +1,7 @@
-"""Qwen3.5's multi-token-prediction head, which mlx-lm drops when it loads the model.
+"""Reads Qwen3.5's multi-token-prediction (MTP) head, which mlx-lm drops when it loads the model.
 
-A head lies among a model's tensors, under a prefix that ends in `mtp.`, or in a standalone folder with no prefix.
+A head is stored either among a model's tensors, under a prefix that ends in `mtp.`, or in a standalone folder, where
+its tensors have no prefix.
 """
 
 import re
@@ -13,38 +14,47 @@ from mlx.utils import tree_flatten
 from mlx_lm.models import qwen3_5
 from mlx_lm.utils import infer_quant_config
 
-from mlx_spec.checkpoints.drafters import for_another_model
-from mlx_spec.checkpoints.target import LOADER_ERRORS, STANDALONE_MTP, text_config
-from mlx_spec.checkpoints.tensors import Fields, Tensors
+from mlx_spec.checkpoints.drafters import check_target_size
+from mlx_spec.checkpoints.fields import Fields
+from mlx_spec.checkpoints.kinds import is_standalone_mtp
+from mlx_spec.checkpoints.target import LOADER_ERRORS, text_config
+from mlx_spec.checkpoints.tensors import Tensors, load_arrays, weight_files
 from mlx_spec.drafters.mtp import MtpHead
 from mlx_spec.engine.protocols import TreeTarget
-from mlx_spec.errors import MlxSpecError, first_line
-from mlx_spec.files import check_safetensors, read_json, tensor_names
+from mlx_spec.errors import first_line
+from mlx_spec.files import read_json, tensor_names
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.matrix import Matrix
 from mlx_spec.targets.native.from_mlx_lm import read_layer
 
 PREFIX = "mtp."
 ANY_PREFIX = re.compile(r"^(.*?\.)??mtp\.")
-MTP_FILE = "mtp.safetensors"  # where our conversions keep the head
-FIRST_NORM = "pre_fc_norm_embedding.weight"
-# The norms are stored as `w` and applied as `1 + w`. A repackaged head may have had the 1 added: this one's mean tells.
-LARGEST_STORED_MEAN = 0.25
+MTP_FILE = "mtp.safetensors"  # the file in which our quantized copy of a model keeps the head
+GROUP_SIZE = 64  # for quantizing a dense head
+
+# Qwen stores each norm's weight as `w` and applies it as `1 + w`. A repackaged head may have the 1 added already.
+# It has not been added if the mean of this norm's weight is below the limit.
+EMBEDDING_NORM = "pre_fc_norm_embedding.weight"
+UNSHIFTED_MEAN_LIMIT = 0.25
+
+# The prefixes of the experts' tensors in a checkpoint and in mlx-lm.
 EXPERTS = "layers.0.mlp.experts."
 STACKED_EXPERTS = "layers.0.mlp.switch_mlp."
 
 
 class _HeadModules(nn.Module):
-    """The attributes match the names of the head's tensors."""
+    """The head as mlx-lm modules. The attributes match the names of its tensors."""
 
     def __init__(self, settings: qwen3_5.TextModelArgs) -> None:
         super().__init__()
-        hidden = settings.hidden_size
-        self.pre_fc_norm_embedding = nn.RMSNorm(hidden, settings.rms_norm_eps)
-        self.pre_fc_norm_hidden = nn.RMSNorm(hidden, settings.rms_norm_eps)
-        self.fc = nn.Linear(2 * hidden, hidden, bias=False)
-        self.layers = [qwen3_5.DecoderLayer(settings, settings.full_attention_interval - 1)]
-        self.norm = nn.RMSNorm(hidden, settings.rms_norm_eps)
+        hidden_size = settings.hidden_size
+        # mlx-lm chooses a layer's kind by its index, and the head's only layer has full attention.
+        full_attention_index = settings.full_attention_interval - 1
+        self.pre_fc_norm_embedding = nn.RMSNorm(hidden_size, settings.rms_norm_eps)
+        self.pre_fc_norm_hidden = nn.RMSNorm(hidden_size, settings.rms_norm_eps)
+        self.fc = nn.Linear(2 * hidden_size, hidden_size, bias=False)
+        self.layers = [qwen3_5.DecoderLayer(settings, full_attention_index)]
+        self.norm = nn.RMSNorm(hidden_size, settings.rms_norm_eps)
 
 
 def is_mtp_tensor(name: str) -> bool:
@@ -52,53 +62,63 @@ def is_mtp_tensor(name: str) -> bool:
     return ANY_PREFIX.match(name) is not None
 
 
-def _is_standalone(content: dict[str, Any]) -> bool:
-    return content.get("model_type") == STANDALONE_MTP
-
-
 def mtp_files(folder: Path) -> list[Path]:
     """Return a model's files that hold its head. `MTP_FILE` wins over the shards, so that two heads are never mixed."""
     for pattern in (MTP_FILE, "model*.safetensors"):
-        if files := [file for file in sorted(folder.glob(pattern)) if any(map(is_mtp_tensor, tensor_names(file)))]:
+        files = [file for file in sorted(folder.glob(pattern)) if _has_mtp_tensors(file)]
+        if files:
             return files
     return []
 
 
+def _has_mtp_tensors(file: Path) -> bool:
+    return any(is_mtp_tensor(name) for name in tensor_names(file))
+
+
 def has_mtp(folder: Path, hidden_size: int) -> bool:
-    """Return whether `read_mtp` is the reader for this folder, given a target of that size.
+    """Return whether `read_mtp` is the reader for this folder, given a target with this hidden size.
 
     A model of another size can still draft as a small model. A standalone head cannot, so it counts at any size, and
     `read_mtp` refuses it if it does not fit.
     """
     content = read_json(folder / "config.json")
-    if _is_standalone(content):
+    if is_standalone_mtp(content):
         return True
     config = text_config(content)
-    fits = str(config.get("model_type")).startswith("qwen3_5") and config.get("hidden_size") == hidden_size
-    return fits and bool(mtp_files(folder))
+    is_qwen3_5 = str(config.get("model_type")).startswith("qwen3_5")
+    return is_qwen3_5 and config.get("hidden_size") == hidden_size and bool(mtp_files(folder))
 
 
 def mtp_arrays(folder: Path) -> dict[str, mx.array]:
     """Return the tensors of a model's head as they are stored, with `PREFIX` in place of whichever prefix they had."""
-    arrays = _load(mtp_files(folder))
+    arrays = load_arrays(mtp_files(folder))
     return {ANY_PREFIX.sub(PREFIX, name): array for name, array in arrays.items() if is_mtp_tensor(name)}
 
 
 def read_mtp(folder: Path, target: TreeTarget, backend: Backend, bits: int | None) -> MtpHead:
-    """Read the head in `folder`. Its dense matrices are quantised to `bits`, if that is given."""
+    """Read an MTP head, and pack its weights for the backend.
+
+    Args:
+        folder: A standalone head's folder, or that of a model with a head among its tensors.
+        target: The model that it will draft for. The head shares its embedding and its LM head.
+        backend: The backend that will run the head.
+        bits: The width to quantize dense matrices to, or None to leave them dense.
+
+    Returns:
+        The head, ready to draft.
+    """
     content = read_json(folder / "config.json")
     fields = Fields(folder / "config.json", content.get("text_config"), content)
-    for name, actual in (("hidden_size", target.hidden_size), ("vocab_size", target.vocab_size)):
-        if (wanted := fields.size(name)) != actual:
-            raise for_another_model(folder, f"its target has {name} {wanted}, and this one {actual}")
-    weights = _standalone_weights(folder) if _is_standalone(content) else _prefixed_weights(folder)
-    modules = _build(content, weights, folder)
+    check_target_size(folder, "hidden_size", fields.size("hidden_size"), target.hidden_size)
+    check_target_size(folder, "vocab_size", fields.size("vocab_size"), target.vocab_size)
+    weights = _read_standalone_weights(folder) if is_standalone_mtp(content) else _read_prefixed_weights(folder)
+    modules = _build_modules(content, weights, folder)
     if bits is not None:
-        nn.quantize(modules, 64, bits, class_predicate=_is_worth_rounding)
+        nn.quantize(modules, GROUP_SIZE, bits, class_predicate=_should_quantize)
     return MtpHead(
-        backend,
-        target.embedding,
-        target.head,
+        backend=backend,
+        embedding=target.embedding,
+        head=target.head,
         embedding_norm=backend.norm(modules.pre_fc_norm_embedding.weight, modules.pre_fc_norm_embedding.eps),
         hidden_norm=backend.norm(modules.pre_fc_norm_hidden.weight, modules.pre_fc_norm_hidden.eps),
         fc=backend.linear(Matrix.of(modules.fc)),
@@ -107,70 +127,69 @@ def read_mtp(folder: Path, target: TreeTarget, backend: Backend, bits: int | Non
     )
 
 
-def _load(files: list[Path]) -> dict[str, mx.array]:
-    arrays: dict[str, mx.array] = {}
-    for file in files:
-        check_safetensors(file)
-        arrays.update(mx.load(str(file)))  # type: ignore[arg-type]
-    return arrays
+def _read_standalone_weights(folder: Path) -> dict[str, mx.array]:
+    """Return a standalone head's tensors unchanged. Its norms always have the 1 added, whatever their mean is."""
+    return load_arrays(weight_files(folder))
 
 
-def _standalone_weights(folder: Path) -> dict[str, mx.array]:
-    """The norms of a standalone head always have the 1 added, whatever their mean."""
-    if not (files := sorted(folder.glob("model*.safetensors"))):
-        raise MlxSpecError(f"{folder} has no model.safetensors. Fetch the drafter again.")
-    return _load(files)
-
-
-def _prefixed_weights(folder: Path) -> dict[str, mx.array]:
+def _read_prefixed_weights(folder: Path) -> dict[str, mx.array]:
     """Return a model's head as a standalone folder would hold it: with no prefix, and with the 1 added to its norms."""
     weights = {name.removeprefix(PREFIX): array for name, array in mtp_arrays(folder).items()}
-    if FIRST_NORM in weights and weights[FIRST_NORM].astype(mx.float32).mean() < LARGEST_STORED_MEAN:
+    if EMBEDDING_NORM in weights and weights[EMBEDDING_NORM].astype(mx.float32).mean() < UNSHIFTED_MEAN_LIMIT:
         weights |= {name: 1 + array.astype(mx.float32) for name, array in weights.items() if "norm" in name}
     return weights
 
 
-def _build(content: dict[str, Any], weights: dict[str, mx.array], folder: Path) -> _HeadModules:
-    """The tensors tell how each matrix is quantised, since a model's config may describe only the model's own."""
+def _build_modules(content: dict[str, Any], weights: dict[str, mx.array], folder: Path) -> _HeadModules:
+    """Build the head's modules from the parsed config, and load the weights into them."""
 
-    def stored_format(path: str, module: nn.Module) -> bool | dict[str, Any]:
-        return f"{path}.scales" in weights and infer_quant_config(path, module, weights)
+    # The tensors have to tell how each matrix is quantized, because a model's config may not describe its head.
+    def stored_quantization(path: str, module: nn.Module) -> bool | dict[str, Any]:
+        if f"{path}.scales" not in weights:
+            return False
+        return infer_quant_config(path, module, weights)
 
     try:
         modules = _HeadModules(qwen3_5.TextModelArgs.from_dict(text_config(content)))
         _split_fused_experts(weights)
         _stack_separate_experts(weights)
-        nn.quantize(modules, class_predicate=stored_format)
+        nn.quantize(modules, class_predicate=stored_quantization)
     except (*LOADER_ERRORS, IndexError, ZeroDivisionError) as error:
         problem = f"has an MTP head that does not fit its config ({first_line(error)})"
-        raise Fields(folder).refusal(problem) from error
-    tensors = Tensors(weights, folder, None)
-    modules.load_weights([(name, tensors.take(name, *like.shape)) for name, like in tree_flatten(modules.parameters())])
-    tensors.finish()
+        raise Fields(folder).error(problem) from error
+
+    tensors = Tensors(weights, folder, bits=None)
+    parameters = tree_flatten(modules.parameters())
+    modules.load_weights([(name, tensors.take(name, *parameter.shape)) for name, parameter in parameters])
+    tensors.check_all_used()
     return modules
 
 
-def _is_worth_rounding(path: str, module: Any) -> bool:
-    """The routers are left out, since they are small and sensitive."""
-    return hasattr(module, "to_quantized") and not path.endswith("gate") and module.weight.shape[-1] % 64 == 0
+def _should_quantize(path: str, module: nn.Module) -> bool:
+    """Return whether to quantize a module. The experts' routers stay dense, because they are small and sensitive."""
+    is_router = path.endswith("gate")
+    return hasattr(module, "to_quantized") and not is_router and module.weight.shape[-1] % GROUP_SIZE == 0
 
 
 def _split_fused_experts(weights: dict[str, mx.array]) -> None:
     """Give mlx-lm's names to experts that come stacked, with the gate and up projections in one tensor."""
-    for suffix, part in (("", "weight"), ("_scales", "scales")):
-        if (fused := weights.pop(f"{EXPERTS}gate_up_proj{suffix}", None)) is not None:
-            gate, up = mx.split(fused, 2, axis=-2)
-            weights[f"{STACKED_EXPERTS}gate_proj.{part}"] = gate
-            weights[f"{STACKED_EXPERTS}up_proj.{part}"] = up
-        if (down := weights.pop(f"{EXPERTS}down_proj{suffix}", None)) is not None:
-            weights[f"{STACKED_EXPERTS}down_proj.{part}"] = down
+    for stored_suffix, parameter in (("", "weight"), ("_scales", "scales")):
+        gate_up = weights.pop(f"{EXPERTS}gate_up_proj{stored_suffix}", None)
+        if gate_up is not None:
+            gate, up = mx.split(gate_up, 2, axis=-2)
+            weights[f"{STACKED_EXPERTS}gate_proj.{parameter}"] = gate
+            weights[f"{STACKED_EXPERTS}up_proj.{parameter}"] = up
+        down = weights.pop(f"{EXPERTS}down_proj{stored_suffix}", None)
+        if down is not None:
+            weights[f"{STACKED_EXPERTS}down_proj.{parameter}"] = down
 
 
 def _stack_separate_experts(weights: dict[str, mx.array]) -> None:
-    """Stack each tensor of the first expert, be it a weight, scales or biases, with the same tensor of the others."""
-    first = f"{EXPERTS}0."
-    for suffix in [name.removeprefix(first) for name in weights if name.startswith(first)]:
-        parts: list[mx.array] = []
-        while (name := f"{EXPERTS}{len(parts)}.{suffix}") in weights:
-            parts.append(weights.pop(name))
-        weights[f"{STACKED_EXPERTS}{suffix}"] = mx.stack(parts)
+    """Stack experts that come one by one, as mlx-lm expects them. Weights, scales and biases are all stacked alike."""
+    first_expert = f"{EXPERTS}0."
+    suffixes = [name.removeprefix(first_expert) for name in weights if name.startswith(first_expert)]
+    for suffix in suffixes:
+        experts: list[mx.array] = []
+        while (name := f"{EXPERTS}{len(experts)}.{suffix}") in weights:
+            experts.append(weights.pop(name))
+        weights[f"{STACKED_EXPERTS}{suffix}"] = mx.stack(experts)

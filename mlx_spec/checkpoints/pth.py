@@ -1,12 +1,19 @@
-"""Reads a `torch.save` zip without PyTorch. Its pickle can name nothing but tensors and plain containers."""
+"""Reads a `torch.save` file without PyTorch.
+
+Such a file is a zip with a pickle, `<root>/data.pkl`, and the raw bytes of each storage, `<root>/data/<key>`.
+
+This module is a security boundary. A pickle can call whatever it can name, and these files come from the hub. So the
+allow-list in `_Unpickler.find_class` lets it name nothing but tensors and plain containers.
+"""
 
 import pickle
 import struct
 import zipfile
 import zlib
 from collections import OrderedDict
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
@@ -15,35 +22,63 @@ from mlx_spec.errors import MlxSpecError, first_line
 from mlx_spec.files import damaged
 
 STORAGE_TYPES = {"FloatStorage": mx.float32, "HalfStorage": mx.float16, "BFloat16Storage": mx.bfloat16}
-# All that a zip or a pickle of arbitrary bytes can raise.
-MALFORMED = (
-    *(zipfile.BadZipFile, zlib.error, struct.error, pickle.UnpicklingError, EOFError, OSError, RuntimeError),
-    *(LookupError, ValueError, TypeError, AttributeError, OverflowError, MemoryError),
+PICKLE_SUFFIX = "/data.pkl"
+
+# Reading arbitrary bytes as a zip or as a pickle can raise any of these.
+MALFORMED_FILE_ERRORS = (
+    zipfile.BadZipFile,
+    zlib.error,
+    struct.error,
+    pickle.UnpicklingError,
+    EOFError,
+    OSError,
+    RuntimeError,
+    LookupError,
+    ValueError,
+    TypeError,
+    AttributeError,
+    OverflowError,
+    MemoryError,
 )
 
 
 class _Storage(NamedTuple):
-    words: np.ndarray
+    """The flat buffer that one or more tensors view."""
+
+    words: np.ndarray  # unsigned integers as wide as `dtype`, because NumPy has no bfloat16
     dtype: mx.Dtype
 
 
 class _TensorBuilder:
-    __slots__ = ()  # a pickle may set attributes on whatever it is handed
+    """Takes the place of `torch._utils._rebuild_tensor_v2`.
 
-    def __call__(self, storage: _Storage, offset: int, shape: Any, strides: Any, *_: object) -> mx.array:
+    A pickle can set attributes on whatever it is handed. So this is an object without any, and not a function.
+    """
+
+    __slots__ = ()
+
+    def __call__(
+        self, storage: _Storage, offset: int, shape: Sequence[int], strides: Sequence[int], *_: object
+    ) -> mx.array:
+        """Return a copy of a view of the storage. `offset` and `strides` count elements."""
         words = storage.words
-        # This constructor, unlike as_strided, refuses a view that reaches outside the storage.
-        steps = [stride * words.itemsize for stride in strides]
-        view = np.ndarray(shape, words.dtype, words, offset * words.itemsize, steps)
+        byte_strides = [stride * words.itemsize for stride in strides]
+        # This constructor, unlike `as_strided`, refuses a view that reaches outside the storage.
+        view = np.ndarray(shape, words.dtype, buffer=words, offset=offset * words.itemsize, strides=byte_strides)
+        # With a stride of 0, a tiny file could ask for a copy of any size.
         if view.size > words.size:
             raise ValueError("a tensor is larger than its storage")
         return mx.array(view.copy()).view(storage.dtype)
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, file: Any, archive: zipfile.ZipFile, root: str, path: Path) -> None:
+    """Unpickles tensors and plain containers, and refuses everything else."""
+
+    def __init__(self, file: IO[bytes], archive: zipfile.ZipFile, root: str, path: Path) -> None:
         super().__init__(file)
-        self._archive, self._root, self._path = archive, root, path
+        self._archive = archive
+        self._root = root
+        self._path = path
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("torch._utils", "_rebuild_tensor_v2"):
@@ -55,16 +90,20 @@ class _Unpickler(pickle.Unpickler):
         raise MlxSpecError(f"{self._path} asks to run {module}.{name}, which is refused. Use a file of plain tensors.")
 
     def persistent_load(self, identifier: Any) -> _Storage:
-        _, kind, key, _, count = identifier
-        dtype = STORAGE_TYPES[kind]
-        return _Storage(np.frombuffer(self._archive.read(f"{self._root}/data/{key}"), f"<u{dtype.size}", count), dtype)
+        """Read the storage that the pickle refers to."""
+        _tag, storage_type, key, _device, count = identifier
+        dtype = STORAGE_TYPES[storage_type]
+        content = self._archive.read(f"{self._root}/data/{key}")
+        return _Storage(np.frombuffer(content, f"<u{dtype.size}", count), dtype)
 
 
 def read_pth(path: Path) -> Any:
+    """Return the object that was saved in the file, with an MLX array in place of each tensor."""
     try:
         with zipfile.ZipFile(path) as archive:
-            (name,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))
-            with archive.open(name) as file:
-                return _Unpickler(file, archive, name.removesuffix("/data.pkl"), path).load()
-    except MALFORMED as error:
+            (pickle_name,) = (name for name in archive.namelist() if name.endswith(PICKLE_SUFFIX))
+            root = pickle_name.removesuffix(PICKLE_SUFFIX)
+            with archive.open(pickle_name) as file:
+                return _Unpickler(file, archive, root, path).load()
+    except MALFORMED_FILE_ERRORS as error:
         raise damaged(path, first_line(error)) from error

@@ -1,19 +1,20 @@
-"""A target's folder, read by mlx-lm, with its failures turned into advice."""
+"""Reads a target's folder with mlx-lm, and turns mlx-lm's failures into errors that say what to do."""
 
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
+import mlx.nn as nn
 from huggingface_hub.errors import StrictDataclassError
 from mlx.utils import tree_flatten
+from mlx_lm.tokenizer_utils import TokenizerWrapper
 from mlx_lm.utils import load_adapters, load_model, load_tokenizer
 
+from mlx_spec.checkpoints.kinds import is_block_drafter, is_standalone_mtp
 from mlx_spec.errors import MlxSpecError, first_line
 from mlx_spec.files import check_safetensors, read_json
 
-STANDALONE_MTP = "qwen3_5_mtp"  # the model_type of a folder that holds only an MTP head
-
-# What mlx-lm and Transformers raise when a folder's files are not as they expect.
+# mlx-lm and Transformers raise any of these when a folder's files are not as they expect.
 LOADER_ERRORS = (
     ValueError,
     TypeError,
@@ -27,18 +28,19 @@ LOADER_ERRORS = (
 
 
 def read_target_config(folder: Path) -> dict[str, Any]:
+    """Return the parsed `config.json` of a model. A drafter's folder is refused."""
     if not (folder / "config.json").is_file():
         raise MlxSpecError(f"{folder} has no config.json, so it is not a model. Give a model's folder or hub id.")
     config = read_json(folder / "config.json")
-    is_block_drafter = any(name in str(config.get("architectures")) for name in ("DFlash", "DSpark"))
-    if is_block_drafter or "speculator_config" in config or config.get("model_type") == STANDALONE_MTP:
+    if is_block_drafter(config) or is_standalone_mtp(config):
         raise MlxSpecError(f"{folder} is a drafter, not a model. Give it as the drafter of the model it was made for.")
     return config
 
 
 def text_config(config: dict[str, Any]) -> dict[str, Any]:
-    """The language model's settings, which a vision wrapper nests."""
-    return {**config, **(config.get("text_config") or {})}
+    """Return the config with the language model's settings at the top level. A vision model nests them."""
+    nested = config.get("text_config") or {}
+    return {**config, **nested}
 
 
 def read_target(
@@ -46,9 +48,19 @@ def read_target(
     model_config: dict[str, Any] | None = None,
     adapter_path: str | None = None,
     trust_remote_code: bool = False,
-) -> tuple[Any, dict[str, Any]]:
-    """The stock model, with its weights not yet read, and its config."""
-    read_target_config(folder)
+) -> tuple[nn.Module, dict[str, Any]]:
+    """Load a model with mlx-lm.
+
+    Args:
+        folder: The model's folder, in MLX or Transformers format.
+        model_config: Settings that override those in its `config.json`.
+        adapter_path: The folder of a LoRA adapter to apply.
+        trust_remote_code: Whether Python code in the folder may be run.
+
+    Returns:
+        mlx-lm's model and its config. The model is lazy: its weights have not been read from disk yet.
+    """
+    read_target_config(folder)  # This refuses a folder that is not a model's, with a clearer error than mlx-lm's.
     files = sorted(folder.glob("model*.safetensors"))
     if not files:
         raise MlxSpecError(f"{folder} has no model*.safetensors. Give a model in MLX or Transformers format.")
@@ -64,10 +76,17 @@ def read_target(
     return model, config
 
 
-def read_tokenizer(folder: Path, config: dict[str, Any], options: dict[str, Any]) -> Any:
+def read_tokenizer(folder: Path, config: dict[str, Any], options: dict[str, Any]) -> TokenizerWrapper:
+    """Load a model's tokenizer with mlx-lm.
+
+    Args:
+        folder: The model's folder.
+        config: The model's config, which may name its end-of-sequence tokens.
+        options: Keywords for Transformers' tokenizer, like mlx-lm's `tokenizer_config`.
+    """
     for name in ("tokenizer.json", "tokenizer_config.json"):
         if (folder / name).exists():
-            read_json(folder / name)
+            read_json(folder / name)  # This raises an error that names the file if it is damaged.
     try:
         return load_tokenizer(folder, options, eos_token_ids=config.get("eos_token_id"))
     except LOADER_ERRORS as error:
@@ -76,16 +95,19 @@ def read_tokenizer(folder: Path, config: dict[str, Any], options: dict[str, Any]
 
 
 def context_length(config: dict[str, Any]) -> int | None:
-    fields = text_config(config)
-    length = fields.get("max_position_embeddings") or fields.get("n_positions")
-    scaling = fields.get("rope_scaling") or fields.get("rope_parameters") or {}
+    """Return the most tokens that a model's context can hold, or None if its config does not say."""
+    settings = text_config(config)
+    length = settings.get("max_position_embeddings") or settings.get("n_positions")
+    scaling = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
     if length and "yarn" in str(scaling.get("rope_type") or scaling.get("type")):
         # Users add YaRN to a config to lengthen the context, and leave max_position_embeddings as it was.
-        return max(length, int(scaling.get("original_max_position_embeddings", 0) * scaling.get("factor", 1)))
+        scaled_length = int(scaling.get("original_max_position_embeddings", 0) * scaling.get("factor", 1))
+        return max(length, scaled_length)
     return length
 
 
-def activation_dtype(stock: Any) -> mx.Dtype:
-    """The type of the model's activations, which is that of its largest array of floats."""
-    floats = (array for _, array in tree_flatten(stock.parameters()) if mx.issubdtype(array.dtype, mx.floating))
-    return max(floats, key=lambda array: array.size).dtype
+def activation_dtype(model: nn.Module) -> mx.Dtype:
+    """Return the type of an mlx-lm model's activations, which is that of its largest floating-point array."""
+    arrays = (array for _, array in tree_flatten(model.parameters()))
+    float_arrays = (array for array in arrays if mx.issubdtype(array.dtype, mx.floating))
+    return max(float_arrays, key=lambda array: array.size).dtype

@@ -1,7 +1,6 @@
-"""Strict reading of a checkpoint: a mistake raises no error later, and only makes drafting slow."""
+"""Reads the tensors of a drafter's checkpoint, and checks the shape of each."""
 
 from pathlib import Path
-from typing import Any
 
 import mlx.core as mx
 
@@ -9,102 +8,102 @@ from mlx_spec.errors import MlxSpecError
 from mlx_spec.files import check_safetensors
 from mlx_spec.kernels.matrix import Matrix
 
-FORMAT_VERSION = 1  # of the drafters and Weavers that we write
-_REQUIRED: Any = object()
+FORMAT_VERSION = 1  # the version of the drafter and Weaver files that mlx-spec writes
+
+# MLX's affine quantization supports these widths and group sizes, and packs the values into uint32 words.
+AFFINE_BITS = (2, 3, 4, 5, 6, 8)
+AFFINE_GROUP_SIZES = (32, 64, 128)
+WORD_BITS = 32
 
 
 def check_format_version(version: object, source: Path) -> None:
-    if version is not None and str(version) not in map(str, range(1, FORMAT_VERSION + 1)):
+    """Refuse a file that a later mlx-spec wrote. Files from other publishers have no version, and pass."""
+    known_versions = [str(known) for known in range(1, FORMAT_VERSION + 1)]
+    if version is not None and str(version) not in known_versions:
         raise MlxSpecError(f"{source} was written by a later mlx-spec (format {version}). Upgrade mlx-spec.")
 
 
-class Fields:
-    """Settings from a config, looked for in several of its sections in turn."""
+def weight_files(folder: Path) -> list[Path]:
+    """Return the safetensors files of the drafter in `folder`, which must have at least one."""
+    files = sorted(folder.glob("model*.safetensors"))
+    if not files:
+        raise MlxSpecError(f"{folder} has no model.safetensors. Fetch the drafter again.")
+    return files
 
-    def __init__(self, source: Path, *sections: object) -> None:
-        self.source = source
-        self._sections = [section for section in sections if isinstance(section, dict)]
 
-    def get(self, name: str, kind: Any, default: Any = _REQUIRED) -> Any:
-        value = next((section[name] for section in self._sections if section.get(name) is not None), default)
-        if value is _REQUIRED:
-            raise self.refusal(f"has no {name}")
-        if value is not default and not isinstance(value, (int, float) if kind is float else kind):
-            raise self.refusal(f"has a {name} of the wrong kind, {value!r}")
-        return value
-
-    def size(self, name: str, default: Any = _REQUIRED) -> int:
-        value = self.get(name, int, default)
-        if value is not default and value < 1:
-            raise self.refusal(f"has {name} = {value}")
-        return value
-
-    def require(self, name: str, supported: object) -> None:
-        """Refuse any other value, if the setting is there. None stands for anything that is switched off."""
-        if (value := self.get(name, object, supported) or None) != supported:
-            shown = "" if isinstance(value, dict) else f" to {value!r}"
-            raise MlxSpecError(
-                f"{self.source} sets {name}{shown}, which mlx-spec does not support. Use another drafter."
-            )
-
-    def section(self, name: str) -> "Fields":
-        return Fields(self.source, self.get(name, dict))
-
-    def refusal(self, problem: str) -> MlxSpecError:
-        return MlxSpecError(f"{self.source} {problem}. Fetch it again, or use another drafter.")
+def load_arrays(files: list[Path]) -> dict[str, mx.array]:
+    """Return the arrays in these safetensors files by name. They are loaded lazily."""
+    arrays: dict[str, mx.array] = {}
+    for file in files:
+        check_safetensors(file)
+        arrays.update(mx.load(str(file), format="safetensors"))  # type: ignore[arg-type]
+    return arrays
 
 
 class Tensors:
-    """Each tensor is taken once, with the shape that it must have, and none may be left over."""
+    """The tensors of a checkpoint that have not been used yet.
+
+    A reader takes each tensor once, and states the shape that it must have. At the end, none may be left over.
+
+    Args:
+        arrays: The tensors by name.
+        source: The file or folder to name in errors.
+        bits: The width to quantize dense matrices to, or None to leave them dense.
+    """
 
     def __init__(self, arrays: dict[str, mx.array], source: Path, bits: int | None) -> None:
-        """Dense matrices are quantised to `bits`, if that is given."""
-        self._arrays, self.source, self._bits = dict(arrays), source, bits
+        self.source = source
+        self._arrays = dict(arrays)
+        self._bits = bits
 
     @classmethod
     def read(cls, files: list[Path], bits: int | None) -> "Tensors":
-        arrays: dict[str, mx.array] = {}
-        for file in files:
-            check_safetensors(file)
-            arrays.update(mx.load(str(file), format="safetensors"))  # type: ignore[arg-type]
-        return cls(arrays, files[0], bits)
+        return cls(load_arrays(files), files[0], bits)
 
     def __contains__(self, name: str) -> bool:
         return name in self._arrays
 
     def shape(self, name: str) -> tuple[int, ...]:
         if name not in self._arrays:
-            raise self.refusal(f"has no tensor {name}")
+            raise self.error(f"has no tensor {name}")
         return tuple(self._arrays[name].shape)
 
     def take(self, name: str, *shape: int) -> mx.array:
+        """Remove and return a tensor, which must have this shape."""
         if self.shape(name) != shape:
-            raise self.refusal(f"has {name} of shape {list(self.shape(name))}, where {list(shape)} is needed")
+            raise self.error(f"has {name} of shape {list(self.shape(name))}, where {list(shape)} is needed")
         return self._arrays.pop(name)
 
-    def matrix(self, name: str, outputs: int, inputs: int, bias: bool = False) -> Matrix:
-        """A linear layer, dense or in MLX's affine quantisation."""
-        offset = self.take(f"{name}.bias", outputs) if bias else None
+    def matrix(self, name: str, outputs: int, inputs: int, has_bias: bool = False) -> Matrix:
+        """Remove and return a linear layer `[outputs, inputs]`, stored dense or in MLX's affine quantization."""
+        bias = self.take(f"{name}.bias", outputs) if has_bias else None
         if f"{name}.scales" not in self:
-            return self.rounded(Matrix(self.take(f"{name}.weight", outputs, inputs), offset))
-        groups, words = self.shape(f"{name}.scales")[-1], self.shape(f"{name}.weight")[-1]
-        bits, group_size = words * 32 // inputs, inputs // max(groups, 1)
-        if bits not in (2, 3, 4, 5, 6, 8) or group_size not in (32, 64, 128):
-            raise self.refusal(f"has a quantised {name} that does not fit {inputs} inputs")
-        scales, biases = (self.take(f"{name}.{part}", outputs, inputs // group_size) for part in ("scales", "biases"))
-        return Matrix(
-            self.take(f"{name}.weight", outputs, inputs * bits // 32), offset, scales, biases, bits, group_size
-        )
+            weight = self.take(f"{name}.weight", outputs, inputs)
+            return self.quantize_if_asked(Matrix(weight, bias))
 
-    def rounded(self, matrix: Matrix) -> Matrix:
+        groups_per_row = self.shape(f"{name}.scales")[-1]
+        words_per_row = self.shape(f"{name}.weight")[-1]
+        bits = words_per_row * WORD_BITS // inputs
+        group_size = inputs // max(groups_per_row, 1)
+        if bits not in AFFINE_BITS or group_size not in AFFINE_GROUP_SIZES:
+            raise self.error(f"has a quantized {name} that does not fit {inputs} inputs")
+        scales = self.take(f"{name}.scales", outputs, inputs // group_size)
+        biases = self.take(f"{name}.biases", outputs, inputs // group_size)
+        weight = self.take(f"{name}.weight", outputs, inputs * bits // WORD_BITS)
+        return Matrix(weight, bias, scales=scales, biases=biases, bits=bits, group_size=group_size)
+
+    def quantize_if_asked(self, matrix: Matrix) -> Matrix:
+        """Return a dense matrix quantized to the `bits` that were given, or unchanged if none were."""
         return matrix if self._bits is None else matrix.quantized(self._bits)
 
     def discard(self, prefix: str) -> None:
+        """Drop the tensors whose names start with `prefix`, so that they do not count as left over."""
         self._arrays = {name: array for name, array in self._arrays.items() if not name.startswith(prefix)}
 
-    def finish(self) -> None:
+    def check_all_used(self) -> None:
         if self._arrays:
-            raise self.refusal(f"has tensors that its layout does not use, such as {min(self._arrays)}")
+            raise self.error(f"has tensors that its layout does not use, such as {min(self._arrays)}")
 
-    def refusal(self, problem: str) -> MlxSpecError:
+    def error(self, problem: str) -> MlxSpecError:
+        """Return the error to raise for bad tensors. `problem` continues a sentence that starts with their path."""
         return MlxSpecError(f"{self.source} {problem}. Use a drafter and a Weaver that were made for this model.")

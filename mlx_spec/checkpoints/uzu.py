@@ -1,13 +1,18 @@
-"""An uzu bundle: a DFlash and a Weaver v2 in one file, under lalamo's names."""
+"""Reads an uzu bundle: a DFlash and, usually, a Weaver v2 in one safetensors file.
 
-from itertools import pairwise
+uzu is Mirai's inference engine. lalamo is the tool that exports models for it, and the settings and the tensors in a
+bundle have lalamo's names.
+"""
+
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 
+from mlx_spec.checkpoints.fields import Fields
+from mlx_spec.checkpoints.kinds import UZU_KEY
 from mlx_spec.checkpoints.rope import plain_rope_fields
-from mlx_spec.checkpoints.tensors import Fields, Tensors
+from mlx_spec.checkpoints.tensors import Tensors
 from mlx_spec.checkpoints.uzu_matrices import read_matrix
 from mlx_spec.drafters.convolution import ConvolutionWeights
 from mlx_spec.drafters.dflash import DFlashCheckpoint, DFlashConfig, LayerConfig, LayerWeights
@@ -17,35 +22,22 @@ from mlx_spec.kernels.attention import Rope
 from mlx_spec.kernels.matrix import Matrix, Norm
 from mlx_spec.kernels.rotation import RUN
 
-DRAFT, WEAVER = "speculator.draft_model.", "speculator.weaver."
-
-
-def is_bundle(content: dict[str, Any]) -> bool:
-    return "speculator_config" in content
+DRAFTER_PREFIX = "speculator.draft_model."
+WEAVER_PREFIX = "speculator.weaver."
 
 
 def has_weaver(content: dict[str, Any]) -> bool:
-    return isinstance(section := content.get("speculator_config"), dict) and bool(section.get("weaver_config"))
-
-
-def _rope_base(fields: Fields) -> float:
-    rope = fields.section("rope_config")
-    rope.require("type", "UnscaledRoPEConfig")
-    return rope.get("base", float)
-
-
-def _norm_eps(fields: Fields, name: str) -> float:
-    norm = fields.section(name)
-    for setting in ("scale_offset", "subtract_mean"):
-        norm.require(setting, None)
-    return norm.get("epsilon", float)
+    """Return whether a parsed `config.json` is that of a bundle with a Weaver."""
+    bundle = content.get(UZU_KEY)
+    return isinstance(bundle, dict) and bool(bundle.get("weaver_config"))
 
 
 def parse_config(content: dict[str, Any], source: Path) -> DFlashConfig:
-    fields = Fields(source, content).section("speculator_config").section("draft_config")
+    """Return the config of the bundle's DFlash, given the parsed `config.json` and its path."""
+    fields = Fields(source, content).section(UZU_KEY).section("draft_config")
     layers = tuple(_parse_layer(Fields(source, layer)) for layer in fields.get("layer_configs", list))
     if len({layer.head_dim for layer in layers}) != 1:
-        raise fields.refusal("does not have layers of one head size")
+        raise fields.error("does not have layers of one head size")
     return DFlashConfig(
         hidden_size=fields.size("model_dim"),
         intermediate_size=fields.size("hidden_dim"),
@@ -54,7 +46,7 @@ def parse_config(content: dict[str, Any], source: Path) -> DFlashConfig:
         target_layer_ids=tuple(fields.get("target_layer_ids", list)),
         block_size=fields.size("block_size"),
         mask_token=fields.get("mask_token_id", int),
-        eps=_norm_eps(fields, "context_norm_config"),
+        eps=_norm_eps(fields.section("context_norm_config")),
         rope=Rope.plain(layers[0].head_dim, _rope_base(fields)),
         layers=layers,
         rope_fields=plain_rope_fields(_rope_base(fields)),
@@ -62,127 +54,192 @@ def parse_config(content: dict[str, Any], source: Path) -> DFlashConfig:
 
 
 def _parse_layer(layer: Fields) -> LayerConfig:
-    mixer = layer.section("mixer_config")
-    convolution, taps, group = layer.get("mixer_conv_config", dict, None), 0, 0
-    if layer.get("mlp_conv_config", dict, None) != convolution:
-        raise layer.refusal("has an mlp_conv_config unlike its mixer_conv_config")
-    if convolution is not None:
-        taps, group = (layer.section("mixer_conv_config").size(f"conv_{name}_size") for name in ("kernel", "group"))
-    for setting in ("logit_soft_cap", "has_sinks", "has_gate", "normalize_values"):
-        mixer.require(setting, None)
-    head_dim, causal, window = (
-        mixer.size("head_dim"),
-        mixer.get("is_causal", bool),
-        mixer.size("sliding_window_size", 0),
-    )
-    if window and not causal:
-        window = window // 2 + 1  # here it is the whole width, centred on the query
-    scale = mixer.get("scale", float, head_dim**-0.5)
+    mixer = layer.section("mixer_config")  # lalamo calls a layer's attention its mixer.
+    conv_kernel_size, conv_group_size = _convolution_sizes(layer)
+    mixer.require_off("logit_soft_cap", "has_sinks", "has_gate", "normalize_values")
+    head_dim = mixer.size("head_dim")
+    is_causal = mixer.get("is_causal", bool)
+    window = mixer.size("sliding_window_size", default=0)
+    if window and not is_causal:
+        # lalamo gives the whole width of a window that is centered on the query. Ours counts the query and one side.
+        window = window // 2 + 1
     return LayerConfig(
-        mixer.size("num_heads"), mixer.size("num_groups"), head_dim, scale, causal, window, False, taps, group
+        scale=mixer.get("scale", float, default=head_dim**-0.5),
+        heads=mixer.size("num_heads"),
+        kv_heads=mixer.size("num_groups"),
+        head_dim=head_dim,
+        causal=is_causal,
+        window=window,
+        conv_taps=conv_kernel_size,
+        conv_group=conv_group_size,
     )
 
 
-class _Part:
-    """The tensors of the drafter, or those of the Weaver."""
+def _convolution_sizes(layer: Fields) -> tuple[int, int]:
+    """Return the kernel size and the group size of a layer's convolutions. Both are 0 if it has none."""
+    settings = layer.get("mixer_conv_config", dict, default=None)
+    if layer.get("mlp_conv_config", dict, default=None) != settings:
+        raise layer.error("has an mlp_conv_config unlike its mixer_conv_config")
+    if settings is None:
+        return 0, 0
+    convolution = layer.section("mixer_conv_config")
+    return convolution.size("conv_kernel_size"), convolution.size("conv_group_size")
+
+
+def _rope_base(fields: Fields) -> float:
+    rope = fields.section("rope_config")
+    rope.require("type", "UnscaledRoPEConfig")
+    return rope.get("base", float)
+
+
+def _norm_eps(norm: Fields) -> float:
+    """Return the epsilon of a norm, which must be a plain RMS norm."""
+    norm.require_off("scale_offset", "subtract_mean")
+    return norm.get("epsilon", float)
+
+
+class _BundleReader:
+    """Takes the tensors of one of the bundle's two models, by their names without its prefix."""
 
     def __init__(self, folder: Path, prefix: str, bits: int | None) -> None:
-        self._specs, self._prefix = check_safetensors(folder / "model.safetensors"), prefix
-        self.tensors = Tensors.read([folder / "model.safetensors"], bits)
-        self.tensors.discard(WEAVER if prefix == DRAFT else DRAFT)
+        file = folder / "model.safetensors"
+        self._prefix = prefix
+        self._metadata = check_safetensors(file)
+        self._tensors = Tensors.read([file], bits)
+        other_prefix = WEAVER_PREFIX if prefix == DRAFTER_PREFIX else DRAFTER_PREFIX
+        self._tensors.discard(other_prefix)
 
-    def has(self, name: str) -> bool:
-        return f"{self._prefix}{name}.weights.spec" in self._specs
+    def has_matrix(self, name: str) -> bool:
+        return f"{self._prefix}{name}.weights.spec" in self._metadata
 
-    def scales(self, name: str, size: int) -> mx.array:
-        return self.tensors.take(f"{self._prefix}{name}.scales", size)
+    def norm_weight(self, name: str, size: int) -> mx.array:
+        return self._take(f"{name}.scales", size)
 
-    def norm(self, name: str, size: int, eps: float) -> Norm:
-        return Norm(self.scales(name, size), eps, self.tensors.take(f"{self._prefix}{name}.biases", size))
+    def norm_with_bias(self, name: str, size: int, eps: float) -> Norm:
+        return Norm(self.norm_weight(name, size), eps, bias=self._take(f"{name}.biases", size))
 
-    def matrix(self, name: str, outputs: int, inputs: int, bias: bool = False) -> Matrix:
-        return read_matrix(self.tensors, self._specs, self._prefix + name, outputs, inputs, bias)
+    def matrix(self, name: str, outputs: int, inputs: int, has_bias: bool = False) -> Matrix:
+        return read_matrix(self._tensors, self._metadata, self._prefix + name, outputs, inputs, has_bias)
 
-    def convolution(self, name: str, shape: LayerConfig, hidden: int) -> ConvolutionWeights:
-        """Here the last tap multiplies the row itself."""
-        sides = [
-            self.tensors.take(f"{self._prefix}{name}.{x}_conv.weights", hidden, shape.conv_taps)
-            for x in ("pre", "post")
-        ]
-        projection = self.matrix(f"{name}.kernel_projection", 2 * shape.conv_taps * hidden // shape.conv_group, hidden)
-        return ConvolutionWeights(mx.stack(sides).swapaxes(1, 2)[:, ::-1], projection)
+    def split_matrix(self, name: str, output_sizes: list[int], inputs: int, has_bias: bool = False) -> list[Matrix]:
+        """Read a fused matrix, and return its parts, which have these numbers of outputs."""
+        fused = self.matrix(name, sum(output_sizes), inputs, has_bias)
+        # The Hadamard rotation mixes each run of outputs, so a rotated matrix can be split only between two runs.
+        is_rotated = fused.output_signs is not None
+        if is_rotated and any(size % RUN != 0 for size in output_sizes):
+            raise self._tensors.error(f"fuses parts of {name} that its rotation mixes")
+        parts = []
+        start = 0
+        for size in output_sizes:
+            parts.append(fused.take(slice(start, start + size)))
+            start += size
+        return parts
 
-    def split(self, name: str, sizes: list[int], inputs: int, bias: bool = False) -> list[Matrix]:
-        matrix = self.matrix(name, sum(sizes), inputs, bias)
-        if matrix.output_signs is not None and any(size % RUN for size in sizes):
-            raise self.tensors.refusal(f"fuses parts of {name} that its rotation mixes")
-        ends = [sum(sizes[:index]) for index in range(len(sizes) + 1)]
-        return [matrix.take(slice(*bounds)) for bounds in pairwise(ends)]
+    def convolution(self, name: str, layer: LayerConfig, hidden_size: int) -> ConvolutionWeights:
+        """Read the convolutions before and after a sublayer."""
+        kernel_size = layer.conv_taps
+        before = self._take(f"{name}.pre_conv.weights", hidden_size, kernel_size)
+        after = self._take(f"{name}.post_conv.weights", hidden_size, kernel_size)
+        projection_size = 2 * kernel_size * hidden_size // layer.conv_group
+        projection = self.matrix(f"{name}.kernel_projection", projection_size, hidden_size)
+        # In lalamo, a kernel's last weight multiplies the current row. Our kernels are `[2, kernel_size, hidden_size]`,
+        # and their first weight does.
+        base = mx.stack([before, after]).swapaxes(1, 2)[:, ::-1]
+        return ConvolutionWeights(base=base, projection=projection)
+
+    def check_all_used(self) -> None:
+        self._tensors.check_all_used()
+
+    def _take(self, name: str, *shape: int) -> mx.array:
+        return self._tensors.take(self._prefix + name, *shape)
 
 
 def read_drafter(config: DFlashConfig, folder: Path, bits: int | None) -> DFlashCheckpoint:
-    part, hidden, inner = _Part(folder, DRAFT, bits), config.hidden_size, config.intermediate_size
-    # Quantised apart from the layers' own k and v rows, and what uzu uses for the context.
-    context_kv = part.split("state_kv_projection", [2 * c.kv_heads * c.head_dim for c in config.layers], hidden)
-    layers = []
-    for index, shape in enumerate(config.layers):
-        name = f"layers.{index}"
-        fused = "qkvg_projection" if part.has(f"{name}.mixer.qkvg_projection") else "qkv_projection"
-        up, gate = part.split(f"{name}.mlp.up_projection", [inner, inner], hidden)
-        layers.append(
-            LayerWeights(
-                attention_norm=part.scales(f"{name}.pre_mixer_norm", hidden),
-                qkv=[part.matrix(f"{name}.mixer.{fused}", (shape.heads + 2 * shape.kv_heads) * shape.head_dim, hidden)],
-                context_kv=[context_kv[index]],
-                q_norm=part.scales(f"{name}.mixer.query_norm", shape.head_dim),
-                k_norm=part.scales(f"{name}.mixer.key_norm", shape.head_dim),
-                out=part.matrix(f"{name}.mixer.out_projection", hidden, shape.heads * shape.head_dim),
-                mlp_norm=part.scales(f"{name}.pre_mlp_norm", hidden),
-                gate=gate,
-                up=up,
-                down=part.matrix(f"{name}.mlp.down_projection", hidden, inner),
-                convolutions=tuple(
-                    part.convolution(f"{name}.{x}_conv", shape, hidden) for x in ("mixer", "mlp") if shape.conv_taps
-                ),
-            )
-        )
-    fc = part.matrix("context_projection", hidden, len(config.target_layer_ids) * hidden)
+    """Read the weights of the bundle's DFlash. Only matrices that are stored dense are quantized to `bits`."""
+    reader = _BundleReader(folder, DRAFTER_PREFIX, bits)
+    hidden_size = config.hidden_size
+    # This one matrix makes the context's keys and values for all layers. It was quantized separately from the layers'
+    # own key and value rows, so it differs slightly from them. uzu uses it for the context, and so do we.
+    kv_sizes = [2 * layer.kv_heads * layer.head_dim for layer in config.layers]
+    context_kv = reader.split_matrix("state_kv_projection", kv_sizes, hidden_size)
     checkpoint = DFlashCheckpoint(
-        config, fc, part.scales("context_norm", hidden), layers, part.scales("output_norm", hidden)
+        config=config,
+        layers=[_read_layer(reader, config, index, context_kv[index]) for index in range(len(config.layers))],
+        fc=reader.matrix("context_projection", hidden_size, len(config.target_layer_ids) * hidden_size),
+        context_norm=reader.norm_weight("context_norm", hidden_size),
+        norm=reader.norm_weight("output_norm", hidden_size),
     )
-    part.tensors.finish()
+    reader.check_all_used()
     return checkpoint
+
+
+def _read_layer(reader: _BundleReader, config: DFlashConfig, index: int, context_kv: Matrix) -> LayerWeights:
+    name = f"layers.{index}"
+    layer = config.layers[index]
+    hidden_size = config.hidden_size
+    mlp_size = config.intermediate_size
+    qkv_size = (layer.heads + 2 * layer.kv_heads) * layer.head_dim
+    qkv_name = f"{name}.mixer.qkvg_projection"  # Despite the "g", it has no gate rows.
+    if not reader.has_matrix(qkv_name):
+        qkv_name = f"{name}.mixer.qkv_projection"  # Older bundles use this name.
+    convolution_names = (f"{name}.mixer_conv", f"{name}.mlp_conv") if layer.conv_taps else ()
+    up, gate = reader.split_matrix(f"{name}.mlp.up_projection", [mlp_size, mlp_size], hidden_size)
+    return LayerWeights(
+        attention_norm=reader.norm_weight(f"{name}.pre_mixer_norm", hidden_size),
+        qkv=[reader.matrix(qkv_name, qkv_size, hidden_size)],
+        context_kv=[context_kv],
+        q_norm=reader.norm_weight(f"{name}.mixer.query_norm", layer.head_dim),
+        k_norm=reader.norm_weight(f"{name}.mixer.key_norm", layer.head_dim),
+        out=reader.matrix(f"{name}.mixer.out_projection", hidden_size, layer.heads * layer.head_dim),
+        mlp_norm=reader.norm_weight(f"{name}.pre_mlp_norm", hidden_size),
+        gate=gate,
+        up=up,
+        down=reader.matrix(f"{name}.mlp.down_projection", hidden_size, mlp_size),
+        convolutions=tuple(reader.convolution(each, layer, hidden_size) for each in convolution_names),
+    )
 
 
 def read_weaver(content: dict[str, Any], folder: Path, bits: int | None) -> WeaverCheckpoint:
-    bundle = Fields(folder / "config.json", content).section("speculator_config")
-    fields, hidden = bundle.section("weaver_config"), bundle.section("draft_config").size("model_dim")
-    rank, inner, eps = fields.size("model_dim"), fields.size("hidden_dim"), _norm_eps(fields, "norm_config")
-    sizes = fields.size("num_heads"), fields.size("max_depth"), fields.size("candidate_pool_size")
-    part, blocks = _Part(folder, WEAVER, bits), []
-    for name in (f"blocks.{index}" for index in range(fields.size("num_layers"))):
-        up, gate = part.split(f"{name}.mlp.up_projection", [inner, inner], rank, bias=True)
-        blocks.append(
-            BlockWeights(
-                attention_norm=part.norm(f"{name}.pre_attention_norm", rank, eps),
-                qkv=[part.matrix(f"{name}.qkv_projection", 3 * rank, rank)],
-                out=part.matrix(f"{name}.out_projection", rank, rank),
-                mlp_norm=part.norm(f"{name}.pre_mlp_norm", rank, eps),
-                gate=gate,
-                up=up,
-                down=part.matrix(f"{name}.mlp.down_projection", rank, inner, bias=True),
-            )
-        )
-    checkpoint = WeaverCheckpoint(
-        WeaverConfig(hidden, rank, *sizes, _rope_base(fields)),
-        state_norm=part.norm("hidden_state_norm", hidden, eps),
-        state_in=part.matrix("hidden_state_projection", rank, hidden, bias=True),
-        token_norm=part.norm("embedding_norm", hidden, eps),
-        token_in=part.matrix("embedding_projection", rank, hidden, bias=True),
-        positions=None,
-        blocks=blocks,
-        query_norm=part.norm("output_norm", rank, eps),
-        query_out=part.matrix("query_projection", hidden, rank),
+    """Read the bundle's Weaver, given the parsed `config.json`. Only dense matrices are quantized to `bits`."""
+    bundle = Fields(folder / "config.json", content).section(UZU_KEY)
+    fields = bundle.section("weaver_config")
+    hidden_size = bundle.section("draft_config").size("model_dim")
+    rank = fields.size("model_dim")
+    mlp_size = fields.size("hidden_dim")
+    eps = _norm_eps(fields.section("norm_config"))
+    config = WeaverConfig(
+        hidden_size=hidden_size,
+        rank=rank,
+        heads=fields.size("num_heads"),
+        max_depth=fields.size("max_depth"),
+        pool_size=fields.size("candidate_pool_size"),
+        rope_base=_rope_base(fields),
     )
-    part.tensors.finish()
+    reader = _BundleReader(folder, WEAVER_PREFIX, bits)
+    block_names = (f"blocks.{index}" for index in range(fields.size("num_layers")))
+    checkpoint = WeaverCheckpoint(
+        config=config,
+        blocks=[_read_weaver_block(reader, name, rank, mlp_size, eps) for name in block_names],
+        state_norm=reader.norm_with_bias("hidden_state_norm", hidden_size, eps),
+        state_in=reader.matrix("hidden_state_projection", rank, hidden_size, has_bias=True),
+        token_norm=reader.norm_with_bias("embedding_norm", hidden_size, eps),
+        token_in=reader.matrix("embedding_projection", rank, hidden_size, has_bias=True),
+        positions=None,
+        query_norm=reader.norm_with_bias("output_norm", rank, eps),
+        query_out=reader.matrix("query_projection", hidden_size, rank),
+    )
+    reader.check_all_used()
     return checkpoint
+
+
+def _read_weaver_block(reader: _BundleReader, name: str, rank: int, mlp_size: int, eps: float) -> BlockWeights:
+    up, gate = reader.split_matrix(f"{name}.mlp.up_projection", [mlp_size, mlp_size], rank, has_bias=True)
+    return BlockWeights(
+        attention_norm=reader.norm_with_bias(f"{name}.pre_attention_norm", rank, eps),
+        qkv=[reader.matrix(f"{name}.qkv_projection", 3 * rank, rank)],
+        out=reader.matrix(f"{name}.out_projection", rank, rank),
+        mlp_norm=reader.norm_with_bias(f"{name}.pre_mlp_norm", rank, eps),
+        gate=gate,
+        up=up,
+        down=reader.matrix(f"{name}.mlp.down_projection", rank, mlp_size, has_bias=True),
+    )

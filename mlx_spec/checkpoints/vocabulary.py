@@ -1,4 +1,7 @@
-"""The tokens that a drafter of ours proposes, commonest first. The file lies beside its Weaver."""
+"""Reads and writes a draft vocabulary: the token ids that a drafter may propose, the most frequent first.
+
+`mlx-spec train` writes this file in the folder of the drafter and its Weaver. Published drafters do not have one.
+"""
 
 from pathlib import Path
 
@@ -6,19 +9,31 @@ from mlx_spec.checkpoints.tensors import FORMAT_VERSION, check_format_version
 from mlx_spec.files import damaged, read_json, write_record
 
 VOCABULARY_FILE = "draft_vocabulary.json"
+MAX_TOKEN_DIGITS = 9  # No vocabulary is larger, and `int` raises an error for a very long string.
 
 
 def read_vocabulary(places: list[Path | None], vocab_size: int) -> list[int]:
-    """From the first of these folders that has one. Empty if none has."""
-    path = next((place / VOCABULARY_FILE for place in places if place and (place / VOCABULARY_FILE).is_file()), None)
-    if path is None:
-        return []
+    """Return the draft vocabulary in the first of these folders that has one, or an empty list if none has.
+
+    Args:
+        places: The folders to look in. An entry that is None is skipped.
+        vocab_size: The size of the target's vocabulary, which every id must be below.
+    """
+    for folder in places:
+        if folder is not None and (folder / VOCABULARY_FILE).is_file():
+            return _read_vocabulary_file(folder / VOCABULARY_FILE, vocab_size)
+    return []
+
+
+def _read_vocabulary_file(path: Path, vocab_size: int) -> list[int]:
     content = read_json(path)
     check_format_version(content.get("format_version"), path)
-    words = str(content.get("tokens")).split()
-    if not all(word.isdecimal() and len(word) < 10 and int(word) < vocab_size for word in words):
-        raise damaged(path, f"its tokens are not all ids below {vocab_size}")
-    return list(dict.fromkeys(map(int, words)))
+    tokens = []
+    for word in str(content.get("tokens")).split():
+        if not word.isdecimal() or len(word) > MAX_TOKEN_DIGITS or int(word) >= vocab_size:
+            raise damaged(path, f"its tokens are not all ids below {vocab_size}")
+        tokens.append(int(word))
+    return list(dict.fromkeys(tokens))  # This removes duplicates and keeps the order.
 
 
 def write_vocabulary(folder: Path, tokens: list[int]) -> None:

@@ -1,105 +1,146 @@
-"""DFlash and DFlash 2 in z-lab's layout: `config.json` and `model.safetensors`."""
+"""Reads DFlash and DFlash 2 in the layout of z-lab, who published them: `config.json` and `model.safetensors`."""
 
 from pathlib import Path
 from typing import Any
 
+from mlx_spec.checkpoints.fields import Fields
 from mlx_spec.checkpoints.rope import read_rope, rope_fields
-from mlx_spec.checkpoints.tensors import Fields, Tensors, check_format_version
+from mlx_spec.checkpoints.tensors import Tensors, check_format_version
 from mlx_spec.drafters.convolution import ConvolutionWeights
 from mlx_spec.drafters.dflash import DFlashCheckpoint, DFlashConfig, LayerConfig, LayerWeights
 
-# Other publishers reuse the architecture's name for other maths, and mark it with other values for these.
+# Other publishers reuse the architecture's name for drafters with different math, and mark those with other values for
+# these settings. None means that the setting must be switched off.
 FIXED_SETTINGS = {
-    **dict.fromkeys(("attention_sink_bias", "use_swa", "attention_value_scale", "projector_type", "attention_mode")),
+    "attention_sink_bias": None,
+    "use_swa": None,
+    "attention_value_scale": None,
+    "projector_type": None,
+    "attention_mode": None,
     "partial_rotary_factor": 1,
     "hidden_act": "silu",
     "markov_head_type": "vanilla",
 }
+LAYER_TYPES = ("full_attention", "sliding_attention")
 
 
 def parse_config(content: dict[str, Any], source: Path) -> DFlashConfig:
+    """Return the drafter's config, given the parsed `config.json` and its path."""
+    # Newer configs have the drafter's own settings under `dflash_config`, and older ones have some at the top level.
     fields = Fields(source, content.get("dflash_config"), content)
     check_format_version(content.get("mlx_spec_format"), source)
     for name, supported in FIXED_SETTINGS.items():
         fields.require(name, supported)
 
-    hidden, heads, count = (fields.size(name) for name in ("hidden_size", "num_attention_heads", "num_hidden_layers"))
-    head_dim, kv_heads = fields.size("head_dim", hidden // heads), fields.size("num_key_value_heads", heads)
-    kinds = fields.get("layer_types", list, ["full_attention"] * count)
-    if len(kinds) != count or any(kind not in ("full_attention", "sliding_attention") for kind in kinds):
-        raise fields.refusal(f"does not list {count} full or sliding layer_types")
-    windows = [fields.size("sliding_window") if kind == "sliding_attention" else 0 for kind in kinds]
-    is_second = "DFlash2" in str(content.get("architectures"))
-    taps, group, rank, top_k = (
-        fields.size(name) if is_second else 0
-        for name in ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
-    )
-    sizes = heads, kv_heads, head_dim, head_dim**-0.5
+    is_dflash2 = "DFlash2" in str(content.get("architectures"))
+    hidden_size = fields.size("hidden_size")
+    layers = _parse_layers(fields, hidden_size, is_dflash2)
     return DFlashConfig(
-        hidden_size=hidden,
+        selector_rank=fields.size("selector_rank") if is_dflash2 else 0,
+        selector_top_k=fields.size("selector_top_k") if is_dflash2 else 0,
+        hidden_size=hidden_size,
         intermediate_size=fields.size("intermediate_size"),
         vocab_size=fields.size("vocab_size"),
-        target_layers=fields.size("num_target_layers", None),
-        target_layer_ids=tuple(
-            fields.get("target_layer_ids", list, None) or _spread_taps(fields.size("num_target_layers"), count)
-        ),
-        block_size=fields.size("block_size", 16),
+        target_layers=fields.size("num_target_layers", default=None),
+        target_layer_ids=_target_layer_ids(fields, len(layers)),
+        block_size=fields.size("block_size", default=16),
         mask_token=fields.get("mask_token_id", int),
-        eps=fields.get("rms_norm_eps", float, 1e-6),
-        rope=read_rope(fields, head_dim),
-        layers=tuple(
-            LayerConfig(*sizes, fields.get("is_causal", bool, window > 0), window, conv_taps=taps, conv_group=group)
-            for window in windows
-        ),
-        embedding_scale=fields.get("input_embedding_scale", float, 1.0),
-        output_multiplier=fields.get("output_multiplier", float, 1.0),
-        softcap=max(fields.get("final_logit_softcapping", float, 0.0), 0.0),
-        selector_rank=rank,
-        selector_top_k=top_k,
+        eps=fields.get("rms_norm_eps", float, default=1e-6),
+        rope=read_rope(fields, layers[0].head_dim),
+        layers=layers,
+        embedding_scale=fields.get("input_embedding_scale", float, default=1.0),
+        output_multiplier=fields.get("output_multiplier", float, default=1.0),
+        softcap=max(fields.get("final_logit_softcapping", float, default=0.0), 0.0),
         rope_fields=rope_fields(fields),
     )
 
 
-def _spread_taps(target_layers: int, count: int) -> list[int]:
-    if count == 1:
-        return [target_layers // 2]
-    return [round(1 + i * (target_layers - 4) / (count - 1)) for i in range(count)]
+def _parse_layers(fields: Fields, hidden_size: int, is_dflash2: bool) -> tuple[LayerConfig, ...]:
+    heads = fields.size("num_attention_heads")
+    layer_count = fields.size("num_hidden_layers")
+    head_dim = fields.size("head_dim", default=hidden_size // heads)
+    kv_heads = fields.size("num_key_value_heads", default=heads)
+    layer_types = fields.get("layer_types", list, default=["full_attention"] * layer_count)
+    if len(layer_types) != layer_count or any(layer_type not in LAYER_TYPES for layer_type in layer_types):
+        raise fields.error(f"does not list {layer_count} full or sliding layer_types")
+
+    layers = []
+    for layer_type in layer_types:
+        is_sliding = layer_type == "sliding_attention"
+        layer = LayerConfig(
+            heads=heads,
+            kv_heads=kv_heads,
+            head_dim=head_dim,
+            window=fields.size("sliding_window") if is_sliding else 0,
+            conv_taps=fields.size("conv_kernel_size") if is_dflash2 else 0,
+            conv_group=fields.size("conv_group_size") if is_dflash2 else 0,
+            scale=head_dim**-0.5,
+            causal=fields.get("is_causal", bool, default=is_sliding),
+        )
+        layers.append(layer)
+    return tuple(layers)
 
 
-def read_weights(config: DFlashConfig, biased: bool, tensors: Tensors) -> DFlashCheckpoint:
-    hidden = config.hidden_size
+def _target_layer_ids(fields: Fields, layer_count: int) -> tuple[int, ...]:
+    """Return the target's layers whose hidden states the drafter reads.
+
+    If the config lists none, z-lab's default applies: one for each of the drafter's layers, spread evenly from the
+    target's second layer to its third last.
+    """
+    listed = fields.get("target_layer_ids", list, default=None)
+    if listed:
+        return tuple(listed)
+    target_layers = fields.size("num_target_layers")
+    if layer_count == 1:
+        return (target_layers // 2,)
+    first = 1
+    last = target_layers - 3
+    return tuple(round(first + index * (last - first) / (layer_count - 1)) for index in range(layer_count))
+
+
+def read_weights(config: DFlashConfig, tensors: Tensors, has_attention_bias: bool) -> DFlashCheckpoint:
+    """Take the weights that every DFlash has from the tensors. `heads.py` reads the optional ones."""
+    hidden_size = config.hidden_size
     return DFlashCheckpoint(
-        config,
-        fc=tensors.matrix("fc", hidden, len(config.target_layer_ids) * hidden),
-        context_norm=tensors.take("hidden_norm.weight", hidden),
-        layers=[_read_layer(config, index, biased, tensors) for index in range(len(config.layers))],
-        norm=tensors.take("norm.weight", hidden),
+        config=config,
+        fc=tensors.matrix("fc", hidden_size, len(config.target_layer_ids) * hidden_size),
+        context_norm=tensors.take("hidden_norm.weight", hidden_size),
+        layers=[_read_layer(config, tensors, index, has_attention_bias) for index in range(len(config.layers))],
+        norm=tensors.take("norm.weight", hidden_size),
     )
 
 
-def _read_layer(config: DFlashConfig, index: int, biased: bool, tensors: Tensors) -> LayerWeights:
-    name, shape = f"layers.{index}", config.layers[index]
-    hidden, inner, queries = config.hidden_size, config.intermediate_size, shape.heads * shape.head_dim
-    kv = [tensors.matrix(f"{name}.self_attn.{x}_proj", shape.kv_heads * shape.head_dim, hidden, biased) for x in "kv"]
+def _read_layer(config: DFlashConfig, tensors: Tensors, index: int, has_attention_bias: bool) -> LayerWeights:
+    name = f"layers.{index}"
+    layer = config.layers[index]
+    hidden_size = config.hidden_size
+    mlp_size = config.intermediate_size
+    query_size = layer.heads * layer.head_dim
+    kv_size = layer.kv_heads * layer.head_dim
+    convolution_names = (f"{name}.attention_conv", f"{name}.mlp_conv") if layer.conv_taps else ()
+    k_proj = tensors.matrix(f"{name}.self_attn.k_proj", kv_size, hidden_size, has_attention_bias)
+    v_proj = tensors.matrix(f"{name}.self_attn.v_proj", kv_size, hidden_size, has_attention_bias)
+    q_proj = tensors.matrix(f"{name}.self_attn.q_proj", query_size, hidden_size, has_attention_bias)
     return LayerWeights(
-        attention_norm=tensors.take(f"{name}.input_layernorm.weight", hidden),
-        qkv=[tensors.matrix(f"{name}.self_attn.q_proj", queries, hidden, biased), *kv],
-        context_kv=kv,
-        q_norm=tensors.take(f"{name}.self_attn.q_norm.weight", shape.head_dim),
-        k_norm=tensors.take(f"{name}.self_attn.k_norm.weight", shape.head_dim),
-        out=tensors.matrix(f"{name}.self_attn.o_proj", hidden, queries, biased),
-        mlp_norm=tensors.take(f"{name}.post_attention_layernorm.weight", hidden),
-        gate=tensors.matrix(f"{name}.mlp.gate_proj", inner, hidden),
-        up=tensors.matrix(f"{name}.mlp.up_proj", inner, hidden),
-        down=tensors.matrix(f"{name}.mlp.down_proj", hidden, inner),
-        convolutions=tuple(
-            ConvolutionWeights(
-                tensors.take(f"{name}.{x}_conv.base_kernel", 2, shape.conv_taps, hidden),
-                tensors.matrix(
-                    f"{name}.{x}_conv.kernel_projection", 2 * shape.conv_taps * hidden // shape.conv_group, hidden
-                ),
-            )
-            for x in ("attention", "mlp")
-            if shape.conv_taps
-        ),
+        attention_norm=tensors.take(f"{name}.input_layernorm.weight", hidden_size),
+        qkv=[q_proj, k_proj, v_proj],
+        context_kv=[k_proj, v_proj],
+        q_norm=tensors.take(f"{name}.self_attn.q_norm.weight", layer.head_dim),
+        k_norm=tensors.take(f"{name}.self_attn.k_norm.weight", layer.head_dim),
+        out=tensors.matrix(f"{name}.self_attn.o_proj", hidden_size, query_size, has_attention_bias),
+        mlp_norm=tensors.take(f"{name}.post_attention_layernorm.weight", hidden_size),
+        gate=tensors.matrix(f"{name}.mlp.gate_proj", mlp_size, hidden_size),
+        up=tensors.matrix(f"{name}.mlp.up_proj", mlp_size, hidden_size),
+        down=tensors.matrix(f"{name}.mlp.down_proj", hidden_size, mlp_size),
+        convolutions=tuple(_read_convolution(tensors, each, layer, hidden_size) for each in convolution_names),
+    )
+
+
+def _read_convolution(tensors: Tensors, name: str, layer: LayerConfig, hidden_size: int) -> ConvolutionWeights:
+    """Read DFlash 2's two convolutions around a sublayer, one before it and one after it."""
+    kernel_size = layer.conv_taps
+    projection_size = 2 * kernel_size * hidden_size // layer.conv_group
+    return ConvolutionWeights(
+        base=tensors.take(f"{name}.base_kernel", 2, kernel_size, hidden_size),
+        projection=tensors.matrix(f"{name}.kernel_projection", projection_size, hidden_size),
     )

@@ -13,7 +13,7 @@ from mlx_spec.checkpoints.tensors import Tensors
 from mlx_spec.checkpoints.uzu_matrices import read_matrix
 from tests.support.models import FIXTURES, HYBRID, assert_close, edit_json
 
-SHAPE = TargetShape(128, 512, 8)
+SHAPE = TargetShape(hidden_size=128, vocab_size=512, layers=8)
 PUBLISHED = Path(__file__).parents[3] / "shared/fixtures/configs"
 
 
@@ -49,7 +49,7 @@ def parse(path, **changes):
 def test_loading_is_strict(drafter, changes, message):
     edit_json(drafter / "config.json", **changes)
     with pytest.raises(MlxSpecError, match=message):
-        read_drafter(drafter, SHAPE, 4)
+        read_drafter(drafter, SHAPE, bits=4)
 
 
 @pytest.mark.parametrize("file", ["config.json", "model.safetensors"])
@@ -71,7 +71,7 @@ def test_a_truncated_file_is_named(drafter, file):
     ],
     ids=lambda value: str(value)[-20:],
 )
-def test_a_folder_of_the_wrong_kind(options, message):
+def test_a_folder_of_the_wrong_kind_is_refused(options, message):
     with pytest.raises(MlxSpecError, match=message):
         load(HYBRID, **options)
 
@@ -87,7 +87,7 @@ def test_a_folder_of_the_wrong_kind(options, message):
         ("dflash2", {"projector_type": "domino"}),
     ],
 )
-def test_a_variant_with_other_maths_is_refused_by_the_name_of_its_key(name, changes):
+def test_a_variant_with_different_math_is_refused_by_the_name_of_its_key(name, changes):
     with pytest.raises(MlxSpecError, match=next(iter(changes))):
         parse(FIXTURES / name / "config.json", **changes)
 
@@ -108,24 +108,23 @@ def test_the_defaults_of_a_speculators_dflash2():
 
 
 def test_deepseeks_flat_dspark_drafts_as_the_same_weights_do_in_the_speculators_layout(tmp_path):
-    content, arrays = (
-        json.loads((FIXTURES / "dspark/config.json").read_text()),
-        mx.load(str(FIXTURES / "dspark/model.safetensors")),
-    )
+    content = json.loads((FIXTURES / "dspark/config.json").read_text())
+    arrays = mx.load(str(FIXTURES / "dspark/model.safetensors"))
     ids = mx.arange(256) + arrays.pop("d2t")
     del arrays["t2d"]
     for name in ("lm_head.weight", "markov_head.markov_w2.weight"):
         arrays[name] = mx.zeros((512, arrays[name].shape[1])).at[ids].add(arrays[name])
-    arrays["embed_tokens.weight"] = mx.load(str(HYBRID / "model.safetensors"))[
-        "model.language_model.embed_tokens.weight"
-    ]
+    target_arrays = mx.load(str(HYBRID / "model.safetensors"))
+    arrays["embed_tokens.weight"] = target_arrays["model.language_model.embed_tokens.weight"]
     mx.save_safetensors(str(tmp_path / "model.safetensors"), arrays)
     flat = {"architectures": ["Qwen3DSparkModel"], "target_layer_ids": [0, 4], "block_size": 7, "mask_token_id": 508}
     (tmp_path / "config.json").write_text(json.dumps({**content["transformer_layer_config"], **flat}))
-    ours, theirs = (
-        draft(load(HYBRID, drafter=d, precise=True)[0], list(range(20)), 2) for d in (tmp_path, FIXTURES / "dspark")
-    )
-    assert ours.tokens == theirs.tokens
+
+    def drafted_tokens(drafter):
+        model, _ = load(HYBRID, drafter=drafter, precise=True)
+        return draft(model, list(range(20)), 2).tokens
+
+    assert drafted_tokens(tmp_path) == drafted_tokens(FIXTURES / "dspark")
 
 
 def test_defaults_and_overrides():
@@ -137,9 +136,9 @@ def test_defaults_and_overrides():
 
 def test_scales_and_the_soft_cap(drafter):
     hidden = mx.random.normal((2, 128), key=mx.random.key(0))
-    plain = load(HYBRID, drafter=drafter)[0].speculator.dflash.logits(hidden)
+    unscaled = load(HYBRID, drafter=drafter)[0].speculator.dflash.logits(hidden)
     edit_json(drafter / "config.json", output_multiplier=3.0, final_logit_softcapping=2.0)
-    assert_close(load(HYBRID, drafter=drafter)[0].speculator.dflash.logits(hidden), 2 * mx.tanh(1.5 * plain))
+    assert_close(load(HYBRID, drafter=drafter)[0].speculator.dflash.logits(hidden), 2 * mx.tanh(1.5 * unscaled))
 
 
 @settings(max_examples=150)
@@ -151,7 +150,8 @@ def test_scales_and_the_soft_cap(drafter):
 )
 def test_a_mangled_config_parses_or_is_refused(data, name):
     path = FIXTURES / name / "config.json"
-    content = section = json.loads(path.read_text())
+    content = json.loads(path.read_text())
+    section = content
     key = data.draw(st.sampled_from(sorted(section)))
     while isinstance(section[key], dict) and section[key] and data.draw(st.integers(0, 3)):
         section = section[key]
@@ -170,25 +170,30 @@ def test_a_mangled_config_parses_or_is_refused(data, name):
 @pytest.mark.parametrize(("bits", "symmetric"), [(4, True), (4, False), (8, True), (8, False)])
 def test_the_other_ways_that_a_bundle_stores_a_matrix(bits, symmetric, groups_first):
     codes = mx.random.randint(0, 2**bits, (32, 96), key=mx.random.key(0)).astype(mx.uint8)
-    zeros, scales = codes[:, :3], mx.random.uniform(shape=(32, 3), key=mx.random.key(1)).astype(mx.bfloat16)
+    zero_points = codes[:, :3]
+    scales = mx.random.uniform(shape=(32, 3), key=mx.random.key(1)).astype(mx.bfloat16)
 
-    def packed(a):
-        a = mx.pad(a, [(0, 0), (0, a.shape[1] % 2)]) if bits == 4 else a
-        return a[:, ::2] | a[:, 1::2] << 4 if bits == 4 else a
+    def packed(values):
+        if bits == 8:
+            return values
+        padded = mx.pad(values, [(0, 0), (0, values.shape[1] % 2)])
+        return padded[:, ::2] | (padded[:, 1::2] << 4)
 
     arrays = {"quantized.weights": packed(codes), "quantized.scales": scales.T if groups_first else scales}
     arrays |= {"incoherence_signs.input_signs": mx.ones(96), "incoherence_signs.output_signs": mx.ones(32)}
     if not symmetric:
-        arrays["quantized.zero_points"] = packed(zeros.T if groups_first else zeros)
-    inner = {"type": "IntSpec", "bits": bits, "group_size": 32, "is_symmetric": symmetric}
-    spec = {"type": "HybridSpec", "quantization_spec": inner}
+        arrays["quantized.zero_points"] = packed(zero_points.T if groups_first else zero_points)
+    quantization = {"type": "IntSpec", "bits": bits, "group_size": 32, "is_symmetric": symmetric}
+    spec = {"type": "HybridSpec", "quantization_spec": quantization}
     spec["incoherence_spec"] = {"block_size": 32, "processing_mode": "input_output"}
-    tensors = Tensors({f"m.weights.{name}": array for name, array in arrays.items()}, Path("file"), None)
-    matrix = read_matrix(tensors, {"m.weights.spec": json.dumps(spec)}, "m", 32, 96, bias=False)
-    centred = codes.astype(mx.float32) - (2 ** (bits - 1) if symmetric else mx.repeat(zeros, 32, axis=1))
-    assert_close(matrix.dense(), centred * mx.repeat(scales, 32, axis=1), 0)
+    tensors = Tensors({f"m.weights.{name}": array for name, array in arrays.items()}, Path("file"), bits=None)
+    matrix = read_matrix(tensors, {"m.weights.spec": json.dumps(spec)}, "m", 32, 96, has_bias=False)
+    zero_point = 2 ** (bits - 1) if symmetric else mx.repeat(zero_points, 32, axis=1)
+    centered = codes.astype(mx.float32) - zero_point
+    assert_close(matrix.dense(), centered * mx.repeat(scales, 32, axis=1), atol=0)
 
 
+# Each value is either the expected error, or the block size, mask token, target layer ids and window of each layer.
 PUBLISHED_CONFIGS = {
     "z-lab--LLaMA3.1-8B-Instruct-DFlash-UltraChat": (10, 128002, (1, 8, 15, 22, 29), [0] * 5),
     "z-lab--Qwen3.5-4B-DFlash": (16, 248077, tuple(range(1, 30, 4)), [4096] * 5 + [0]),
@@ -198,12 +203,7 @@ PUBLISHED_CONFIGS = {
     "z-lab--Kimi-K2.5-DFlash.partial": "no intermediate_size",
     "z-lab--Qwen3.8-27B-DFlash2": (8, 248070, (5, 19, 33, 47, 61), [2048] * 5),
     "z-lab--Muse-Glimmer-30B-DFlash2": (16, 201818, (1, 13, 25, 37, 49), [2048] * 5),
-    "incoai--Qwen3.6-35B-A3B-DFlash2": (
-        8,
-        248077,
-        (1, 6, 11, 16, 22, 27, 32, 37),
-        [2048, 2048, 2048, 2048, 2048, 2048],
-    ),
+    "incoai--Qwen3.6-35B-A3B-DFlash2": (8, 248077, (1, 6, 11, 16, 22, 27, 32, 37), [2048] * 6),
     "XiaomiMiMo--MiMo-V2.5-Pro-FP4-DFlash": "attention_sink_bias",
 }
 
@@ -211,15 +211,12 @@ PUBLISHED_CONFIGS = {
 @pytest.mark.skipif(not PUBLISHED.is_dir(), reason="the publishers' config files are not part of this repository")
 @pytest.mark.parametrize("name", PUBLISHED_CONFIGS)
 def test_a_published_config_parses_or_is_refused_by_name(name):
-    path, expected = PUBLISHED / f"{name}.json", PUBLISHED_CONFIGS[name]
+    path = PUBLISHED / f"{name}.json"
+    expected = PUBLISHED_CONFIGS[name]
     if isinstance(expected, str):
         with pytest.raises(MlxSpecError, match=expected):
             parse(path)
     else:
         config = parse(path)
-        assert (
-            config.block_size,
-            config.mask_token,
-            config.target_layer_ids,
-            [layer.window for layer in config.layers],
-        ) == expected
+        windows = [layer.window for layer in config.layers]
+        assert (config.block_size, config.mask_token, config.target_layer_ids, windows) == expected

@@ -33,9 +33,13 @@ def arrays_of(folder):
 
 
 def original_head(added=0):
-    """Return the target's head with no prefix, in float32."""
-    head = {name.removeprefix("mtp."): array for name, array in arrays_of(HYBRID).items() if name.startswith("mtp.")}
-    return {name: array.astype(mx.float32) + added * ("norm" in name) for name, array in head.items()}
+    """Return the target's head with no prefix, in float32, and with `added` added to its norms."""
+    head = {}
+    for name, array in arrays_of(HYBRID).items():
+        if name.startswith("mtp."):
+            offset = added if "norm" in name else 0
+            head[name.removeprefix("mtp.")] = array.astype(mx.float32) + offset
+    return head
 
 
 def prefixed(head, prefix):
@@ -50,7 +54,7 @@ def write(folder, like, arrays):
 
 
 def quantized(head, options):
-    """Return the head with its matrices quantised, and the dense head that has exactly the same values."""
+    """Return the head with its matrices quantized, and the dense head that has exactly the same values."""
     packed = dict(head)
     dense = dict(head)
     for name, array in head.items():
@@ -65,8 +69,8 @@ def quantized(head, options):
 def hidden_states(folder, backend=None, target=HYBRID, bits=None):
     backend = (backend or Backend()).with_precision()
     head = read_mtp(folder, tuned_target(target, backend), backend, bits)
-    store = head.layer.mixer.new_state()
-    return head(GOLDEN["token_ids"][:ROWS], GOLDEN["target_hidden"], store, TreeLayout.chain(0, ROWS))
+    kv_cache = head.layer.mixer.new_state()
+    return head(GOLDEN["token_ids"][:ROWS], GOLDEN["target_hidden"], kv_cache, TreeLayout.chain(0, ROWS))
 
 
 def assert_drafts_as_published(model):
@@ -74,9 +78,9 @@ def assert_drafts_as_published(model):
     expected = log_softmax(GOLDEN["logits"][ROWS - 1])
     children = tree.children(0)
     assert len(children) > 1
-    assert_close(
-        [tree.logprobs[node] for node in children], [expected[tree.tokens[node]].item() for node in children], 1e-3
-    )
+    drafted = [tree.logprobs[node] for node in children]
+    published = [expected[tree.tokens[node]].item() for node in children]
+    assert_close(drafted, published, atol=1e-3)
 
 
 def test_a_head_that_mlx_vlm_split_off_gives_the_golden_values(backend):
@@ -88,7 +92,7 @@ def test_a_standalone_head_can_be_named_as_the_drafter():
     assert_drafts_as_published(model)
 
 
-def test_a_head_that_mlx_vlm_quantised_is_the_dense_one_rounded_once(backend):
+def test_a_head_that_mlx_vlm_quantized_is_the_dense_one_quantized_once(backend):
     expected = hidden_states(SPLIT, backend, bits=4)
     assert_close(hidden_states(SPLIT_4BIT, backend), expected)
     assert_close(hidden_states(SPLIT_4BIT, backend, bits=2), expected)
@@ -113,12 +117,12 @@ def test_a_model_drafts_with_its_own_head_under_any_prefix(prefix, added, tmp_pa
 @pytest.mark.parametrize("bits", [0, 4])
 @pytest.mark.parametrize("kind", ["qwen3_5", "qwen3_5_moe"])
 def test_a_head_among_a_converted_models_tensors_leaves_its_logits_alone(tiny, kind, bits, tmp_path):
-    plain = tiny(kind, bits)
+    without_head = tiny(kind, bits)
     head = arrays_of(SPLIT_4BIT if bits else SPLIT)
-    with_head = write(tmp_path / "model", plain, arrays_of(plain) | prefixed(head, "language_model.mtp."))
+    with_head = write(tmp_path / "model", without_head, arrays_of(without_head) | prefixed(head, "language_model.mtp."))
     assert has_mtp(with_head, 128)
-    assert not has_mtp(plain, 128)
-    assert_same_bits(stock_model(with_head)(mx.array([PROMPT])), stock_model(plain)(mx.array([PROMPT])))
+    assert not has_mtp(without_head, 128)
+    assert_same_bits(stock_model(with_head)(mx.array([PROMPT])), stock_model(without_head)(mx.array([PROMPT])))
 
 
 @pytest.mark.parametrize("prefix", ["mtp.", "language_model.mtp."])
@@ -138,7 +142,7 @@ def test_a_head_in_a_file_of_its_own_is_not_mixed_with_one_in_the_shards(tmp_pat
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_a_quantised_head_gives_what_its_dequantised_weights_do(backend, name, tmp_path):
+def test_a_quantized_head_gives_what_its_dequantized_weights_do(backend, name, tmp_path):
     packed, dense = quantized(original_head(), FORMATS[name])
     folder = write(tmp_path / "packed", HYBRID, prefixed(packed, "language_model.mtp."))
     reference = write(tmp_path / "dense", HYBRID, prefixed(dense, "mtp."))
@@ -158,7 +162,9 @@ def separate_experts(head):
 def fused_experts(head):
     result = dict(head)
     for part, suffix in (("weight", ""), ("scales", "_scales")):
-        gate, up, down = (result.pop(f"layers.0.mlp.switch_mlp.{x}_proj.{part}") for x in ("gate", "up", "down"))
+        gate = result.pop(f"layers.0.mlp.switch_mlp.gate_proj.{part}")
+        up = result.pop(f"layers.0.mlp.switch_mlp.up_proj.{part}")
+        down = result.pop(f"layers.0.mlp.switch_mlp.down_proj.{part}")
         result[f"layers.0.mlp.experts.gate_up_proj{suffix}"] = mx.concatenate([gate, up], axis=1)
         result[f"layers.0.mlp.experts.down_proj{suffix}"] = down
     return result
@@ -168,7 +174,7 @@ def fused_experts(head):
     ("name", "arrange"),
     [("affine 4", dict), ("affine 4", separate_experts), ("mxfp4", separate_experts), ("mxfp8", fused_experts)],
 )
-def test_quantised_experts_give_what_their_dequantised_weights_do(tiny, name, arrange, tmp_path):
+def test_quantized_experts_give_what_their_dequantized_weights_do(tiny, name, arrange, tmp_path):
     target = tiny("qwen3_5_moe", 0)
     head = {key: array for key, array in original_head(added=1).items() if not key.startswith("layers.")}
     head |= prefixed(dict(tree_flatten(stock_model(target).layers[1].parameters())), "layers.0.")
@@ -178,7 +184,7 @@ def test_quantised_experts_give_what_their_dequantised_weights_do(tiny, name, ar
     assert_close(hidden_states(folder, target=target), hidden_states(reference, target=target))
 
 
-def test_a_heads_tensors_are_told_by_a_whole_part_of_their_name():
+def test_a_heads_tensors_are_recognized_by_a_whole_component_of_their_name():
     assert all(map(is_mtp_tensor, ["mtp.fc.weight", "language_model.mtp.norm.weight", "model.mtp.fc.scales"]))
     assert not any(map(is_mtp_tensor, ["fc.weight", "model.smtp.weight", "mtp_head.weight", "model.layers.0.mlp.bias"]))
 

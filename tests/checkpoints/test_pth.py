@@ -21,32 +21,29 @@ def write(path, program, storage=b""):
     return path
 
 
-def tensor(kind, offset, shape, strides):
-    """The pickle that `torch.save` writes for one tensor in a storage of twelve values."""
+def tensor_pickle(kind, offset, shape, strides):
+    """Return the pickle that `torch.save` writes for one tensor in a storage of twelve values."""
 
     def literal(value):
-        return pickle.dumps(value, 0)[:-1]
+        return pickle.dumps(value, protocol=0).removesuffix(pickle.STOP)
 
     storage = b"(Vstorage\nctorch\n%s\nV0\nVcuda:0\nI12\ntQ" % kind.encode()
-    return (
-        b"ctorch._utils\n_rebuild_tensor_v2\n("
-        + storage
-        + b"".join(map(literal, (offset, shape, strides, False)))
-        + b"tR."
-    )
+    requires_grad = False
+    arguments = b"".join(map(literal, (offset, shape, strides, requires_grad)))
+    return b"ctorch._utils\n_rebuild_tensor_v2\n(" + storage + arguments + b"tR."
 
 
 @pytest.mark.parametrize(("kind", "dtype"), [("Float", mx.float32), ("Half", mx.float16), ("BFloat16", mx.bfloat16)])
-def test_offset_and_strides_are_honoured(tmp_path, kind, dtype):
+def test_offset_and_strides_are_honored(tmp_path, kind, dtype):
     storage = bytes(np.array(mx.arange(12).astype(dtype).view(mx.uint8)))
-    result = read_pth(write(tmp_path / "a.pth", tensor(f"{kind}Storage", 1, (2, 3), (1, 4)), storage))
+    result = read_pth(write(tmp_path / "a.pth", tensor_pickle(f"{kind}Storage", 1, (2, 3), (1, 4)), storage))
     assert (result.dtype, result.tolist()) == (dtype, [[1, 5, 9], [2, 6, 10]])
 
 
 @pytest.mark.parametrize(("offset", "shape", "strides"), [(1, (12,), (1,)), (0, (2,), (-1,)), (0, (10**12,), (0,))])
 def test_a_tensor_cannot_leave_its_storage(tmp_path, offset, shape, strides):
     with pytest.raises(MlxSpecError, match="damaged"):
-        read_pth(write(tmp_path / "a.pth", tensor("FloatStorage", offset, shape, strides), bytes(48)))
+        read_pth(write(tmp_path / "a.pth", tensor_pickle("FloatStorage", offset, shape, strides), bytes(48)))
 
 
 def test_nothing_is_executed(tmp_path):

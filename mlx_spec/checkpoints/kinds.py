@@ -1,0 +1,32 @@
+"""Tells from the content of a `config.json` what kind of checkpoint it describes."""
+
+from typing import Any
+
+UZU_KEY = "speculator_config"
+SPECULATORS_KEY = "speculators_model_type"
+BLOCK_DRAFTER_KEYS = (UZU_KEY, SPECULATORS_KEY, "dflash_config", "markov_rank", "target_layer_ids")
+BLOCK_DRAFTER_ARCHITECTURES = ("DFlash", "DSpark")
+
+
+def is_block_drafter(content: dict[str, Any]) -> bool:
+    """Return whether the config is that of a DFlash or a DSpark, which draft a whole block of tokens in one pass.
+
+    The `model_type` cannot tell, because such a drafter usually says "qwen3" whatever its target is.
+    """
+    architectures = str(content.get("architectures"))
+    has_drafter_key = any(key in content for key in BLOCK_DRAFTER_KEYS)
+    has_drafter_architecture = any(name in architectures for name in BLOCK_DRAFTER_ARCHITECTURES)
+    return has_drafter_key or has_drafter_architecture
+
+
+def is_uzu_bundle(content: dict[str, Any]) -> bool:
+    return UZU_KEY in content
+
+
+def is_speculators_layout(content: dict[str, Any]) -> bool:
+    return SPECULATORS_KEY in content
+
+
+def is_standalone_mtp(content: dict[str, Any]) -> bool:
+    """Return whether the config is that of a folder that holds only a Qwen3.5 multi-token-prediction head."""
+    return content.get("model_type") == "qwen3_5_mtp"
