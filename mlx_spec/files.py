@@ -1,4 +1,4 @@
-"""Reading files that may be damaged, and writing files that never are."""
+"""Reads files with clear errors if they are damaged, and writes files atomically, so that none is left half written."""
 
 import hashlib
 import json
@@ -6,7 +6,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,19 +16,24 @@ from safetensors import SafetensorError, safe_open
 
 from mlx_spec.errors import MlxSpecError, first_line
 
+WEIGHT_SUFFIXES = (".safetensors", ".pth")
+DIGEST_TAIL_BYTES = 64 * 1024
+
 
 def cache_folder() -> Path:
-    """Where we keep what can be made again. It follows `HF_HOME`."""
+    """Return the folder for files that mlx-spec can make again, such as quantized models. It is under `HF_HOME`."""
     return Path(constants.HF_ASSETS_CACHE) / "mlx-spec"
 
 
 def damaged(path: Path, reason: object) -> MlxSpecError:
-    # A file in the hub's cache is a link, and the download is repeated only if its target is gone.
-    where = f"Delete {path.resolve()} and" if path.is_symlink() else "Delete it and"
-    return MlxSpecError(f"{path} is damaged or cut short ({reason}). {where} fetch or make it again.")
+    """Return the error to raise for a file that is corrupt or truncated."""
+    # A file in the hub's cache is a link, and the download is repeated only if the file that it points to is gone.
+    to_delete = path.resolve() if path.is_symlink() else "it"
+    return MlxSpecError(f"{path} is damaged or cut short ({reason}). Delete {to_delete} and fetch or make it again.")
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Return the JSON object in a file. Any failure raises an `MlxSpecError` that names the file."""
     try:
         content = json.loads(path.read_bytes())
     except OSError as error:
@@ -41,7 +46,10 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def check_safetensors(path: Path) -> dict[str, str]:
-    """Refuse a file that is not whole, which MLX would only find in mid-evaluation. Returns its metadata."""
+    """Check that a safetensors file is complete, and return its metadata.
+
+    MLX loads arrays lazily, so it would notice a truncated file only in the middle of an evaluation.
+    """
     try:
         with safe_open(path, "numpy") as file:
             return file.metadata() or {}
@@ -50,31 +58,54 @@ def check_safetensors(path: Path) -> dict[str, str]:
 
 
 def tensor_names(path: Path) -> list[str]:
+    """Return the names of the tensors in a safetensors file, without loading them."""
     check_safetensors(path)
     with safe_open(path, "numpy") as file:
         return list(file.keys())
 
 
 def files_identity(location: Path) -> str:
-    """Return a text that changes whenever this file does, or any file directly in this folder."""
-    files = sorted(path for path in location.iterdir() if path.is_file()) if location.is_dir() else [location]
+    """Return a text that changes whenever this file does, or any file directly in this folder.
+
+    It holds paths, sizes and modification times, so a copy of the same files has another identity.
+    """
+    files = [location]
+    if location.is_dir():
+        files = sorted(path for path in location.iterdir() if path.is_file())
     return json.dumps([(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in files])
 
 
 def weights_digest(places: Sequence[Path | None]) -> str | None:
-    """Of the last bytes of the weights in these files or folders, which is as telling as all of them."""
-    paths = [
-        path
-        for place in places
-        if place
-        for path in (sorted([*place.glob("*.*"), *place.glob("weaver/*")]) if place.is_dir() else [place])
-    ]
-    ends = []
-    for path in (path for path in paths if path.suffix in (".safetensors", ".pth")):
-        with path.open("rb") as file:
-            file.seek(max(0, path.stat().st_size - 2**16))
-            ends.append(file.read())
-    return hashlib.sha256(b"".join(ends)).hexdigest()[:16] if ends else None
+    """Return a fingerprint of some weights that stays the same when their files are copied or moved.
+
+    Only the last 64 KiB of each weight file are hashed, which tells checkpoints apart as well as the whole file would.
+
+    Args:
+        places: Weight files, or folders with weight files in them or in their `weaver` subfolder. None is skipped.
+
+    Returns:
+        The fingerprint, or None if there are no weight files.
+    """
+    tails = []
+    for place in places:
+        if place is not None:
+            tails += [_read_tail(path) for path in _weight_files(place)]
+    if not tails:
+        return None
+    return hashlib.sha256(b"".join(tails)).hexdigest()[:16]
+
+
+def _weight_files(place: Path) -> list[Path]:
+    paths = [place]
+    if place.is_dir():
+        paths = sorted([*place.glob("*.*"), *place.glob("weaver/*")])
+    return [path for path in paths if path.suffix in WEIGHT_SUFFIXES]
+
+
+def _read_tail(path: Path) -> bytes:
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - DIGEST_TAIL_BYTES))
+        return file.read()
 
 
 def _remove(path: Path) -> None:
@@ -86,11 +117,11 @@ def _remove(path: Path) -> None:
 
 @contextmanager
 def atomically(path: Path) -> Iterator[Path]:
-    """A place to write a file or a new folder, which takes the name `path` only when it is complete."""
+    """Yield a temporary path at which to write a file or a new folder. It is renamed to `path` if no error occurs."""
     partial = path.with_name(f".partial-{path.name}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        _remove(partial)
+        _remove(partial)  # A process that was killed may have left one behind.
         try:
             yield partial
             os.replace(partial, path)
@@ -101,12 +132,12 @@ def atomically(path: Path) -> Iterator[Path]:
 
 
 def check_writable(folder: Path) -> None:
-    """Before long work whose results go there."""
+    """Create the folder and check that it can be written to. Call this before long work whose results go there."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
-        raise MlxSpecError(f"Cannot write to the folder {folder}: {error.strerror}. Choose another.") from error
+        raise MlxSpecError(f"Cannot write to the folder {folder}: {error.strerror}. Choose another folder.") from error
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
@@ -115,15 +146,20 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 
 
 def write_record(path: Path, format_version: int, content: dict[str, Any]) -> None:
+    """Write a JSON object with the version of its format, for `read_record` to check."""
     write_json(path, {"format_version": format_version, **content})
 
 
 def read_record(path: Path, format_version: int) -> dict[str, Any]:
-    """Something that can be made again: empty if it is missing, damaged or of another format."""
-    with suppress(MlxSpecError):
-        if (content := read_json(path)).get("format_version") == format_version:
-            return content
-    return {}
+    """Return what `write_record` wrote, for data that can be made again.
+
+    The result is empty if the file is missing, damaged or of another format version.
+    """
+    try:
+        content = read_json(path)
+    except MlxSpecError:
+        return {}
+    return content if content.get("format_version") == format_version else {}
 
 
 def write_safetensors(path: Path, arrays: dict[str, mx.array], metadata: dict[str, str] | None = None) -> None:

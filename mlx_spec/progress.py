@@ -41,6 +41,7 @@ def spinner(description: str) -> Iterator[None]:
 
 
 def _progress(*columns: ProgressColumn) -> Progress:
+    """Return a display with a spinner, the description and these columns. It is erased when the work ends."""
     return Progress(
         SpinnerColumn("line"),
         TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, overflow="ellipsis")),

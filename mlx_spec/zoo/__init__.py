@@ -1,1 +1,1 @@
-"""From a name to files on disk: cards, downloads, and quantising once."""
+"""The zoo: the models that mlx-spec knows by a short name. Finds, downloads and quantizes a model's files."""

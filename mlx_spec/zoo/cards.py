@@ -1,4 +1,4 @@
-"""The cards in `models/`: each pairs a target with its drafters. The format is in docs/adding.md."""
+"""Reads the cards in `models/`. A card is a TOML file that names a target and its drafters: see docs/adding.md."""
 
 import re
 import tomllib
@@ -13,22 +13,25 @@ from mlx_spec.kernels.select import on_gpu
 from mlx_spec.zoo.hub import Source
 from mlx_spec.zoo.machine import GB, memory_bytes
 
-FOLDER = Path(str(files("mlx_spec.models")))
+CARDS_FOLDER = Path(str(files("mlx_spec.models")))
 
 
 @dataclass(frozen=True)
 class Pairing:
+    """One choice of drafter for a target."""
+
     name: str
     drafter: Source
-    weaver: Source | None = None  # None: the one that comes with the drafter, if any
+    weaver: Source | None = None  # If None, the Weaver that comes with the drafter is used, if there is one.
     download_gb: float = 0.0
     memory_gb: float = 0.0
-    least_tokens_per_pass: float = 1.8  # in the probe; a drafter for another model gives about 1
+    # The pairing must reach this in the probe at its first use. A drafter for another model gives about 1.
+    least_tokens_per_pass: float = 1.8
 
 
 @dataclass(frozen=True)
 class RecommendedSampling:
-    """Keywords of `stream_generate`, for a reply that answers at once and for one that thinks first."""
+    """Sampling keywords for `stream_generate`, for a reply that answers at once and for one that thinks first."""
 
     non_thinking: dict[str, Any]
     thinking: dict[str, Any]
@@ -39,92 +42,114 @@ class RecommendedSampling:
 
 @dataclass(frozen=True)
 class Card:
+    """A model in the zoo: where its target is, which drafters suit it, and how to sample from it."""
+
     name: str
-    checked: str  # how far the pairing has been run
+    checked: str  # how it has been tested, as `mlx-spec models` shows it
     target: Source
-    aliases: tuple[str, ...]
-    quantize: int | None  # the bits to convert the download to
-    download_gb: float
-    memory_gb: float
-    structure: dict[str, Any]
-    pairings: tuple[Pairing, ...]
-    default: dict[str, Any]
+    aliases: tuple[str, ...]  # other hub ids of the same model
+    quantize: int | None  # the bits to quantize the download to, or None if it is quantized already
+    download_gb: float  # without a drafter
+    memory_gb: float  # without a drafter
+    structure: dict[str, Any]  # the config values that another model must have to use this card's drafters
+    pairings: tuple[Pairing, ...]  # in order of preference
+    default: dict[str, Any]  # the `device` and the least `memory_gb` for which it is the default model, or empty
     sampling: RecommendedSampling | None
 
     def is_named(self, name: str) -> bool:
-        return name.lower() in (known.lower() for known in (self.target.location, *self.aliases))
+        """Return whether `name` is the target's hub id or one of its aliases, in any case."""
+        hub_ids = [hub_id.lower() for hub_id in (self.target.location, *self.aliases)]
+        return name.lower() in hub_ids
 
     def has_structure(self, config: dict[str, Any]) -> bool:
-        fields = {**text_config(config), "model_type": str(config.get("model_type")).removesuffix("_text")}
-        return all(fields.get(key) == value for key, value in self.structure.items())
-
-
-def _source(table: dict[str, Any], folder: Path) -> Source:
-    if "bundled" in table:
-        return Source(str(folder / table["bundled"]))
-    return Source(table["repo"], table.get("revision"), table.get("path", ""))
-
-
-def _drafter_source(table: dict[str, Any], folder: Path) -> Source:
-    """Another revision of a drafter can change the speed but not the text, so it is better than no drafter."""
-    return replace(_source(table, folder), is_revision_required=False)
-
-
-def _sampling(table: dict[str, Any]) -> RecommendedSampling:
-    """The table `thinking` holds only the settings that differ from the others."""
-    non_thinking = {name: value for name, value in table.items() if name != "thinking"}
-    return RecommendedSampling(non_thinking, {**non_thinking, **table.get("thinking", {})})
+        """Return whether the model with this parsed `config.json` has the structure of the card's target."""
+        # A copy of a vision model without its vision tower may have "_text" added to its model type.
+        model_type = str(config.get("model_type")).removesuffix("_text")
+        settings = {**text_config(config), "model_type": model_type}
+        return all(settings.get(key) == value for key, value in self.structure.items())
 
 
 def read_card(path: Path) -> Card:
     content = tomllib.loads(path.read_text(encoding="utf-8"))
     target = content["target"]
-    pairings = (
-        Pairing(
-            name=table.get("repo") or f"{table['bundled']} (bundled)",
-            drafter=_drafter_source(table, path.parent),
-            weaver=_drafter_source(table["weaver"], path.parent) if "weaver" in table else None,
-            **{key: table[key] for key in ("download_gb", "memory_gb", "least_tokens_per_pass") if key in table},
-        )
-        for table in content.get("drafters", ())
-    )
     return Card(
         name=path.stem,
         checked=content["checked"],
-        target=_source(target, path.parent),
+        target=_parse_source(target, path.parent),
         aliases=tuple(target.get("aliases", ())),
         quantize=target.get("quantize"),
         download_gb=target["download_gb"],
         memory_gb=target["memory_gb"],
         structure=content["structure"],
-        pairings=tuple(pairings),
+        pairings=tuple(_parse_pairing(table, path.parent) for table in content.get("drafters", ())),
         default=content.get("default", {}),
-        sampling=_sampling(content["sampling"]) if "sampling" in content else None,
+        sampling=_parse_sampling(content["sampling"]) if "sampling" in content else None,
     )
+
+
+def _parse_pairing(table: dict[str, Any], folder: Path) -> Pairing:
+    optional = {key: table[key] for key in ("download_gb", "memory_gb", "least_tokens_per_pass") if key in table}
+    return Pairing(
+        name=table.get("repo") or f"{table['bundled']} (bundled)",
+        drafter=_parse_drafter_source(table, folder),
+        weaver=_parse_drafter_source(table["weaver"], folder) if "weaver" in table else None,
+        **optional,
+    )
+
+
+def _parse_source(table: dict[str, Any], folder: Path) -> Source:
+    """Return the repository that the table names, or the bundled folder, which is relative to `folder`."""
+    if "bundled" in table:
+        return Source(str(folder / table["bundled"]))
+    return Source(table["repo"], revision=table.get("revision"), path=table.get("path", ""))
+
+
+def _parse_drafter_source(table: dict[str, Any], folder: Path) -> Source:
+    # Another revision of a drafter can change the speed but not the text, so it is better than no drafter.
+    return replace(_parse_source(table, folder), is_revision_required=False)
+
+
+def _parse_sampling(table: dict[str, Any]) -> RecommendedSampling:
+    non_thinking = {name: value for name, value in table.items() if name != "thinking"}
+    # The nested table `thinking` holds only the settings that differ.
+    thinking = {**non_thinking, **table.get("thinking", {})}
+    return RecommendedSampling(non_thinking, thinking)
 
 
 @cache
 def all_cards() -> dict[str, Card]:
-    return {path.stem: read_card(path) for path in sorted(FOLDER.glob("*.toml"))}
+    """Return the zoo's cards by name."""
+    return {path.stem: read_card(path) for path in sorted(CARDS_FOLDER.glob("*.toml"))}
 
 
 def default_card() -> Card:
-    """Among the defaults for this kind of device, the one that asks for the most memory that there is."""
+    """Return the default model for this machine: the largest default for its kind of device that its memory allows."""
     device = "gpu" if on_gpu() else "cpu"
-    cards = [card for card in all_cards().values() if card.default.get("device") == device]
-    return max(
-        (card for card in cards if card.default["memory_gb"] * GB <= memory_bytes()),
-        key=lambda card: card.default["memory_gb"],
-    )
+    defaults = [card for card in all_cards().values() if card.default.get("device") == device]
+    allowed = [card for card in defaults if card.default["memory_gb"] * GB <= memory_bytes()]
+    return max(allowed, key=lambda card: card.default["memory_gb"])
 
 
 def matching_cards(name: str, config: dict[str, Any]) -> list[Card]:
-    """The cards whose drafters may suit a model, likeliest first. Several generations share a structure."""
+    """Return the cards whose drafters may suit a model that was not given by its zoo name.
+
+    These are the cards with the model's structure. Several generations of a model can share one, so if the model's
+    name points to some of those cards, only they are returned.
+
+    Args:
+        name: The model's hub id or folder.
+        config: Its parsed `config.json`.
+    """
     cards = [card for card in all_cards().values() if card.has_structure(config)]
-    hints = _letters(f"{name} {config.get('_name_or_path', '')}")
-    named = [card for card in cards if card.is_named(name)] or [card for card in cards if _letters(card.name) in hints]
-    return named or cards
+    with_same_hub_id = [card for card in cards if card.is_named(name)]
+    if with_same_hub_id:
+        return with_same_hub_id
+    model_names = _letters_and_digits(f"{name} {config.get('_name_or_path', '')}")
+    with_similar_name = [card for card in cards if _letters_and_digits(card.name) in model_names]
+    if with_similar_name:
+        return with_similar_name
+    return cards
 
 
-def _letters(name: str) -> str:
+def _letters_and_digits(name: str) -> str:
     return re.sub(r"[^a-z0-9]", "", name.lower())

@@ -1,4 +1,4 @@
-"""Quantises a model once, and keeps the result beside the hub's cache."""
+"""Quantizes a model once, and keeps the result beside the hub's cache."""
 
 import hashlib
 import shutil
@@ -20,21 +20,23 @@ from mlx_spec.progress import progress_bar
 
 FORMAT_VERSION = 1
 GROUP_SIZE = 64
+# Files with these suffixes hold the tokenizer, the chat template, the generation config and any custom code.
 COPIED_SUFFIXES = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py")
 
 
 def converted_folder(name: str, identity: str, bits: int) -> Path:
-    """`identity` changes whenever the source's weights do."""
+    """Return the folder for a model's quantized copy. `identity` is a text that changes whenever its weights do."""
     digest = hashlib.sha256(identity.encode()).hexdigest()[:12]
     return cache_folder() / "models" / f"{name}-{bits}bit-{digest}"
 
 
 def convert_once(source: Path, destination: Path, bits: int, trust_remote_code: bool) -> Path:
+    """Quantize the model in `source` into `destination`, unless that folder exists already. Return `destination`."""
     if destination.is_dir():
         return destination
     try:
         with FileLock(destination.with_name(f".{destination.name}.lock")):
-            if not destination.is_dir():
+            if not destination.is_dir():  # Another process may have done the work while this one waited for the lock.
                 with engine_stream(), atomically(destination) as partial:
                     _convert(source, partial, bits, trust_remote_code)
     except OSError as error:
@@ -43,28 +45,39 @@ def convert_once(source: Path, destination: Path, bits: int, trust_remote_code: 
 
 
 def _convert(source: Path, destination: Path, bits: int, trust_remote_code: bool) -> None:
+    """Write the same weights as `mlx_lm.convert` would, and also the MTP head, which mlx-lm drops."""
     model, config = read_target(source, trust_remote_code=trust_remote_code)
-    quantization: dict[str, Any] = {"group_size": GROUP_SIZE, "bits": bits, "mode": "affine"}
-    models_choice = getattr(model, "quant_predicate", None)
-
-    def choose(path: str, module: Any) -> bool | dict[str, Any]:
-        if not hasattr(module, "to_quantized") or module.weight.shape[-1] % GROUP_SIZE:
-            return False
-        choice = True if models_choice is None else models_choice(path, module)
-        if isinstance(choice, dict):
-            quantization[path] = choice
-        return choice
-
-    nn.quantize(model, GROUP_SIZE, bits, class_predicate=choose)
+    quantization = _quantize(model, bits)
     with progress_bar() as bar:
-        for _, array in bar.track(tree_flatten(model.parameters()), description=f"Quantising to {bits} bits"):
+        for _, array in bar.track(tree_flatten(model.parameters()), description=f"Quantizing to {bits} bits"):
             mx.eval(array)
     save_model(destination, model, donate_model=True)
     save_config({**config, "quantization": quantization}, destination / "config.json")
     for path in source.iterdir():
         if path.suffix in COPIED_SUFFIXES and not (destination / path.name).exists():
             shutil.copyfile(path, destination / path.name)
-    if head := mtp_arrays(source):
-        mx.save_safetensors(str(destination / MTP_FILE), head)
+    mtp_head = mtp_arrays(source)
+    if mtp_head:
+        mx.save_safetensors(str(destination / MTP_FILE), mtp_head)
     write_record(destination / "mlx_spec.json", FORMAT_VERSION, {})
     mx.clear_cache()
+
+
+def _quantize(model: nn.Module, bits: int) -> dict[str, Any]:
+    """Quantize an mlx-lm model lazily and in place. Return the `quantization` section for its config."""
+    quantization: dict[str, Any] = {"group_size": GROUP_SIZE, "bits": bits, "mode": "affine"}
+    # A model may keep some modules dense, or give them settings of their own, which the config then has to record.
+    model_predicate = getattr(model, "quant_predicate", None)
+
+    def predicate(path: str, module: nn.Module) -> bool | dict[str, Any]:
+        if not hasattr(module, "to_quantized") or module.weight.shape[-1] % GROUP_SIZE != 0:
+            return False
+        if model_predicate is None:
+            return True
+        choice = model_predicate(path, module)
+        if isinstance(choice, dict):
+            quantization[path] = choice
+        return choice
+
+    nn.quantize(model, GROUP_SIZE, bits, class_predicate=predicate)
+    return quantization

@@ -1,4 +1,4 @@
-"""Files from a local folder or from the Hugging Face hub, with each failure explained in a line."""
+"""Gets files from a local folder or from the Hugging Face hub, and explains each failure in one line."""
 
 import logging
 import re
@@ -21,118 +21,170 @@ logger = logging.getLogger(__name__)
 
 MODEL_FILES = ("*.json", "model*.safetensors", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py")
 HUB_ID = r"\w[\w.-]*/[\w.-]+"
-TIMEOUT = 15  # seconds to wait for the hub's listing
-SHORT_TIMEOUT = 3  # the same, if a copy on disk can be used instead
+COMMIT_HASH = r"[0-9a-f]{40}"
+SHARD_NAME = r"model-\d+-of-(?P<count>\d+)\.safetensors"
 HUB_ERRORS = (OSError, httpx2.HTTPError, errors.XetDownloadError, errors.HFValidationError, RuntimeError)
+
+# How long to wait for the hub's list of a repository's files. The wait is short if a copy on disk can be used instead.
+TIMEOUT_SECONDS = 15
+SHORT_TIMEOUT_SECONDS = 3
 
 
 @dataclass(frozen=True)
 class Source:
-    """A path, or a repository on the hub."""
+    """Where a model's or a drafter's files come from: a local path, or a repository on the hub."""
 
-    location: str
-    revision: str | None = None
-    path: str = ""  # the folder or file within it
-    is_revision_required: bool = True  # if not, another revision on disk is used when this one cannot be downloaded
+    location: str  # a path or a hub id
+    revision: str | None = None  # a branch, a tag or a commit hash
+    path: str = ""  # a folder or a file within the location
+    is_revision_required: bool = True  # If not, another revision on disk is used when this one cannot be downloaded.
 
     @classmethod
     def parse(cls, text: str) -> "Source":
-        """A path, `owner/name`, or `owner/name/path/within`."""
-        match = re.fullmatch(f"({HUB_ID})/(.+)", text)
-        return cls(text) if match is None or cls(text).local else cls(match[1], None, match[2].rstrip("/"))
+        """Return the source for a local path, for `owner/name`, or for `owner/name/path/within`."""
+        whole = cls(text)
+        match = re.fullmatch(f"(?P<hub_id>{HUB_ID})/(?P<path>.+)", text)
+        if match is None or whole.local is not None:
+            return whole
+        return cls(match["hub_id"], path=match["path"].rstrip("/"))
 
     def __str__(self) -> str:
         return f"{self.location}/{self.path}" if self.path else self.location
 
     @property
     def local(self) -> Path | None:
+        """The location as a path if it exists on this machine, and otherwise None."""
         path = Path(self.location).expanduser()
         return path if self.location and path.exists() else None
 
     @property
     def is_pinned(self) -> bool:
-        return re.fullmatch(r"[0-9a-f]{40}", self.revision or "") is not None
+        """Whether the revision is a full commit hash, so that the files can never change."""
+        return self.revision is not None and re.fullmatch(COMMIT_HASH, self.revision) is not None
 
     def patterns(self, files: tuple[str, ...]) -> list[str]:
+        """Return the patterns to download: `files`, or else the file or the whole folder that `path` names."""
         if not self.path:
             return list(files)
-        return [self.path] if Path(self.path).suffix else [f"{self.path}/*"]
+        names_a_file = bool(Path(self.path).suffix)
+        return [self.path] if names_a_file else [f"{self.path}/*"]
 
 
 def on_disk(source: Source, files: tuple[str, ...]) -> Path | None:
-    """Where `source` is, if it is local or all downloaded. It never uses the network."""
+    """Return the folder or file of `source` if it is local or completely downloaded. This never uses the network.
+
+    Args:
+        source: The model or drafter to look for.
+        files: The patterns of the files that are needed.
+    """
     if source.local is not None:
-        return path if (path := source.local / source.path).exists() else None
+        path = source.local / source.path
+        return path if path.exists() else None
     try:
         root = snapshot_download(
             source.location, revision=source.revision, allow_patterns=source.patterns(files), local_files_only=True
         )
     except (errors.LocalEntryNotFoundError, errors.HFValidationError):
         return None
+    # The hub's client cannot tell that a download is partial if an older client began it, so the files are checked too.
     path = Path(root) / source.path
-    is_listed = not any("*" in file for file in files) and all((path / file).exists() for file in files)
-    return path if path.is_file() or is_listed or _has_all_weights(path) else None
+    if path.is_file() or _has_named_files(path, files) or _has_all_weights(path):
+        return path
+    return None
+
+
+def _has_named_files(folder: Path, files: tuple[str, ...]) -> bool:
+    """Return whether `files` are all exact names, without wildcards, and the folder has each of them."""
+    return all("*" not in file and (folder / file).exists() for file in files)
 
 
 def _has_all_weights(folder: Path) -> bool:
-    """The hub's client cannot tell that a download is partial if an older client began it."""
-    names = [file.name for pattern in ("*.safetensors", "*.pth") for file in folder.rglob(pattern)]
-    totals = [int(match[1]) for name in names if (match := re.fullmatch(r"model-\d+-of-(\d+)\.safetensors", name))]
-    return bool(names) and len(totals) >= max(totals, default=0)
+    """Return whether the folder has weights, and, if they are sharded, as many shards as their names announce."""
+    weight_files = [*folder.rglob("*.safetensors"), *folder.rglob("*.pth")]
+    if not weight_files:
+        return False
+    shards_found = 0
+    shards_expected = 0
+    for file in weight_files:
+        match = re.fullmatch(SHARD_NAME, file.name)
+        if match is not None:
+            shards_found += 1
+            shards_expected = max(shards_expected, int(match["count"]))
+    return shards_found >= shards_expected
 
 
 def fetch(source: Source, files: tuple[str, ...], kept: float = 1.0, inner: str | None = None) -> Path:
-    """Return the folder or file of `source`, and download it if need be.
+    """Return the folder or file of `source`, and download it if necessary.
 
-    A whole copy on disk is used without asking the hub. Only a revision that names a branch or a tag is looked up.
+    A complete copy on disk is used without asking the hub, unless the revision names a branch or a tag.
 
     Args:
+        source: The model or drafter to get.
         files: The patterns of the files that are needed.
-        kept: The share of their size on disk that the weights take once they are loaded.
-        inner: A folder that is meant in place of the root, if the source has it.
+        kept: The memory that the loaded weights will take, as a fraction of their size on disk. A download is refused
+            if that will not fit in this machine's memory.
+        inner: A subfolder to use in place of the root, if the source has it.
     """
-    candidates = [replace(source, path=inner), source] if inner and not source.path else [source]
+    candidates = [source]
+    if inner and not source.path:
+        candidates = [replace(source, path=inner), source]
     cached = _first_on_disk(candidates, files)
     may_have_moved = source.revision is not None and not source.is_pinned and not constants.HF_HUB_OFFLINE
     if cached is not None and not may_have_moved:
         return cached
-    if not re.fullmatch(HUB_ID, source.location):
+    if not _is_hub_id(source.location):
         raise MlxSpecError(f"There is no {source.location!r}. Give a path that exists, or a hub id like owner/name.")
-    others = [replace(each, revision=commit) for commit in _other_commits(source) for each in candidates]
-    fallback = cached or _first_on_disk(others, files)
+
+    fallback = cached if cached is not None else _other_revision_on_disk(source, candidates, files)
+    timeout = TIMEOUT_SECONDS if fallback is None else SHORT_TIMEOUT_SECONDS
     try:
-        return _download(candidates, files, kept, TIMEOUT if fallback is None else SHORT_TIMEOUT)
+        return _download(candidates, files, kept, timeout)
     except HUB_ERRORS as error:
         if fallback is None:
-            raise MlxSpecError(_explain(source, error)) from error
+            raise MlxSpecError(_explain_failure(source, error)) from error
         if cached is None:
             logger.warning(f"{source} could not be updated, so its copy in {fallback} is used.")
         return fallback
 
 
+def _is_hub_id(location: str) -> bool:
+    return re.fullmatch(HUB_ID, location) is not None
+
+
 def _first_on_disk(sources: list[Source], files: tuple[str, ...]) -> Path | None:
     for source in sources:
-        if (path := on_disk(source, files)) is not None:
+        path = on_disk(source, files)
+        if path is not None:
             return path
     return None
 
 
-def _other_commits(source: Source) -> list[str]:
+def _other_revision_on_disk(source: Source, candidates: list[Source], files: tuple[str, ...]) -> Path | None:
+    """Return the newest complete copy in the hub's cache that may be used if the download of `source` fails."""
+    for commit in _fallback_commits(source):
+        path = _first_on_disk([replace(candidate, revision=commit) for candidate in candidates], files)
+        if path is not None:
+            return path
+    return None
+
+
+def _fallback_commits(source: Source) -> list[str]:
     """Return the commits in the hub's cache that may stand in for the source's revision, the newest first.
 
-    The hub's client moves a branch before it downloads, so a failed update leaves the whole copy without a name.
+    The hub's client moves a branch to the new commit before it downloads the files. After a failed update, the branch
+    therefore names a partial copy, and nothing names the complete one.
     """
     if source.is_revision_required and source.revision not in (None, constants.DEFAULT_REVISION):
         return []
-    # The hub's own `scan_cache_dir` skips a repository in that state.
+    # The cache is read directly, because the hub's own `scan_cache_dir` skips a repository after such a failed update.
     folder = Path(constants.HF_HUB_CACHE) / repo_folder_name(repo_id=source.location, repo_type="model")
     snapshots = sorted(folder.glob("snapshots/*"), key=lambda path: path.stat().st_mtime, reverse=True)
-    refs = {
-        path.relative_to(folder).as_posix(): path.read_text() for path in folder.glob("refs/**/*") if path.is_file()
-    }
+    ref_files = [path for path in folder.glob("refs/**/*") if path.is_file()]
+    commit_of_ref = {path.relative_to(folder).as_posix(): path.read_text() for path in ref_files}
     # A commit that belongs only to another branch may hold another model altogether.
-    foreign = set(refs.values()) - {refs.get(f"refs/{constants.DEFAULT_REVISION}")}
-    return [snapshot.name for snapshot in snapshots if snapshot.name not in foreign]
+    main_commit = commit_of_ref.get(f"refs/{constants.DEFAULT_REVISION}")
+    other_branches_commits = set(commit_of_ref.values()) - {main_commit}
+    return [snapshot.name for snapshot in snapshots if snapshot.name not in other_branches_commits]
 
 
 def _download(candidates: list[Source], files: tuple[str, ...], kept: float, timeout: float) -> Path:
@@ -142,48 +194,20 @@ def _download(candidates: list[Source], files: tuple[str, ...], kept: float, tim
     sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
     source = first if f"{first.path}/config.json" in sizes else candidates[-1]
     patterns = source.patterns(files)
-    wanted = [name for name in sizes if any(fnmatch(name, pattern) for pattern in patterns)]
-    if not any(name.endswith((".safetensors", ".pth")) for name in wanted):
+    needed = [name for name in sizes if _matches_any(name, patterns)]
+    if not any(name.endswith((".safetensors", ".pth")) for name in needed):
         raise MlxSpecError(f"{source} has no weights of the kind that is needed here. Check the name.")
-    check_fits(str(source), kept * sum(sizes[name] for name in wanted))
+    check_fits(str(source), kept * sum(sizes[name] for name in needed))
     with showing_download(source.location) as bar:
         root = snapshot_download(source.location, revision=source.revision, allow_patterns=patterns, tqdm_class=bar)
     return Path(root) / source.path
 
 
-def peek_config(source: Source, name: str = "config.json") -> dict[str, Any]:
-    """One small JSON file, ahead of the rest. Empty if it cannot be had: fetching the rest then says why."""
-    if source.local is not None:
-        path = source.local / source.path / name
-        return read_json(path) if path.is_file() else {}
-    file = f"{source.path}/{name}" if source.path else name
-    if isinstance(cached := _cached_file(source, file), str):
-        return read_json(Path(cached))
-    try:
-        if cached is None and on_disk(source, ("*",)) is None:
-            with showing_download(source.location) as bar:
-                return read_json(Path(hf_hub_download(source.location, file, revision=source.revision, tqdm_class=bar)))
-    except (*HUB_ERRORS, errors.EntryNotFoundError):
-        pass
-    return {}
+def _matches_any(name: str, patterns: list[str]) -> bool:
+    return any(fnmatch(name, pattern) for pattern in patterns)
 
 
-def _cached_file(source: Source, file: str) -> object:
-    """Its path, None if it is not known, or a marker that the repository lacks it."""
-    return (
-        try_to_load_from_cache(source.location, file, revision=source.revision)
-        if re.fullmatch(HUB_ID, source.location)
-        else False
-    )
-
-
-def shards_with(source: Source, is_wanted: Callable[[str], bool]) -> tuple[str, ...]:
-    """Return the files that hold the tensors whose names are wanted, if the model has an index."""
-    index = peek_config(source, "model.safetensors.index.json").get("weight_map", {})
-    return tuple(sorted({file for name, file in index.items() if is_wanted(name)}))
-
-
-def _explain(source: Source, error: Exception) -> str:
+def _explain_failure(source: Source, error: Exception) -> str:
     name = source.location
     if isinstance(error, errors.GatedRepoError):
         return f"{name} is gated. Ask for access at https://huggingface.co/{name}, then run `hf auth login`."
@@ -194,3 +218,40 @@ def _explain(source: Source, error: Exception) -> str:
     if constants.HF_HUB_OFFLINE:
         return f"{name} is not downloaded, and HF_HUB_OFFLINE is set. Unset it for one run."
     return f"Cannot download {name} ({first_line(error)}). Check the network and the free space, then run this again."
+
+
+def peek_config(source: Source, name: str = "config.json") -> dict[str, Any]:
+    """Return one parsed JSON file of `source`, without downloading the rest.
+
+    The result is empty if the file is missing or cannot be downloaded. A later `fetch` explains any such failure.
+    """
+    if source.local is not None:
+        path = source.local / source.path / name
+        return read_json(path) if path.is_file() else {}
+    if not _is_hub_id(source.location):
+        return {}
+
+    file = f"{source.path}/{name}" if source.path else name
+    # This gives the file's path, or None if nothing is known of it, or a marker that the repository lacks it.
+    cached = try_to_load_from_cache(source.location, file, revision=source.revision)
+    if isinstance(cached, str):
+        return read_json(Path(cached))
+    try:
+        # The hub is not asked about a source whose weights are all on disk.
+        if cached is None and on_disk(source, ("*",)) is None:
+            with showing_download(source.location) as bar:
+                downloaded = hf_hub_download(source.location, file, revision=source.revision, tqdm_class=bar)
+                return read_json(Path(downloaded))
+    except (*HUB_ERRORS, errors.EntryNotFoundError):
+        pass
+    return {}
+
+
+def shards_with(source: Source, is_wanted: Callable[[str], bool]) -> tuple[str, ...]:
+    """Return the names of a model's shards that hold any tensor whose name passes `is_wanted`.
+
+    The result is empty if the model has no index of its shards.
+    """
+    shard_of_tensor = peek_config(source, "model.safetensors.index.json").get("weight_map", {})
+    shards = {shard for tensor, shard in shard_of_tensor.items() if is_wanted(tensor)}
+    return tuple(sorted(shards))

@@ -1,4 +1,4 @@
-"""How much memory this machine has, and what fits in it."""
+"""Finds how much memory this machine has, and what fits in it. Sizes are in bytes."""
 
 import os
 from pathlib import Path
@@ -6,22 +6,26 @@ from pathlib import Path
 from mlx_spec.errors import MlxSpecError
 
 GB = 1e9
-COMFORTABLE_SHARE = 0.7  # about what macOS lets the GPU keep resident
+COMFORTABLE_SHARE = 0.7  # macOS lets the GPU keep about this share of the memory resident.
 
 
 def memory_bytes() -> int:
+    """Return the size of the physical memory, or the limit of the Linux container if that is lower."""
     physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     try:
-        return min(physical, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    except (OSError, ValueError):
+        container_limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+    except (OSError, ValueError):  # The file is missing outside a container, and says "max" if there is no limit.
         return physical
+    return min(physical, container_limit)
 
 
 def fits_comfortably(size: float) -> bool:
+    """Return whether `size` bytes leave enough memory for the rest of the system."""
     return size <= COMFORTABLE_SHARE * memory_bytes()
 
 
 def check_fits(name: str, size: float) -> None:
+    """Refuse the model `name` if its `size` in bytes is more than all of this machine's memory."""
     if size > memory_bytes():
         raise MlxSpecError(
             f"{name} needs {size / GB:.1f} GB of memory, and this machine has {memory_bytes() / GB:.1f} GB. "

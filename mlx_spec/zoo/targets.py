@@ -1,4 +1,4 @@
-"""From what the user calls a model to its folder, and to the cards that know drafters for it."""
+"""Turns the name that a user gives for a model into its folder, and into the cards that list drafters for it."""
 
 import difflib
 from pathlib import Path
@@ -12,65 +12,105 @@ from mlx_spec.zoo.convert import convert_once, converted_folder
 from mlx_spec.zoo.hub import MODEL_FILES, Source, fetch, on_disk
 from mlx_spec.zoo.machine import GB, check_fits
 
+UNQUANTIZED_BITS = 16
+QUANTIZATION_OVERHEAD_BITS = 0.5  # Each group of 64 weights has a 16-bit scale and a 16-bit bias.
 
-class Located(NamedTuple):
-    name: str
+
+class LocatedTarget(NamedTuple):
+    """A target whose files are on disk and ready to load."""
+
+    name: str  # its zoo name, hub id or path
     folder: Path
-    cards: list[Card]
+    cards: list[Card]  # the cards whose drafters may suit it
 
 
 def locate_target(
     name: str | None, revision: str | None, bits: int | None, trust_remote_code: bool, ranks: int = 1
-) -> Located:
-    """Downloads and quantises whatever is missing. A zoo name wins over a folder: write `./name` for that.
+) -> LocatedTarget:
+    """Find a target's files, and download and quantize whatever is missing.
 
-    The model has to fit in the memory of so many `ranks`.
+    Args:
+        name: A zoo name, a hub id or a folder, or None for this machine's default model. A zoo name wins over a folder
+            of the same name, which can be given as `./name`.
+        revision: A branch, tag or commit on the hub. For a zoo name, the default is the commit on its card.
+        bits: The width to quantize an unquantized model to. With None, a zoo model has the width on its card, and any
+            other model is used as it is stored.
+        trust_remote_code: Whether Python code in the model's folder may be run to quantize it.
+        ranks: The number of processes that the model is split over. One share has to fit in this machine's memory.
+
+    Returns:
+        The target's name, its folder, and the cards whose drafters may suit it.
     """
     card = default_card() if name is None else all_cards().get(name.lower())
     if card is not None:
-        source = Source(card.target.location, revision or card.target.revision)
-        if card.quantize is None and bits not in (None, 4):
+        return _locate_zoo_model(card, revision, bits, trust_remote_code, ranks)
+    return _locate_folder_or_hub_id(Source(str(name), revision), bits, trust_remote_code, ranks)
+
+
+def _locate_zoo_model(
+    card: Card, revision: str | None, bits: int | None, trust_remote_code: bool, ranks: int
+) -> LocatedTarget:
+    if card.quantize is None:
+        if bits not in (None, 4):
             raise ArgumentError(f"{card.name} is a 4-bit model. For {bits} bits, give the hub id of its original.")
-        check_fits(card.name, card.memory_gb * GB / ranks)
-        return Located(
-            card.name, _folder(source, card.quantize and (bits or card.quantize), trust_remote_code, ranks), [card]
-        )
+        bits = None  # The download is quantized already.
+    elif bits is None:
+        bits = card.quantize
+    check_fits(card.name, card.memory_gb * GB / ranks)
+    source = Source(card.target.location, revision or card.target.revision)
+    folder = _fetch_and_quantize(source, bits, trust_remote_code, ranks)
+    return LocatedTarget(card.name, folder, [card])
 
-    source = Source(str(name), revision)
-    if source.local is None and "/" not in source.location:
-        close = difflib.get_close_matches(source.location.lower(), all_cards(), n=1)
-        advice = f"Did you mean {close[0]}?" if close else "Give a folder, a hub id, or a name from `mlx-spec models`."
-        raise MlxSpecError(f"There is no model called {name!r}. {advice}")
-    if source.local is not None and revision is not None:
+
+def _locate_folder_or_hub_id(source: Source, bits: int | None, trust_remote_code: bool, ranks: int) -> LocatedTarget:
+    name = source.location
+    if source.local is None and "/" not in name:
+        raise _unknown_name_error(name)
+    if source.local is not None and source.revision is not None:
         raise ArgumentError(f"{name} is a local folder, so it has no revision. Leave that out.")
-    folder = _folder(source, bits, trust_remote_code, ranks)
-    check_fits(source.location, sum(file.stat().st_size for file in folder.glob("model*.safetensors")) / ranks)
-    return Located(source.location, folder, matching_cards(source.location, read_target_config(folder)))
+    folder = _fetch_and_quantize(source, bits, trust_remote_code, ranks)
+    weight_bytes = sum(file.stat().st_size for file in folder.glob("model*.safetensors"))
+    check_fits(name, weight_bytes / ranks)
+    return LocatedTarget(name, folder, matching_cards(name, read_target_config(folder)))
 
 
-def is_on_disk(card: Card) -> bool:
-    if card.quantize and _pinned_conversion(card.target, card.quantize).is_dir():
-        return True
-    return on_disk(card.target, MODEL_FILES) is not None
+def _unknown_name_error(name: str) -> MlxSpecError:
+    similar = difflib.get_close_matches(name.lower(), all_cards(), n=1)
+    advice = f"Did you mean {similar[0]}?" if similar else "Give a folder, a hub id, or a name from `mlx-spec models`."
+    return MlxSpecError(f"There is no model called {name!r}. {advice}")
 
 
-def _pinned_conversion(source: Source, bits: int) -> Path:
-    return converted_folder(Path(source.location).name, f"{source.location}@{source.revision}", bits)
-
-
-def _folder(source: Source, bits: int | None, trust_remote_code: bool, ranks: int) -> Path:
+def _fetch_and_quantize(source: Source, bits: int | None, trust_remote_code: bool, ranks: int) -> Path:
+    """Return the folder of the model at this width, or of the model as it is stored if `bits` is None."""
     if bits is None:
         return fetch(source, MODEL_FILES, kept=1 / ranks)
-    if source.is_pinned and (done := _pinned_conversion(source, bits)).is_dir():
-        return done  # so the download may be deleted
-    folder = fetch(source, MODEL_FILES, kept=(bits + 0.5) / 16 / ranks)
+    # This comes before the download, so that a user may delete the original once it has been quantized.
+    if source.is_pinned and _pinned_conversion_folder(source, bits).is_dir():
+        return _pinned_conversion_folder(source, bits)
+
+    quantized_fraction = (bits + QUANTIZATION_OVERHEAD_BITS) / UNQUANTIZED_BITS
+    folder = fetch(source, MODEL_FILES, kept=quantized_fraction / ranks)
     config = read_target_config(folder)
-    if stored := config.get("quantization") or config.get("quantization_config"):
-        if stored.get("bits") != bits:
-            raise ArgumentError(f"{source} is already quantised, and not to {bits} bits. Leave out bits.")
+    stored_quantization = config.get("quantization") or config.get("quantization_config")
+    if stored_quantization:
+        if stored_quantization.get("bits") != bits:
+            raise ArgumentError(f"{source} is already quantized, and not to {bits} bits. Leave out bits.")
         return folder
+
     if source.is_pinned:
-        destination = _pinned_conversion(source, bits)
+        destination = _pinned_conversion_folder(source, bits)
     else:
         destination = converted_folder(Path(source.location).resolve().name, files_identity(folder), bits)
     return convert_once(folder, destination, bits, trust_remote_code)
+
+
+def _pinned_conversion_folder(source: Source, bits: int) -> Path:
+    """Return the folder for the quantized copy of a commit on the hub. It can be named without the original files."""
+    return converted_folder(Path(source.location).name, f"{source.location}@{source.revision}", bits)
+
+
+def is_on_disk(card: Card) -> bool:
+    """Return whether a card's target can be loaded without a download."""
+    if card.quantize and _pinned_conversion_folder(card.target, card.quantize).is_dir():
+        return True
+    return on_disk(card.target, MODEL_FILES) is not None

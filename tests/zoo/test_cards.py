@@ -15,7 +15,11 @@ def qwen(hidden, layers, **extra):
 
 @pytest.mark.parametrize("card", all_cards().values(), ids=all_cards())
 def test_a_card_is_pinned_and_finds_itself(card):
-    sources = [card.target, *(source for each in card.pairings for source in (each.drafter, each.weaver) if source)]
+    sources = [card.target]
+    for pairing in card.pairings:
+        sources.append(pairing.drafter)
+        if pairing.weaver is not None:
+            sources.append(pairing.weaver)
     assert all(source.is_pinned or source.local for source in sources)
     for is_thinking in (False, True):
         assert checked_sampling(**card.sampling.for_mode(is_thinking)).temperature > 0
@@ -56,14 +60,16 @@ def test_a_card_that_cannot_fit_is_refused(monkeypatch):
 
 
 def test_a_file_within_a_repository():
-    assert Source.parse("owner/name/weaver/a.pth") == Source("owner/name", None, "weaver/a.pth")
+    assert Source.parse("owner/name/weaver/a.pth") == Source("owner/name", path="weaver/a.pth")
     assert Source.parse("owner/name") == Source("owner/name")
     assert Source.parse("../a/b") == Source("../a/b")
 
 
 def test_a_snapshot_that_lacks_a_shard_is_not_on_disk(tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
-    source, snapshot = Source("a/b", "0" * 40), tmp_path / "models--a--b/snapshots" / ("0" * 40)
+    commit = "0" * 40
+    source = Source("a/b", commit)
+    snapshot = tmp_path / "models--a--b/snapshots" / commit
     snapshot.mkdir(parents=True)
     for name in ("config.json", "model-00002-of-00002.safetensors", "model-00001-of-00002.safetensors"):
         assert on_disk(source, MODEL_FILES) is None

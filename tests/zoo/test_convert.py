@@ -16,16 +16,18 @@ def source(tiny, tmp_path):
 
 @pytest.mark.parametrize(("kind", "bits"), [("llama", 4), ("llama", 8), ("qwen3_5_moe", 4)])
 def test_the_result_is_that_of_mlx_lms_convert(tiny, tmp_path, kind, bits):
-    model, tokenizer = load(tiny(kind, 0), bits=bits)
-    mlx_lm.convert(str(tiny(kind, 0)), str(tmp_path / "stock"), quantize=True, q_bits=bits)
-    ours, theirs = (mx.load(str(folder / "model.safetensors")) for folder in (model.folder, tmp_path / "stock"))
+    model, tokenizer = load(tiny(kind, bits=0), bits=bits)
+    mlx_lm_folder = tmp_path / "converted"
+    mlx_lm.convert(str(tiny(kind, bits=0)), str(mlx_lm_folder), quantize=True, q_bits=bits)
+    ours = mx.load(str(model.folder / "model.safetensors"))
+    theirs = mx.load(str(mlx_lm_folder / "model.safetensors"))
     assert ours.keys() == theirs.keys()
     for name in ours:
         assert_same_bits(ours[name], theirs[name])
-    assert generate(model, tokenizer, "a", max_tokens=9) == generate(*load(tmp_path / "stock"), "a", max_tokens=9)
+    assert generate(model, tokenizer, "a", max_tokens=9) == generate(*load(mlx_lm_folder), "a", max_tokens=9)
 
 
-def test_it_converts_once_until_the_source_changes(source, monkeypatch):
+def test_a_model_is_converted_once_until_the_source_changes(source, monkeypatch):
     folder = load(source, bits=4)[0].folder
     with monkeypatch.context() as patch:
         patch.delattr(convert, "_convert")
@@ -43,7 +45,7 @@ def test_a_killed_conversion_does_not_break_the_next(source):
 
 
 @pytest.mark.parametrize("file", ["config.json", "model.safetensors", "tokenizer.json"])
-def test_a_truncated_model(source, file):
+def test_a_truncated_file_of_a_model_is_named(source, file):
     (source / file).write_bytes((source / file).read_bytes()[:-5])
     with pytest.raises(MlxSpecError, match=f"{file} is damaged"):
         load(source)
@@ -59,14 +61,14 @@ def test_a_model_that_mlx_lm_refuses(source, changes, message):
         load(source)
 
 
-def test_names_and_options_that_make_no_sense(tiny, tmp_path):
+def test_names_and_options_that_make_no_sense_are_refused(tiny, tmp_path):
     for name, options, message in [
         ("smollm2-360", {}, "Did you mean smollm2-360m"),
         ("./no/such/folder", {}, "There is no"),
         (tmp_path, {}, "no config.json"),
         (tiny() / "config.json", {}, "no config.json"),
         (FIXTURES / "dflash", {}, "is a drafter"),
-        (tiny(), {"bits": 8}, "already quantised"),
+        (tiny(), {"bits": 8}, "already quantized"),
         (tiny(), {"bits": 5}, "4 or 8"),
         (tiny(), {"revision": "main"}, "no revision"),
         (tiny(), {"backend": "cuda"}, "Unknown backend"),

@@ -1,4 +1,4 @@
-"""Which copy of a repository is used, through the real hub client."""
+"""Tests which copy of a repository is used, with the real hub client and a stand-in for the hub."""
 
 from dataclasses import replace
 
@@ -10,7 +10,8 @@ from mlx_spec.zoo.hub import MODEL_FILES, Source, fetch
 from tests.support.hub import Hub
 
 NAME = "someone/model"
-OLD, NEW = "1" * 40, "2" * 40
+OLD = "1" * 40
+NEW = "2" * 40
 
 
 def files(text):
@@ -43,13 +44,14 @@ def weights(source):
 
 def test_a_copy_on_disk_is_updated_only_when_a_branch_is_named(hub):
     hub.requests.clear()
-    assert (weights(Source(NAME)), hub.requests) == ("old", [])
+    assert weights(Source(NAME)) == "old"
+    assert hub.requests == []
     assert weights(Source(NAME, "main")) == "new"
     assert weights(Source(NAME)) == "new"
 
 
 def test_an_update_that_fails_leaves_the_old_copy_in_use(hub, caplog):
-    hub.gated.add(NAME)  # the listing is still public, so the branch moves
+    hub.gated.add(NAME)  # The listing is still public, so the client moves the branch.
     assert weights(Source(NAME, "main")) == "old"
     hub.repositories.clear()
     assert weights(Source(NAME)) == "old"

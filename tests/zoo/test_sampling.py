@@ -1,4 +1,4 @@
-"""Where the sampling defaults of `chat` and `serve` come from."""
+"""Tests where the sampling defaults of `chat` and `serve` come from."""
 
 import json
 
@@ -19,7 +19,11 @@ def settings(folder, name, config, generation_config=None):
 
 @pytest.mark.parametrize(
     ("name", "generation_config"),
-    [("qwen3.5-9b", '{"temperature": 2}'), ("mlx-community/Qwen3.5-9B-4bit", '{"temperature": 2}'), ("./tuned", None)],
+    [
+        ("qwen3.5-9b", '{"temperature": 2}'),
+        ("mlx-community/Qwen3.5-9B-4bit", '{"temperature": 2}'),
+        ("./my-copy", None),
+    ],
 )
 def test_a_card_has_settings_for_thinking_and_for_not(tmp_path, name, generation_config):
     found = settings(tmp_path, name, QWEN, generation_config)

@@ -1,0 +1,8 @@
+from mlx_spec.cli.models import models
+
+
+def test_the_table_of_models_has_a_legend(capsys):
+    models()
+    table, notes = capsys.readouterr()
+    assert "stand-ins" in table
+    assert '"tiny stand-ins only" means' in notes
