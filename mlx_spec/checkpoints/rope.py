@@ -61,14 +61,18 @@ def _yarn(unscaled: Rope, base: float, original_length: int, parameters: Fields)
     A linear ramp blends the two between the pairs `low` and `high`.
     """
     factor = parameters.get("factor", float)
+    beta_fast = parameters.get("beta_fast", float, default=32)
+    beta_slow = parameters.get("beta_slow", float, default=1)
+    if base <= 1 or min(factor, beta_fast, beta_slow) <= 0:
+        raise parameters.error("has impossible YaRN settings")
     pairs = unscaled.periods.size
 
     def pair_with_rotations(rotations: float) -> float:
         """Return the index of the pair that makes this many full rotations over the original context length."""
         return pairs * math.log(original_length / (2 * math.pi * rotations)) / math.log(base)
 
-    low = pair_with_rotations(parameters.get("beta_fast", float, default=32))
-    high = pair_with_rotations(parameters.get("beta_slow", float, default=1))
+    low = pair_with_rotations(beta_fast)
+    high = pair_with_rotations(beta_slow)
     if parameters.get("truncate", bool, default=True):
         low = math.floor(low)
         high = math.ceil(high)

@@ -127,6 +127,13 @@ def test_deepseeks_flat_dspark_drafts_as_the_same_weights_do_in_the_speculators_
     assert drafted_tokens(tmp_path) == drafted_tokens(FIXTURES / "dspark")
 
 
+@pytest.mark.parametrize("changes", [{"rope_theta": 1}, {"factor": 0}, {"beta_fast": 0}, {"beta_slow": -1}], ids=str)
+def test_impossible_yarn_settings_are_refused(changes):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+    with pytest.raises(MlxSpecError, match="impossible YaRN"):
+        parse(FIXTURES / "dflash/config.json", rope_parameters=yarn | changes)
+
+
 def test_defaults_and_overrides():
     path = FIXTURES / "dflash/config.json"
     config = parse(path, dflash_config={"mask_token_id": 0}, num_target_layers=36, is_causal=False)
