@@ -1,4 +1,10 @@
-// Joins the splits of attention_split.metal, applies the output gate, and writes [row][head][DIM].
+// The last of the three attention kernels. It combines the splits of attention_split.metal into one softmax, and
+// applies the output gate. One thread computes one output value.
+//
+//   partials  [splits][HEADS * rows][DIM]: each split's weighted sum of values, not yet normalized
+//   weights   [splits][HEADS * rows][2]: each split's largest score, and its sum of exp(score - largest)
+//   qkv       [rows][...]: the projections, of which only the gates are read
+//   out       [rows][HEADS][DIM]
 
 // kernel(partials, weights, qkv) -> (out)
 const int d = thread_position_in_grid.x, head = thread_position_in_grid.y, row = thread_position_in_grid.z;

@@ -1,5 +1,12 @@
-// Norms and rotates each query and key head, and gathers all heads as [query, key and value heads][row][DIM].
-// One SIMD-group for each head of each row. HEADS is 0 when there are only keys and values.
+// The first of the three attention kernels. It applies the RMS norm and RoPE to each query and key head, and copies the
+// value heads. One SIMD-group handles one head of one row. HEADS is 0 when there are only keys and values.
+//
+//   qkv      [rows][queries, keys, values]; if GATED, each query head is followed by its gate
+//   norms    [2][DIM]: the weights of the query norm and of the key norm
+//   periods  [ROPE_DIMS / 2]: RoPE turns each pair of values by position / period
+//   depths   [rows]: a row's position is start + its depth
+//   numbers  the norm's epsilon, and RoPE's scale
+//   placed   [HEADS + 2 * KV_HEADS][rows][DIM]: the query heads, then the key heads, then the value heads
 
 // kernel(qkv, norms, periods, depths, start, numbers) -> (placed)
 const int lane = thread_index_in_simdgroup;

@@ -1,11 +1,19 @@
-// Tree attention over one split of the keys. The last split is the pending rows, which are kept apart from the
-// cache and masked by ancestry. The queries that share a KV head are stacked, eight to a SIMD-group, and a
-// threadgroup's SIMD-groups walk the same keys. attention_merge.metal joins the splits.
+// The second of the three attention kernels: tree attention over one split of the keys, with an online softmax. The
+// last split is the pending rows, which are not yet in the KV cache, and of which a row sees only its ancestors and
+// itself. The queries that share a KV head are stacked, eight to a SIMD-group, and all SIMD-groups of a threadgroup
+// read the same keys. attention_merge.metal combines the splits, and describes the outputs.
 //
-// One SIMD-group's sums for a wide head would not fit in its registers. So with PARTS = 2, two neighbouring
-// SIMD-groups share their eight queries. Each takes half of the dims, and they add up their partial scores.
+// The sums for a wide head would not fit in one SIMD-group's registers. So with PARTS = 2, two neighboring SIMD-groups
+// share their eight queries. Each takes half of the head's dimensions, and they add up their partial scores.
 //
-// A product does not care in which order the dims come, so each lane takes neighbouring ones.
+// A dot product does not depend on the order of the dimensions, so each lane loads neighboring ones.
+//
+//   placed                    the output of attention_prepare.metal, of which the queries are read
+//   cache_keys, cache_values  [KV_HEADS][capacity][DIM]
+//   new_keys, new_values      [KV_HEADS][pending][DIM]
+//   visible                   [rows][pending]: which pending rows each row attends to
+//   sizes                     the cache's length, the position at depth 0, the first key inside the window, the length
+//                             of a split, and the number of splits of the cache
 
 // kernel(placed, cache_keys, cache_values, new_keys, new_values, visible, depths, sizes, scale) -> (partials, weights)
 const int lane = thread_index_in_simdgroup, r = matrix_row(lane), c = matrix_column(lane);
@@ -16,7 +24,7 @@ constexpr int OWN_DIMS = DIM / PARTS;
 const int simd_group = int(thread_position_in_grid.x) / 32;
 const int first_query = simd_group / PARTS * 8, first_dim = simd_group % PARTS * OWN_DIMS;
 threadgroup float exchanged[PARTS > 1 ? 8 * 256 : 1];
-if (PARTS == 1 && first_query >= stacked) return;  // with barriers ahead, a spare SIMD-group has to stay
+if (PARTS == 1 && first_query >= stacked) return;  // with PARTS > 1, even a spare one must reach the barriers
 
 const int query = min(first_query + r, stacked - 1), row = query % rows, here = start + depths[row];
 const bool is_new = split == cache_splits;
@@ -26,7 +34,7 @@ const device T* keys = (is_new ? new_keys : cache_keys) + head_offset + first_di
 const device T* values = (is_new ? new_values : cache_values) + head_offset + first_dim;
 const device T* own_query = placed + (kv_head * stacked + query) * DIM + first_dim;
 
-// The running maximum starts finite, so that a tile with nothing to see gives no NaN.
+// The running maximum starts finite, so that a tile in which every key is masked gives no NaN.
 float top = -1e30f, total = 0.0f;
 simdgroup_matrix<float, 8, 8> mixed[OWN_DIMS / 8];
 UNROLL for (int m = 0; m < OWN_DIMS / 8; m++) mixed[m] = matrix_of(0.0f, 0.0f);

@@ -1,5 +1,9 @@
-// Replays the steps of the accepted path on the state, and saves the convolution's last inputs.
-// One SIMD-group for each value channel, with the key channels spread over its lanes.
+// Commits the accepted path of Gated DeltaNet: it replays the path's steps on the state, and saves the convolution's
+// last inputs. One SIMD-group handles one value channel, with the key channels spread over its lanes.
+//
+//   x, steps, saved  as in delta_steps.metal
+//   state            [VALUE_HEADS][VALUE_DIM][KEY_DIM]
+//   path             the accepted rows, from the root down
 
 // kernel(x, steps, state, saved, path) -> (new_state, new_saved)
 constexpr int KEYS = 2 * KEY_HEADS * KEY_DIM, CHANNELS = KEYS + VALUE_HEADS * VALUE_DIM;

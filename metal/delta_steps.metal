@@ -1,5 +1,12 @@
-// The convolution over each node's own window, SiLU, the norms of q and k, and the two gates. A row of `steps` is
-// q, k and v for all heads, then each value head's beta, then its log g. One SIMD-group for each head of each row.
+// The first kernel of Gated DeltaNet. For each node it computes the convolution over the node and its nearest
+// ancestors, SiLU, the L2 norms of q and k, and the two gates. One SIMD-group handles one head of one row. TAPS is the
+// convolution width.
+//
+//   x        [rows][q, k, v, z, b, a]: the projections
+//   saved    [TAPS - 1][CHANNELS]: the convolution's inputs from before this pass
+//   conv     [TAPS][CHANNELS]: its weights
+//   windows  [rows][TAPS]: each node's inputs, as indices into the rows of `saved` followed by those of `x`
+//   steps    [rows][...]: q, k and v for all heads, then each value head's beta, then each value head's log g
 
 // kernel(x, saved, conv, a_log, dt_bias, windows, eps) -> (steps)
 constexpr int KEYS = 2 * KEY_HEADS * KEY_DIM, CHANNELS = KEYS + VALUE_HEADS * VALUE_DIM;

@@ -1,5 +1,11 @@
-// Gated DeltaNet on a tree of up to 64 nodes, in the closed form of PlainDeltaNet._solve: the state is read, and never
-// copied. One threadgroup for each value head, and one thread for each of its channels. It ends with the gated norm.
+// Gated DeltaNet on a tree of up to 64 nodes, followed by the gated norm. It uses the closed form of ReferenceDeltaNet
+// in kernels/delta.py, so the state is read but never copied for a branch. One threadgroup handles one value head,
+// with one thread for each of its channels.
+//
+//   x, steps  as in delta_steps.metal
+//   state     [VALUE_HEADS][VALUE_DIM][KEY_DIM]
+//   visible   [rows][rows]: each node's ancestors and itself
+//   out       [rows][VALUE_HEADS][VALUE_DIM]
 
 // kernel(x, steps, state, visible, norm, eps) -> (out)
 constexpr int KEYS = 2 * KEY_HEADS * KEY_DIM, CHANNELS = KEYS + VALUE_HEADS * VALUE_DIM;

@@ -1,7 +1,13 @@
-// One wave of the frontier: records the children of the nodes [first, first + count), then opens `width` more nodes
-// at the best children still open. One SIMD-group does it all. The table is that of TableFrontier in frontier.py.
+// One expansion step of a draft tree. It records the best children of the nodes [first, first + count), and then turns
+// the `width` best children that are still open into the nodes to expand next. A single SIMD-group does all of it.
+//
+//   logprobs                 [count][pool]: the scores of the candidates for each node's children
+//   pool_ids                 [depths][pool]: the candidate pool at each depth
+//   old_table, table         the frontier before and after, laid out as in TableFrontier in kernels/frontier.py
+//   sizes                    first and width
+//   tokens, depths, visible  the next ExpansionStep
 
-// The best (key, index) that any lane holds, left in every lane.
+// Gives every lane the best key that any lane holds, and its index.
 inline void best_across_lanes(thread uint& key, thread int& index) {
   const uint best = simd_max(key);
   index = simd_min(key == best ? index : 0x7fffffff);

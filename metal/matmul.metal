@@ -1,13 +1,20 @@
-// Put before both matmul kernels. A threadgroup makes 32 columns for up to 16 rows. Its eight SIMD-groups take
-// turns at runs of 64 inputs, so each weight is read once, and their sums meet in threadgroup memory.
+// Helpers that are put before both matmul kernels. A threadgroup computes a tile of 32 output columns for up to 16
+// rows. Its eight SIMD-groups take turns at runs of 64 inputs, so each weight is read once. Their partial sums are
+// added up in threadgroup memory.
+//
+//   x                      [rows][inputs]
+//   words, scales, biases  a matrix [outputs][inputs] in MLX's 4-bit affine format
+//   offsets                [outputs]: the layer's bias, which is read only if BIASED
+//   residual               has the shape of `out`, and is read only if RESIDUAL
+//   out                    [rows][outputs], or [rows][outputs / 2] if GATED
 
-// The matrix's row for a column of the tile. A gated tile has 16 gate columns, and then their 16 up columns.
+// Returns the matrix row for a column of the tile. A gated tile has 16 gate columns, and then their 16 up columns.
 inline int weight_row(int tile, int column, int outputs, bool gated) {
   if (!gated) return min(32 * tile + column, outputs - 1);
   return min(16 * tile + column % 16, outputs / 2 - 1) + column / 16 * (outputs / 2);
 }
 
-// `sums` is [SIMD-group][16 rows][32 columns].
+// Adds up `sums` [SIMD-group][16 rows][32 columns], applies the bias, SwiGLU and the residual, and writes the tile.
 template <typename T, bool GATED, bool BIASED, bool RESIDUAL>
 inline void finish_tile(const threadgroup float* sums, int t, int tile, int rows, int outputs,
                         const device T* offsets, const device T* residual, device T* out) {

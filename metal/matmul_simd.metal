@@ -1,4 +1,4 @@
-// 4-bit matmul with 8x8 SIMD-group matrices, for M1 to M4. Weights go from device memory straight into matrix
+// The 4-bit matmul for M1 to M4, with 8x8 SIMD-group matrices. Weights go from device memory straight into matrix
 // registers. A lane holds one word of each of its two columns, and step i multiplies nibble i of all eight words.
 // uses matmul.metal
 

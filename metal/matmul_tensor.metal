@@ -1,6 +1,6 @@
-// 4-bit matmul with Metal 4 tensor operations, which alone reach the neural accelerators of M5. Operands stay in
-// registers. In a 16x16 fragment a lane owns rows r and r + 8, at four neighbouring columns. Here those are four of
-// the 16 neighbouring inputs that the lane loads at once.
+// The 4-bit matmul with Metal 4's tensor operations, which are the only way to use the neural accelerators of an M5.
+// The operands stay in registers. In a 16x16 fragment, a lane holds rows r and r + 8 at four neighboring columns. Here
+// those columns are four of the 16 neighboring inputs that the lane loads at once.
 // uses matmul.metal
 
 #include <MetalPerformancePrimitives/MetalPerformancePrimitives.h>

@@ -1,4 +1,11 @@
-// Weaver's score for each candidate of each node: the pool's logit plus vector . query. One SIMD-group for each.
+// Computes Weaver's score for each candidate of each node: the candidate's logit, plus the dot product of its vector
+// and the node's query. One SIMD-group handles one candidate of one node.
+//
+//   queries  [nodes][size]
+//   vectors  [depths][pool][size]
+//   logits   [depths][pool]
+//   depths   [nodes]: selects each node's candidate pool
+//   scores   [nodes][pool]
 
 // kernel(queries, vectors, logits, depths) -> (scores)
 const int lane = thread_index_in_simdgroup, candidate = thread_position_in_grid.y, node = thread_position_in_grid.z;

@@ -1,4 +1,5 @@
-// What comes before a rotated matrix: the norm, the signs and the Hadamard transform. One thread for each value.
+// The steps before a Hadamard-rotated matrix: the RMS norm, the signs and the Hadamard transform. `weights` and
+// `offsets` are the norm's weight and bias. `x` and `out` are [rows][size], and one thread computes one value.
 
 // kernel(x, signs, weights, offsets, eps) -> (out)
 const int lane = thread_index_in_simdgroup, i = thread_position_in_grid.x, size = x_shape[1];

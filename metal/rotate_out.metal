@@ -1,5 +1,5 @@
-// What comes after a rotated matrix: the Hadamard transform, the signs, the bias, and then SwiGLU or the residual.
-// One thread for each value of the result.
+// The steps after a Hadamard-rotated matrix: the Hadamard transform, the signs, the bias (`offsets`), and then SwiGLU
+// or the residual. `y` is [rows][size], and `out` is half as wide if GATED. One thread computes one value of `out`.
 
 // kernel(y, signs, offsets, residual) -> (out)
 const int lane = thread_index_in_simdgroup, i = thread_position_in_grid.x, row = thread_position_in_grid.y;

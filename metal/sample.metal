@@ -1,11 +1,13 @@
-// Position-keyed Gumbel-max among the tokens that pass the filters. One threadgroup of 256 for each row.
+// Samples one token from each row of `logits`, by the Gumbel-max trick among the tokens that pass the filters. The
+// noise depends only on the token and on `keys` [rows][2], the random key of the row's position. `settings` holds the
+// temperature, top-p, top-k and min-p. One threadgroup of 256 threads handles one row.
 //
-// Top-p and top-k both keep the tokens with less than some weight above them: probability in one case, and 1 each in
-// the other. That floor is found four bits at a time, with no sort. Each thread has its own bins, so the sums have
-// a fixed order.
+// Top-p and top-k both keep a token if the tokens above it weigh less than a limit. A token's weight is its probability
+// for top-p, and 1 for top-k. The lowest logit that is kept is found four bits at a time, without a sort. Each thread
+// has its own bins, so the sums are always added in the same order.
 
 // kernel(logits, keys, settings) -> (picks)
-constexpr int LOWEST_BIT = sizeof(T) == 2 ? 12 : 0;  // a 16-bit logit has nothing below it
+constexpr int LOWEST_BIT = sizeof(T) == 2 ? 12 : 0;  // a 16-bit logit has no information in lower bits
 const int t = thread_position_in_grid.x, row = thread_position_in_grid.y, size = logits_shape[1];
 const size_t first = size_t(row) * size_t(size);
 const float temperature = settings[0], top_p = settings[1], top_k = settings[2], min_p = settings[3];

@@ -1,7 +1,9 @@
-// A row's k <= 512 likeliest tokens, best first, and their log-probabilities. One threadgroup of 256 for each row.
+// Finds the k <= 512 likeliest tokens of each row of `logits`, best first, and their log-probabilities. One threadgroup
+// of 256 threads handles one row.
 //
-// The k-th best of any list of entries is a floor for the k-th best of the row. The first list is the maxima of
-// 1,024 disjoint sets, which few entries pass. If more pass than fit, those that fitted are the next list.
+// The k-th best of any list of a row's entries is a lower bound for the k-th best of the row. The first list is the
+// maxima of 1,024 disjoint sets, and few entries pass its bound. If more pass than fit in threadgroup memory, those
+// that did fit are the next list.
 
 // kernel(logits, k) -> (ids, logprobs)
 constexpr int SETS = 1024, CAPACITY = 3072;
