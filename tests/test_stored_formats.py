@@ -1,5 +1,6 @@
 """What release e0bae2e stored still opens. It also wrote the bundled pair of `smollm2-135m`."""
 
+import json
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -8,9 +9,9 @@ import mlx.core as mx
 
 from mlx_spec import Chat, load
 from mlx_spec.cli.main import run
-from mlx_spec.kernels.metal.autotuner import read_verdicts, switched_off
 from mlx_spec.kernels.metal.compare import AutotuneResult
 from mlx_spec.kernels.metal.dispatcher import KernelCase
+from mlx_spec.kernels.metal.records import read_results, read_switched_off, results_as_json
 from mlx_spec.loading.probe import remembered
 from mlx_spec.training import pipeline
 from mlx_spec.zoo.cards import all_cards
@@ -31,12 +32,14 @@ def test_a_saved_chat(llama):
 def test_the_kernel_switches(empty_cache):
     (empty_cache / "kernels").mkdir(parents=True)
     shutil.copy(RELEASED / "switched-off.json", empty_cache / "kernels")
-    assert switched_off() == {"matmul_4", "top_k"}
+    assert read_switched_off() == {"matmul_4", "top_k"}
 
 
 def test_the_records_of_a_kernel_and_of_a_probe():
-    verdicts = read_verdicts(RELEASED / "kernel-record.json")
-    assert verdicts == {KernelCase.of("gumbel", mx.float32): AutotuneResult("slower", "", 2.581, 2.036)}
+    results = read_results(RELEASED / "kernel-record.json")
+    assert results == {KernelCase.of("gumbel", mx.float32): AutotuneResult("slower", "", 2.581, 2.036)}
+    (released,) = json.loads((RELEASED / "kernel-record.json").read_text())["verdicts"]
+    assert results_as_json(results) == {"verdicts": [{**released, "shape": {}}]}
     assert remembered(RELEASED / "probe-record.json") == 3.7
 
 

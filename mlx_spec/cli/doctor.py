@@ -1,9 +1,13 @@
-"""`mlx-spec doctor`."""
+"""`mlx-spec doctor`: reports the machine, and checks and times the kernels on it.
+
+MLX and the kernels are imported inside the functions, so that the command line starts quickly.
+"""
 
 import json
 import platform
+from dataclasses import dataclass, field
 from importlib.metadata import version
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
@@ -11,79 +15,107 @@ from mlx_spec.cli import options
 from mlx_spec.cli.terminal import note
 from mlx_spec.errors import ArgumentError
 
-Entry = dict[str, Any]  # one verdict on a kernel
+if TYPE_CHECKING:
+    from mlx_spec.kernels.metal.compare import AutotuneResult
+    from mlx_spec.kernels.metal.dispatcher import KernelCase
+
+
+@dataclass
+class _KernelReport:
+    """What the command found out about the kernels. Only the metal backend has results."""
+
+    backend: str
+    details: dict[str, object]  # further fields of the report, which depend on the backend
+    results: "dict[KernelCase, AutotuneResult]" = field(default_factory=dict)
+    surveyed: "list[KernelCase]" = field(default_factory=list)  # the cases that do not come from the user's models
 
 
 def doctor(
-    disable: Annotated[list[str] | None, Option(help="Switch a Metal kernel off, for good. May be repeated.")] = None,
-    enable: Annotated[list[str] | None, Option(help="Undo --disable.")] = None,
+    disable: Annotated[
+        list[str] | None, Option(help="Switch a Metal kernel off until you enable it again. May be repeated.")
+    ] = None,
+    enable: Annotated[list[str] | None, Option(help="Switch a Metal kernel back on. May be repeated.")] = None,
     recheck: Annotated[
-        bool, Option("--recheck", help="Forget the verdicts on kernels and drafters, and run the trials again.")
+        bool, Option("--recheck", help="Forget the saved checks of kernels and drafters, and autotune again.")
     ] = False,
     strict: Annotated[
-        bool, Option("--strict", help="Exit with status 1 if a kernel fails or is wrong, or if there are none.")
+        bool, Option("--strict", help="Exit with status 1 if a kernel fails or is wrong, or if no kernel can run.")
     ] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Check and time the kernels on this machine, and print a report for a bug."""
-    from mlx_spec.kernels.metal.autotuner import switch, switched_off
-    from mlx_spec.kernels.metal.workloads import TRIALS
+    """Check and time the kernels on this machine, and print a summary for a bug report."""
+    from mlx_spec.kernels import select
+    from mlx_spec.kernels.metal.records import read_switched_off, results_as_json
 
-    off, on = set(disable or ()), set(enable or ())
-    if unknown := (off | on) - set(TRIALS):
-        raise ArgumentError(f"There is no kernel {min(unknown)!r}. Choose among: {', '.join(TRIALS)}.")
-    if off or on:
-        switch((switched_off() | off) - on)
+    _switch_kernels(disable=set(disable or ()), enable=set(enable or ()))
     if recheck:
         from mlx_spec.loading.probe import forget_probes
 
         forget_probes()
-    kernels, surveyed = _kernels(recheck)
-    report = {**_machine(), "switched_off": sorted(switched_off()), **kernels}
+    kernels = _check_metal_kernels(recheck) if select.has_metal() else _check_cpu_kernels()
+    fields = {
+        **_describe_machine(),
+        "switched_off": sorted(read_switched_off()),
+        "backend": kernels.backend,
+        **kernels.details,
+    }
     if as_json:
-        print(json.dumps(report))
+        if kernels.backend == "metal":
+            fields |= results_as_json(kernels.results)
+        print(json.dumps(fields))
     else:
-        _print_report(report, surveyed)
-    if strict and (fault := _fault(report)):
-        note(fault, "red")
-        raise Exit(1)
+        _print_fields(fields)
+        _print_results(kernels)
+    if strict:
+        _exit_if_faulty(kernels)
 
 
-def _is_faulty(entry: Entry) -> bool:
-    from mlx_spec.kernels.metal.compare import FAILED, WRONG
+def _switch_kernels(disable: set[str], enable: set[str]) -> None:
+    from mlx_spec.kernels.metal.records import read_switched_off, write_switched_off
+    from mlx_spec.kernels.metal.workloads import WORKLOADS
 
-    return entry["verdict"]["outcome"] in (FAILED, WRONG)
-
-
-def _fault(report: dict[str, Any]) -> str | None:
-    if report["backend"] == "mlx":
-        return "None of our kernels can run on this machine."
-    faulty = sorted({entry["kernel"] for entry in report.get("verdicts", ()) if _is_faulty(entry)})
-    return f"These kernels failed or were wrong: {', '.join(faulty)}." if faulty else None
+    named = disable | enable
+    if unknown := named - set(WORKLOADS):
+        raise ArgumentError(f"There is no kernel {min(unknown)!r}. Choose among: {', '.join(WORKLOADS)}.")
+    if named:
+        write_switched_off((read_switched_off() | disable) - enable)
 
 
-def _print_report(report: dict[str, Any], surveyed: list[Entry]) -> None:
-    """A model adds a verdict for each of its shapes. Those are only counted, unless they are faults."""
-    from mlx_spec.kernels.metal.compare import ADMITTED
+def _check_metal_kernels(recheck: bool) -> _KernelReport:
+    """Autotune the survey's cases, and report them together with the saved results for the user's models."""
+    from mlx_spec.kernels import select
+    from mlx_spec.kernels.metal.survey import survey_cases
+    from mlx_spec.kernels.stream import engine_stream
 
-    for name, value in report.items():
-        if name != "verdicts":
-            print(f"{name.replace('_', ' '):<16}{', '.join(value) or 'none' if isinstance(value, list) else value}")
-    others = []
-    for entry in report.get("verdicts", ()):
-        verdict = entry["verdict"]
-        if entry not in surveyed and not _is_faulty(entry):
-            others.append(verdict["outcome"])
-            continue
-        times = verdict["milliseconds"], verdict["twin_milliseconds"]
-        detail = verdict["detail"] or "{:.2f} ms, twin {:.2f} ms".format(*times)
-        sizes = "".join(f", {name} {entry['shape'][name]}" for name in ("rows", "context") if name in entry["shape"])
-        print(f"{entry['kernel']:<16}{entry['dtype']:<10}{verdict['outcome']:<10}{detail}{sizes}")
-    if others:
-        print(f"Your models have {len(others)} more shapes, and {others.count(ADMITTED)} are admitted. See --json.")
+    autotuner = select.metal_autotuner()
+    if recheck:
+        autotuner.forget()
+    with engine_stream():
+        surveyed = survey_cases(autotuner)
+        for case in surveyed:
+            autotuner.result(case)
+    results = autotuner.results()
+    cases = sorted(results, key=lambda case: (case.kernel, case.dtype_name))
+    return _KernelReport(
+        backend="metal",
+        details={"tensor_ops": autotuner.chip.has_tensor_operations},
+        results={case: results[case] for case in cases},
+        surveyed=surveyed,
+    )
 
 
-def _machine() -> dict[str, Any]:
+def _check_cpu_kernels() -> _KernelReport:
+    """Report the best build of the CPU kernels that can run here, or why none can."""
+    from mlx_spec.kernels.cpu.library import KernelsUnavailable, runnable_builds, usable_cores
+
+    try:
+        best_build = list(runnable_builds())[-1]
+        return _KernelReport(backend="cpu", details={"cpu_kernels": best_build, "cores": usable_cores()})
+    except KernelsUnavailable as error:
+        return _KernelReport(backend="mlx", details={"cpu_kernels": f"none: {error}"})
+
+
+def _describe_machine() -> dict[str, object]:
     import mlx.core as mx
 
     from mlx_spec.files import cache_folder
@@ -100,24 +132,47 @@ def _machine() -> dict[str, Any]:
     }
 
 
-def _kernels(recheck: bool) -> tuple[dict[str, Any], list[Entry]]:
-    """Return the report's fields on the kernels, and those of its verdicts that do not depend on the user's models."""
-    from mlx_spec.kernels import select
-    from mlx_spec.kernels.cpu.library import KernelsUnavailable, runnable_builds, usable_cores
-    from mlx_spec.kernels.metal.autotuner import as_entry
-    from mlx_spec.kernels.metal.survey import survey_cases
-    from mlx_spec.kernels.stream import engine_stream
+def _print_fields(fields: dict[str, object]) -> None:
+    for name, value in fields.items():
+        if isinstance(value, list):
+            value = ", ".join(value) if value else "none"
+        print(f"{name.replace('_', ' '):<16}{value}")
 
-    if not select.has_metal():
-        try:
-            return {"backend": "cpu", "cpu_kernels": list(runnable_builds())[-1], "cores": usable_cores()}, []
-        except KernelsUnavailable as error:
-            return {"backend": "mlx", "cpu_kernels": f"none: {error}"}, []
-    admission = select.metal_autotuner()
-    if recheck:
-        admission.forget()
-    with engine_stream():
-        surveyed = [as_entry(case, admission.verdict(case)) for case in survey_cases(admission)]
-    verdicts = [as_entry(case, verdict) for case, verdict in admission.verdicts().items()]
-    verdicts.sort(key=lambda entry: (entry["kernel"], entry["dtype"]))
-    return {"backend": "metal", "tensor_ops": admission.chip.has_tensor_operations, "verdicts": verdicts}, surveyed
+
+def _print_results(kernels: _KernelReport) -> None:
+    """Print a line for each case of the survey and for each faulty case. The many other cases are only counted."""
+    from mlx_spec.kernels.metal.compare import FASTER
+
+    other_outcomes = []
+    for case, result in kernels.results.items():
+        if case in kernels.surveyed or result.is_faulty:
+            print(_result_line(case, result))
+        else:
+            other_outcomes.append(result.outcome)
+    if other_outcomes:
+        print(
+            f"Your models have {len(other_outcomes)} more shapes, and our kernels are faster at "
+            f"{other_outcomes.count(FASTER)} of them. Add --json to list them."
+        )
+
+
+def _result_line(case: "KernelCase", result: "AutotuneResult") -> str:
+    from mlx_spec.kernels.metal.compare import FASTER
+
+    outcome = "faster" if result.outcome == FASTER else result.outcome
+    detail = result.detail
+    if not detail:
+        detail = f"{result.milliseconds:.2f} ms, reference {result.reference_milliseconds:.2f} ms"
+    shape = dict(case.shape)
+    sizes = "".join(f", {name} {shape[name]}" for name in ("rows", "context") if name in shape)
+    return f"{case.kernel:<16}{case.dtype_name:<10}{outcome:<10}{detail}{sizes}"
+
+
+def _exit_if_faulty(kernels: _KernelReport) -> None:
+    if kernels.backend == "mlx":
+        note("None of our kernels can run on this machine.", "red")
+        raise Exit(1)
+    faulty = sorted({case.kernel for case, result in kernels.results.items() if result.is_faulty})
+    if faulty:
+        note(f"These kernels failed or were wrong: {', '.join(faulty)}.", "red")
+        raise Exit(1)

@@ -1,8 +1,9 @@
-"""From a back end's name to one that runs on this machine."""
+"""Chooses the backend that runs a model on this machine."""
 
 import logging
 import sys
 from functools import cache
+from typing import cast
 
 import mlx.core as mx
 
@@ -12,7 +13,7 @@ from mlx_spec.kernels.cpu.backend import CpuBackend
 from mlx_spec.kernels.cpu.library import KernelsUnavailable, best_library
 from mlx_spec.kernels.metal.autotuner import Autotuner
 from mlx_spec.kernels.metal.chip import Chip
-from mlx_spec.kernels.metal.library import MetalLibrary
+from mlx_spec.kernels.metal.library import Compiler, MetalLibrary
 
 logger = logging.getLogger(__name__)
 
@@ -20,20 +21,24 @@ BACKENDS = ("auto", "metal", "cpu", "mlx")
 
 
 def on_gpu() -> bool:
+    """Return whether MLX's default device is a GPU of any kind."""
     return mx.default_device().type == mx.gpu
 
 
 def has_metal() -> bool:
+    """Return whether MLX runs on an Apple GPU."""
     return mx.metal.is_available() and on_gpu()
 
 
 @cache
 def metal_autotuner() -> Autotuner:
-    return Autotuner(MetalLibrary(mx.fast.metal_kernel), Chip.detect())
+    """Return the one autotuner of this process, so that all models share its results and its compiled kernels."""
+    compiler = cast(Compiler, mx.fast.metal_kernel)  # MLX's stubs do not say that its result can be called
+    return Autotuner(MetalLibrary(compiler), Chip.detect())
 
 
 def check_backend(name: str) -> None:
-    """Refuse a back end that cannot run here, before anything is downloaded for it."""
+    """Raise an error if the backend cannot run here. Call this before anything is downloaded for it."""
     if name not in BACKENDS:
         raise ArgumentError(f"Unknown backend {name!r}. Choose one of: {', '.join(BACKENDS)}.")
     if name == "metal" and not has_metal():
@@ -46,17 +51,25 @@ def check_backend(name: str) -> None:
 
 
 def select_backend(name: str, dtype: mx.Dtype, precise: bool) -> Backend:
-    """`dtype` is the model's own. Only a GPU keeps it: on a CPU, float32 is faster than 16 bits."""
+    """Return the backend of this name, or for "auto" the fastest one that can run here.
+
+    Args:
+        name: One of `BACKENDS`.
+        dtype: The model's own dtype. Only a GPU keeps it, because float32 is faster than 16 bits on a CPU.
+        precise: Whether to compute in full float32, whatever the model's dtype.
+    """
     check_backend(name)
     if name in ("auto", "metal") and has_metal():
         return metal_autotuner().backend(dtype, precise)
-    if name == "cpu" or (name == "auto" and sys.platform == "linux" and not on_gpu()):
+    on_linux_cpu = sys.platform == "linux" and not on_gpu()
+    if name == "cpu" or (name == "auto" and on_linux_cpu):
         try:
             return CpuBackend(best_library(), precise)
         except KernelsUnavailable as error:
-            logger.warning(f"Running on plain MLX, which is far slower than the CPU kernels: {error}.")
+            logger.warning(f"Using MLX's built-in operations, which are far slower than the CPU kernels: {error}.")
     if on_gpu():
         return Backend(dtype, precise)
     backend = Backend(mx.float32, precise)
-    backend.tree_size = 1  # on a CPU, stock MLX pays in full for each extra row, so drafting can only lose
+    # On a CPU, MLX's built-in operations take as long for each extra row as for the first, so drafting cannot pay.
+    backend.tree_size = 1
     return backend

@@ -22,7 +22,7 @@ def test_the_kernels_were_built_and_are_chosen(llama):
 
 
 @pytest.mark.cpu_kernels
-def test_without_a_build_the_twins_run_and_say_so(tiny, monkeypatch, caplog, uncached):
+def test_without_a_build_the_reference_implementations_run_with_a_warning(tiny, monkeypatch, caplog, uncached):
     expected = generate(*load(tiny(), precise=True), "abc", max_tokens=8)
     library.best_library.cache_clear()
     library._launcher.cache_clear()
@@ -38,12 +38,12 @@ def test_without_a_build_the_twins_run_and_say_so(tiny, monkeypatch, caplog, unc
 @pytest.mark.cpu_kernels
 def test_a_build_for_another_mlx_is_not_used(monkeypatch, caplog, uncached):
     monkeypatch.setattr(mx, "__version__", "0.99.0")
-    assert select.select_backend("auto", mx.float32, False).name == "mlx"
+    assert select.select_backend("auto", mx.float32, precise=False).name == "mlx"
     assert "reinstall" in caplog.text
 
 
-def test_a_gpu_keeps_the_models_type_but_never_drafts_in_float16(monkeypatch):
+def test_a_gpu_keeps_the_models_dtype_but_never_drafts_in_float16(monkeypatch):
     monkeypatch.setattr(select, "on_gpu", lambda: True)
-    backend = select.select_backend("mlx", mx.float16, False)
+    backend = select.select_backend("mlx", mx.float16, precise=False)
     assert (backend.name, backend.dtype, backend.for_drafter().dtype) == ("mlx", mx.float16, mx.bfloat16)
-    assert select.select_backend("mlx", mx.float16, True).dtype == mx.float32
+    assert select.select_backend("mlx", mx.float16, precise=True).dtype == mx.float32

@@ -1,4 +1,4 @@
-"""A round that stalls makes the metal back end fall back to MLX's own operations."""
+"""A round that stalls makes the metal backend fall back to MLX's built-in operations."""
 
 import pytest
 
@@ -9,7 +9,7 @@ from tests.support import mac
 from tests.support.trees import with_oracle
 
 PROMPT = list(range(70, 79))
-USUAL = [(8, 0.1)] * 5
+USUAL = [(8, 0.1)] * 5  # the rows and the seconds of each round
 
 
 @pytest.mark.parametrize(
@@ -17,7 +17,7 @@ USUAL = [(8, 0.1)] * 5
     [
         (USUAL, 8, 105, True),
         (USUAL, 8, 4, False),  # 40 times the usual, but another application can cause that
-        (USUAL, 512, 30, False),  # a chunk of a prompt
+        (USUAL, 512, 30, False),  # a prefill chunk
         ([(8, 1.0)] * 5, 8, 15, False),  # a large model
         ([], 8, 30, False),  # the weights are still being paged in
         ([], 8, 105, True),

@@ -16,10 +16,12 @@ FLAGS = [
     *("-flax-vector-conversions=none", "-Werror=vla", "-Wno-unknown-attributes", "-fno-color-diagnostics"),
 ]
 ASAN_OPTIONS = ["instrumentation-with-call-threshold=0", "stack=0", "globals=0", "opt=0", "kernel-mem-intrinsic-prefix"]
+# The sanitizers call a hook in runtime.cpp at each memory access.
 HOOKS = [
     "-fsanitize=kernel-address,array-bounds,alignment,shift-exponent",
     *(flag for option in ASAN_OPTIONS for flag in ("-mllvm", f"-asan-{option}")),
 ]
+# Metal's thread attributes, in terms of the array that runtime.cpp passes to each thread.
 ATTRIBUTES = {
     "thread_position_in_grid": "uint3{a[0], a[1], a[2]}",
     "thread_position_in_threadgroup": "uint3{a[3], a[4], a[5]}",
@@ -45,14 +47,14 @@ TREE_FAULTS = {
 
 
 class CompileError(RuntimeError):
-    """As on a Mac, where MLX raises a RuntimeError that starts with these words."""
+    """Imitates the error of MLX on a Mac, which is a RuntimeError that starts with the same words."""
 
     def __init__(self, messages):
         super().__init__(f"[metal::Device] Unable to build metal library from source\n{messages}")
 
 
 @cache
-def _workshop():
+def _build_folder():
     return tempfile.TemporaryDirectory(prefix="msl-")
 
 
@@ -65,7 +67,7 @@ def _zig(*arguments, source=None):
 
 
 def _build(source, *flags, mode=ctypes.RTLD_LOCAL):
-    path = Path(_workshop().name) / hashlib.sha1(source.encode()).hexdigest()
+    path = Path(_build_folder().name) / hashlib.sha1(source.encode()).hexdigest()
     _zig("clang", *FLAGS, "-I", HERE / "include", *flags, "-c", "-", "-o", f"{path}.o", source=source)
     _zig("ld.lld", "-shared", "-Bsymbolic", f"{path}.o", "-o", f"{path}.so")
     return ctypes.CDLL(f"{path}.so", mode)
@@ -73,47 +75,62 @@ def _build(source, *flags, mode=ctypes.RTLD_LOCAL):
 
 @cache
 def runtime():
+    """Build and load runtime.cpp. Its symbols are global, so that the compiled kernels find their hooks."""
     ctypes.CDLL("libm.so.6", ctypes.RTLD_GLOBAL)
     return _build((HERE / "runtime.cpp").read_text(), "-O2", mode=ctypes.RTLD_GLOBAL)
 
 
 def parameters(source):
-    """`(declared type, name, attribute)` for each parameter of the kernel."""
+    """Return `(declared type, name, attribute)` for each parameter of the kernel."""
     signature = re.search(r"\[\[kernel\]\] void \w+\((.*?)\) \{\n", source, re.DOTALL)[1]
     return re.findall(r"\s*(.+?) (\w+) \[\[(\w+)", signature)
 
 
-def _as_cpp(source, spaces, shared):
-    """The kernel and a call to it, which instantiates its template."""
+def _call_arguments(source):
+    """Return the C++ expression that the entry point passes for each parameter of the kernel."""
+    arguments = []
+    for index, (declared_type, _, attribute) in enumerate(parameters(source)):
+        if attribute != "buffer":
+            arguments.append(ATTRIBUTES[attribute])
+        elif declared_type.endswith("&"):
+            arguments.append(f"*({declared_type[:-1]}*)buffers[{index}].begin")
+        else:
+            arguments.append(f"({declared_type})buffers[{index}].begin")
+    return arguments
+
+
+def _as_cpp(source, space_definitions, threadgroup_attribute):
+    """Return the kernel as C++, with a function `entry` that calls it and so instantiates its template.
+
+    `space_definitions` has what each of `SPACES` expands to. Each threadgroup variable becomes a static one, with
+    `threadgroup_attribute`.
+    """
     instance = re.search(r"^template \[\[host_name.*decltype\((.*)\) \1;$", source, re.MULTILINE)
-    name = instance[1] if instance else re.search(r"\[\[kernel\]\] void (\w+)", source)[1]
-    kernel = source[: instance.start()] if instance else source
-    kernel = re.sub(
-        r"^(\s*)threadgroup (?=\w+ \w+[\[;])", rf"\1static {shared} threadgroup ", kernel, flags=re.MULTILINE
-    )
-    arguments = [
-        ATTRIBUTES[attribute]
-        if attribute != "buffer"
-        else f"*({kind[:-1]}*)buffers[{index}].begin"
-        if kind.endswith("&")
-        else f"({kind})buffers[{index}].begin"
-        for index, (kind, _, attribute) in enumerate(parameters(source))
-    ]
-    defines = "".join(f"#define {space} {value}\n" for space, value in zip(SPACES, spaces, strict=True))
+    if instance:
+        name = instance[1]
+        kernel = source[: instance.start()]
+    else:
+        name = re.search(r"\[\[kernel\]\] void (\w+)", source)[1]
+        kernel = source
+    static_variable = rf"\1static {threadgroup_attribute} threadgroup "
+    kernel = re.sub(r"^(\s*)threadgroup (?=\w+ \w+[\[;])", static_variable, kernel, flags=re.MULTILINE)
+    defines = "".join(f"#define {space} {value}\n" for space, value in zip(SPACES, space_definitions, strict=True))
     return f"""{defines}#define thread
 #include "metal_stand_in.h"
 {kernel.replace("[[kernel]]", "__attribute__((noinline))")}
 struct Buffer {{ size_t name, begin, rest[4]; }};
-extern "C" UNCHECKED void entry(Buffer* buffers, const uint* a) {{ {name}({", ".join(arguments)}); }}
+extern "C" UNCHECKED void entry(Buffer* buffers, const uint* a) {{ {name}({", ".join(_call_arguments(source))}); }}
 """
 
 
 def _refuse_as_metal_would(source):
+    """Raise a CompileError if the source has something that C++ allows and Metal does not."""
     text = re.sub(r"//.*", "", source)
     faults = [name for name, pattern in TEXT_FAULTS.items() if re.search(pattern, text, re.MULTILINE)]
-    checked = _as_cpp(source, [f"__attribute__((address_space({n})))" for n in (1, 2, 3)], "")
-    tree = _zig("clang", *FLAGS, "-I", HERE / "include", "-fsyntax-only", "-Xclang", "-ast-dump", "-", source=checked)
-    tree = tree[tree.index("UsingDirectiveDecl") :]  # the end of the stand-in
+    distinct_spaces = [f"__attribute__((address_space({n})))" for n in (1, 2, 3)]
+    cpp = _as_cpp(source, distinct_spaces, threadgroup_attribute="")
+    tree = _zig("clang", *FLAGS, "-I", HERE / "include", "-fsyntax-only", "-Xclang", "-ast-dump", "-", source=cpp)
+    tree = tree[tree.index("UsingDirectiveDecl") :]  # skip metal_stand_in.h, which ends with a using directive
     faults += [name for name, pattern in TREE_FAULTS.items() if re.search(pattern, tree, re.MULTILINE)]
     if faults:
         raise CompileError(f"error: Metal refuses {faults[0]}")
@@ -121,7 +138,11 @@ def _refuse_as_metal_would(source):
 
 @cache
 def compile_kernel(source):
-    """A library with `entry`, and with `bounds`: of its threadgroup memory, and of its whole image."""
+    """Return the kernel as a shared library.
+
+    It exports `entry`, which runs one thread, and `bounds`, which holds the start and the end of its threadgroup memory
+    and of its whole image.
+    """
     runtime()
     _refuse_as_metal_would(source)
     extras = """
@@ -135,4 +156,5 @@ extern "C" UNCHECKED __bf16 __truncsfbf2(float x) {
 """
     # Unrolling changes no result, and would make the hooks take seconds to compile.
     source = source.replace('_Pragma("clang loop unroll(full)")', "")
-    return _build(_as_cpp(source, ["", "", ""], '__attribute__((section("shared"), used))') + extras, "-O1", *HOOKS)
+    cpp = _as_cpp(source, ["", "", ""], threadgroup_attribute='__attribute__((section("shared"), used))')
+    return _build(cpp + extras, "-O1", *HOOKS)

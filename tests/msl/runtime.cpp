@@ -6,11 +6,12 @@ typedef unsigned short Short;
 
 extern "C" int snprintf(char*, Address, const char*, ...);
 
-// Who last wrote a byte and who has read it since, with the barriers that each had passed by then.
+// One access to a byte: the thread that made it, and the numbers of barriers that had been passed by then.
 struct Touch {
-  Short thread, barriers, simd_barriers;  // thread: 0 for none, else its number + 1, or one of the marks below
+  Short thread, barriers, simd_barriers;  // thread: 0 for none, else its number + 1, or one of the flags below
 };
 constexpr Short SOME_OF_SIMD_GROUP = 0x4000, SEVERAL = 0x8000, ATOMICALLY = 0xffff;
+// The last write to a byte, and the reads since then.
 struct Cell {
   Touch writer, reader;
   unsigned group;  // the writer's threadgroup + 1
@@ -71,23 +72,27 @@ switch_stacks:
   pop %r15; pop %r14; pop %r13; pop %r12; pop %rbp; pop %rbx
   ret)");
 
+// Switches from the current thread back to the scheduler.
 void pause(State state, int line = 0, int flags = 0) {
   Fiber& fiber = fibers[current];
   fiber.state = state, fiber.line = line, fiber.flags = flags;
   switch_stacks(&fiber.stack_pointer, scheduler);
 }
 
+// Records a fault. It returns false, so that a caller can pass on the failure.
 bool report(const char* what, const char* where = "", long offset = 0) {
   snprintf(launch->fault, sizeof launch->fault, "%s %s[%ld] (thread %d of group %u)", what, where, offset, current,
            group_number);
   return false;
 }
 
+// Records a fault from inside a thread, and never returns to that thread.
 void stop(const char* what, const char* where = "", long offset = 0) {
   report(what, where, offset);
   pause(DONE);
 }
 
+// Whether an earlier access is sure to come before the current thread's: it is its own, or a barrier lies between.
 bool ordered(Touch earlier, Space space) {
   if (!earlier.thread || earlier.thread == current + 1 || earlier.barriers != barriers[space]) return true;
   if (earlier.thread >= SEVERAL) return false;
@@ -95,10 +100,11 @@ bool ordered(Touch earlier, Space space) {
   return simd_group == current / 32 && earlier.simd_barriers != simd_groups[simd_group].barriers[space];
 }
 
+// Checks an access to writable memory for uninitialized reads and data races, and records it.
 void check(Cell* cells, Address offset, Address size, Kind kind, Space space, const char* name) {
   Touch now{Short(current + 1), barriers[space], simd_groups[current / 32].barriers[space]};
   for (Cell* cell = cells + offset; cell < cells + offset + size; cell++) {
-    if (kind != WRITE && !cell->writer.thread) stop("uninitialised read of", name, offset);
+    if (kind != WRITE && !cell->writer.thread) stop("uninitialized read of", name, offset);
     if (cell->writer.thread && cell->group != group_number + 1) stop("race between threadgroups on", name, offset);
     bool commutes = kind == UPDATE && cell->writer.thread == ATOMICALLY;
     if (!(commutes || ordered(cell->writer, space)) || (kind != READ && !ordered(cell->reader, space)))
@@ -116,6 +122,7 @@ void check(Cell* cells, Address offset, Address size, Kind kind, Space space, co
   }
 }
 
+// Finds the memory that an address belongs to, and checks the access.
 void access_memory(Address at, Address size, Kind kind) {
   if (at >= launch->shared_begin && at + size <= launch->shared_end)
     return check(shared_cells, at - launch->shared_begin, size, kind, THREADGROUP, "threadgroup memory");
@@ -146,7 +153,7 @@ void start_fiber() {
   pause(DONE);
 }
 
-// A different full cycle through `count` things each time.
+// Visits each of `count` indices once, from a random start and in a random direction.
 struct Shuffle {
   unsigned count, first, step;
   explicit Shuffle(unsigned count) : count(count) {
@@ -156,18 +163,20 @@ struct Shuffle {
   unsigned operator[](unsigned i) const { return (first + Address(i) * step) % count; }
 };
 
+// Whether these threads are all waiting at the same line, or all done.
 bool all_alike(int begin, int end) {
   for (int i = begin; i < end; i++)
     if (fibers[i].state != fibers[begin].state || fibers[i].line != fibers[begin].line) return false;
   return true;
 }
 
+// Lets these threads pass their barrier, and counts it for each address space that it orders.
 void release(int begin, int end, Short* counts) {
   counts[THREADGROUP] += fibers[begin].flags & 1, counts[DEVICE] += fibers[begin].flags >> 1;
   for (int i = begin; i < end; i++) fibers[i].state = READY;
 }
 
-// Until every lane is at a threadgroup barrier or done.
+// Runs a SIMD-group until every lane is at a threadgroup barrier or done. Returns false after a fault.
 bool run_simd_group(int index, int threads) {
   int begin = 32 * index, end = begin + 32 < threads ? begin + 32 : threads;
   for (;;) {

@@ -7,18 +7,18 @@ import mlx.core as mx
 import pytest
 
 from mlx_spec import load, stream_generate
-from mlx_spec.kernels.metal import autotuner as admission_module
+from mlx_spec.kernels.metal import autotuner as autotuner_module
 from mlx_spec.kernels.metal import library as library_module
 from mlx_spec.kernels.metal.autotuner import Autotuner
 from mlx_spec.kernels.metal.chip import Chip
 from mlx_spec.kernels.metal.compare import AutotuneResult
 from mlx_spec.kernels.metal.dispatcher import KernelCase
 from mlx_spec.kernels.metal.library import MetalLibrary
-from mlx_spec.kernels.metal.workloads import TRIALS
+from mlx_spec.kernels.metal.workloads import WORKLOADS
 from mlx_spec.loading import load as loading
 from tests.support.arrays import matrix, normal
-from tests.support.mac import M2, M5, SMALL_TRIALS
-from tests.support.metal import admission, compiler, use_admission
+from tests.support.mac import M2, M5, SMALL_WORKLOADS, FixedAutotuner
+from tests.support.metal import compiler, make_autotuner, use_autotuner
 from tests.support.models import FIXTURES, HYBRID
 
 pytestmark = [pytest.mark.metal, pytest.mark.usefixtures("empty_cache")]
@@ -48,16 +48,21 @@ SHAPES = {
 }
 
 
+class ForgetfulDict(dict):
+    def __setitem__(self, key, value):
+        pass
+
+
 def case(name, dtype=mx.bfloat16):
     return KernelCase.of(name, dtype, **SHAPES[name])
 
 
 @pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float16, mx.float32], ids=str)
-@pytest.mark.parametrize("name", TRIALS)
-def test_a_sound_and_fast_kernel_is_admitted(name, dtype, caplog):
-    judge = admission()
-    assert judge.verdict(case(name, dtype)) == AutotuneResult("admitted", "", 1000, 2000)
-    assert judge.library.launches > 0
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_a_correct_and_fast_kernel_is_used(name, dtype, caplog):
+    autotuner = make_autotuner()
+    assert autotuner.result(case(name, dtype)) == AutotuneResult("admitted", "", 1000, 2000)
+    assert autotuner.library.launches > 0
     assert not caplog.text
 
 
@@ -77,52 +82,54 @@ def test_a_sound_and_fast_kernel_is_admitted(name, dtype, caplog):
     ],
 )
 def test_a_wrong_kernel_gives_one_warning(name, old, new, caplog):
-    judge = admission(lambda source: source.replace(old, new))
-    assert not judge.admits(case(name))
-    assert judge.verdict(case(name)).outcome == "wrong"
+    autotuner = make_autotuner(lambda source: source.replace(old, new))
+    assert not autotuner.should_use(case(name))
+    assert autotuner.result(case(name)).outcome == "wrong"
     assert len(caplog.records) == 1
 
 
 @pytest.mark.parametrize(("seconds", "outcome"), [(3.0, "slower"), (1.96, "slower"), (1.92, "admitted")])
 def test_a_kernel_must_win_by_three_percent(seconds, outcome, caplog):
-    judge = admission(ours=seconds)
-    assert judge.verdict(case("gumbel")).outcome == outcome
-    assert judge.admits(case("gumbel")) == (outcome == "admitted")
+    autotuner = make_autotuner(kernel_seconds=seconds)
+    assert autotuner.result(case("gumbel")).outcome == outcome
+    assert autotuner.should_use(case("gumbel")) == (outcome == "admitted")
     assert not caplog.text
 
 
-def test_each_shape_has_its_own_race():
-    """On this clock our matmul takes 3.5 seconds for any number of rows, and MLX's takes one for each row."""
-    heats = []
+def test_each_shape_is_autotuned_on_its_own():
+    """By this timer our matmul takes 3.5 seconds for any number of rows, and MLX's takes one for each row."""
+    timed_shapes = []
 
-    def clock(trial):
-        heats.append(trial()[0].shape)
-        return 3.5 if len(heats) % 2 else heats[-1][0]
+    def timer(workload):
+        timed_shapes.append(workload()[0].shape)
+        is_kernel = len(timed_shapes) % 2 == 1
+        rows = timed_shapes[-1][0]
+        return 3.5 if is_kernel else rows
 
-    judge = Autotuner(MetalLibrary(compiler()), M2, SMALL_TRIALS, clock)
-    layer = judge.backend(mx.bfloat16).linear(matrix(96, 128, dtype=mx.bfloat16))
+    autotuner = Autotuner(MetalLibrary(compiler()), M2, SMALL_WORKLOADS, timer)
+    layer = autotuner.backend(mx.bfloat16).linear(matrix(96, 128, dtype=mx.bfloat16))
     layer(normal(3, 128))
     layer(normal(5, 128))
-    assert set(heats) == {(3, 96), (8, 96)}
+    assert set(timed_shapes) == {(3, 96), (8, 96)}
     launched = []
     for rows in (3, 5, 8):
-        before = judge.library.launches
+        before = autotuner.library.launches
         layer(normal(rows, 128))
-        launched.append(judge.library.launches > before)
+        launched.append(autotuner.library.launches > before)
     assert launched == [False, True, True]
 
 
-def test_verdicts_are_kept_for_the_chip_the_macos_and_the_sources(caplog, empty_cache, monkeypatch):
-    assert "error:" in admission(lambda source: source + "nonsense").verdict(case("gumbel")).detail
-    assert admission().verdict(case("gumbel")).outcome == "failed"
+def test_results_are_kept_for_the_chip_the_macos_and_the_sources(caplog, empty_cache, monkeypatch):
+    assert "error:" in make_autotuner(lambda source: source + "nonsense").result(case("gumbel")).detail
+    assert make_autotuner().result(case("gumbel")).outcome == "failed"
     assert len(caplog.records) == 1
-    assert admission(chip=replace(M2, macos="26.0")).admits(case("gumbel"))
+    assert make_autotuner(chip=replace(M2, macos="26.0")).should_use(case("gumbel"))
     with monkeypatch.context() as patch:
-        patch.setattr(admission_module, "sources_digest", lambda: "after a git pull")
-        assert admission().admits(case("gumbel"))
+        patch.setattr(autotuner_module, "sources_digest", lambda: "after a git pull")
+        assert make_autotuner().should_use(case("gumbel"))
     for path in empty_cache.rglob("*.json"):
         path.write_text('{"format_version": 1, "verdicts": [{"kernel": 3}]}')
-    assert admission().admits(case("gumbel"))
+    assert make_autotuner().should_use(case("gumbel"))
 
 
 def test_the_digest_follows_the_metal_sources(tmp_path, monkeypatch):
@@ -142,7 +149,7 @@ def test_the_digest_follows_the_metal_sources(tmp_path, monkeypatch):
         "[metal::Device] Unable to load kernel gumbel\nCompilation failed: XPC_ERROR_CONNECTION_INTERRUPTED",
     ],
 )
-def test_a_passing_error_is_not_kept(message, monkeypatch, caplog):
+def test_a_temporary_error_is_not_saved(message, monkeypatch, caplog):
     compile_kernel = compiler()
     errors = [RuntimeError(message)]
 
@@ -156,45 +163,44 @@ def test_a_passing_error_is_not_kept(message, monkeypatch, caplog):
 
         return launch
 
-    judge = replace(admission(), library=MetalLibrary(fails_once))
-    assert not judge.admits(case("gumbel"))
-    assert not judge.admits(case("gumbel"))
+    autotuner = make_autotuner(compile_kernel=fails_once)
+    assert not autotuner.should_use(case("gumbel"))
+    assert not autotuner.should_use(case("gumbel"))
     assert len(caplog.records) == 1
-    assert admission().admits(case("gumbel"))  # in the next process
+    assert make_autotuner().should_use(case("gumbel"))  # in the next process
 
-    later = admission_module.time.monotonic() + admission_module.RETRY_SECONDS
-    monkeypatch.setattr(admission_module.time, "monotonic", lambda: later)
-    assert judge.admits(case("gumbel"))
+    later = autotuner_module.time.monotonic() + autotuner_module.RETRY_SECONDS
+    monkeypatch.setattr(autotuner_module.time, "monotonic", lambda: later)
+    assert autotuner.should_use(case("gumbel"))
 
 
 @pytest.mark.parametrize("source", ["attention_merge", "delta_commit", "grow", "matmul_simd", "sample"])
 @pytest.mark.slow
-def test_a_kernel_that_fails_later_hands_over_in_mid_reply(source, monkeypatch, caplog):
+def test_a_kernel_that_fails_later_falls_back_in_mid_reply(source, monkeypatch, caplog):
     options = {"drafter": FIXTURES / "dflash", "weaver": FIXTURES / "weaver_v2", "bits": 4, "precise": True}
     settings = {"max_tokens": 6, "temperature": 0.8, "seed": 1, "tree_size": 4}
-    judge = admission()
-    monkeypatch.setattr(judge, "_judge", lambda _: AutotuneResult("admitted"))
+    autotuner = FixedAutotuner(compiler(), M2)
     monkeypatch.setattr(loading, "warm_up", lambda _: None)
-    use_admission(monkeypatch, judge)
+    use_autotuner(monkeypatch, autotuner)
     model, tokenizer = load(HYBRID, **options)
-    expected = [
-        r.token for r in stream_generate(load(HYBRID, backend="mlx", **options)[0], tokenizer, "abc d", **settings)
-    ]
+    reference, _ = load(HYBRID, backend="mlx", **options)
+    expected = [response.token for response in stream_generate(reference, tokenizer, "abc d", **settings)]
 
     responses = stream_generate(model, tokenizer, "abc d", **settings)
     taken = [next(responses).token, next(responses).token]
-    working, calls = judge.library._kernels[source], iter([True])
+    working = autotuner.library._kernels[source]
+    calls = iter([True])
 
     def breaks_at_its_second_call(**arguments):
         if next(calls, False):
-            judge.library._proven = type("Forgetful", (dict,), {"__setitem__": lambda *_: None})()
+            autotuner.library._largest_threadgroups = ForgetfulDict()  # so that each launch is a first one
             return working(**arguments)
         raise RuntimeError("Thread group size (256) is greater than the maximum allowed")
 
-    judge.library._kernels[source] = breaks_at_its_second_call
+    autotuner.library._kernels[source] = breaks_at_its_second_call
     assert taken + [response.token for response in responses] == expected
     assert [f"{source}.metal: Thread group size" in record.message for record in caplog.records] == [True]
-    assert {verdict.outcome for verdict in admission().verdicts().values()} == {"admitted"}  # for the next process
+    assert {result.outcome for result in make_autotuner().results().values()} == {"admitted"}  # for the next process
 
 
 @pytest.mark.parametrize(
@@ -210,17 +216,17 @@ def test_a_kernel_that_fails_later_hands_over_in_mid_reply(source, monkeypatch, 
 def test_tensor_operations_need_m5_and_a_recent_macos(monkeypatch, architecture, macos, source):
     monkeypatch.setattr(mx, "device_info", lambda: {"device_name": "Apple", "architecture": architecture})
     monkeypatch.setattr(platform, "mac_ver", lambda: (macos, ("", "", ""), "arm64"))
-    backend = admission(chip=Chip.detect()).backend(mx.bfloat16)
+    backend = make_autotuner(chip=Chip.detect()).backend(mx.bfloat16)
     assert backend.matmul_source == source
     assert backend.tree_size == (16 if source == "matmul_tensor" else 8)
 
 
 def test_precise_on_an_m5_keeps_float32_away_from_the_tensor_operations():
-    judge = admission(chip=M5)
+    autotuner = make_autotuner(chip=M5)
     with mx.config.scoped_update(MLX_ENABLE_TF32=1):
-        assert judge.backend(mx.float32).matmul_source == "matmul_tensor"
-        precise = judge.backend(mx.bfloat16, precise=True)
+        assert autotuner.backend(mx.float32).matmul_source == "matmul_tensor"
+        precise = autotuner.backend(mx.bfloat16, precise=True)
         assert precise.matmul_source is None
         with precise.running_round(lambda: 1):
             assert not mx.config.get("MLX_ENABLE_TF32", 1)  # which MLX's own operations obey
-    assert judge.backend(mx.float32).matmul_source is None  # conftest.py has switched it off, as a user may
+    assert autotuner.backend(mx.float32).matmul_source is None  # conftest.py has switched it off, as a user may

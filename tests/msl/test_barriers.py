@@ -13,11 +13,11 @@ pytestmark = pytest.mark.metal
 
 BARRIER = r"\w+_barrier\(.*\);"
 CHECKS = {
-    "attention_split.metal": lambda: checks.test_attention("9b", checks.F32, 2, 40),
-    "delta_tree.metal": lambda: checks.test_delta_net((1, 2, 32, 64), checks.F32, 9),
-    "grow.metal": lambda: checks.test_frontier(3, 40, 12, False),
-    "matmul_simd.metal": lambda: checks.test_matmul(M2, 2, 64, 33, 32, checks.F32, False),
-    "matmul_tensor.metal": lambda: checks.test_matmul(M5, 2, 64, 33, 32, checks.F32, False),
+    "attention_split.metal": lambda: checks.test_attention("9b", checks.F32, nodes=2, length=40),
+    "delta_tree.metal": lambda: checks.test_delta_net((1, 2, 32, 64), checks.F32, nodes=9),
+    "grow.metal": lambda: checks.test_frontier(depths=3, pool=40, size=12, exact=False),
+    "matmul_simd.metal": lambda: checks.test_matmul(M2, 2, 64, 33, 32, checks.F32, gated=False),
+    "matmul_tensor.metal": lambda: checks.test_matmul(M5, 2, 64, 33, 32, checks.F32, gated=False),
     "sample.metal": lambda: checks.test_sample(1, 300, checks.F32, {"top_k": 7}),
     "top_k.metal": lambda: checks.test_top_k(2000, 5, checks.F32),
 }
@@ -34,7 +34,8 @@ if not ON_MAC:  # a GPU may get away with a race
 
     @pytest.mark.parametrize(("name", "span"), BARRIERS, ids=str)
     def test_each_barrier_is_needed(monkeypatch, name, span):
-        without = SOURCES[name][: span[0]] + SOURCES[name][span[1] :]
+        start, end = span
+        without = SOURCES[name][:start] + SOURCES[name][end:]
         monkeypatch.setattr(library, "read_source", {**SOURCES, name: without}.get)
-        with pytest.raises(Fault, match=r"race|uninitialised"):
+        with pytest.raises(Fault, match=r"race|uninitialized"):
             CHECKS[name]()

@@ -1,4 +1,4 @@
-"""`mlx-spec doctor` on the metal back end."""
+"""`mlx-spec doctor` on the metal backend."""
 
 import json
 
@@ -12,20 +12,20 @@ from mlx_spec.kernels.metal.autotuner import Autotuner
 from mlx_spec.kernels.metal.dispatcher import KernelCase
 from mlx_spec.kernels.metal.library import MetalLibrary
 from mlx_spec.kernels.metal.survey import survey_cases
-from mlx_spec.kernels.metal.workloads import TRIALS
-from tests.support.mac import M2, SMALL_TRIALS
-from tests.support.metal import admission, compiler
+from mlx_spec.kernels.metal.workloads import WORKLOADS
+from tests.support.mac import M2, SMALL_WORKLOADS
+from tests.support.metal import compiler, make_autotuner
 
 pytestmark = [pytest.mark.metal, pytest.mark.usefixtures("empty_cache")]
 
-ONLY_GUMBEL = [flag for name in TRIALS if name != "gumbel" for flag in ("--disable", name)]
+ONLY_GUMBEL = [flag for name in WORKLOADS if name != "gumbel" for flag in ("--disable", name)]
 
 
 @pytest.fixture
 def doctor(monkeypatch, capsys):
-    def doctor(make_admission, *arguments):
+    def doctor(autotuner_factory, *arguments):
         monkeypatch.setattr(select, "has_metal", lambda: True)
-        monkeypatch.setattr(select, "metal_autotuner", make_admission)
+        monkeypatch.setattr(select, "metal_autotuner", autotuner_factory)
         status = run(["doctor", *arguments])
         return status, *capsys.readouterr()
 
@@ -33,28 +33,44 @@ def doctor(monkeypatch, capsys):
 
 
 def test_it_reports_and_switches(doctor):
-    status, out, _ = doctor(lambda: Autotuner(MetalLibrary(compiler()), M2, SMALL_TRIALS), *ONLY_GUMBEL)
-    assert (status, out.count("ms, twin"), out.count("\ngumbel ")) == (0, 3, 3)
-    assert not admission().admits(KernelCase.of("top_k", mx.float32, rows=1, size=64, k=4))
+    status, out, _ = doctor(lambda: Autotuner(MetalLibrary(compiler()), M2, SMALL_WORKLOADS), *ONLY_GUMBEL)
+    assert (status, out.count("ms, reference"), out.count("\ngumbel ")) == (0, 3, 3)
+    assert not make_autotuner().should_use(KernelCase.of("top_k", mx.float32, rows=1, size=64, k=4))
 
-    _, out, _ = doctor(admission, "--enable", "top_k", "--recheck", "--json")
+    _, out, _ = doctor(make_autotuner, "--enable", "top_k", "--recheck", "--json")
     times = [(entry["kernel"], entry["verdict"]["milliseconds"]) for entry in json.loads(out)["verdicts"]]
     assert times == [("gumbel", 1000)] * 3 + [("top_k", 1000)] * 3
-    assert doctor(admission, "--disable", "nonsense")[0] == 2
+    assert doctor(make_autotuner, "--disable", "nonsense")[0] == 2
+
+
+def test_the_json_keeps_its_released_words_and_the_text_counts_the_cases_of_models(doctor):
+    make_autotuner().result(KernelCase.of("gumbel", mx.float32, pool=16))
+    _, out, _ = doctor(make_autotuner, *ONLY_GUMBEL)
+    assert "gumbel          bfloat16  faster    1000.00 ms, reference 2000.00 ms\n" in out
+    assert "have 1 more shapes, and our kernels are faster at 1 of them" in out
+
+    report = json.loads(doctor(make_autotuner, "--json")[1])
+    assert list(report)[-4:] == ["switched_off", "backend", "tensor_ops", "verdicts"]
+    assert report["verdicts"][0] == {
+        "kernel": "gumbel",
+        "dtype": "bfloat16",
+        "shape": {"pool": 512},
+        "verdict": {"outcome": "admitted", "detail": "", "milliseconds": 1000, "twin_milliseconds": 2000},
+    }
 
 
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
-        ({"ours": 3.0}, 0),
+        ({"kernel_seconds": 3.0}, 0),
         ({"edit": lambda source: source + "nonsense"}, 1),
         ({"edit": lambda source: source.replace("keys[2 * row + 1]", "0u")}, 1),
     ],
     ids=["slower", "failed", "wrong"],
 )
 def test_strict_fails_for_a_faulty_kernel_and_not_for_a_slow_one(doctor, options, expected):
-    assert doctor(lambda: admission(**options), *ONLY_GUMBEL)[0] == 0
-    status, _, err = doctor(admission, "--strict")
+    assert doctor(lambda: make_autotuner(**options), *ONLY_GUMBEL)[0] == 0
+    status, _, err = doctor(make_autotuner, "--strict")
     assert status == expected
     assert ("were wrong: gumbel." in err) == bool(expected)
 
@@ -70,7 +86,9 @@ def test_strict_fails_where_no_kernel_can_run(monkeypatch, capsys):
 
 
 @pytest.mark.slow
-def test_every_kernel_passes_the_trials_that_doctor_runs():
-    judge = admission()
-    cases = [case for case in survey_cases(judge) if case.dtype == mx.bfloat16]
-    assert {(case.kernel, judge.verdict(case).outcome) for case in cases} == {(name, "admitted") for name in TRIALS}
+def test_every_kernel_is_correct_on_the_cases_that_doctor_runs():
+    autotuner = make_autotuner()
+    cases = [case for case in survey_cases(autotuner) if case.dtype == mx.bfloat16]
+    assert {(case.kernel, autotuner.result(case).outcome) for case in cases} == {
+        (name, "admitted") for name in WORKLOADS
+    }

@@ -1,4 +1,4 @@
-"""A load on the metal back end does all the compiling and racing, so that no reply has to."""
+"""A load on the metal backend does all the compiling and autotuning, so that no reply has to."""
 
 import mlx.core as mx
 import pytest
@@ -6,42 +6,49 @@ import pytest
 from mlx_spec import load, stream_generate
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.metal.autotuner import Autotuner
-from mlx_spec.kernels.metal.compare import AutotuneResult
-from mlx_spec.kernels.metal.library import MetalLibrary
-from mlx_spec.kernels.metal.workloads import TRIALS
-from tests.support.mac import M2, SMALL_TRIALS
-from tests.support.metal import compiler, use_admission
+from mlx_spec.kernels.metal.workloads import WORKLOADS
+from tests.support.mac import M2, SMALL_WORKLOADS, FixedAutotuner
+from tests.support.metal import compiler, metal_backend, use_autotuner
 from tests.support.models import FIXTURES, HYBRID
 
 pytestmark = pytest.mark.metal
 
 
-def hollow_compiler(name, **source):
+def mostly_zeros_compiler(name, **source):
     """Only the shapes of the launches matter here. So only the kernels that decide a tree's shape really run."""
     if name in ("mlx_spec_top_k", "mlx_spec_grow"):
         return compiler()(name=name, **source)
     return lambda output_shapes, output_dtypes, **_: list(map(mx.zeros, output_shapes, output_dtypes))
 
 
-class AdmitsAllThatCanBeTried(Autotuner):
-    def _judge(self, case):
-        self.library.trials += 1
-        TRIALS[case.kernel](Backend(case.dtype), SMALL_TRIALS, **dict(case.shape))()
-        return AutotuneResult("admitted")
+def runs_on_the_reference(case):
+    """Return True, after checking that the case's workload can be built at all."""
+    WORKLOADS[case.kernel](Backend(case.dtype), SMALL_WORKLOADS, **dict(case.shape))()
+    return True
 
 
 @pytest.mark.parametrize("drafter", ["uzu_bundle", "qwen3_5_mtp_split"])
 def test_a_hybrid_with_a_drafter_is_ready_for_any_reply(drafter, monkeypatch, empty_cache, caplog):
-    library = MetalLibrary(hollow_compiler)
-    judge = AdmitsAllThatCanBeTried(library, M2)
-    use_admission(monkeypatch, judge)
+    autotuner = FixedAutotuner(mostly_zeros_compiler, M2, is_faster=runs_on_the_reference)
+    library = autotuner.library
+    use_autotuner(monkeypatch, autotuner)
     model, tokenizer = load(HYBRID, drafter=FIXTURES / drafter, bits=4)
-    unused = set(TRIALS) - {case.kernel for case in judge.verdicts()}
+    unused = set(WORKLOADS) - {case.kernel for case in autotuner.results()}
     assert unused == (set() if model.weaver else {"rescore", "rotate"})
-    assert Autotuner(library, M2).verdicts() == judge.verdicts()  # so a later process runs no trial
+    assert Autotuner(library, M2).results() == autotuner.results()  # so a later process autotunes nothing
 
-    counts = library.trials, library.compilations
+    counts = library.autotune_runs, library.compilations
     for length, options in ((1, {"tree_size": 16}), (13, {"temperature": 0.7, "top_p": 0.9}), (200, {"tree_size": 6})):
         assert len(list(stream_generate(model, tokenizer, [5, 6] * length, 20, **options))) == 20
-    assert (library.trials, library.compilations) == counts
+    assert (library.autotune_runs, library.compilations) == counts
     assert not caplog.text
+
+
+def test_no_work_is_submitted_during_a_warm_up(monkeypatch):
+    backend = metal_backend()
+    submitted = []
+    monkeypatch.setattr(mx, "async_eval", submitted.append)
+    with backend.warming_up():
+        backend.submit("during")
+    backend.submit("after")
+    assert submitted == ["after"]

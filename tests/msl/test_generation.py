@@ -1,17 +1,18 @@
-"""Whole replies through the metal back end."""
+"""Whole replies through the metal backend."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import mlx.core as mx
+import numpy as np
 import pytest
 
 from mlx_spec import draft, load, stream_generate
-from mlx_spec.kernels import select
-from mlx_spec.kernels.frontier import TableFrontier
 from mlx_spec.kernels.metal.backend import MetalBackend
 from mlx_spec.kernels.metal.library import MetalLibrary
 from mlx_spec.loading import load as loading
-from tests.support.metal import CHIPS, AdmitAll, compiler
+from tests.msl.read_backs import recording_read_backs
+from tests.support.metal import CHIPS, AdmitAll, compiler, use_autotuner
 from tests.support.models import FIXTURES, HYBRID
 from tests.support.trees import with_oracle
 
@@ -23,22 +24,21 @@ SAMPLED = {"temperature": 0.8, "top_p": 0.9, "seed": 2}
 
 @pytest.fixture
 def on_metal(monkeypatch):
-    """Loads a model as a Mac would, with every kernel admitted. Also gives the names of the sources that ran."""
+    """Give a function that loads a model with every kernel in use, and also returns the set of the sources that ran."""
 
     def load_on(chip, *arguments, **options):
-        compile_kernel, used = compiler(), set()
+        compile_kernel = compiler()
+        used = set()
 
         def recording(**source):
             used.add(source["name"].removeprefix("mlx_spec_"))
             return compile_kernel(**source)
 
-        class Admission:
-            def backend(self, dtype, precise):
-                return MetalBackend(MetalLibrary(recording), AdmitAll(), chip, dtype, precise)
+        def backend(dtype, precise):
+            return MetalBackend(MetalLibrary(recording), AdmitAll(), chip, dtype, precise)
 
         with monkeypatch.context() as patch:
-            patch.setattr(select, "has_metal", lambda: True)
-            patch.setattr(select, "metal_autotuner", Admission)
+            use_autotuner(patch, SimpleNamespace(backend=backend))
             patch.setattr(loading, "warm_up", lambda _: None)  # so that `used` tells what a reply runs
             return *load(*arguments, **options), used
 
@@ -52,8 +52,8 @@ def tokens(model, tokenizer, count, **options):
 def test_the_hybrid_with_dflash_and_weaver(on_metal):
     options = {"drafter": FIXTURES / "uzu_bundle", "bits": 4, "precise": True}
     model, tokenizer, used = on_metal(CHIPS[0], HYBRID, **options)
-    twin, _ = load(HYBRID, backend="mlx", **options)
-    expected = tokens(twin, tokenizer, 12, tree_size=1, **SAMPLED)
+    reference, _ = load(HYBRID, backend="mlx", **options)
+    expected = tokens(reference, tokenizer, 12, tree_size=1, **SAMPLED)
     assert model.backend == "metal"
     assert tokens(model, tokenizer, 5, tree_size=8, **SAMPLED) == expected[:5]
     assert used == {
@@ -72,8 +72,9 @@ def test_a_llama(on_metal, tiny, chip):
     with mx.config.scoped_update(MLX_ENABLE_TF32=1):  # without it, float32 does not get the tensor operations
         model, tokenizer, used = on_metal(chip, tiny())
     expected = tokens(*load(tiny(), backend="mlx"), 24, tree_size=1)
-    oracle, size = with_oracle(model, PROMPT + expected, 0.3), model.target.backend.tree_size
-    assert tokens(oracle, tokenizer, 8) == expected[:8]  # at the sizes that the clock chooses
+    oracle = with_oracle(model, PROMPT + expected, 0.3)
+    size = model.target.backend.tree_size
+    assert tokens(oracle, tokenizer, 8) == expected[:8]  # at the sizes that the timings choose
     drafted = list(stream_generate(oracle, tokenizer, PROMPT, 24, tree_size=size))
     assert [response.token for response in drafted] == expected
     assert 2 < drafted[-1].stats.passes < 15
@@ -81,14 +82,14 @@ def test_a_llama(on_metal, tiny, chip):
 
 
 @pytest.mark.parametrize("name", ["speculators_dflash", "dspark", "dflash2", "target_qwen3_5"])
-def test_each_kind_of_drafter_proposes_what_it_does_on_the_twins(on_metal, name):
+def test_each_kind_of_drafter_proposes_what_it_does_without_the_kernels(on_metal, name):
     options = {"drafter": FIXTURES / name, "precise": True}
-    ours, theirs = (
-        draft(loaded[0], PROMPT * 2, 5)
-        for loaded in (on_metal(CHIPS[0], HYBRID, **options), load(HYBRID, backend="mlx", **options))
-    )
-    assert ours.tokens == theirs.tokens
-    assert ours.logprobs == pytest.approx(theirs.logprobs, abs=2e-3)
+    model, _, _ = on_metal(CHIPS[0], HYBRID, **options)
+    reference, _ = load(HYBRID, backend="mlx", **options)
+    actual = draft(model, PROMPT * 2, 5)
+    expected = draft(reference, PROMPT * 2, 5)
+    assert actual.tokens == expected.tokens
+    assert actual.logprobs == pytest.approx(expected.logprobs, abs=2e-3)
 
 
 def test_a_wrapped_model_in_bfloat16_gets_our_matmul(on_metal, tiny):
@@ -98,7 +99,7 @@ def test_a_wrapped_model_in_bfloat16_gets_our_matmul(on_metal, tiny):
     assert tokens(with_oracle(model, PROMPT + expected), tokenizer, 6, tree_size=5)[:3] == expected[:3]
 
 
-def test_a_long_prefill_and_odd_shapes_take_the_twins(on_metal, tiny):
+def test_a_long_prefill_and_odd_shapes_take_the_reference_implementations(on_metal, tiny):
     for overrides in ({}, {"head_dim": 48, "linear_value_head_dim": 48}):
         folder = tiny("qwen3_5_moe", 8, **overrides)
         model, tokenizer, _ = on_metal(CHIPS[0], folder)
@@ -110,11 +111,33 @@ def test_a_round_in_bfloat16_reads_back_twice(on_metal, monkeypatch):
     model, tokenizer, _ = on_metal(CHIPS[0], HYBRID, drafter=FIXTURES / "dflash", weaver=FIXTURES / "weaver_v2")
     assert model.target.backend.dtype == mx.bfloat16
     model = replace(model, speculator=replace(model.speculator, lookup=False))
-    tokens(model, tokenizer, 6, tree_size=3)  # each specialisation's first launch is evaluated on its own
+    tokens(model, tokenizer, 6, tree_size=3)  # each specialization's first launch is evaluated on its own
     responses = stream_generate(model, tokenizer, PROMPT, 6, tree_size=3)
     next(responses)
-    waits, evaluate, read = [], mx.eval, TableFrontier.read
-    monkeypatch.setattr(mx, "eval", lambda *arrays: (waits.append("picks"), evaluate(*arrays))[1])
-    monkeypatch.setattr(TableFrontier, "read", lambda self: (waits.append("candidates"), read(self))[1])
-    next(responses)
-    assert waits == ["candidates", "picks"]
+    with recording_read_backs() as read_backs:
+        next(responses)
+    candidates = ("np.array", "mlx_spec.kernels.frontier")
+    sampled_tokens = ("mx.eval", "mlx_spec.engine.loop")
+    assert read_backs == [candidates, sampled_tokens]
+
+
+@pytest.mark.parametrize(
+    ("name", "read"),
+    [
+        ("item", lambda x: x.item()),
+        ("tolist", lambda x: x.tolist()),
+        ("__bool__", bool),
+        ("__int__", int),
+        ("__float__", float),
+        ("np.array", lambda x: np.array(x)),
+        ("np.asarray", lambda x: np.asarray(x)),
+    ],
+)
+def test_each_way_to_read_an_array_counts_unless_it_was_evaluated(name, read):
+    with recording_read_backs() as read_backs:
+        x = mx.array(1) + 1
+        read(x)
+        y = x + 1
+        mx.eval({"nested": [y]})
+        read(y)
+    assert read_backs == [(name, __name__), ("mx.eval", __name__)]

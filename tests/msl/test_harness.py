@@ -24,7 +24,8 @@ def test_it_runs_mlx_lms_gated_delta_kernels(monkeypatch, key_dim, name):
     monkeypatch.setattr(gated_delta, name, kernel)
     mx.random.seed(0)
     q, k = (mx.random.normal((1, 6, 2, key_dim)) / key_dim**0.5 for _ in range(2))
-    v, state = mx.random.normal((1, 6, 4, 32)), mx.random.normal((1, 4, 32, key_dim))
+    v = mx.random.normal((1, 6, 4, 32))
+    state = mx.random.normal((1, 4, 32, key_dim))
     arguments = q, k, v, mx.random.uniform(shape=(1, 6, 4)), mx.random.uniform(shape=(1, 6, 4)), state
     for pair in zip(gated_delta.gated_delta_kernel(*arguments), gated_delta.gated_delta_ops(*arguments), strict=True):
         assert_close(*pair, 1e-5)
@@ -40,11 +41,12 @@ float value = tile[63 - t];
 out[i] = T(value + simd_sum(0.0f));
 """
 BARRIER = "threadgroup_barrier(mem_flags::mem_threadgroup);"
+# The text to replace in that kernel, its replacement, and what the emulator must then report.
 FAULTS = [
-    (BARRIER, "", "uninitialised read"),
+    (BARRIER, "", "uninitialized read"),
     ("mem_threadgroup", "mem_none", "race on threadgroup"),
     ("mem_threadgroup", "mem_device", "race on threadgroup"),
-    ("threadgroup_barrier", "simdgroup_barrier", "uninitialised read"),
+    ("threadgroup_barrier", "simdgroup_barrier", "uninitialized read"),
     ("out[i] =", "tile[t] = 0; out[i] =", "race on threadgroup"),
     ("tile[t] = from", "tile[t / 2] = from", "race on threadgroup"),
     (BARRIER, f"if (t < 32) {BARRIER} else return;", "divergence"),
@@ -54,7 +56,7 @@ FAULTS = [
     ("tile[63 - t]", "tile[64 - t]", "out of bounds"),
     ("out[i] = T(value + simd_sum(0.0f))", "if (i != 70) out[i] = T(value)", "unwritten output"),
     ("out[i] =", "out[t] =", "race between threadgroups"),
-    ("value +", "float(out[i]) +", "uninitialised read of out"),
+    ("value +", "float(out[i]) +", "uninitialized read of out"),
     ("from[i]", "(*(const device float4*)(from + 1))[0]", "misaligned"),
     ("from[i]", "float(1u << t)", "shift"),
     ("tile[64]", "tile[8193]", "32 KB"),
@@ -82,7 +84,7 @@ def run(compile_kernel, source):
     return kernel(inputs=[mx.arange(128.0)], template=[("T", mx.bfloat16)], **options)[0].tolist()
 
 
-def test_the_sound_kernel_runs():
+def test_the_correct_kernel_runs():
     assert run(compiler(), REVERSE) == [*range(63, -1, -1), *range(127, 63, -1)]
 
 

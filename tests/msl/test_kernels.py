@@ -1,4 +1,4 @@
-"""Each Metal kernel against its twin in float32, on awkward shapes and on those of Qwen3.5-9B."""
+"""Each Metal kernel against its reference implementation in float32, on awkward shapes and on those of Qwen3.5-9B."""
 
 import random
 
@@ -24,7 +24,9 @@ from tests.support.trees import path_to
 
 pytestmark = pytest.mark.metal
 
-F32, F16, BF16 = mx.float32, mx.float16, mx.bfloat16
+F32 = mx.float32
+F16 = mx.float16
+BF16 = mx.bfloat16
 TOLERANCES = {F32: 2e-3 if mx.metal.is_available() else 5e-5, F16: 4e-3, BF16: 3e-2}
 
 
@@ -43,32 +45,42 @@ def attention_spec(name):
         "9b": AttentionSpec(16, 4, 256, 1 / 16, Rope.plain(64, 1e7), (norm, norm), gated=True),
         "windowed": AttentionSpec(4, 2, 128, 0.09, Rope(Rope.plain(128, 1e4).periods, 1.2), (norm, norm), window=5),
         "wide window": AttentionSpec(2, 1, 64, 0.1, window=140),
-        "odd": AttentionSpec(3, 1, 64, 0.125, Rope(Rope.plain(64, 1e4).periods, 1.0, True)),
+        "odd": AttentionSpec(3, 1, 64, 0.125, Rope(Rope.plain(64, 1e4).periods, 1.0, interleaved=True)),
     }[name]
 
 
 @pytest.mark.parametrize(
     ("name", "dtype", "nodes", "length"),
     [
-        *[("9b", BF16, 16, 300), ("9b", F16, 64, 33), ("9b", F32, 7, 129), ("9b", BF16, 1, 5)],
-        *[("windowed", F32, 23, 40), ("windowed", BF16, 8, 2), ("wide window", F32, 9, 300)],
-        *[("odd", F32, 2, 0), ("odd", F32, 3, 4200), ("odd", F16, 33, 128)],
+        ("9b", BF16, 16, 300),
+        ("9b", F16, 64, 33),
+        ("9b", F32, 7, 129),
+        ("9b", BF16, 1, 5),
+        ("windowed", F32, 23, 40),
+        ("windowed", BF16, 8, 2),
+        ("wide window", F32, 9, 300),
+        ("odd", F32, 2, 0),
+        ("odd", F32, 3, 4200),
+        ("odd", F16, 33, 128),
     ],
     ids=str,
 )
 def test_attention(name, dtype, nodes, length):
-    spec, parents, results = attention_spec(name), random_parents(nodes), []
-    x = normal(nodes, (spec.heads * (1 + spec.gated) + 2 * spec.kv_heads) * spec.head_dim).astype(dtype)
+    spec = attention_spec(name)
+    parents = random_parents(nodes)
+    results = []
+    query_heads = 2 * spec.heads if spec.gated else spec.heads
+    x = normal(nodes, (query_heads + 2 * spec.kv_heads) * spec.head_dim).astype(dtype)
     for backend in (metal_backend(dtype), Backend()):
         attention = backend.attention(spec)
-        store = attention.make_cache()
-        store.restore(*(normal(spec.kv_heads, length, spec.head_dim, seed=s).astype(dtype) for s in (1, 2)))
-        block = attention(x.astype(backend.dtype), [store], [TreeLayout.block(length, nodes)]) if nodes < 10 else x
-        tree = attention(x.astype(backend.dtype), [store], [TreeLayout.tree(length, parents)])
-        store.commit(path_to(parents, nodes - 1))
-        results.append((block, tree, *store.export()))
-    for ours, expected in zip(*results, strict=True):
-        assert_near(ours, expected, dtype)
+        cache = attention.make_cache()
+        cache.restore(*(normal(spec.kv_heads, length, spec.head_dim, seed=s).astype(dtype) for s in (1, 2)))
+        block = attention(x.astype(backend.dtype), [cache], [TreeLayout.block(length, nodes)]) if nodes < 10 else x
+        tree = attention(x.astype(backend.dtype), [cache], [TreeLayout.tree(length, parents)])
+        cache.commit(path_to(parents, nodes - 1))
+        results.append((block, tree, *cache.export()))
+    for actual, expected in zip(*results, strict=True):
+        assert_near(actual, expected, dtype)
 
 
 @pytest.mark.parametrize(
@@ -82,7 +94,9 @@ def test_attention(name, dtype, nodes, length):
 )
 def test_delta_net(sizes, dtype, nodes):
     key_heads, heads, key_dim, dim = sizes
-    channels, parents, results = 2 * key_heads * key_dim + heads * dim, random_parents(nodes), []
+    channels = 2 * key_heads * key_dim + heads * dim
+    parents = random_parents(nodes)
+    results = []
     constants = normal(4, channels), 2 * normal(heads) - 1, 3 * normal(heads, seed=1)
     x = normal(nodes, channels + heads * (dim + 2)).astype(dtype)
     for backend in (metal_backend(dtype), Backend()):
@@ -92,34 +106,35 @@ def test_delta_net(sizes, dtype, nodes):
         outputs = net(x.astype(backend.dtype), state, TreeLayout.tree(0, parents))
         state.commit(path_to(parents, nodes - 1))
         results.append((outputs, *state.export()))
-    for ours, expected in zip(*results, strict=True):
-        assert_near(ours, expected, dtype)
+    for actual, expected in zip(*results, strict=True):
+        assert_near(actual, expected, dtype)
 
 
 @pytest.mark.parametrize("chip", CHIPS, ids=lambda chip: chip.name)
 @pytest.mark.parametrize(
     ("rows", "inputs", "outputs", "group", "dtype", "gated"),
     [
-        *[(16, 4096, 4096, 64, BF16, False), (9, 12288, 128, 64, BF16, False), (8, 4096, 96, 64, F16, True)],
-        *[
-            (2, 64, 33, 32, F32, False),
-            (13, 640, 41, 128, F32, True),
-            (1, 64, 32, 64, F32, True),
-            (17, 64, 32, 64, F32, False),
-        ],
+        (16, 4096, 4096, 64, BF16, False),
+        (9, 12288, 128, 64, BF16, False),
+        (8, 4096, 96, 64, F16, True),
+        (2, 64, 33, 32, F32, False),
+        (13, 640, 41, 128, F32, True),
+        (1, 64, 32, 64, F32, True),
+        (17, 64, 32, 64, F32, False),
     ],
     ids=str,
 )
 def test_matmul(chip, rows, inputs, outputs, group, dtype, gated):
-    matrices = [matrix(outputs, inputs, 4, group, dtype, seed) for seed in range(1 + gated)]
-    x, residual = normal(rows, inputs).astype(dtype), normal(rows, outputs).astype(dtype)
+    matrices = [matrix(outputs, inputs, 4, group, dtype, seed) for seed in range(2 if gated else 1)]
+    x = normal(rows, inputs).astype(dtype)
+    residual = normal(rows, outputs).astype(dtype)
     backends = metal_backend(dtype, chip), metal_backend(dtype, chip, stand_in_compiler), Backend()
     with mx.config.scoped_update(MLX_ENABLE_TF32=1):  # without it, float32 does not get the tensor operations
         layers = [(backend.gated_linear if gated else backend.linear)(*matrices) for backend in backends]
-    ours, stand_in, twin = (layer(x, None, residual) for layer in layers)
-    assert_near(ours, twin, dtype)
+    actual, stand_in, reference = (layer(x, residual=residual) for layer in layers)
+    assert_near(actual, reference, dtype)
     assert backends[0]._library.launches == (1 if 2 <= rows <= 16 else 0)
-    assert_near(stand_in, ours, F16 if dtype == F32 else dtype)  # what --mac runs; it rounds float32 as an M5 does
+    assert_near(stand_in, actual, F16 if dtype == F32 else dtype)  # what --mac runs; it rounds float32 as an M5 does
 
 
 @pytest.mark.parametrize(
@@ -131,9 +146,8 @@ def test_top_k(size, k, dtype):
     logits = (3 * normal(2, size)).astype(dtype)
     ids, logprobs = metal_backend(dtype).top_k(logits, k)
     assert ids.tolist() == np.argsort(-np.array(logits.astype(F32)), kind="stable")[:, :k].tolist()
-    assert_close(
-        logprobs, -np.sort(-scipy.special.log_softmax(np.array(logits.astype(F32), float), axis=1))[:, :k], 1e-4
-    )
+    all_logprobs = scipy.special.log_softmax(np.array(logits.astype(F32), float), axis=1)
+    assert_close(logprobs, -np.sort(-all_logprobs)[:, :k], 1e-4)
 
 
 @pytest.mark.parametrize(
@@ -142,19 +156,20 @@ def test_top_k(size, k, dtype):
 def test_rotations(rows, inputs, outputs, dtype):
     signs = {"input_signs": mx.sign(normal(inputs)), "output_signs": mx.sign(normal(outputs, seed=1))}
     gate, up = (matrix(outputs, inputs, dtype=F32, seed=seed).with_arrays(signs) for seed in (0, 1))
-    x, residual, results = normal(rows, inputs).astype(dtype), normal(rows, outputs).astype(dtype), []
+    x = normal(rows, inputs).astype(dtype)
+    residual = normal(rows, outputs).astype(dtype)
+    results = []
     for backend in (metal_backend(dtype), Backend()):
         norm = backend.norm(1 + 0.1 * normal(inputs), 1e-6, 0.1 * normal(inputs))
-        results.append(mx.stack([backend.gated_linear(gate, up)(x, norm), backend.linear(up)(x, None, residual)]))
+        results.append(mx.stack([backend.gated_linear(gate, up)(x, norm), backend.linear(up)(x, residual=residual)]))
     assert_near(*results, dtype)
 
 
 def test_top_k_when_the_best_crowd_into_few_sets_or_all_tie():
     crowded = mx.where(mx.arange(65536) % 1024 < 60, 9 + normal(65536), -mx.inf)
     logits = mx.stack([crowded, mx.zeros(65536)])
-    assert (
-        metal_backend().top_k(logits, 64)[0].tolist() == np.argsort(-np.array(logits), kind="stable")[:, :64].tolist()
-    )
+    ids, _ = metal_backend().top_k(logits, 64)
+    assert ids.tolist() == np.argsort(-np.array(logits), kind="stable")[:, :64].tolist()
 
 
 @pytest.mark.parametrize(
@@ -164,17 +179,17 @@ def test_top_k_when_the_best_crowd_into_few_sets_or_all_tie():
     ("rows", "size", "dtype"), [(1, 248320, BF16), (24, 777, F16), (24, 300, F32), (1, 5, F32)], ids=str
 )
 def test_sample(rows, size, dtype, filters):
-    logits, sampling = (2 * normal(rows, size)).astype(dtype), SamplingParams(2.5, seed=rows, **filters)
+    logits = (2 * normal(rows, size)).astype(dtype)
+    sampling = SamplingParams(2.5, seed=rows, **filters)
     keys = sampling.keys(range(rows))
-    assert (
-        metal_backend(dtype).sample(logits, sampling, keys).tolist()
-        == Backend().sample(logits, sampling, keys).tolist()
-    )
+    expected = Backend().sample(logits, sampling, keys)
+    assert metal_backend(dtype).sample(logits, sampling, keys).tolist() == expected.tolist()
 
 
 @pytest.mark.parametrize("shape", [(15, 512), (1, 7), (3, 33)], ids=str)
 def test_gumbel(shape):
-    tokens, keys = (mx.abs(normal(*shape)) * 50000).astype(mx.int32), SamplingParams().keys(range(shape[0]))
+    tokens = (mx.abs(normal(*shape)) * 50000).astype(mx.int32)
+    keys = SamplingParams().keys(range(shape[0]))
     assert_close(metal_backend().gumbel(tokens, keys), Backend().gumbel(tokens, keys), 1e-4)
 
 
@@ -182,7 +197,8 @@ def test_gumbel(shape):
     ("pool", "size", "dtype"), [(512, 4096, BF16), (5, 200, F16), (33, 8, F32), (9, 6, F32)], ids=str
 )
 def test_rescore(pool, size, dtype):
-    queries, vectors = normal(2, size).astype(dtype), (normal(3, pool, size) / size**0.5).astype(dtype)
+    queries = normal(2, size).astype(dtype)
+    vectors = (normal(3, pool, size) / size**0.5).astype(dtype)
     rest = normal(3, pool), mx.array([2, 0])
     expected = Backend().rescore(queries.astype(F32), vectors.astype(F32), *rest)
     assert_near(metal_backend(dtype).rescore(queries, vectors, *rest), expected, F32)
@@ -191,16 +207,14 @@ def test_rescore(pool, size, dtype):
 @pytest.mark.parametrize("exact", [False, True])
 @pytest.mark.parametrize(("depths", "pool", "size"), [(15, 512, 16), (7, 32, 64), (1, 3, 2), (3, 2, 40), (2, 70, 7)])
 def test_frontier(depths, pool, size, exact):
-    ids, logits = mx.arange(depths * pool).reshape(depths, pool), normal(depths * pool + 1, pool)
+    ids = mx.arange(depths * pool).reshape(depths, pool)
+    logits = normal(depths * pool + 1, pool)
 
     def tree(backend):
-        def score(wave):  # it depends on each part of the wave
-            return log_softmax(3 * logits[wave.tokens] + 0.1 * logits[wave.depths + wave.mask.sum(axis=1)])
+        def score(step):  # it depends on each field of the expansion step
+            return log_softmax(3 * logits[step.tokens] + 0.1 * logits[step.depths + step.mask.sum(axis=1)])
 
-        return prune(
-            grow(backend, depths * pool, PerDepthScorer(ids, score), size, exact, False),
-            DraftRequest(size, size - 1),
-            size,
-        )
+        candidates = grow(backend, depths * pool, PerDepthScorer(ids, score), size, exact, chain=False)
+        return prune(candidates, DraftRequest(size, size - 1), size)
 
     assert tree(metal_backend()) == tree(Backend())

@@ -1,9 +1,10 @@
 """Makes `load()` choose as it would on a Mac, for `pytest --mac`.
 
-The back end is the real `metal` one, in the model's own type of float. The emulator is too slow for whole models, so
-the matmul kernels are replaced by MLX operations that round as they do, and every other kernel loses its race.
+The backend is the real `metal` one, in the model's own dtype. The emulator is too slow for whole models, so the matmul
+kernels are replaced by MLX operations that round as they do, and every other kernel is declared slower than its
+reference implementation.
 
-On a real Mac the real kernels run. There a kernel is used whenever it is right, so that no clock decides a test.
+On a real Mac the real kernels run. There a kernel is used whenever it is correct, so that no timing decides a test.
 """
 
 import itertools
@@ -17,9 +18,9 @@ import mlx.core as mx
 from mlx_spec.kernels import select
 from mlx_spec.kernels.metal.autotuner import Autotuner
 from mlx_spec.kernels.metal.chip import Chip
-from mlx_spec.kernels.metal.compare import ADMITTED, SLOWER, AutotuneResult
+from mlx_spec.kernels.metal.compare import FASTER, SLOWER, AutotuneResult
 from mlx_spec.kernels.metal.library import MetalLibrary
-from mlx_spec.kernels.metal.workloads import Limits
+from mlx_spec.kernels.metal.workloads import WorkloadLimits
 from mlx_spec.zoo import cards
 
 ON_MAC = mx.metal.is_available()
@@ -28,17 +29,36 @@ M5 = Chip("Apple M5", "applegpu_g17g", "26.2")
 SIMULATED_CHIPS = {"m2": M2, "m5": M5}
 THIS_MAC = "this"
 LAUNCHER = Path(__file__).with_name("mac_launcher.py")
-SMALL_TRIALS = Limits(links=2, weights=2**14, context=40, vocabulary=1100)
+SMALL_WORKLOADS = WorkloadLimits(layers=2, matrix_weights=2**14, context=40, vocabulary=1100)
 
-_stock_quantized_matmul = mx.quantized_matmul
+_builtin_quantized_matmul = mx.quantized_matmul
 _dense_weights = {}
 _chosen = None
+
+
+class FixedAutotuner(Autotuner):
+    """An autotuner that compares nothing. The function `is_faster(case)` gives it each result."""
+
+    def __init__(self, compile_kernel, chip, is_faster=lambda case: True):
+        super().__init__(MetalLibrary(compile_kernel), chip)
+        self._is_faster = is_faster
+
+    def _autotune(self, case):
+        if self._is_faster(case):
+            return AutotuneResult(FASTER, milliseconds=1.0, reference_milliseconds=2.0)
+        return AutotuneResult(SLOWER, milliseconds=3.0, reference_milliseconds=2.0)
+
+
+def fixed_timer(kernel_seconds=1.0):
+    """Return a timer by which a reference implementation takes 2 seconds. The autotuner times the kernel first."""
+    times = itertools.cycle([kernel_seconds, 2.0])
+    return lambda workload: next(times)
 
 
 def command(chip=None):
     """Return the arguments that start the command line in a new process.
 
-    It runs as this process does. On Linux, `chip` names a Mac to simulate in any case.
+    The new process runs as the same Mac as this one. If this one runs as no Mac, `chip` can name one to simulate.
     """
     name = _chosen or chip
     return [sys.executable, "-m", "mlx_spec"] if name is None else [sys.executable, str(LAUNCHER), name]
@@ -49,9 +69,8 @@ def run_as(name):
     global _chosen
     _chosen = name
     if name == THIS_MAC:
-        times = itertools.cycle([1.0, 2.0])
         library = MetalLibrary(mx.fast.metal_kernel)
-        select.metal_autotuner = cache(lambda: Autotuner(library, Chip.detect(), SMALL_TRIALS, lambda _: next(times)))
+        select.metal_autotuner = cache(lambda: Autotuner(library, Chip.detect(), SMALL_WORKLOADS, fixed_timer()))
     else:
         simulate(SIMULATED_CHIPS[name], setattr)
 
@@ -61,18 +80,16 @@ def simulate(chip, patch):
     patch(select, "on_gpu", lambda: True)
     patch(cards, "on_gpu", lambda: True)
     patch(select, "has_metal", lambda: True)
-    patch(select, "metal_autotuner", cache(lambda: _MatmulsOnly(MetalLibrary(stand_in_compiler), chip)))
+    patch(select, "metal_autotuner", cache(lambda: FixedAutotuner(stand_in_compiler, chip, is_faster=_is_matmul)))
     patch(mx, "quantized_matmul", _quantized_matmul)
 
 
-class _MatmulsOnly(Autotuner):
-    def _judge(self, case):
-        is_matmul = case.kernel.startswith("matmul")
-        return AutotuneResult(ADMITTED if is_matmul else SLOWER, "", 1.0 if is_matmul else 3.0, 2.0)
+def _is_matmul(case):
+    return case.kernel.startswith("matmul")
 
 
 def _dense(words, scales, biases, **quantization):
-    """Return a quantized matrix in float32. It is kept for as long as its scales are."""
+    """Dequantize a matrix to float32. The result is cached until the matrix's arrays are freed."""
     key = id(words), id(scales)
     if key not in _dense_weights:
         is_affine = biases is not None
@@ -86,7 +103,7 @@ def _dense(words, scales, biases, **quantization):
 def _quantized_matmul(x, w, scales, biases=None, transpose=True, group_size=None, bits=None, mode="affine"):
     """A GPU adds up the products in float32. MLX on a CPU adds them in 16 bits, and is also far slower."""
     if w.ndim != 2 or not transpose:
-        return _stock_quantized_matmul(x, w, scales, biases, transpose, group_size, bits, mode)
+        return _builtin_quantized_matmul(x, w, scales, biases, transpose, group_size, bits, mode)
     dense = _dense(w, scales, biases, group_size=group_size, bits=bits, mode=mode)
     return (x.astype(mx.float32) @ dense.T).astype(x.dtype if biases is None else mx.result_type(x, scales))
 
@@ -95,7 +112,7 @@ def _tensor_operand(values, dtype):
     """Tensor operations take their operands in the model's type, and keep ten bits of a float32's mantissa."""
     if dtype != mx.float32:
         return values.astype(dtype).astype(mx.float32)
-    return ((values.view(mx.uint32) + 0x1000) & 0xFFFFE000).view(mx.float32)
+    return ((values.view(mx.uint32) + 0x1000) & 0xFFFFE000).view(mx.float32)  # round away the lowest 13 bits
 
 
 def stand_in_compiler(name, **_):

@@ -9,7 +9,8 @@ run = main.run
 
 
 def run_as_a_mac(arguments):
-    from tests.support import mac  # only now, because `main` first sets variables that the libraries read at import
+    # The import is late because `main` first sets environment variables that the libraries read when they are imported.
+    from tests.support import mac
 
     mac.run_as(arguments[0])
     return run(arguments[1:])

@@ -1,6 +1,4 @@
-"""The metal back end for tests: on the GPU of a Mac, and in the emulator elsewhere."""
-
-import itertools
+"""The metal backend for tests: on the GPU of a Mac, and in the emulator elsewhere."""
 
 import mlx.core as mx
 
@@ -9,14 +7,16 @@ from mlx_spec.kernels.metal.autotuner import Autotuner
 from mlx_spec.kernels.metal.backend import MetalBackend
 from mlx_spec.kernels.metal.chip import Chip
 from mlx_spec.kernels.metal.library import MetalLibrary
-from tests.support.mac import M2, M5, ON_MAC, SMALL_TRIALS
+from tests.support.mac import M2, M5, ON_MAC, SMALL_WORKLOADS, fixed_timer
 
 # The tensor operations compile only where the chip and macOS have them.
 CHIPS = [M2] if ON_MAC and not Chip.detect().has_tensor_operations else [M2, M5]
 
 
 class AdmitAll:
-    def admits(self, case):
+    """A kernel selector that uses every kernel, and raises an error where the autotuner would fall back."""
+
+    def should_use(self, case):
         return True
 
     def record_failure(self, case, error):
@@ -24,6 +24,7 @@ class AdmitAll:
 
 
 def compiler():
+    """Return `mx.fast.metal_kernel` on a Mac, and the emulator elsewhere."""
     if ON_MAC:
         return mx.fast.metal_kernel
     from tests.msl.emulator import Emulator
@@ -32,18 +33,18 @@ def compiler():
 
 
 def metal_backend(dtype=mx.float32, chip=M2, compile_kernel=None):
+    """Return a backend that uses every kernel."""
     return MetalBackend(MetalLibrary(compile_kernel or compiler()), AdmitAll(), chip, dtype)
 
 
-def admission(edit=lambda source: source, ours=1.0, chip=M2):
-    """Return an admission with small trials, whose sources pass through `edit`. On its clock a twin takes 2 seconds."""
-    compile_kernel = compiler()
+def make_autotuner(edit=lambda source: source, kernel_seconds=1.0, chip=M2, compile_kernel=None):
+    """Return an autotuner with small workloads and a fixed timer. Each kernel's body passes through `edit`."""
+    compile_kernel = compile_kernel or compiler()
     library = MetalLibrary(lambda source, **others: compile_kernel(source=edit(source), **others))
-    times = itertools.cycle([ours, 2.0])
-    return Autotuner(library, chip, SMALL_TRIALS, clock=lambda _: next(times))
+    return Autotuner(library, chip, SMALL_WORKLOADS, fixed_timer(kernel_seconds))
 
 
-def use_admission(monkeypatch, judge):
-    """Make `load()` and `doctor` choose the metal back end, with this admission."""
+def use_autotuner(monkeypatch, autotuner):
+    """Make `load()` and `doctor` choose the metal backend, with this autotuner."""
     monkeypatch.setattr(select, "has_metal", lambda: True)
-    monkeypatch.setattr(select, "metal_autotuner", lambda: judge)
+    monkeypatch.setattr(select, "metal_autotuner", lambda: autotuner)

@@ -1,4 +1,4 @@
-"""Launches tree attention. Stock MLX takes a single row, and the long chains of a prefill."""
+"""Launches the three kernels of tree attention. MLX's built-in attention takes plain decoding and long prefills."""
 
 import math
 
@@ -6,82 +6,161 @@ import mlx.core as mx
 
 from mlx_spec.kernels.attention import AttentionSpec, ReferenceAttention, ReferenceKVCache
 from mlx_spec.kernels.layout import MAX_NODES, TreeLayout
-from mlx_spec.kernels.metal.dispatcher import Dispatcher, KernelCase, bucket
+from mlx_spec.kernels.metal.dispatcher import Dispatcher, KernelCase, row_bucket
+from mlx_spec.kernels.metal.library import MAX_THREADGROUP, SIMD_WIDTH, Template
 
-SHORTEST_SPLIT, MOST_SPLITS = 128, 32  # each split's partial result is traffic too
-# The lengths of context at which the kernel is raced, each with the longest context that its verdict covers.
-CONTEXTS = {64: 256, 1024: 3072, 8192: math.inf}
-WIDEST_UNSHARED_HEAD = 128  # see attention_split.metal
+# The cached keys are divided into splits, which run in parallel. Each split writes a partial result that has to be
+# read again, so the splits should be neither short nor many.
+MIN_SPLIT_LENGTH = 128
+MAX_SPLITS = 32
+KEY_TILE = 32  # keys that the kernel takes in one step; a split's length is a multiple of it
+QUERIES_PER_SIMD_GROUP = 8
+MAX_DIMS_PER_SIMD_GROUP = 128  # two SIMD-groups share a wider head: see attention_split.metal
+# Each context length at which the kernel is autotuned, and the longest context to which that result applies.
+AUTOTUNED_CONTEXTS = {64: 256, 1024: 3072, 8192: math.inf}
 
 
-def can_attend(spec: AttentionSpec) -> bool:
-    return spec.head_dim % 32 == 0 and spec.head_dim <= 256
+def supports_attention(spec: AttentionSpec) -> bool:
+    """Return whether the kernels can run heads of this size."""
+    return spec.head_dim % SIMD_WIDTH == 0 and spec.head_dim <= MAX_THREADGROUP
 
 
 class MetalAttention(ReferenceAttention):
-    def __init__(self, gate: Dispatcher, spec: AttentionSpec) -> None:
-        super().__init__(spec, gate.dtype)
-        self._gate, rope = gate, spec.rope
-        weights = [norm.weight for norm in spec.norms] if spec.norms else [mx.ones(spec.head_dim)] * 2
-        self._constants = [mx.stack(weights).astype(mx.float32), rope.periods if rope else mx.ones(1)]
-        self._numbers = mx.array([spec.norms[0].eps if spec.norms else 0, rope.scale if rope else 1], mx.float32)
-        self._sizes = [("T", gate.dtype), ("HEADS", spec.heads), ("KV_HEADS", spec.kv_heads), ("DIM", spec.head_dim)]
-        self._placing = [
-            ("ROPE_DIMS", 2 * rope.periods.size if rope else 0),
-            ("INTERLEAVED", bool(rope and rope.interleaved)),
+    """Attention that launches the Metal kernels where they are faster. It uses the reference's KV cache."""
+
+    def __init__(self, dispatcher: Dispatcher, spec: AttentionSpec) -> None:
+        super().__init__(spec, dispatcher.dtype)
+        self._dispatcher = dispatcher
+        self._library = dispatcher.library
+        self._cases_by_rows: dict[int, list[KernelCase]] = {}  # one case for each of `AUTOTUNED_CONTEXTS`
+
+        # A kernel needs all its inputs, so a model without norms or without RoPE passes placeholders.
+        rope = spec.rope
+        norm_weights = [norm.weight for norm in spec.norms] if spec.norms else [mx.ones(spec.head_dim)] * 2
+        eps = spec.norms[0].eps if spec.norms else 0
+        self._norm_weights = mx.stack(norm_weights).astype(mx.float32)
+        self._rope_periods = rope.periods if rope else mx.ones(1)
+        self._eps_and_rope_scale = mx.array([eps, rope.scale if rope else 1], mx.float32)
+        self._rope_dims = 2 * rope.periods.size if rope else 0
+        mx.eval(self._norm_weights, self._rope_periods, self._eps_and_rope_scale)
+
+        is_wide = spec.head_dim > MAX_DIMS_PER_SIMD_GROUP and spec.head_dim % (2 * SIMD_WIDTH) == 0
+        self._head_parts = 2 if is_wide else 1
+        sizes: Template = [
+            ("T", dispatcher.dtype),
+            ("HEADS", spec.heads),
+            ("KV_HEADS", spec.kv_heads),
+            ("DIM", spec.head_dim),
+        ]
+        self._prepare_template = [
+            *sizes,
+            ("ROPE_DIMS", self._rope_dims),
+            ("INTERLEAVED", rope is not None and rope.interleaved),
             ("NORMED", spec.norms is not None),
             ("GATED", spec.gated),
         ]
-        self._dim_parts = 2 if spec.head_dim > WIDEST_UNSHARED_HEAD and spec.head_dim % 64 == 0 else 1
-        self._cases: dict[int, list[KernelCase]] = {}  # by the number of rows, one for each of the contexts
-        mx.eval(self._constants, self._numbers)
+        # An anchored window is the same for all rows, so it needs no mask: the splits just start at its first key.
+        self._split_template = [*sizes, ("WINDOW", 0 if spec.anchored else spec.window), ("PARTS", self._head_parts)]
+        self._merge_template = [*sizes, ("GATED", spec.gated)]
 
-    def _attend(self, qkv: mx.array, store: ReferenceKVCache, layout: TreeLayout) -> mx.array:
-        twin, (rows, pending) = super()._attend, layout.mask.shape
-        if rows > MAX_NODES or pending == 1 or (self._spec.window and pending > rows):
-            return twin(qkv, store, layout)
-        case = self._case(rows, store.length)
-        return self._gate.attempt(case, lambda: self._launch(qkv, store, layout), lambda: twin(qkv, store, layout))
+    def _attend(self, qkv: mx.array, cache: ReferenceKVCache, layout: TreeLayout) -> mx.array:
+        reference = super()._attend
+        rows, pending = layout.mask.shape
+        # To apply a window, the kernel needs the depth of each pending row, and a layout has only those of its own.
+        lacks_depths = self._spec.window > 0 and pending > rows
+        if rows > MAX_NODES or pending == 1 or lacks_depths:
+            return reference(qkv, cache, layout)
+        return self._dispatcher.run(
+            self._case(rows, cache.length),
+            kernel=lambda: self._launch(qkv, cache, layout),
+            reference=lambda: reference(qkv, cache, layout),
+        )
 
-    def _case(self, rows: int, length: int) -> KernelCase:
+    def _case(self, rows: int, context_length: int) -> KernelCase:
+        if rows not in self._cases_by_rows:
+            self._autotune_all_contexts(rows)
+        cases = zip(self._cases_by_rows[rows], AUTOTUNED_CONTEXTS.values(), strict=True)
+        return next(case for case, longest in cases if context_length <= longest)
+
+    def _autotune_all_contexts(self, rows: int) -> None:
+        """Autotune every context length now, so that no autotuning interrupts a reply as its context grows."""
         spec = self._spec
-        if rows not in self._cases:
-            shape = {name: getattr(spec, name) for name in ("heads", "kv_heads", "head_dim", "window", "gated")}
-            shape["rope_dims"] = 2 * spec.rope.periods.size if spec.rope else 0
-            shape["normed"] = spec.norms is not None
-            self._cases[rows] = [self._gate.case("attention", rows=bucket(rows), context=n, **shape) for n in CONTEXTS]
-            for case in self._cases[rows]:  # now, so that no trial interrupts a reply as its context grows
-                self._gate.verdicts.admits(case)
-        return next(case for case, most in zip(self._cases[rows], CONTEXTS.values(), strict=True) if length <= most)
+        shape = {
+            "rows": row_bucket(rows),
+            "heads": spec.heads,
+            "kv_heads": spec.kv_heads,
+            "head_dim": spec.head_dim,
+            "rope_dims": self._rope_dims,
+            "window": spec.window,
+            "normed": spec.norms is not None,
+            "gated": spec.gated,
+        }
+        cases = [self._dispatcher.case("attention", context=context, **shape) for context in AUTOTUNED_CONTEXTS]
+        self._cases_by_rows[rows] = cases
+        for case in cases:
+            self._dispatcher.selector.should_use(case)
 
-    def _launch(self, qkv: mx.array, store: ReferenceKVCache, layout: TreeLayout) -> mx.array:
-        spec, launch, (rows, pending) = self._spec, self._gate.library.launch, layout.mask.shape
-        heads, kv_heads, dim = spec.heads, spec.kv_heads, spec.head_dim
-        (placed,) = launch(
+    def _launch(self, qkv: mx.array, cache: ReferenceKVCache, layout: TreeLayout) -> mx.array:
+        rows, pending = layout.mask.shape
+        first_key_head = self._spec.heads
+        first_value_head = first_key_head + self._spec.kv_heads
+        heads = self._prepare_heads(qkv, layout)
+        new_kv = [heads[first_key_head:first_value_head], heads[first_value_head:]]
+        pending_kv = cache.pending_with(new_kv, pending - rows)
+        output = self._merge_splits(self._attend_to_splits(heads, cache, pending_kv, layout), qkv)
+        cache.hold(pending_kv)
+        return output
+
+    def _prepare_heads(self, qkv: mx.array, layout: TreeLayout) -> mx.array:
+        """Apply the norms and RoPE, and return the query, key and value heads as `[all heads, rows, head_dim]`."""
+        rows = qkv.shape[0]
+        all_heads = self._spec.heads + 2 * self._spec.kv_heads
+        (heads,) = self._library.launch(
             "attention_prepare",
-            [qkv, *self._constants, layout.depths, layout.start, self._numbers],
-            self._sizes + self._placing,
-            (32, heads + 2 * kv_heads, rows),
-            (32, 1, 1),
-            [((heads + 2 * kv_heads, rows, dim), self._dtype)],
+            inputs=[qkv, self._norm_weights, self._rope_periods, layout.depths, layout.start, self._eps_and_rope_scale],
+            template=self._prepare_template,
+            grid=(SIMD_WIDTH, all_heads, rows),
+            threadgroup=(SIMD_WIDTH, 1, 1),
+            outputs=[((all_heads, rows, self._spec.head_dim), self._dtype)],
         )
-        new = store.pending_with([placed[heads : heads + kv_heads], placed[heads + kv_heads :]], pending - rows)
+        return heads
 
-        oldest = max(0, layout.start - spec.window + 1) if spec.window else 0
-        span = max(SHORTEST_SPLIT, -(-(store.length - oldest) // (32 * MOST_SPLITS)) * 32)
-        splits = -(-(store.length - oldest) // span)
-        simd_groups = self._dim_parts * -(-rows * heads // (8 * kv_heads))
-        threadgroup = 32 * min(simd_groups, 8)
-        sizes = mx.array([store.length, layout.start, oldest, span, splits])
-        partials = launch(
+    def _attend_to_splits(
+        self, heads: mx.array, cache: ReferenceKVCache, pending_kv: list[mx.array], layout: TreeLayout
+    ) -> list[mx.array]:
+        """Return two arrays: each split's weighted sum of values, and the maximum and the total of its softmax."""
+        spec = self._spec
+        queries = spec.heads * heads.shape[1]
+        first_visible = max(0, layout.start - spec.window + 1) if spec.window else 0
+        visible_keys = cache.length - first_visible
+        split_length = max(MIN_SPLIT_LENGTH, math.ceil(visible_keys / (KEY_TILE * MAX_SPLITS)) * KEY_TILE)
+        cache_splits = math.ceil(visible_keys / split_length)
+        splits = cache_splits + 1  # the pending rows are the last split
+
+        threads = SIMD_WIDTH * self._head_parts * math.ceil(queries / (QUERIES_PER_SIMD_GROUP * spec.kv_heads))
+        threadgroup = min(threads, MAX_THREADGROUP)
+        padded_threads = math.ceil(threads / threadgroup) * threadgroup
+        cached_kv = cache.buffers if cache.length else pending_kv  # an empty cache is not read, so any array will do
+        sizes = mx.array([cache.length, layout.start, first_visible, split_length, cache_splits])
+        return self._library.launch(
             "attention_split",
-            [placed, *(store.buffers if store.length else new), *new, layout.mask, layout.depths, sizes, spec.scale],
-            [*self._sizes, ("WINDOW", 0 if spec.anchored else spec.window), ("PARTS", self._dim_parts)],
-            (-(-32 * simd_groups // threadgroup) * threadgroup, kv_heads, splits + 1),
-            (threadgroup, 1, 1),
-            [((splits + 1, heads * rows, size), mx.float32) for size in (dim, 2)],
+            inputs=[heads, *cached_kv, *pending_kv, layout.mask, layout.depths, sizes, spec.scale],
+            template=self._split_template,
+            grid=(padded_threads, spec.kv_heads, splits),
+            threadgroup=(threadgroup, 1, 1),
+            outputs=[((splits, queries, spec.head_dim), mx.float32), ((splits, queries, 2), mx.float32)],
         )
-        template, output = [*self._sizes, ("GATED", spec.gated)], ((rows, heads * dim), self._dtype)
-        (mixed,) = launch("attention_merge", [*partials, qkv], template, (dim, heads, rows), (dim, 1, 1), [output])
-        store.hold(new)
-        return mixed
+
+    def _merge_splits(self, partial_results: list[mx.array], qkv: mx.array) -> mx.array:
+        """Combine the splits and apply the output gate, which is in `qkv`. Return `[rows, heads * head_dim]`."""
+        spec = self._spec
+        rows = qkv.shape[0]
+        (output,) = self._library.launch(
+            "attention_merge",
+            inputs=[*partial_results, qkv],
+            template=self._merge_template,
+            grid=(spec.head_dim, spec.heads, rows),
+            threadgroup=(spec.head_dim, 1, 1),
+            outputs=[((rows, spec.heads * spec.head_dim), self._dtype)],
+        )
+        return output

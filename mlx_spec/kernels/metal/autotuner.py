@@ -1,167 +1,161 @@
-"""A kernel is used for a shape only if, on this Mac, it compiles, matches its twin and is faster at that shape."""
+"""Chooses between each kernel and its reference implementation, by running both on this Mac."""
 
-import hashlib
 import logging
 import math
 import time
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from importlib.metadata import version
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import mlx.core as mx
 
 from mlx_spec.errors import MlxSpecError
-from mlx_spec.files import cache_folder, read_record, write_record
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.metal.backend import MetalBackend
 from mlx_spec.kernels.metal.chip import Chip
-from mlx_spec.kernels.metal.compare import ADMITTED, FAILED, SLOWER, WRONG, AutotuneResult, Clock, race, seconds
+from mlx_spec.kernels.metal.compare import FAILED, FASTER, SLOWER, AutotuneResult, Timer, compare, time_workload
 from mlx_spec.kernels.metal.dispatcher import KernelCase
 from mlx_spec.kernels.metal.library import KernelFailed, MetalLibrary, sources_digest
-from mlx_spec.kernels.metal.workloads import TRIALS, Limits
+from mlx_spec.kernels.metal.records import read_results, read_switched_off, results_path, write_results
+from mlx_spec.kernels.metal.workloads import DEFAULT_LIMITS, WORKLOADS, WorkloadLimits
 from mlx_spec.progress import spinner
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
-RETRY_SECONDS = 60  # after an error that may pass
+RETRY_SECONDS = 60  # after an error that may go away, such as a lack of memory
 
 
-class _Failure(NamedTuple):
+class _UnsavedFailure(NamedTuple):
     """A failure that is kept in memory only, because it says too little about later processes."""
 
-    verdict: AutotuneResult
+    result: AutotuneResult
     retry_at: float  # by `time.monotonic`
 
 
 @dataclass(frozen=True)
-class _OnTrial:
+class _SingleKernelSelector:
+    """Selects only the kernel that is being autotuned, and lets its errors through to the autotuner."""
+
     kernel: str
 
-    def admits(self, case: KernelCase) -> bool:
+    def should_use(self, case: KernelCase) -> bool:
         return case.kernel == self.kernel
 
     def record_failure(self, case: KernelCase, error: KernelFailed) -> None:
         raise error
 
 
-def _switches_path() -> Path:
-    return cache_folder() / "kernels" / "switched-off.json"
-
-
-def switched_off() -> set[str]:
-    """Unlike the verdicts, the user's switches outlast an upgrade."""
-    return set(read_record(_switches_path(), FORMAT_VERSION).get("kernels", ()))
-
-
-def switch(off: set[str]) -> None:
-    write_record(_switches_path(), FORMAT_VERSION, {"kernels": sorted(off)})
-
-
-def read_verdicts(path: Path) -> dict[KernelCase, AutotuneResult]:
-    """Return the verdicts in a record. A damaged record has none, so it is made again."""
-    verdicts = {}
-    with suppress(TypeError, KeyError, AttributeError):
-        for entry in read_record(path, FORMAT_VERSION).get("verdicts", ()):
-            case = KernelCase.of(entry["kernel"], getattr(mx, entry["dtype"]), **entry.get("shape", {}))
-            verdicts[case] = AutotuneResult(**entry["verdict"])
-    return verdicts
-
-
-def as_entry(case: KernelCase, verdict: AutotuneResult) -> dict[str, Any]:
-    """Return a verdict as it stands in a record, and in the report of `mlx-spec doctor`."""
-    dtype = str(case.dtype).rpartition(".")[2]
-    return {"kernel": case.kernel, "dtype": dtype, "shape": dict(case.shape), "verdict": asdict(verdict)}
-
-
-@dataclass
 class Autotuner:
-    library: MetalLibrary
-    chip: Chip
-    limits: Limits = field(default_factory=Limits)
-    clock: Clock = seconds
+    """Selects a kernel for a case only if it compiles, matches its reference implementation and is faster.
 
-    def __post_init__(self) -> None:
+    A case is autotuned when it is first asked for. The result is saved, and holds until the chip, macOS, MLX,
+    mlx-spec or the kernels' sources change.
+
+    Args:
+        library: Compiles and launches the kernels.
+        chip: The GPU on which they run.
+        limits: Bounds on the size of the workloads.
+        timer: Measures one run of a workload.
+    """
+
+    def __init__(
+        self, library: MetalLibrary, chip: Chip, limits: WorkloadLimits = DEFAULT_LIMITS, timer: Timer = time_workload
+    ) -> None:
+        self.library = library
+        self.chip = chip
+        self._limits = limits
+        self._timer = timer
         versions = {"mlx": version("mlx"), "mlx_spec": version("mlx-spec"), "sources": sources_digest()}
-        self.identity = {**asdict(self.chip), **versions}
-        digest = hashlib.sha256(repr(self.identity).encode()).hexdigest()[:16]
-        self._path = cache_folder() / "kernels" / f"{digest}.json"
-        self._off = switched_off()
-        self._verdicts = read_verdicts(self._path)
-        self._failures: dict[KernelCase, _Failure] = {}
-        self._warned: set[str] = set()
+        self._environment = {**asdict(chip), **versions}
+        self._path = results_path(self._environment)
+        self._switched_off = read_switched_off()
+        self._results = read_results(self._path)
+        self._failures: dict[KernelCase, _UnsavedFailure] = {}
+        self._warned_kernels: set[str] = set()
 
     def backend(self, dtype: mx.Dtype, precise: bool = False) -> MetalBackend:
+        """Return a backend whose kernels this autotuner selects."""
         backend = MetalBackend(self.library, self, self.chip, dtype, precise)
-        backend.setup = repr((self.identity, sorted(self._off)))
+        backend.setup = repr((self._environment, sorted(self._switched_off)))
         return backend
 
-    def admits(self, case: KernelCase) -> bool:
-        if case.kernel in self._off or self.library.is_stalled:
+    def should_use(self, case: KernelCase) -> bool:
+        """Return whether to launch the kernel. This autotunes the case if it is new."""
+        if case.kernel in self._switched_off or self.library.is_stalled:
             return False
-        return self.verdict(case).outcome == ADMITTED
+        return self.result(case).outcome == FASTER
 
-    def verdict(self, case: KernelCase) -> AutotuneResult:
-        """Return the verdict on a case. Its trial runs now if it has not run yet."""
-        if (failure := self._failures.get(case)) is not None:
+    def result(self, case: KernelCase) -> AutotuneResult:
+        """Return the result for a case, and autotune it first if there is none."""
+        failure = self._failures.get(case)
+        if failure is not None:
             if time.monotonic() < failure.retry_at:
-                return failure.verdict
+                return failure.result
             del self._failures[case]
-        if (verdict := self._verdicts.get(case)) is not None:
-            return verdict
+        if (result := self._results.get(case)) is not None:
+            return result
+
+        self.library.autotune_runs += 1
         try:
-            verdict = self._judge(case)
+            result = self._autotune(case)
         except KernelFailed as error:
-            if not error.is_lasting:
+            if not error.is_permanent:
                 self.record_failure(case, error)
-                return self._failures[case].verdict
-            verdict = AutotuneResult(FAILED, str(error))
-        self._save(case, verdict)
-        return verdict
+                return self._failures[case].result
+            result = AutotuneResult(FAILED, str(error))
+        self._add_result(case, result)
+        return result
 
     def record_failure(self, case: KernelCase, error: KernelFailed) -> None:
-        """Use the twin for a while, or for the rest of the process if the error would come again."""
-        retry_at = math.inf if error.is_lasting else time.monotonic() + RETRY_SECONDS
-        self._failures[case] = _Failure(AutotuneResult(FAILED, str(error)), retry_at)
-        self._warn(case, str(error))
+        """Stop using a kernel at this case: for a while, or for the rest of the process if the error is permanent."""
+        retry_at = math.inf if error.is_permanent else time.monotonic() + RETRY_SECONDS
+        self._failures[case] = _UnsavedFailure(AutotuneResult(FAILED, str(error)), retry_at)
+        self._warn_once(case.kernel, str(error))
 
     def forget(self) -> None:
-        self._verdicts.clear()
+        """Delete all results, the saved ones too, so that each case is autotuned again."""
+        self._results.clear()
         self._failures.clear()
-        self._write()
+        self._save()
 
-    def verdicts(self) -> dict[KernelCase, AutotuneResult]:
-        """Return all that is known, with the failures of this process."""
-        return {**self._verdicts, **{case: failure.verdict for case, failure in self._failures.items()}}
+    def results(self) -> dict[KernelCase, AutotuneResult]:
+        """Return the results of all cases so far, including the failures that only this process knows of."""
+        failures = {case: failure.result for case, failure in self._failures.items()}
+        return {**self._results, **failures}
 
-    def _save(self, case: KernelCase, verdict: AutotuneResult) -> None:
-        self._verdicts[case] = verdict
-        if verdict.outcome in (WRONG, FAILED):
-            self._warn(case, verdict.detail)
-        elif verdict.outcome == SLOWER:
-            logger.info(f"Our {case.kernel} kernel does not beat MLX's own operations at {dict(case.shape)}.")
-        self._write()
-
-    def _write(self) -> None:
-        entries = [as_entry(case, verdict) for case, verdict in self._verdicts.items()]
-        with suppress(MlxSpecError):  # a read-only cache costs the trials at each start, and no more
-            write_record(self._path, FORMAT_VERSION, {**self.identity, "verdicts": entries})
-
-    def _warn(self, case: KernelCase, detail: str) -> None:
-        if case.kernel not in self._warned:
-            self._warned.add(case.kernel)
-            logger.warning(f"MLX's own operations replace our {case.kernel} kernel ({detail}). See `mlx-spec doctor`.")
-
-    def _judge(self, case: KernelCase) -> AutotuneResult:
-        self.library.trials += 1
-        backends = MetalBackend(self.library, _OnTrial(case.kernel), self.chip, case.dtype), Backend(case.dtype)
+    def _autotune(self, case: KernelCase) -> AutotuneResult:
+        """Build the case's workload with the kernel and without it, and compare the two."""
+        build_workload = WORKLOADS[case.kernel]
+        shape = dict(case.shape)
+        kernel_backend = MetalBackend(self.library, _SingleKernelSelector(case.kernel), self.chip, case.dtype)
         try:
-            with spinner(f"Trying our {case.kernel} kernel on this Mac, once"):
-                ours, twin = (TRIALS[case.kernel](backend, self.limits, **dict(case.shape)) for backend in backends)
-                return race(ours, twin, case.dtype, self.clock)
-        except RuntimeError as error:  # not at a first launch: for example, the trial's inputs found no memory
-            raise KernelFailed("its trial", error) from error
+            with spinner(f"Autotuning the {case.kernel} kernel (once for this Mac)"):
+                kernel = build_workload(kernel_backend, self._limits, **shape)
+                reference = build_workload(Backend(case.dtype), self._limits, **shape)
+                return compare(kernel, reference, case.dtype, self._timer)
+        except RuntimeError as error:
+            # The error did not come from a kernel's first launch. For example, there was no memory for the inputs.
+            raise KernelFailed("autotuning", error) from error
         finally:
             mx.clear_cache()
+
+    def _add_result(self, case: KernelCase, result: AutotuneResult) -> None:
+        self._results[case] = result
+        if result.is_faulty:
+            self._warn_once(case.kernel, result.detail)
+        elif result.outcome == SLOWER:
+            logger.info(f"Our {case.kernel} kernel does not beat MLX's built-in operations at {dict(case.shape)}.")
+        self._save()
+
+    def _save(self) -> None:
+        # If the cache folder is read-only, the only cost is that each process autotunes again.
+        with suppress(MlxSpecError):
+            write_results(self._path, self._environment, self._results)
+
+    def _warn_once(self, kernel: str, detail: str) -> None:
+        if kernel not in self._warned_kernels:
+            self._warned_kernels.add(kernel)
+            logger.warning(
+                f"MLX's built-in operations replace our {kernel} kernel ({detail}). Run `mlx-spec doctor` for a report."
+            )

@@ -1,4 +1,4 @@
-"""Which Apple GPU this is."""
+"""Identifies the Apple GPU and the features that it offers."""
 
 import platform
 import re
@@ -6,25 +6,32 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
+M5_GENERATION = 17  # the number in the architecture's name
+FIRST_MACOS_WITH_TENSOR_OPERATIONS = (26, 2)
+
 
 @dataclass(frozen=True)
 class Chip:
+    """An Apple GPU and the version of macOS that drives it. The field names are keys of the stored autotune results."""
+
     name: str
     architecture: str  # applegpu_g13g is a base M1, and applegpu_g17g a base M5
     macos: str
 
     @classmethod
     def detect(cls) -> "Chip":
+        """Return the chip of this machine."""
         info = mx.device_info()
         return cls(str(info.get("device_name")), str(info.get("architecture")), platform.mac_ver()[0])
 
     @property
     def has_neural_accelerators(self) -> bool:
-        """Whether it is an M5 or later."""
+        """Whether the GPU has matrix units in its cores, as the M5 and later chips do."""
         generation = re.match(r"applegpu_g(\d+)", self.architecture)
-        return generation is not None and int(generation[1]) >= 17
+        return generation is not None and int(generation[1]) >= M5_GENERATION
 
     @property
     def has_tensor_operations(self) -> bool:
+        """Whether a kernel can reach the neural accelerators, which it does through Metal 4's tensor operations."""
         version = tuple(map(int, re.findall(r"\d+", self.macos)))
-        return self.has_neural_accelerators and version >= (26, 2)
+        return self.has_neural_accelerators and version >= FIRST_MACOS_WITH_TENSOR_OPERATIONS

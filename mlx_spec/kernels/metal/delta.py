@@ -1,4 +1,4 @@
-"""Launches Gated DeltaNet on a tree. mlx-lm's own kernel takes the long chains of a prefill."""
+"""Launches the kernels for Gated DeltaNet on a tree. mlx-lm's own kernel takes the long chains of a prefill."""
 
 from collections.abc import Sequence
 
@@ -6,68 +6,89 @@ import mlx.core as mx
 
 from mlx_spec.kernels.delta import L2_EPS, DeltaSpec, ReferenceDeltaNet, ReferenceDeltaState
 from mlx_spec.kernels.layout import MAX_NODES, TreeLayout
-from mlx_spec.kernels.metal.dispatcher import Dispatcher, KernelCase, bucket
+from mlx_spec.kernels.metal.dispatcher import Dispatcher, KernelCase, row_bucket
+from mlx_spec.kernels.metal.library import MAX_THREADGROUP, SIMD_WIDTH, Template
 
 
-def can_step(spec: DeltaSpec) -> bool:
-    return all(dim % 32 == 0 and dim <= 256 for dim in (spec.key_dim, spec.value_dim)) and spec.taps > 1
+def supports_delta_net(spec: DeltaSpec) -> bool:
+    """Return whether the kernels can run a layer with these head sizes and this convolution width."""
+    heads_fit = all(dim % SIMD_WIDTH == 0 and dim <= MAX_THREADGROUP for dim in (spec.key_dim, spec.value_dim))
+    return heads_fit and spec.taps > 1
 
 
 class MetalDeltaNet(ReferenceDeltaNet):
-    def __init__(self, gate: Dispatcher, spec: DeltaSpec) -> None:
-        super().__init__(spec, gate.dtype)
-        self._gate = gate
-        sizes = ("key_heads", "value_heads", "key_dim", "value_dim", "taps")
-        self._template = [("T", gate.dtype), *((name.upper(), getattr(spec, name)) for name in sizes)]
-        self._shape = {name: getattr(spec, name) for name in sizes}
+    """Gated DeltaNet that launches the Metal kernels where they are faster. It uses the reference's state."""
+
+    def __init__(self, dispatcher: Dispatcher, spec: DeltaSpec) -> None:
+        super().__init__(spec, dispatcher.dtype)
+        self._dispatcher = dispatcher
+        self._library = dispatcher.library
+        self._shape = {
+            "key_heads": spec.key_heads,
+            "value_heads": spec.value_heads,
+            "key_dim": spec.key_dim,
+            "value_dim": spec.value_dim,
+            "taps": spec.taps,  # the convolution width, under its name in the stored results and the Metal sources
+        }
+        sizes = [(name.upper(), size) for name, size in self._shape.items()]
+        self._template: Template = [("T", dispatcher.dtype), *sizes]
 
     def __call__(self, x: mx.array, state: ReferenceDeltaState, layout: TreeLayout) -> mx.array:
-        twin = super().__call__
-        if x.shape[0] > MAX_NODES:
-            return twin(x, state, layout)
-        # For a chain the twin is mlx-lm's own kernel, which is far harder to beat than the twin for a tree.
-        case = self._gate.case("delta_net", rows=bucket(x.shape[0]), chain=layout.is_chain, **self._shape)
-        return self._gate.attempt(case, lambda: self._launch(case, x, state, layout), lambda: twin(x, state, layout))
+        reference = super().__call__
+        rows = x.shape[0]
+        if rows > MAX_NODES:
+            return reference(x, state, layout)
+        # Chains are a case of their own. Their reference is mlx-lm's kernel, which is far harder to beat.
+        case = self._dispatcher.case("delta_net", rows=row_bucket(rows), chain=layout.is_chain, **self._shape)
+        return self._dispatcher.run(
+            case, kernel=lambda: self._launch(case, x, state, layout), reference=lambda: reference(x, state, layout)
+        )
 
     def _launch(self, case: KernelCase, x: mx.array, state: ReferenceDeltaState, layout: TreeLayout) -> mx.array:
-        spec, launch, rows = self._spec, self._gate.library.launch, x.shape[0]
-        (steps,) = launch(
+        """Return the outputs of all nodes, and leave in `state` the function that commits a path through them."""
+        spec = self._spec
+        rows = x.shape[0]
+        (steps,) = self._library.launch(
             "delta_steps",
-            [x, state.window, spec.conv, spec.a_log, spec.dt_bias, layout.windows(spec.taps), L2_EPS],
-            self._template,
-            (32, 2 * spec.key_heads + spec.value_heads, rows),
-            (32, 1, 1),
-            [((rows, spec.channels + 2 * spec.value_heads), mx.float32)],
+            inputs=[x, state.window, spec.conv, spec.a_log, spec.dt_bias, layout.windows(spec.taps), L2_EPS],
+            template=self._template,
+            grid=(SIMD_WIDTH, 2 * spec.key_heads + spec.value_heads, rows),
+            threadgroup=(SIMD_WIDTH, 1, 1),
+            outputs=[((rows, spec.channels + 2 * spec.value_heads), mx.float32)],
         )
-        (outputs,) = launch(
+        (outputs,) = self._library.launch(
             "delta_tree",
-            [x, steps, state.matrices, layout.mask, spec.norm.weight, spec.norm.eps],
-            self._template,
-            (spec.value_dim, spec.value_heads, 1),
-            (spec.value_dim, 1, 1),
-            [((rows, spec.value_heads * spec.value_dim), self._dtype)],
+            inputs=[x, steps, state.matrices, layout.mask, spec.norm.weight, spec.norm.eps],
+            template=self._template,
+            grid=(spec.value_dim, spec.value_heads, 1),
+            threadgroup=(spec.value_dim, 1, 1),
+            outputs=[((rows, spec.value_heads * spec.value_dim), self._dtype)],
         )
-        state.after = lambda path: self._gate.attempt(
-            case, lambda: self._commit(x, steps, state, path), lambda: self._twin_commit(x, state, layout, path)
+        state.after = lambda path: self._dispatcher.run(
+            case,
+            kernel=lambda: self._launch_commit(x, steps, state, path),
+            reference=lambda: self._commit_with_reference(x, state, layout, path),
         )
         return outputs
 
-    def _commit(
+    def _launch_commit(
         self, x: mx.array, steps: mx.array, state: ReferenceDeltaState, path: Sequence[int]
     ) -> tuple[mx.array, mx.array]:
-        matrices, window = self._gate.library.launch(
+        """Return the convolution's window and the state matrices at the end of `path`."""
+        matrices, window = self._library.launch(
             "delta_commit",
-            [x, steps, state.matrices, state.window, mx.array(list(path))],
-            self._template,
-            (32, self._spec.value_heads * self._spec.value_dim, 1),
-            (32, 8, 1),
-            [(state.matrices.shape, mx.float32), (state.window.shape, self._dtype)],
+            inputs=[x, steps, state.matrices, state.window, mx.array(list(path))],
+            template=self._template,
+            grid=(SIMD_WIDTH, self._spec.value_heads * self._spec.value_dim, 1),
+            threadgroup=(SIMD_WIDTH, MAX_THREADGROUP // SIMD_WIDTH, 1),
+            outputs=[(state.matrices.shape, mx.float32), (state.window.shape, self._dtype)],
         )
         return window, matrices
 
-    def _twin_commit(
+    def _commit_with_reference(
         self, x: mx.array, state: ReferenceDeltaState, layout: TreeLayout, path: Sequence[int]
     ) -> tuple[mx.array, mx.array]:
+        """Redo the pass with the reference implementation and commit that, if the commit kernel cannot be used."""
         super().__call__(x, state, layout)
         state.commit(path)
         return state.export()

@@ -1,43 +1,60 @@
-"""Launches the frontier's kernel."""
+"""Launches the kernel that grows a draft tree by one expansion step."""
 
 import mlx.core as mx
 
 from mlx_spec.kernels.frontier import Expansions, ExpansionStep, ReferenceFrontier, TableFrontier
-from mlx_spec.kernels.metal.dispatcher import Dispatcher, power_of_two
+from mlx_spec.kernels.metal.dispatcher import Dispatcher, next_power_of_two
+from mlx_spec.kernels.metal.library import SIMD_WIDTH
 
 
 class MetalFrontier(TableFrontier):
-    def __init__(self, gate: Dispatcher, root: int, pool_ids: mx.array, children: int, capacity: int) -> None:
+    """A frontier that the `grow` kernel updates.
+
+    The reference implementation keeps its state in another form. So if the kernel cannot be used at some step, the
+    reference replays the steps so far, and then does the rest of this tree.
+    """
+
+    def __init__(self, dispatcher: Dispatcher, root: int, pool_ids: mx.array, children: int, capacity: int) -> None:
         super().__init__(root, pool_ids, children, capacity)
-        self._gate, self._arguments = gate, (root, pool_ids, children, capacity)
-        self._history: list[tuple[mx.array, int]] = []  # to bring the twin up to date if the kernel fails
-        self._twin: ReferenceFrontier | None = None
-        self._case = gate.case("frontier", pool=power_of_two(pool_ids.shape[1]))
+        self._dispatcher = dispatcher
+        self._case = dispatcher.case("frontier", pool=next_power_of_two(pool_ids.shape[1]))
+        self._reference: ReferenceFrontier | None = None
+        self._reference_arguments = (root, pool_ids, children, capacity)
+        self._steps_to_replay: list[tuple[mx.array, int]] = []  # the arguments of each call of `grow`
 
     def grow(self, logprobs: mx.array, width: int) -> None:
-        self._history.append((logprobs, width))
-        if self._twin is None:
-            self._gate.attempt(self._case, lambda: self._launch(logprobs, width), self._grow_twin)
-        else:  # the kernel's table has fallen behind, so it cannot take over again
-            self._grow_twin()
+        self._steps_to_replay.append((logprobs, width))
+        if self._reference is None:
+            self._dispatcher.run(self._case, kernel=lambda: self._launch(logprobs, width), reference=self._replay)
+        else:  # the kernel's table has fallen behind, so the kernel cannot take over again
+            self._replay()
 
     def read(self) -> Expansions:
-        return super().read() if self._twin is None else self._twin.read()
+        return super().read() if self._reference is None else self._reference.read()
 
     def _launch(self, logprobs: mx.array, width: int) -> None:
-        known, rows = self._known + logprobs.shape[0], max(width, 1)
-        outputs = [
-            (self._table.shape, mx.int32),
-            ((rows,), mx.int32),
-            ((rows,), mx.int32),
-            ((rows, known + width), mx.bool_),
-        ]
-        inputs = [logprobs, self._pool_ids, self._table, mx.array([self._known, width])]
-        self._table, *wave = self._gate.library.launch("grow", inputs, [], (32, 1, 1), (32, 1, 1), outputs)
-        self._known, self.step = known, ExpansionStep(*wave)
+        expanded = self._known + logprobs.shape[0]
+        rows = max(width, 1)  # the last step has a width of 0, and gets one row that nothing reads
+        self._table, tokens, depths, mask = self._dispatcher.library.launch(
+            "grow",
+            inputs=[logprobs, self._pool_ids, self._table, mx.array([self._known, width])],
+            template=[],
+            grid=(SIMD_WIDTH, 1, 1),
+            threadgroup=(SIMD_WIDTH, 1, 1),
+            outputs=[
+                (self._table.shape, mx.int32),
+                ((rows,), mx.int32),
+                ((rows,), mx.int32),
+                ((rows, expanded + width), mx.bool_),
+            ],
+        )
+        self._known = expanded
+        self.step = ExpansionStep(tokens, depths, mask)
 
-    def _grow_twin(self) -> None:
-        self._twin = self._twin or ReferenceFrontier(*self._arguments)
-        while self._history:
-            self._twin.grow(*self._history.pop(0))
-        self.step = self._twin.step
+    def _replay(self) -> None:
+        """Run the reference implementation on every step that it has not seen."""
+        if self._reference is None:
+            self._reference = ReferenceFrontier(*self._reference_arguments)
+        while self._steps_to_replay:
+            self._reference.grow(*self._steps_to_replay.pop(0))
+        self.step = self._reference.step

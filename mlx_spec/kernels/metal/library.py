@@ -1,22 +1,30 @@
-"""Builds the Metal sources through `mx.fast.metal_kernel`, and launches them."""
+"""Compiles the Metal sources through `mx.fast.metal_kernel`, and launches them."""
 
 import hashlib
 import math
 import re
 from collections.abc import Callable, Sequence
 from importlib.resources import files
-from typing import Any
+from typing import TypedDict
 
 import mlx.core as mx
 
 from mlx_spec.errors import first_line
 
-Compiler = Callable[..., Any]  # as `mx.fast.metal_kernel`
+Kernel = Callable[..., list[mx.array]]
+Compiler = Callable[..., Kernel]  # called like `mx.fast.metal_kernel`
 GridSize = tuple[int, int, int]
+Template = Sequence[tuple[str, int | mx.Dtype]]  # the name and the value of each template parameter
+Specialization = tuple[object, ...]  # everything that makes MLX compile a source again
 
-CONSTANT_BELOW = 8  # MLX passes a smaller input in another address space, and so compiles anew
+SIMD_WIDTH = 32  # threads in a SIMD-group
+MAX_THREADGROUP = 256  # beyond this many threads, older chips may refuse a kernel that uses many registers
+# MLX passes an input with fewer elements in the `constant` address space, which is a separate compilation.
+MIN_DEVICE_INPUT_SIZE = 8
+MAX_DETAIL_LENGTH = 200  # characters of a compiler's message that a warning quotes
+
 # MLX's messages for a kernel that this GPU or this compiler will refuse every time.
-LASTING_ERROR = re.compile(
+PERMANENT_ERROR = re.compile(
     r"Unable to build metal library.*error:|Unable to load (function|kernel)|Thread group size", re.DOTALL
 )
 # The compiler is a system service, which reports its own crashes with those same messages.
@@ -24,22 +32,37 @@ COMPILER_CRASH = re.compile(r"XPC_ERROR|internal error|interrupted connection")
 
 
 class KernelFailed(Exception):
-    """A kernel did not compile, or could not be launched."""
+    """A kernel did not compile, or could not be launched.
+
+    `is_permanent` says whether another try would fail in the same way. Other errors, such as a lack of memory, may
+    go away.
+    """
 
     def __init__(self, source: str, error: Exception) -> None:
         text = str(error)
-        detail = next((line for line in text.splitlines() if "error:" in line), first_line(error))
-        super().__init__(f"{source}: {detail.strip()[:200]}")
-        # Anything else, such as a lack of memory, may pass.
-        self.is_lasting = bool(LASTING_ERROR.search(text)) and not COMPILER_CRASH.search(text)
+        compiler_errors = [line for line in text.splitlines() if "error:" in line]
+        detail = compiler_errors[0] if compiler_errors else first_line(error)
+        super().__init__(f"{source}: {detail.strip()[:MAX_DETAIL_LENGTH]}")
+        self.is_permanent = bool(PERMANENT_ERROR.search(text)) and not COMPILER_CRASH.search(text)
+
+
+class KernelArguments(TypedDict):
+    """The keyword arguments of `mx.fast.metal_kernel`."""
+
+    name: str
+    input_names: list[str]
+    output_names: list[str]
+    header: str
+    source: str
 
 
 def read_source(name: str) -> str:
+    """Return the text of a file in `metal/`."""
     return files("mlx_spec.metal").joinpath(name).read_text(encoding="utf-8")
 
 
 def sources_digest() -> str:
-    """Return a hash of the Metal sources, and of the Python code that launches and races them."""
+    """Return a hash of the Metal sources, and of the Python code that launches and autotunes them."""
     digest = hashlib.sha256()
     for package, suffix in (("mlx_spec.metal", ".metal"), ("mlx_spec.kernels.metal", ".py")):
         for file in sorted(files(package).iterdir(), key=lambda file: file.name):
@@ -48,63 +71,88 @@ def sources_digest() -> str:
     return digest.hexdigest()[:16]
 
 
-def kernel_arguments(name: str, text: str) -> dict[str, Any]:
-    """The arguments of `mx.fast.metal_kernel` for the text of a source file."""
+def kernel_arguments(name: str, text: str) -> KernelArguments:
+    """Split the text of a source file into the arguments of `mx.fast.metal_kernel`.
+
+    A file has helper functions, then a line `// kernel(inputs) -> (outputs)`, and then the kernel's body. The header
+    starts with `common.metal`, and with each file that a line `// uses FILE` names.
+    """
     helpers, inputs, outputs, body = re.split(r"^// kernel\((.*)\) -> \((.*)\)\n", text, flags=re.MULTILINE)
-    shared = ["common.metal", *re.findall(r"^// uses (\S+)$", helpers, flags=re.MULTILINE)]
+    included = ["common.metal", *re.findall(r"^// uses (\S+)$", helpers, flags=re.MULTILINE)]
     return {
         "name": f"mlx_spec_{name}",
         "input_names": inputs.split(", "),
         "output_names": outputs.split(", "),
-        "header": "\n".join([*map(read_source, shared), helpers]),
+        "header": "\n".join([*map(read_source, included), helpers]),
         "source": body,
     }
 
 
 class MetalLibrary:
+    """The compiled kernels of this process, which all models share."""
+
     def __init__(self, compiler: Compiler) -> None:
         self._compiler = compiler
-        self._kernels: dict[str, Callable[..., Any]] = {}
-        self._proven: dict[tuple[object, ...], int] = {}  # the largest threadgroup that each specialisation has run
-        self._refused: dict[tuple[object, ...], Exception] = {}  # so that a hopeless source is compiled only once
+        self._kernels: dict[str, Kernel] = {}
+        # The largest threadgroup with which each specialization has run.
+        self._largest_threadgroups: dict[Specialization, int] = {}
+        # By specialization and threadgroup size, so that a source that cannot work is compiled only once.
+        self._permanent_errors: dict[tuple[Specialization, int], Exception] = {}
+        # The stall detector uses these counts to tell whether a round ran a kernel, and whether it had to prepare one.
         self.launches = 0
         self.compilations = 0
-        self.trials = 0
-        self.is_stalled = False  # if so, no kernel is launched again in this process
-        self.is_warming_up = False  # if so, nothing is evaluated but a specialisation's first launch
+        self.autotune_runs = 0
+        self.is_stalled = False  # once this is set, no kernel is launched again in this process
 
     def launch(
         self,
         name: str,
-        inputs: list[Any],
-        template: list[tuple[str, Any]],
-        threads: GridSize,
+        inputs: Sequence[mx.array | float | None],
+        template: Template,
+        grid: GridSize,
         threadgroup: GridSize,
         outputs: Sequence[tuple[Sequence[int], mx.Dtype]],
     ) -> list[mx.array]:
-        """Each new specialisation is evaluated at once, since that is when MLX compiles it and may fail."""
+        """Launch a kernel and return its outputs.
+
+        The outputs are lazy, except at the first launch of a specialization. That launch is evaluated at once and on
+        its own, because MLX compiles the source only then, and an error has to be traced to this kernel.
+
+        Args:
+            name: The source's file name in `metal/`, without the suffix.
+            inputs: The values of the inputs that the source's `// kernel` line names.
+            template: The template parameters.
+            grid: The total number of threads along each axis.
+            threadgroup: The number of threads in a threadgroup along each axis.
+            outputs: The shape and the dtype of each output.
+
+        Raises:
+            KernelFailed: If the kernel does not compile, or its first launch fails.
+        """
         if name not in self._kernels:
             self._kernels[name] = self._compiler(**kernel_arguments(name, read_source(f"{name}.metal")))
         shapes, dtypes = zip(*outputs, strict=True)
-        options = {"template": template, "grid": threads, "threadgroup": threadgroup}
-        kinds = [(x.dtype, x.size < CONSTANT_BELOW) for x in inputs if isinstance(x, mx.array)]
-        specialisation = (name, *template, *kinds)
-        group_size = math.prod(threadgroup)
+        options = {"template": template, "grid": grid, "threadgroup": threadgroup}
+        input_types = [(x.dtype, x.size < MIN_DEVICE_INPUT_SIZE) for x in inputs if isinstance(x, mx.array)]
+        specialization = (name, *template, *input_types)
+        threadgroup_size = math.prod(threadgroup)
         self.launches += 1
-        if group_size <= self._proven.get(specialisation, 0):
+        if threadgroup_size <= self._largest_threadgroups.get(specialization, 0):
             return self._kernels[name](inputs=inputs, output_shapes=shapes, output_dtypes=dtypes, **options)
-        if (refusal := self._refused.get((specialisation, group_size))) is not None:
-            raise KernelFailed(f"{name}.metal", refusal)
+
+        earlier_error = self._permanent_errors.get((specialization, threadgroup_size))
+        if earlier_error is not None:
+            raise KernelFailed(f"{name}.metal", earlier_error)
         self.compilations += 1
-        mx.eval(inputs)
+        mx.eval(inputs)  # outside the `try`, so that an error in an earlier operation is not blamed on this kernel
         try:
             results = self._kernels[name](inputs=inputs, output_shapes=shapes, output_dtypes=dtypes, **options)
             mx.eval(results)
         except (RuntimeError, ValueError) as error:
             failure = KernelFailed(f"{name}.metal", error)
-            if failure.is_lasting:
+            if failure.is_permanent:
                 # The error itself is not kept, because its traceback holds arrays.
-                self._refused[specialisation, group_size] = RuntimeError(str(error))
+                self._permanent_errors[specialization, threadgroup_size] = RuntimeError(str(error))
             raise failure from error
-        self._proven[specialisation] = group_size
+        self._largest_threadgroups[specialization] = threadgroup_size
         return results

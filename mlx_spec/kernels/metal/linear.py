@@ -1,55 +1,93 @@
-"""Launches the 4-bit matmul for 2 to 16 rows. Stock MLX takes every other number."""
+"""Launches the 4-bit matmul for 2 to 16 rows. MLX's built-in matmul takes every other number of rows."""
+
+import math
 
 import mlx.core as mx
 
 from mlx_spec.kernels.linear import ReferenceLinear, rms_norm, swiglu
 from mlx_spec.kernels.matrix import Matrix, Norm
-from mlx_spec.kernels.metal.dispatcher import Dispatcher, bucket
+from mlx_spec.kernels.metal.dispatcher import Dispatcher, row_bucket
+from mlx_spec.kernels.metal.library import MAX_THREADGROUP, Template
 
-# The kernel's name for each number of rows. A user can switch each name off on its own.
-MATMULS = {rows: f"matmul_{most}" for most in (16, 8, 4) for rows in range(2, most + 1)}
+# The kernel's name for each number of rows. One source serves all three, but a user can switch each name off.
+KERNEL_NAMES = {
+    **dict.fromkeys(range(2, 5), "matmul_4"),
+    **dict.fromkeys(range(5, 9), "matmul_8"),
+    **dict.fromkeys(range(9, 17), "matmul_16"),
+}
+OUTPUTS_PER_THREADGROUP = 32
+INPUTS_PER_STEP = 64
+SIMD_MATRIX_ROWS = 8
 
 
-def can_multiply(matrix: Matrix) -> bool:
+def supports_matmul(matrix: Matrix) -> bool:
+    """Return whether the kernels can multiply by a matrix of this quantization and shape."""
     outputs, inputs = matrix.shape
-    return (matrix.bits, matrix.mode) == (4, "affine") and inputs % 64 == 0 and outputs >= 32
+    is_affine_4_bit = matrix.bits == 4 and matrix.mode == "affine"
+    return is_affine_4_bit and inputs % INPUTS_PER_STEP == 0 and outputs >= OUTPUTS_PER_THREADGROUP
 
 
 class MetalLinear(ReferenceLinear):
-    def __init__(self, gate: Dispatcher, source: str, matrix: Matrix, gated: bool = False) -> None:
-        """A gated `matrix` has its gate outputs first, and then its up outputs."""
-        super().__init__(matrix, gate.dtype)
-        self._gate, self._source, self._gated, self._outputs = gate, source, gated, matrix.shape[0]
-        self._template = [
-            ("T", gate.dtype),
+    """A quantized linear layer whose kernel also applies the bias, SwiGLU and the residual.
+
+    Args:
+        dispatcher: Chooses between the kernel and the reference implementation.
+        source: The Metal source for this chip, "matmul_simd" or "matmul_tensor".
+        matrix: The weights.
+        gated: Whether `matrix` holds a gate projection and then an up projection, which SwiGLU combines.
+    """
+
+    def __init__(self, dispatcher: Dispatcher, source: str, matrix: Matrix, gated: bool = False) -> None:
+        super().__init__(matrix, dispatcher.dtype)
+        outputs, inputs = matrix.shape
+        self._dispatcher = dispatcher
+        self._source = source
+        self._gated = gated
+        self._output_size = outputs // 2 if gated else outputs
+        self._grid = (MAX_THREADGROUP, math.ceil(outputs / OUTPUTS_PER_THREADGROUP), 1)
+        self._template: Template = [
+            ("T", dispatcher.dtype),
             ("GROUP", matrix.group_size),
             ("GATED", gated),
             ("BIASED", matrix.bias is not None),
         ]
-        outputs, inputs = matrix.shape
         shape = {"outputs": outputs, "inputs": inputs, "group_size": matrix.group_size, "gated": gated}
-        self._cases = {rows: gate.case(name, rows=bucket(rows), **shape) for rows, name in MATMULS.items()}
+        self._cases_by_rows = {
+            rows: dispatcher.case(name, rows=row_bucket(rows), **shape) for rows, name in KERNEL_NAMES.items()
+        }
 
     def __call__(self, x: mx.array, norm: Norm | None = None, residual: mx.array | None = None) -> mx.array:
-        x = (x if norm is None else rms_norm(x, norm)).astype(self._dtype)
-        case = self._cases.get(x.shape[0])
+        if norm is not None:
+            x = rms_norm(x, norm)
+        x = x.astype(self._dtype)
+        case = self._cases_by_rows.get(x.shape[0])
         if case is None:
-            return self._twin(x, residual)
-        return self._gate.attempt(case, lambda: self._launch(x, residual), lambda: self._twin(x, residual))
+            return self._reference(x, residual)
+        return self._dispatcher.run(
+            case, kernel=lambda: self._launch(x, residual), reference=lambda: self._reference(x, residual)
+        )
 
-    def _twin(self, x: mx.array, residual: mx.array | None) -> mx.array:
+    def _reference(self, x: mx.array, residual: mx.array | None) -> mx.array:
         y = super().__call__(x)
         if self._gated:
             y = swiglu(*mx.split(y, 2, axis=-1))
         return y if residual is None else residual + y
 
     def _launch(self, x: mx.array, residual: mx.array | None) -> mx.array:
-        m, rows = self._matrix, x.shape[0]
-        # `x` stands in for an absent input: it has the same type and address space.
-        extras = x if m.bias is None else m.bias, x if residual is None else residual.astype(self._dtype)
+        matrix = self._matrix
+        rows = x.shape[0]
+        # `x` is the placeholder for an absent input, because it has the same dtype and address space.
+        bias_input = x if matrix.bias is None else matrix.bias
+        residual_input = x if residual is None else residual.astype(self._dtype)
         template = [*self._template, ("RESIDUAL", residual is not None)]
         if self._source == "matmul_simd":
-            template.append(("ROW_TILES", (rows + 7) // 8))
-        output = ((rows, self._outputs // 2 if self._gated else self._outputs), self._dtype)
-        inputs, threads = [x, m.weight, m.scales, m.biases, *extras], (256, -(-self._outputs // 32), 1)
-        return self._gate.library.launch(self._source, inputs, template, threads, (256, 1, 1), [output])[0]
+            template.append(("ROW_TILES", math.ceil(rows / SIMD_MATRIX_ROWS)))
+        (y,) = self._dispatcher.library.launch(
+            self._source,
+            inputs=[x, matrix.weight, matrix.scales, matrix.biases, bias_input, residual_input],
+            template=template,
+            grid=self._grid,
+            threadgroup=(MAX_THREADGROUP, 1, 1),
+            outputs=[((rows, self._output_size), self._dtype)],
+        )
+        return y

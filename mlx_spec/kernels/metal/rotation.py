@@ -1,4 +1,7 @@
-"""Launches the steps around a rotated matrix. As stock operations they are most of a Weaver wave's dispatches."""
+"""Launches the kernels that run before and after a Hadamard-rotated matrix.
+
+With MLX's built-in operations, these steps make up most of the GPU dispatches in one of Weaver's expansion steps.
+"""
 
 from functools import partial
 
@@ -6,43 +9,68 @@ import mlx.core as mx
 
 from mlx_spec.kernels.linear import Linear
 from mlx_spec.kernels.matrix import Matrix, Norm
-from mlx_spec.kernels.metal.dispatcher import Dispatcher, KernelCase, coarse_rows
+from mlx_spec.kernels.metal.dispatcher import Dispatcher, KernelCase, coarse_row_bucket
+from mlx_spec.kernels.metal.library import SIMD_WIDTH
 from mlx_spec.kernels.rotation import RotatedLinear, Steps
 
 
 class MetalRotatedLinear(RotatedLinear):
-    def __init__(self, gate: Dispatcher, steps: Steps, inner: Linear, matrix: Matrix, gated: bool) -> None:
+    """A rotated layer with one kernel for all that comes before its matmul, and one for all that comes after."""
+
+    def __init__(self, dispatcher: Dispatcher, steps: Steps, inner: Linear, matrix: Matrix, gated: bool) -> None:
         super().__init__(steps, inner, matrix, gated)
-        self._gate = gate
-        self._cases: dict[int, KernelCase] = {}  # by the number of rows
+        self._dispatcher = dispatcher
+        self._cases_by_rows: dict[int, KernelCase] = {}
 
     def _case(self, rows: int) -> KernelCase:
-        if rows not in self._cases:
+        if rows not in self._cases_by_rows:
             shape = {"inputs": self._input_signs.size, "outputs": self._output_signs.size, "gated": self._gated}
-            self._cases[rows] = self._gate.case("rotate", rows=coarse_rows(rows), **shape)
-        return self._cases[rows]
+            self._cases_by_rows[rows] = self._dispatcher.case("rotate", rows=coarse_row_bucket(rows), **shape)
+        return self._cases_by_rows[rows]
 
     def _before(self, x: mx.array, norm: Norm | None) -> mx.array:
-        def ours() -> mx.array:
-            signs = self._input_signs  # it also stands in for an absent input
-            weight, eps, bias = norm or (signs, 0.0, None)
-            inputs = [x, signs, weight, signs if bias is None else bias, float(eps)]
-            template = [("NORMED", norm is not None), ("BIASED", bias is not None)]
-            return self._launch("rotate_in", inputs, template, x.shape, mx.float32)
-
-        return self._gate.attempt(self._case(x.shape[0]), ours, partial(super()._before, x, norm))
+        return self._dispatcher.run(
+            self._case(x.shape[0]),
+            kernel=partial(self._launch_rotate_in, x, norm),
+            reference=partial(super()._before, x, norm),
+        )
 
     def _after(self, y: mx.array, residual: mx.array | None) -> mx.array:
-        def ours() -> mx.array:
-            signs, bias, dtype = self._output_signs, self._bias, self._gate.dtype
-            inputs = [y, signs, signs if bias is None else bias, signs if residual is None else residual]
-            flags = [("GATED", self._gated), ("BIASED", bias is not None), ("RESIDUAL", residual is not None)]
-            shape = y.shape[0], y.shape[1] // 2 if self._gated else y.shape[1]
-            return self._launch("rotate_out", inputs, [("T", dtype), *flags], shape, dtype)
+        return self._dispatcher.run(
+            self._case(y.shape[0]),
+            kernel=partial(self._launch_rotate_out, y, residual),
+            reference=partial(super()._after, y, residual),
+        )
 
-        return self._gate.attempt(self._case(y.shape[0]), ours, partial(super()._after, y, residual))
+    def _launch_rotate_in(self, x: mx.array, norm: Norm | None) -> mx.array:
+        rows, size = x.shape
+        signs = self._input_signs  # also the placeholder for an absent input
+        weight, eps, bias = (signs, 0.0, None) if norm is None else norm
+        (rotated,) = self._dispatcher.library.launch(
+            "rotate_in",
+            inputs=[x, signs, weight, signs if bias is None else bias, float(eps)],
+            template=[("NORMED", norm is not None), ("BIASED", bias is not None)],
+            grid=(size, rows, 1),
+            threadgroup=(SIMD_WIDTH, 1, 1),
+            outputs=[(x.shape, mx.float32)],
+        )
+        return rotated
 
-    def _launch(self, name: str, inputs: list, template: list, shape: tuple[int, ...], dtype: mx.Dtype) -> mx.array:
-        return self._gate.library.launch(name, inputs, template, (shape[1], shape[0], 1), (32, 1, 1), [(shape, dtype)])[
-            0
-        ]
+    def _launch_rotate_out(self, y: mx.array, residual: mx.array | None) -> mx.array:
+        rows, size = y.shape
+        output_size = size // 2 if self._gated else size
+        signs = self._output_signs  # also the placeholder for an absent input
+        (rotated,) = self._dispatcher.library.launch(
+            "rotate_out",
+            inputs=[y, signs, signs if self._bias is None else self._bias, signs if residual is None else residual],
+            template=[
+                ("T", self._dispatcher.dtype),
+                ("GATED", self._gated),
+                ("BIASED", self._bias is not None),
+                ("RESIDUAL", residual is not None),
+            ],
+            grid=(output_size, rows, 1),
+            threadgroup=(SIMD_WIDTH, 1, 1),
+            outputs=[((rows, output_size), self._dispatcher.dtype)],
+        )
+        return rotated

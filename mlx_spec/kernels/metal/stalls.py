@@ -1,29 +1,32 @@
-"""Notices a round that takes far longer than its predecessors.
+"""Detects a round that takes far longer than the rounds before it.
 
-Other engines have seen kernels with SIMD-group matrices hang an M5 for minutes, too rarely for a race to show it.
+Other engines have seen kernels with SIMD-group matrices hang an M5 for minutes, too rarely for autotuning to show it.
 """
 
 from collections import deque
 from statistics import median
 
-SLOWDOWN = 20  # times the usual round
-SHORTEST_STALL = 5.0  # seconds
-FIRST_ROUND_SECONDS = 60.0  # the limit for the first round, which has no others to be compared with
+STALL_FACTOR = 20  # a stalled round takes this many times as long as the median round
+MIN_STALL_SECONDS = 5.0  # another application can cause a shorter delay
+# The first round has no others to be compared with. Its limit is this many seconds for this many rows.
+FIRST_ROUND_SECONDS = 60.0
 FIRST_ROUND_ROWS = 64
-HISTORY = 32  # rounds
+HISTORY_ROUNDS = 32
 
 
 class StallDetector:
+    """Compares each round's duration with the median of recent rounds. A round with more rows may take longer."""
+
     def __init__(self) -> None:
-        self._seconds: deque[float] = deque(maxlen=HISTORY)
-        self._rows: deque[int] = deque(maxlen=HISTORY)
+        self._seconds: deque[float] = deque(maxlen=HISTORY_ROUNDS)
+        self._rows: deque[int] = deque(maxlen=HISTORY_ROUNDS)
 
     def add(self, rows: int, seconds: float) -> bool:
-        """Take a round's size and duration, and return whether it stalled."""
+        """Record a round's size and duration, and return whether it stalled."""
         if self._seconds:
-            limit = SLOWDOWN * median(self._seconds) * max(1, rows / median(self._rows))
+            limit = STALL_FACTOR * median(self._seconds) * max(1, rows / median(self._rows))
         else:
             limit = FIRST_ROUND_SECONDS * max(1, rows / FIRST_ROUND_ROWS)
         self._seconds.append(seconds)
         self._rows.append(rows)
-        return seconds > max(limit, SHORTEST_STALL)
+        return seconds > max(limit, MIN_STALL_SECONDS)

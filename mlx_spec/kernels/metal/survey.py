@@ -1,9 +1,10 @@
-"""The cases that `mlx-spec doctor` tries without loading a model: some of those of Qwen3.5-9B and its drafter."""
+"""The cases that `mlx-spec doctor` autotunes without loading a model: some shapes of Qwen3.5-9B and its drafter."""
 
 import mlx.core as mx
 
-from mlx_spec.kernels.metal.autotuner import Autotuner, switched_off
+from mlx_spec.kernels.metal.autotuner import Autotuner
 from mlx_spec.kernels.metal.dispatcher import KernelCase
+from mlx_spec.kernels.metal.records import read_switched_off
 
 _ATTENTION = {"heads": 16, "kv_heads": 4, "head_dim": 256, "rope_dims": 64, "window": 0, "normed": True, "gated": True}
 _DELTA_NET = {"key_heads": 16, "value_heads": 32, "key_dim": 128, "value_dim": 128, "taps": 4}
@@ -27,13 +28,15 @@ SHAPES: list[tuple[str, dict[str, int]]] = [
 ]
 
 
-def survey_cases(admission: Autotuner) -> list[KernelCase]:
-    """Return those cases that could be used on this Mac, in each type of float."""
-    off = switched_off()
+def survey_cases(autotuner: Autotuner) -> list[KernelCase]:
+    """Return `SHAPES` in each dtype, without the kernels that are switched off or that this Mac would never use."""
+    switched_off = read_switched_off()
     cases = []
     for kernel, shape in SHAPES:
+        if kernel in switched_off:
+            continue
         for dtype in (mx.bfloat16, mx.float16, mx.float32):
-            has_no_source = kernel.startswith("matmul") and admission.backend(dtype).matmul_source is None
-            if kernel not in off and not has_no_source:
-                cases.append(KernelCase.of(kernel, dtype, **shape))
+            if kernel.startswith("matmul") and autotuner.backend(dtype).matmul_source is None:
+                continue
+            cases.append(KernelCase.of(kernel, dtype, **shape))
     return cases

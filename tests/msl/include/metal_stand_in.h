@@ -14,7 +14,7 @@ typedef _Float16 half, float16_t;
 typedef __bf16 bfloat, bfloat16_t;
 
 #define INFINITY __builtin_inff()
-// The stand-in's own accesses are not the kernel's.
+// Turns off the access checks, which are meant for the kernel and not for this header.
 #define UNCHECKED __attribute__((no_sanitize("kernel-address"), noinline))
 #define HERE int line = __builtin_LINE()
 
