@@ -1,4 +1,4 @@
-"""Ends a rank whose neighbour has gone. MLX's ring mostly raises an error then, but it can be left waiting."""
+"""Ends a rank whose neighbor has died. MLX's ring backend usually raises an error then, but it can also hang."""
 
 import errno
 import logging
@@ -11,39 +11,49 @@ from contextlib import contextmanager, suppress
 
 logger = logging.getLogger(__name__)
 
-PAUSE = 2  # seconds between looks, and of grace for a run that is ending anyway
+POLL_SECONDS = 2
+GRACE_SECONDS = 2  # a socket also closes at the normal end of a run, which gets this long to finish
+ERROR_EXIT_STATUS = 2  # the status with which the CLI exits on any `MlxSpecError`
 
 
 def open_sockets() -> set[int]:
-    found = set()
-    for number in map(int, os.listdir("/dev/fd")):
-        with suppress(OSError):  # the listing's own has closed
-            found |= {number} if stat.S_ISSOCK(os.fstat(number).st_mode) else set()
-    return found
+    """Return the file descriptors of this process's sockets. Those that joining a ring adds are the ring's."""
+    descriptors = set()
+    for name in os.listdir("/dev/fd"):
+        descriptor = int(name)
+        with suppress(OSError):  # the descriptor that `listdir` itself used is closed by now
+            if stat.S_ISSOCK(os.fstat(descriptor).st_mode):
+                descriptors.add(descriptor)
+    return descriptors
 
 
-def _has_closed(number: int) -> bool:
-    """It only peeks, so the ring loses no byte."""
+def _has_closed(descriptor: int) -> bool:
+    """Return whether either end has closed a socket. This only peeks, so the ring loses no data."""
     try:
-        with socket.socket(fileno=os.dup(number)) as link:
-            return link.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT) == b""
+        with socket.socket(fileno=os.dup(descriptor)) as connection:
+            return connection.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT) == b""
     except OSError as error:
         return isinstance(error, ConnectionError) or error.errno == errno.EBADF
 
 
 @contextmanager
 def watching(sockets: Iterable[int]) -> Iterator[None]:
-    """The process exits, since nothing can interrupt an evaluation."""
-    done, numbers = threading.Event(), list(sockets)
+    """Exit the process if one of the file descriptors `sockets` closes during the block.
+
+    Raising an error would not do, since nothing can interrupt a thread that waits in an MLX evaluation.
+    """
+    block_ended = threading.Event()
+    descriptors = list(sockets)
 
     def watch() -> None:
-        while not done.wait(PAUSE):
-            if any(map(_has_closed, numbers)) and not done.wait(PAUSE):
+        while not block_ended.wait(POLL_SECONDS):
+            has_lost_a_rank = any(_has_closed(descriptor) for descriptor in descriptors)
+            if has_lost_a_rank and not block_ended.wait(GRACE_SECONDS):
                 logger.error("Error: Another rank has stopped. Launch the model again.")
-                os._exit(2)
+                os._exit(ERROR_EXIT_STATUS)
 
     threading.Thread(target=watch, daemon=True).start()
     try:
         yield
     finally:
-        done.set()
+        block_ended.set()

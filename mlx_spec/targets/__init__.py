@@ -1,1 +1,1 @@
-"""The models whose text we produce: the tuned decoder, and the wrapper for the rest of mlx-lm's."""
+"""Targets: the models whose text is generated. Each runs either as a native model or as a wrapped model."""

@@ -1,9 +1,14 @@
-"""Turns a loaded mlx-lm model into a target, once our layers have been checked against its own."""
+"""Turns a loaded mlx-lm model into a target.
+
+The model runs natively if we implement its architecture and our layers pass a self-test against mlx-lm's.
+Any other model is wrapped.
+"""
 
 import logging
-from typing import Any
+from collections.abc import Sequence
 
 import mlx.core as mx
+import mlx.nn as nn
 from mlx_lm.models.base import create_causal_mask
 
 from mlx_spec.engine.protocols import Target
@@ -12,6 +17,7 @@ from mlx_spec.kernels.layout import TreeLayout
 from mlx_spec.targets.native.decoder import NativeTarget
 from mlx_spec.targets.native.from_mlx_lm import (
     NotNative,
+    check_embedding_and_head,
     language_model,
     read_attention,
     read_layer,
@@ -23,56 +29,89 @@ from mlx_spec.targets.wrapped.detect import wrap
 
 logger = logging.getLogger(__name__)
 
-# Relative to a layer's largest change to its input. Some GPUs multiply float32 with ten bits of mantissa.
+# The self-test's largest allowed error, as a share of the largest change that the layer makes to its input.
+# It is this loose because some GPUs multiply float32 with only ten bits of mantissa.
 TOLERANCE = 0.01
+# A layer that fails is tested on a second input, in case two experts were almost tied on the first.
+SELF_TEST_SEEDS = (0, 1)
 
 
-def build_target(model: Any, backend: Backend) -> Target:
-    """`model` may be lazy. It is emptied layer by layer, so that its weights are never held twice."""
+def build_target(model: nn.Module, backend: Backend) -> Target:
+    """Return a native target for an mlx-lm model if possible, and otherwise a wrapped one.
+
+    Args:
+        model: A model as mlx-lm loads it, whose weights may still be lazy. The caller must not use it afterwards:
+            its weights move to the backend layer by layer, so that they are never held twice.
+        backend: The backend to run on. The target may get a variant of it that suits the model's layers.
+    """
     try:
-        text = language_model(model)
-        layers = text.model.layers
-        tables = [
-            read_matrix(module) for module in (text.model.embed_tokens, text.get("lm_head")) if module is not None
-        ]
-        backend = backend.for_target(list(read_parts(text, backend)))
-        for layer in {_kind(layer): layer for layer in reversed(layers)}.values():
-            # A second input, in case the first meets a near tie between two experts.
-            if not any(_matches(layer, backend.for_check(), seed) for seed in range(2)):
-                logger.warning("Our layers failed their check against mlx-lm's, so this model runs on those.")
-                raise NotNative("the check failed")
+        text_model = language_model(model)
+        check_embedding_and_head(text_model)
+        backend = backend.for_target(list(read_parts(text_model, backend)))
+        _self_test(text_model.model.layers, backend)
     except NotNative as reason:
         logger.debug(f"This model runs on mlx-lm's own layers: {reason}.")
         return wrap(model, backend.for_wrapped_target())
+    return _build_native_target(text_model, backend)
 
-    del text.model["embed_tokens"]
-    text.pop("lm_head", None)
-    embedding = backend.embedding_table(tables.pop(0))
-    head = backend.embedding_table(tables.pop()) if tables else embedding
+
+def _build_native_target(text_model: nn.Module, backend: Backend) -> NativeTarget:
+    """Move the weights to the backend. Each module is popped and never named, so it is freed once it is packed."""
+    body = text_model.model
+    embedding = backend.embedding_table(read_matrix(body.pop("embed_tokens")))
+    if text_model.get("lm_head") is None:
+        head = embedding
+    else:
+        head = backend.embedding_table(read_matrix(text_model.pop("lm_head")))
     mx.clear_cache()
-    tuned = [read_layer(layers.pop(0), backend) for _ in range(len(layers))]
+
+    mlx_lm_layers = body.layers
+    layers = []
+    while mlx_lm_layers:
+        layers.append(read_layer(mlx_lm_layers.pop(0), backend))
     mx.clear_cache()
-    return NativeTarget(backend, embedding, tuned, read_norm(text.model.norm, backend), head, text.args.vocab_size)
+    return NativeTarget(backend, embedding, layers, read_norm(body.norm, backend), head, text_model.args.vocab_size)
 
 
-def _kind(layer: Any) -> tuple[object, ...]:
-    return *((name, type(module)) for name, module in layer.named_modules()), getattr(layer, "use_sliding", False)
+def _self_test(mlx_lm_layers: Sequence[nn.Module], backend: Backend) -> None:
+    """Raise `NotNative` unless our version of the first layer of each kind matches mlx-lm's."""
+    first_of_each_kind = {_layer_kind(layer): layer for layer in reversed(mlx_lm_layers)}
+    for layer in first_of_each_kind.values():
+        if not any(_matches(layer, backend.for_check(), seed) for seed in SELF_TEST_SEEDS):
+            logger.warning("Our layers failed their check against mlx-lm's, so this model runs on mlx-lm's layers.")
+            raise NotNative("the self-test failed")
 
 
-def _matches(stock: Any, backend: Backend, seed: int) -> bool:
-    """Verify a fork, commit its second branch and go on, beside the stock layer on each whole path."""
-    layer = read_layer(stock, backend)
-    x = mx.random.normal((4, stock.input_layernorm.weight.size), key=mx.random.key(seed))
+def _layer_kind(layer: nn.Module) -> tuple[object, ...]:
+    """Return a key that is equal for layers which run the same code."""
+    submodules = tuple((name, type(module)) for name, module in layer.named_modules())
+    return submodules, getattr(layer, "use_sliding", False)
+
+
+def _matches(mlx_lm_layer: nn.Module, backend: Backend, seed: int) -> bool:
+    """Return whether our version of a layer gives mlx-lm's outputs on four random rows.
+
+    Our layer verifies a tree in which row 0 has the children 1 and 2, commits rows 0 and 2, and goes on with row 3.
+    mlx-lm's layer runs each of the two paths from the start.
+    """
+    layer = read_layer(mlx_lm_layer, backend)
+    hidden_size = mlx_lm_layer.input_layernorm.weight.size
+    x = mx.random.normal((4, hidden_size), key=mx.random.key(seed))
+
     state = layer.mixer.new_state()
-    fork = layer(x[:3], [state], [TreeLayout.tree(0, [-1, 0, 0])])
+    tree_outputs = layer(x[:3], [state], [TreeLayout.tree(start=0, parents=[-1, 0, 0])])
     state.commit([0, 2])
-    ours = mx.concatenate([fork, layer(x[3:], [state], [TreeLayout.chain(2, 1)])])
+    next_output = layer(x[3:], [state], [TreeLayout.chain(start=2, rows=1)])
+    actual = mx.concatenate([tree_outputs, next_output])
 
-    def run_stock(path: list[int]) -> mx.array:
-        if "self_attn" not in stock:
-            return stock(x[mx.array([path])])[0]
-        mask = create_causal_mask(len(path), window_size=read_attention(stock, backend).window or None)
-        return stock(x[mx.array([path])], mask)[0]
+    def run_mlx_lm(path: list[int]) -> mx.array:
+        if "self_attn" not in mlx_lm_layer:
+            return mlx_lm_layer(x[mx.array([path])])[0]
+        window = read_attention(mlx_lm_layer, backend).window
+        mask = create_causal_mask(len(path), window_size=window if window else None)
+        return mlx_lm_layer(x[mx.array([path])], mask)[0]
 
-    expected = mx.concatenate([run_stock([0, 1]), run_stock([0, 2, 3])[1:]])
-    return bool(mx.abs(ours - expected).max() <= TOLERANCE * mx.abs(expected - x).max())
+    expected = mx.concatenate([run_mlx_lm([0, 1]), run_mlx_lm([0, 2, 3])[1:]])
+    largest_error = mx.abs(actual - expected).max()
+    largest_change = mx.abs(expected - x).max()
+    return bool(largest_error <= TOLERANCE * largest_change)

@@ -1,17 +1,42 @@
-"""What the caches of the tuned decoder and of the wrapper share: a state for each layer."""
+"""The base class of the caches of native and wrapped models, which both keep one state for each layer."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Generic, Protocol, Self, TypeVar, cast
 
 from mlx_spec.engine.protocols import CacheCheckpoint
 from mlx_spec.kernels.memory import held_bytes
 
 
+class LayerState(Protocol):
+    """What one layer remembers of one sequence: a KV cache or a recurrent state."""
+
+    @property
+    def can_rewind(self) -> bool:
+        """Whether the state also has the method of `RewindableState`. A recurrent state does not."""
+
+    def commit(self, path: Sequence[int]) -> None:
+        """Keep the nodes `path` of the last pass, and forget its other nodes."""
+
+    def fork(self) -> Self:
+        """Return an independent copy of what has been committed."""
+
+
+class RewindableState(Protocol):
+    """A layer's state that can be cut to any shorter length."""
+
+    def rewind(self, length: int) -> None: ...
+
+
+StateT = TypeVar("StateT", bound=LayerState)
+
+
 @dataclass
-class PerLayerCache:
-    states: list[Any]
-    length: int = 0
+class PerLayerCache(Generic[StateT]):
+    """The part of a `TargetCache` that only applies each operation to the state of every layer."""
+
+    states: list[StateT]
+    length: int = 0  # the number of committed positions
 
     @property
     def can_rewind(self) -> bool:
@@ -30,14 +55,18 @@ class PerLayerCache:
         return replace(self, states=[state.fork() for state in self.states])
 
     def checkpoint(self) -> CacheCheckpoint:
-        return CacheCheckpoint(
-            self.length, {i: state.fork() for i, state in enumerate(self.states) if not state.can_rewind}
-        )
-
-    def rewind(self, mark: CacheCheckpoint) -> None:
+        """Return a checkpoint with copies of the states that cannot rewind. The others need only the length."""
+        copies: dict[int, object] = {}
         for index, state in enumerate(self.states):
-            if index in mark.states:
-                self.states[index] = mark.states[index].fork()
+            if not state.can_rewind:
+                copies[index] = state.fork()
+        return CacheCheckpoint(self.length, copies)
+
+    def rewind(self, checkpoint: CacheCheckpoint) -> None:
+        """Go back to a checkpoint. Its states are copied, so it can be used again."""
+        for index, state in enumerate(self.states):
+            if index in checkpoint.states:
+                self.states[index] = cast(StateT, checkpoint.states[index]).fork()
             else:
-                state.rewind(mark.length)
-        self.length = mark.length
+                cast(RewindableState, state).rewind(checkpoint.length)
+        self.length = checkpoint.length

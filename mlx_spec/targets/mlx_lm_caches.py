@@ -1,6 +1,7 @@
-"""Keys and values out of mlx-lm's caches, and into them."""
+"""Inspects mlx-lm's cache objects, and moves keys and values out of them and into them."""
 
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeAlias
 
 import mlx.core as mx
 from mlx.utils import tree_map
@@ -8,55 +9,113 @@ from mlx_lm.models.cache import CacheList, KVCache, QuantizedKVCache, RotatingKV
 
 from mlx_spec.errors import ArgumentError
 
+# One of mlx-lm's caches. They are duck-typed, and an architecture may define a class of its own.
+MlxLmCache: TypeAlias = Any
+# Keys or values of shape [batch, kv_heads, positions, head_dim], or their codes, scales and biases if quantized.
+KeysOrValues: TypeAlias = mx.array | tuple[mx.array, mx.array, mx.array]
 
-def leaves(caches: Any) -> list[Any]:
-    """A layer may have a list of caches, or none."""
-    nested = (leaves(c.caches) if isinstance(c, CacheList) else [] if c is None else [c] for c in caches)
-    return [leaf for part in nested for leaf in part]
+
+def leaves(caches: Iterable[MlxLmCache]) -> list[MlxLmCache]:
+    """Flatten a prompt cache, in which a layer may have one cache, a `CacheList` of several, or None."""
+    flat = []
+    for cache in caches:
+        if isinstance(cache, CacheList):
+            flat.extend(leaves(cache.caches))
+        elif cache is not None:
+            flat.append(cache)
+    return flat
 
 
-def cached_length(prompt_cache: list[Any]) -> int:
+def nest_like(template: Iterable[MlxLmCache], flat: Iterator[MlxLmCache]) -> list[MlxLmCache]:
+    """Undo `leaves`: arrange the caches of `flat` as those of the prompt cache `template` are arranged."""
+    nested = []
+    for cache in template:
+        if isinstance(cache, CacheList):
+            nested.append(CacheList(*nest_like(cache.caches, flat)))
+        elif cache is None:
+            nested.append(None)
+        else:
+            nested.append(next(flat))
+    return nested
+
+
+def cached_length(prompt_cache: list[MlxLmCache]) -> int:
+    """Return how many positions a prompt cache has seen, or 0 if none of its layers counts them."""
     return max((getattr(cache, "offset", 0) for cache in leaves(prompt_cache)), default=0)
 
 
-def check_kinds(prompt_cache: list[Any], own: list[Any]) -> None:
-    def kind(cache: Any) -> object:
-        if isinstance(cache, RotatingKVCache):
-            return cache.max_size, cache.keep
-        return KVCache if isinstance(cache, QuantizedKVCache) else type(cache)
-
-    if list(map(kind, leaves(prompt_cache))) != list(map(kind, leaves(own))):
-        raise ArgumentError("This prompt_cache was made for another model, or with max_kv_size. See make_cache().")
-
-
-def copied(cache: Any) -> Any:
-    """MLX writes an array in place only if nothing else refers to it, so new references are as good as copies."""
-    return type(cache).from_state(tree_map(lambda a: a[...] if isinstance(a, mx.array) else a, cache.state))
+def check_kinds(prompt_cache: list[MlxLmCache], own: list[MlxLmCache]) -> None:
+    """Raise `ArgumentError` unless a caller's `prompt_cache` has the same kinds of caches as the model's `own`."""
+    given_kinds = [_cache_kind(cache) for cache in leaves(prompt_cache)]
+    own_kinds = [_cache_kind(cache) for cache in leaves(own)]
+    if given_kinds != own_kinds:
+        raise ArgumentError(
+            "This prompt_cache was made for another model, or with max_kv_size. Make one with model.make_cache()."
+        )
 
 
-def read_rows(cache: Any) -> tuple[Any, Any]:
-    """What a cache that is not empty holds, oldest first. Each is a triple of arrays if it is quantised."""
+def _cache_kind(cache: MlxLmCache) -> object:
+    """Return a key that is equal for caches which can replace each other. Quantization makes no difference."""
+    if isinstance(cache, RotatingKVCache):
+        return cache.max_size, cache.keep
+    if isinstance(cache, QuantizedKVCache):
+        return KVCache
+    return type(cache)
+
+
+def copied(cache: MlxLmCache) -> MlxLmCache:
+    """Return an independent copy of a cache, without copying its data.
+
+    MLX writes an array in place only if nothing else refers to it, so a new reference is as good as a copy.
+    """
+
+    def new_reference(value: object) -> object:
+        return value[...] if isinstance(value, mx.array) else value
+
+    return type(cache).from_state(tree_map(new_reference, cache.state))
+
+
+def read_keys_and_values(cache: MlxLmCache) -> tuple[KeysOrValues, KeysOrValues]:
+    """Return the keys and values of a KV cache that is not empty, oldest position first."""
     if isinstance(cache, RotatingKVCache):
         return cache._temporal_order(cache.keys), cache._temporal_order(cache.values)
-    return tree_map(lambda a: a[..., : cache.offset, :], (cache.keys, cache.values))
+    return tree_map(lambda array: array[..., : cache.offset, :], (cache.keys, cache.values))
 
 
-def with_rows(like: Any, keys: Any, values: Any, length: int, quantization: tuple[int, int] | None) -> Any:
-    """`like`, now holding the latest rows of `length` positions; or a new cache, if it is not of the kind needed.
+def fill_kv_cache(
+    cache: MlxLmCache, keys: KeysOrValues, values: KeysOrValues, length: int, quantization: tuple[int, int] | None
+) -> MlxLmCache:
+    """Replace the contents of one of mlx-lm's KV caches, and evaluate them.
 
-    `quantization` is the group size and the bits of rows that are triples.
+    Args:
+        cache: The cache to fill.
+        keys: The keys, oldest first. A sliding-window layer needs only the latest ones.
+        values: The values of the same positions.
+        length: How many positions the sequence has, including any that have left the window.
+        quantization: The group size and the bits, if the keys and values are quantized.
+
+    Returns:
+        `cache` itself, or a new `QuantizedKVCache` if one is needed and `cache` is not one.
     """
-    if isinstance(like, RotatingKVCache):
-        if quantization:
-            keys, values = (
-                mx.dequantize(codes, scales, biases, *quantization) for codes, scales, biases in (keys, values)
-            )
-        keys, values = keys[..., -like.max_size :, :], values[..., -like.max_size :, :]
-        like.state = keys, values, length, like.keep, like.max_size, keys.shape[2]
+    if isinstance(cache, RotatingKVCache):
+        keys = _dense(keys, quantization)[..., -cache.max_size :, :]
+        values = _dense(values, quantization)[..., -cache.max_size :, :]
+        write_index = keys.shape[2]
+        cache.state = (keys, values, length, cache.keep, cache.max_size, write_index)
     elif quantization:
-        like = like if isinstance(like, QuantizedKVCache) else QuantizedKVCache()
-        like.state = keys, values, length, *quantization
+        if not isinstance(cache, QuantizedKVCache):
+            cache = QuantizedKVCache()
+        cache.state = (keys, values, length, *quantization)
     else:
-        like.state = keys, values, length
+        cache.state = (keys, values, length)
     mx.eval(keys, values)
-    return like
+    return cache
+
+
+def _dense(rows: KeysOrValues, quantization: tuple[int, int] | None) -> mx.array:
+    """Dequantize keys or values if they are quantized, which mlx-lm's rotating cache does not support."""
+    if isinstance(rows, mx.array):
+        return rows
+    assert quantization is not None
+    codes, scales, biases = rows
+    return mx.dequantize(codes, scales, biases, *quantization)

@@ -1,78 +1,30 @@
-"""The tuned decoder: one pass over the trees of several sequences."""
+"""The forward pass of a native model, which verifies the trees of several sequences at once."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from itertools import accumulate
-from typing import Any
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 
 import mlx.core as mx
-from mlx.utils import tree_map
-from mlx_lm.models.cache import ArraysCache, KVCache, QuantizedKVCache, RotatingKVCache
 
 from mlx_spec.engine.protocols import VerifyInput, VerifyOutput
-from mlx_spec.errors import ArgumentError
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.layout import TreeLayout
 from mlx_spec.kernels.linear import EmbeddingTable
 from mlx_spec.kernels.matrix import Norm
-from mlx_spec.kernels.quantized_cache import QuantizedReferenceKVCache
-from mlx_spec.targets.caches import PerLayerCache
-from mlx_spec.targets.mlx_lm_caches import cached_length, check_kinds, read_rows, with_rows
-from mlx_spec.targets.native.layers import DecoderLayer, SelfAttention
+from mlx_spec.targets.mlx_lm_caches import MlxLmCache
+from mlx_spec.targets.native.cache import NativeCache, make_mlx_lm_cache
+from mlx_spec.targets.native.layers import DecoderLayer
 
-SUBMIT_EVERY = 4  # layers
-
-
-@dataclass
-class NativeCache(PerLayerCache):
-    layers: list[DecoderLayer] = field(default_factory=list)
-
-    def may_branch(self, nodes: int) -> bool:
-        return True
-
-    def quantize(self, group_size: int, bits: int) -> None:
-        for index, (layer, state) in enumerate(zip(self.layers, self.states, strict=True)):
-            if isinstance(layer.mixer, SelfAttention) and not isinstance(state, QuantizedReferenceKVCache):
-                keys, values = state.export()
-                self.states[index] = QuantizedReferenceKVCache.of(keys, values, group_size, bits)
-
-    def copy_from(self, prompt_cache: list[Any]) -> None:
-        check_kinds(prompt_cache, [_stock_cache(layer) for layer in self.layers])
-        self.length = cached_length(prompt_cache)
-        for index, (layer, cache) in enumerate(zip(self.layers, prompt_cache, strict=True)):
-            if cache.empty():
-                continue
-            if not isinstance(layer.mixer, SelfAttention):
-                self.states[index].restore(cache[0][0], cache[1][0])
-                continue
-            keys, values = tree_map(lambda array: array[0], read_rows(cache))
-            if isinstance(cache, QuantizedKVCache):
-                self.states[index] = QuantizedReferenceKVCache(keys, values, cache.group_size, cache.bits)
-                continue
-            if (keys.shape[0], keys.shape[2]) != (layer.mixer.spec.kv_heads, layer.mixer.spec.head_dim):
-                raise ArgumentError("This prompt_cache was made for another model. See make_cache().")
-            dropped = [(0, 0), (self.length - keys.shape[1], 0), (0, 0)]  # what has left a window is never read
-            self.states[index].restore(mx.pad(keys, dropped), mx.pad(values, dropped))
-
-    def copy_to(self, prompt_cache: list[Any]) -> None:
-        for index, (state, cache) in enumerate(zip(self.states, prompt_cache, strict=True)):
-            first, second = tree_map(lambda array: array[None], state.export())
-            if isinstance(cache, ArraysCache):
-                cache[0], cache[1] = first, second
-                mx.eval(first, second)
-            else:
-                quantization = (state.group_size, state.bits) if isinstance(state, QuantizedReferenceKVCache) else None
-                prompt_cache[index] = with_rows(cache, first, second, self.length, quantization)
-
-
-def _stock_cache(layer: DecoderLayer) -> Any:
-    if not isinstance(layer.mixer, SelfAttention):
-        return ArraysCache(size=2)
-    return RotatingKVCache(layer.mixer.spec.window) if layer.mixer.spec.window else KVCache()
+# After every so many layers the graph is handed to the device, which then works while Python builds the rest.
+LAYERS_PER_SUBMIT = 4
 
 
 @dataclass
 class NativeTarget:
+    """A `TreeTarget` that runs on our own layers.
+
+    A pass has no batch axis. The nodes of all sequences are concatenated into one `[rows, hidden_size]` array.
+    """
+
     backend: Backend
     embedding: EmbeddingTable
     layers: list[DecoderLayer]
@@ -90,37 +42,70 @@ class NativeTarget:
         return len(self.layers)
 
     def make_cache(self) -> NativeCache:
-        return NativeCache([layer.mixer.new_state() for layer in self.layers], 0, self.layers)
+        return NativeCache(states=[layer.mixer.new_state() for layer in self.layers], layers=self.layers)
 
-    def make_prompt_cache(self) -> list[Any]:
-        return [_stock_cache(layer) for layer in self.layers]
+    def make_prompt_cache(self) -> list[MlxLmCache]:
+        return [make_mlx_lm_cache(layer) for layer in self.layers]
 
-    def verify(self, requests: Sequence[VerifyInput]) -> list[VerifyOutput]:
-        layouts = [TreeLayout.tree(r.cache.length, r.tree.parents) for r in requests]
-        states = zip(*(r.cache.states for r in requests), strict=True)
-        tap_sets, tapped = {tuple(r.target_layer_ids) for r in requests if r.target_layer_ids}, {}
-        wanted = {tap for taps in tap_sets for tap in taps}
-        x = self.embedding.rows(mx.array([token for r in requests for token in r.tree.tokens]))
-        for index, (layer, layer_states) in enumerate(zip(self.layers, states, strict=True)):
-            x = layer(x, layer_states, layouts)
-            if index in wanted:
-                tapped[index] = x
-            if index % SUBMIT_EVERY == 0:
-                self.backend.submit(x)
+    def verify(self, inputs: Sequence[VerifyInput]) -> list[VerifyOutput]:
+        # Sequences with the same drafter read the same layers, and share one array of auxiliary hidden states.
+        layer_id_groups = {tuple(part.target_layer_ids) for part in inputs if part.target_layer_ids}
+        x, layer_outputs = self._run_layers(inputs, kept_layer_ids=set().union(*layer_id_groups))
+        logits = self._logits(x, inputs)
+        aux_hidden = {}
+        for layer_ids in layer_id_groups:
+            aux_hidden[layer_ids] = mx.concatenate([layer_outputs[layer_id] for layer_id in layer_ids], axis=1)
+        final_hidden = self.backend.rms_norm(x, self.norm) if aux_hidden else x  # only a drafter reads it
 
-        ends = list(accumulate(len(r.tree) for r in requests))
-        scored = [row for r, end in zip(requests, ends, strict=True) for row in range(end - r.scored, end)]
-        if not scored:
-            logits = mx.depends(mx.zeros((0, self.vocab_size)), [x])
-        else:
-            logits = self.head(x if len(scored) == ends[-1] else x[mx.array(scored)], self.norm)
-        joined = {taps: mx.concatenate([tapped[tap] for tap in taps], axis=1) for taps in tap_sets}
-        results, first, final = [], 0, self.backend.rms_norm(x, self.norm) if joined else x
-        for request, end in zip(requests, ends, strict=True):
-            own, rows = logits[first : first + request.scored], slice(end - len(request.tree), end)
-            first += request.scored
-            if request.target_layer_ids:
-                results.append(VerifyOutput(own, joined[tuple(request.target_layer_ids)][rows], final[rows]))
+        outputs = []
+        first_row = 0
+        first_scored = 0
+        for part in inputs:
+            rows = slice(first_row, first_row + len(part.tree))
+            own_logits = logits[first_scored : first_scored + part.scored]
+            if part.target_layer_ids:
+                own_aux_hidden = aux_hidden[tuple(part.target_layer_ids)][rows]
+                outputs.append(VerifyOutput(own_logits, own_aux_hidden, final_hidden[rows]))
             else:
-                results.append(VerifyOutput(own))
-        return results
+                outputs.append(VerifyOutput(own_logits))
+            first_row = rows.stop
+            first_scored += part.scored
+        return outputs
+
+    def _run_layers(
+        self, inputs: Sequence[VerifyInput], kept_layer_ids: Collection[int]
+    ) -> tuple[mx.array, dict[int, mx.array]]:
+        """Return the last layer's output, and the outputs of the layers `kept_layer_ids` by their ids."""
+        tokens = []
+        layouts = []
+        states_by_sequence = []
+        for part in inputs:
+            assert isinstance(part.cache, NativeCache)
+            tokens.extend(part.tree.tokens)
+            layouts.append(TreeLayout.tree(part.cache.length, part.tree.parents))
+            states_by_sequence.append(part.cache.states)
+        states_by_layer = zip(*states_by_sequence, strict=True)
+
+        layer_outputs = {}
+        x = self.embedding.rows(mx.array(tokens))
+        for index, (layer, states) in enumerate(zip(self.layers, states_by_layer, strict=True)):
+            x = layer(x, states, layouts)
+            if index in kept_layer_ids:
+                layer_outputs[index] = x
+            if index % LAYERS_PER_SUBMIT == 0:
+                self.backend.submit(x)
+        return x, layer_outputs
+
+    def _logits(self, x: mx.array, inputs: Sequence[VerifyInput]) -> mx.array:
+        """Run the head on the last `scored` rows of each sequence, and on no other row."""
+        scored_rows: list[int] = []
+        end = 0
+        for part in inputs:
+            end += len(part.tree)
+            scored_rows.extend(range(end - part.scored, end))
+        if not scored_rows:
+            # Evaluating the logits has to run the pass even when there are none.
+            return mx.depends(mx.zeros((0, self.vocab_size)), [x])
+        if len(scored_rows) < end:
+            x = x[mx.array(scored_rows)]
+        return self.head(x, self.norm)

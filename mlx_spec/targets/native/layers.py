@@ -1,4 +1,8 @@
-"""The parts of a decoder layer, written over the coarse functions of a back end. Each adds to its input."""
+"""The parts of a native decoder layer, written over a backend's fused operations.
+
+A layer is a mixer (attention or a gated DeltaNet) followed by a feed-forward block. Each of the two takes the residual
+stream `x`, of shape `[rows, hidden_size]`, applies its own input norm, and returns `x` plus its output.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,126 +11,133 @@ from typing import Any, Protocol
 
 import mlx.core as mx
 
-from mlx_spec.kernels.attention import Attention, AttentionSpec, ReferenceAttention
+from mlx_spec.kernels.attention import Attention, AttentionSpec, LayerKVCache, ReferenceAttention
 from mlx_spec.kernels.backend import Backend
-from mlx_spec.kernels.delta import DeltaNet
+from mlx_spec.kernels.delta import DeltaNet, DeltaState
 from mlx_spec.kernels.experts import Experts
 from mlx_spec.kernels.layout import TreeLayout
 from mlx_spec.kernels.linear import Linear
 from mlx_spec.kernels.matrix import Norm
 from mlx_spec.kernels.quantized_cache import QuantizedReferenceKVCache
 
-
-class State(Protocol):
-    """A mixer's memory of one sequence."""
-
-    @property
-    def can_rewind(self) -> bool: ...
-
-    def commit(self, path: Sequence[int]) -> None: ...
-
-    def fork(self) -> "State": ...
-
-    def export(self) -> tuple[mx.array, mx.array]: ...
-
-    def restore(self, first: mx.array, second: mx.array, /) -> None: ...
+MixerState = LayerKVCache | DeltaState  # what a mixer remembers of one sequence
 
 
 class Mixer(Protocol):
-    """Mixes across positions, and so has a state for each sequence."""
+    """The part of a layer that mixes information across positions, and so has a state for each sequence."""
 
-    def new_state(self) -> State: ...
+    def new_state(self) -> MixerState: ...
 
-    def __call__(self, x: mx.array, states: Sequence[Any], layouts: Sequence[TreeLayout]) -> mx.array: ...
+    def __call__(self, x: mx.array, states: Sequence[Any], layouts: Sequence[TreeLayout]) -> mx.array:
+        """Run the rows of several sequences, each with its layout and a state of the kind that `new_state` makes."""
 
 
 class FeedForward(Protocol):
+    """The part of a layer that treats each row separately."""
+
     def __call__(self, x: mx.array) -> mx.array: ...
 
 
-def _by_sequence(x: mx.array, layouts: Sequence[TreeLayout]) -> list[mx.array]:
-    ends = list(accumulate(layout.depths.size for layout in layouts[:-1]))
-    return list(mx.split(x, ends)) if ends else [x]
+def _split_by_sequence(x: mx.array, layouts: Sequence[TreeLayout]) -> list[mx.array]:
+    boundaries = list(accumulate(layout.depths.size for layout in layouts[:-1]))
+    return list(mx.split(x, boundaries)) if boundaries else [x]
 
 
 @dataclass(frozen=True)
-class Adapted:
-    """A linear layer with a LoRA adapter."""
+class AdaptedLinear:
+    """A linear layer with a LoRA adapter, which computes `base(x) + up(down(x))`."""
 
     base: Linear
     down: Linear
     up: Linear
 
     def __call__(self, x: mx.array, norm: Norm | None = None, residual: mx.array | None = None) -> mx.array:
-        return self.up(self.down(x, norm), None, self.base(x, norm, residual))
+        return self.up(self.down(x, norm), residual=self.base(x, norm, residual))
 
 
 @dataclass(frozen=True)
 class SelfAttention:
+    """A mixer with softmax attention over a KV cache."""
+
     norm: Norm
-    qkv: Linear
+    qkv_proj: Linear
     attention: Attention
-    out: Linear
+    out_proj: Linear
     spec: AttentionSpec
 
-    def new_state(self) -> State:
+    def new_state(self) -> LayerKVCache:
         return self.attention.make_cache()
 
-    def __call__(self, x: mx.array, states: Sequence[Any], layouts: Sequence[TreeLayout]) -> mx.array:
-        qkv = self.qkv(x, self.norm)
-        if not any(isinstance(state, QuantizedReferenceKVCache) for state in states):
-            return self.out(self.attention(qkv, states, layouts), None, x)
-        twin = ReferenceAttention(self.spec, qkv.dtype)
-        mixed = (
-            (twin if isinstance(state, QuantizedReferenceKVCache) else self.attention)(rows, [state], [layout])
-            for rows, state, layout in zip(_by_sequence(qkv, layouts), states, layouts, strict=True)
-        )
-        return self.out(mx.concatenate(list(mixed)), None, x)
+    def __call__(self, x: mx.array, states: Sequence[LayerKVCache], layouts: Sequence[TreeLayout]) -> mx.array:
+        qkv = self.qkv_proj(x, self.norm)
+        if any(isinstance(state, QuantizedReferenceKVCache) for state in states):
+            mixed = self._attend_separately(qkv, states, layouts)
+        else:
+            mixed = self.attention(qkv, states, layouts)
+        return self.out_proj(mixed, residual=x)
+
+    def _attend_separately(
+        self, qkv: mx.array, states: Sequence[LayerKVCache], layouts: Sequence[TreeLayout]
+    ) -> mx.array:
+        """Attend one sequence at a time, because only the reference implementation reads a quantized KV cache."""
+        reference = ReferenceAttention(self.spec, qkv.dtype)
+        outputs = []
+        for rows, state, layout in zip(_split_by_sequence(qkv, layouts), states, layouts, strict=True):
+            if isinstance(state, QuantizedReferenceKVCache):
+                outputs.append(reference(rows, [state], [layout]))
+            else:
+                outputs.append(self.attention(rows, [state], [layout]))
+        return mx.concatenate(outputs)
 
 
 @dataclass(frozen=True)
 class LinearAttention:
-    norm: Norm
-    inputs: Linear
-    delta_net: DeltaNet
-    out: Linear
+    """A mixer with a gated DeltaNet, whose recurrent state does not grow with the sequence."""
 
-    def new_state(self) -> State:
+    norm: Norm
+    in_proj: Linear
+    delta_net: DeltaNet
+    out_proj: Linear
+
+    def new_state(self) -> DeltaState:
         return self.delta_net.new_state()
 
-    def __call__(self, x: mx.array, states: Sequence[Any], layouts: Sequence[TreeLayout]) -> mx.array:
-        projected = self.inputs(x, self.norm)
-        mixed = list(map(self.delta_net, _by_sequence(projected, layouts), states, layouts))
-        return self.out(mx.concatenate(mixed) if len(mixed) > 1 else mixed[0], None, x)
+    def __call__(self, x: mx.array, states: Sequence[DeltaState], layouts: Sequence[TreeLayout]) -> mx.array:
+        projected = self.in_proj(x, self.norm)
+        outputs = list(map(self.delta_net, _split_by_sequence(projected, layouts), states, layouts))
+        mixed = mx.concatenate(outputs) if len(outputs) > 1 else outputs[0]
+        return self.out_proj(mixed, residual=x)
 
 
 @dataclass(frozen=True)
 class MLP:
+    """A dense feed-forward block. `gate_up` includes the SwiGLU activation."""
+
     norm: Norm
     gate_up: Linear
     down: Linear
 
     def __call__(self, x: mx.array) -> mx.array:
-        return self.down(self.gate_up(x, self.norm), None, x)
+        return self.down(self.gate_up(x, self.norm), residual=x)
 
 
 @dataclass(frozen=True)
 class SparseMLP:
-    """A few experts chosen for each row, beside one gated expert that all rows share."""
+    """A mixture of experts: a few experts chosen for each row, plus one gated expert that all rows share."""
 
     backend: Backend
     norm: Norm
-    router: Linear  # a logit for each expert, and last the shared one's gate
+    router: Linear  # gives a logit for each expert, followed by the gate of the shared expert
     experts: Experts
-    chosen: int
-    renormalize: bool
+    experts_per_token: int
+    renormalize: bool  # whether the weights of the chosen experts are scaled to sum to 1
     shared_gate_up: Linear
     shared_down: Linear
 
     def __call__(self, x: mx.array) -> mx.array:
         normed = self.backend.rms_norm(x, self.norm)
         logits = self.router(normed)
-        chosen, logprobs = self.backend.top_k(logits[:, :-1], self.chosen)
+        chosen, logprobs = self.backend.top_k(logits[:, :-1], self.experts_per_token)
         weights = mx.softmax(logprobs, axis=-1) if self.renormalize else mx.exp(logprobs)
         shared = mx.sigmoid(logits[:, -1:]) * self.shared_down(self.shared_gate_up(normed))
         return x + (self.experts(normed, chosen, weights) + shared)
@@ -134,8 +145,10 @@ class SparseMLP:
 
 @dataclass(frozen=True)
 class DecoderLayer:
+    """One layer of a native model."""
+
     mixer: Mixer
     feed_forward: FeedForward
 
-    def __call__(self, x: mx.array, states: Sequence[Any], layouts: Sequence[TreeLayout]) -> mx.array:
+    def __call__(self, x: mx.array, states: Sequence[MixerState], layouts: Sequence[TreeLayout]) -> mx.array:
         return self.feed_forward(self.mixer(x, states, layouts))

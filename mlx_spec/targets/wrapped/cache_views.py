@@ -1,4 +1,4 @@
-"""Caches for mlx-lm's own layers, which hold a pass's rows apart until some of them are committed."""
+"""Stand-ins for mlx-lm's caches, in which the rows of a pass stay pending until some of them are committed."""
 
 import copy
 from collections.abc import Sequence
@@ -10,101 +10,143 @@ from mlx_lm.models.base import create_causal_mask
 from mlx_lm.models.cache import KVCache, QuantizedKVCache, RotatingKVCache
 
 from mlx_spec.kernels.layout import TreeLayout
-from mlx_spec.targets.mlx_lm_caches import copied, read_rows, with_rows
+from mlx_spec.targets.mlx_lm_caches import KeysOrValues, MlxLmCache, copied, fill_kv_cache, read_keys_and_values
 
-SLACK = 256  # positions beyond its window that a sliding layer may hold, so that it seldom moves the rest
+# A sliding-window layer may hold this many positions beyond its window, so that it seldom has to move the rest.
+WINDOW_SLACK = 256
 
 
 class KVView:
-    """In place of a KVCache, a QuantizedKVCache or a RotatingKVCache, whose ring a rejected node would spoil."""
+    """Replaces a `KVCache`, `QuantizedKVCache` or `RotatingKVCache`, and can commit any path of a tree.
 
-    def __init__(self, stock: Any) -> None:
-        self.max_size = stock.max_size if isinstance(stock, RotatingKVCache) else None
-        self.layout: TreeLayout | None = None  # of the pass under way
-        self._rows = copied(stock) if self.max_size is None else KVCache()
-        self._pending: tuple[mx.array, mx.array] | None = None
-        if self.max_size is not None and not stock.empty():
-            keys, values = read_rows(stock)
-            self._rows.state = keys, values, keys.shape[2]
-        self._dropped = stock.offset - self._rows.offset
+    Keys and values are always held in order. A ring buffer would not do for a sliding window, since a node that is
+    later rejected would overwrite a position that is still needed.
+
+    mlx-lm's layers use `offset`, `make_mask` and `update_and_fetch` as they do on their own caches.
+    """
+
+    def __init__(self, cache: MlxLmCache) -> None:
+        self.max_size = cache.max_size if isinstance(cache, RotatingKVCache) else None  # the sliding window
+        self.layout: TreeLayout | None = None  # the current pass's, if it verifies a draft
+        self._cache = copied(cache) if self.max_size is None else KVCache()
+        self._pending: tuple[mx.array, mx.array] | None = None  # the keys and values of the last pass
+        if self.max_size is not None and not cache.empty():
+            keys, values = read_keys_and_values(cache)
+            assert isinstance(keys, mx.array)  # a rotating cache is never quantized
+            self._cache.state = (keys, values, keys.shape[2])
+        self._dropped = cache.offset - self._cache.offset  # how many of the oldest positions are no longer held
 
     def __getattr__(self, name: str) -> Any:
-        # mlx-lm's attention knows a quantised cache by its `bits`.
+        # mlx-lm's attention recognizes a quantized cache by `hasattr(cache, "bits")`, so these cannot always exist.
         if name in ("bits", "group_size", "keys", "values"):
-            return getattr(self._rows, name)
+            return getattr(self._cache, name)
         raise AttributeError(name)
 
     @property
     def offset(self) -> int:
-        return self._dropped + self._rows.offset
+        return self._dropped + self._cache.offset
 
     @property
     def can_rewind(self) -> bool:
         return self.max_size is None
 
     @property
-    def arrays(self) -> Any:
-        return self._rows.keys, self._rows.values
+    def arrays(self) -> object:
+        """The nested arrays that a pass writes to."""
+        return self._cache.keys, self._cache.values
 
-    def _in_sight(self, committed: int) -> int:
-        return committed if self.max_size is None else min(committed, self.max_size - 1)
+    def _visible_positions(self) -> int:
+        """Return how many of the held positions the first row of a pass can attend to, not counting itself."""
+        if self.max_size is None:
+            return self._cache.offset
+        return min(self._cache.offset, self.max_size - 1)
+
+    def _window(self, window_size: int | None) -> int | None:
+        """Return the attention window of this pass, given the one that the layer asks for."""
+        if not window_size:
+            return self.max_size
+        if self.layout is not None and self.max_size is not None:
+            # A draft has to match plain decoding, in which a token sees no more than mlx-lm's ring buffer holds.
+            return min(window_size, self.max_size)
+        return window_size
 
     def make_mask(self, rows: int, return_array: bool = False, window_size: int | None = None) -> mx.array | str | None:
-        past, window, layout = self._in_sight(self._rows.offset), window_size or self.max_size, self.layout
-        if layout is not None and self.max_size is not None:
-            window = min(window or self.max_size, self.max_size)  # a plain step sees no more than the ring holds
+        """Return the attention mask of a pass in mlx-lm's form: None, "causal" or a `[rows, keys]` boolean array."""
+        layout = self.layout
+        past = self._visible_positions()
+        window = self._window(window_size)
         if window is not None and past + rows <= window:
-            window = None
+            window = None  # it would hide nothing
+
         if layout is None or layout.is_chain:
-            if window is None and (rows == 1 or not return_array):
-                return "causal" if rows > 1 else None
+            if window is None and rows == 1:
+                return None
+            if window is None and not return_array:
+                return "causal"
             return create_causal_mask(rows, past, window_size=window)
+
         mask = mx.concatenate([mx.ones((rows, past), mx.bool_), layout.mask], axis=1)
         if window is None:
             return mask
-        return mask & (layout.depths[:, None] - mx.concatenate([mx.arange(-past, 0), layout.depths]) < window)
+        key_depths = mx.concatenate([mx.arange(-past, 0), layout.depths])
+        distances = layout.depths[:, None] - key_depths
+        return mask & (distances < window)
 
-    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[Any, Any]:
-        hidden = self._rows.offset - self._in_sight(self._rows.offset)
-        self._pending = keys, values
-        both = self._rows.update_and_fetch(keys, values)
-        return (both[0][..., hidden:, :], both[1][..., hidden:, :]) if hidden else both
+    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[KeysOrValues, KeysOrValues]:
+        """Add a pass's keys and values, each `[1, kv_heads, rows, head_dim]`, and return all that are in the window."""
+        out_of_window = self._cache.offset - self._visible_positions()
+        self._pending = (keys, values)
+        all_keys, all_values = self._cache.update_and_fetch(keys, values)
+        if out_of_window:
+            return all_keys[..., out_of_window:, :], all_values[..., out_of_window:, :]
+        return all_keys, all_values
 
     def commit(self, path: Sequence[int]) -> None:
         if self._pending is None:
             return
-        (keys, values), self._pending = self._pending, None
+        keys, values = self._pending
+        self._pending = None
+        # The nodes 0, 1, 2, ... at the start of the path are already in place. The others are written again after them.
         in_place = next((index for index, node in enumerate(path) if node != index), len(path))
-        self._rows.trim(keys.shape[2] - in_place)
+        self._cache.trim(keys.shape[2] - in_place)
         if in_place < len(path):
             moved = mx.array(list(path[in_place:]))
-            self._rows.update_and_fetch(keys[:, :, moved], values[:, :, moved])
-        if self.max_size is not None and (extra := self._rows.offset - self.max_size) > SLACK:
-            keys, values = (mx.contiguous(rows[..., extra:, :]) for rows in read_rows(self._rows))
-            self._rows.state, self._dropped = (keys, values, self.max_size), self._dropped + extra
+            self._cache.update_and_fetch(keys[:, :, moved], values[:, :, moved])
+        if self.max_size is not None and self._cache.offset > self.max_size + WINDOW_SLACK:
+            self._drop_oldest(self._cache.offset - self.max_size)
+
+    def _drop_oldest(self, count: int) -> None:
+        keys, values = tree_map(lambda rows: mx.contiguous(rows[..., count:, :]), read_keys_and_values(self._cache))
+        self._cache.state = (keys, values, self._cache.offset - count)
+        self._dropped += count
 
     def rewind(self, length: int) -> None:
-        self._rows.trim(self.offset - length)
+        self._cache.trim(self.offset - length)
 
     def fork(self) -> "KVView":
         other = copy.copy(self)
-        other._rows = copied(self._rows)
+        other._cache = copied(self._cache)
         return other
 
     def quantize(self, group_size: int, bits: int) -> None:
-        """A sliding layer stays as it is, since it does not grow."""
-        if self.max_size is None and isinstance(self._rows, KVCache):
-            self._rows = self._rows.to_quantized(group_size, bits)
+        """Quantize the keys and values. A sliding-window layer stays as it is, since it does not grow."""
+        if self.max_size is None and isinstance(self._cache, KVCache):
+            self._cache = self._cache.to_quantized(group_size, bits)
 
-    def export(self, like: Any) -> Any:
-        if self._rows.empty():
-            return like
-        quantization = (self.group_size, self.bits) if isinstance(self._rows, QuantizedKVCache) else None
-        return with_rows(like, *read_rows(self._rows), self.offset, quantization)
+    def export(self, destination: MlxLmCache) -> MlxLmCache:
+        """Fill one of mlx-lm's caches with what is committed. Return it, or a quantized cache that replaces it."""
+        if self._cache.empty():
+            return destination
+        quantization = (self.group_size, self.bits) if isinstance(self._cache, QuantizedKVCache) else None
+        keys, values = read_keys_and_values(self._cache)
+        return fill_kv_cache(destination, keys, values, self.offset, quantization)
 
 
 class NodesAsBatch:
-    """A view for an attention that gets each node as a sequence of one. With one KV head nothing is copied."""
+    """Adapts a `KVView` to an attention layer that gets each node as a batch entry with a single position.
+
+    All entries share the same keys and values by broadcasting. With one KV head nothing is copied.
+    """
 
     def __init__(self, view: KVView) -> None:
         self._view = view
@@ -112,51 +154,63 @@ class NodesAsBatch:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._view, name)
 
-    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[Any, Any]:
-        both = self._view.update_and_fetch(keys.swapaxes(0, 2), values.swapaxes(0, 2))
-        return tree_map(lambda a: mx.broadcast_to(a, (keys.shape[0], *a.shape[1:])), both)
+    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[KeysOrValues, KeysOrValues]:
+        """Do what `KVView.update_and_fetch` does, for keys and values of shape `[nodes, kv_heads, 1, head_dim]`."""
+        nodes = keys.shape[0]
+        fetched = self._view.update_and_fetch(keys.swapaxes(0, 2), values.swapaxes(0, 2))
+        return tree_map(lambda array: mx.broadcast_to(array, (nodes, *array.shape[1:])), fetched)
 
 
 class RollbackView:
-    """Any other cache. It follows the order of the rows, so it takes chains, and can only undo a whole pass."""
+    """Holds any other cache of mlx-lm's, such as a recurrent state. The model works on `cache` directly.
+
+    Such a cache depends on the order of the rows, so it can verify only chains, and can undo only a whole pass.
+    """
 
     can_rewind = False
 
-    def __init__(self, stock: Any) -> None:
-        self.stock, self._before = copied(stock), None
+    def __init__(self, cache: MlxLmCache) -> None:
+        self.cache = copied(cache)
+        self._before_pass: MlxLmCache | None = None
 
     @property
-    def arrays(self) -> Any:
-        return self.stock.state
+    def arrays(self) -> object:
+        """The nested arrays that a pass writes to."""
+        return self.cache.state
 
-    def begin(self) -> None:
-        self._before = copied(self.stock)
+    def begin_pass(self) -> None:
+        """Save the present state, so that the coming pass can be undone."""
+        self._before_pass = copied(self.cache)
 
     def commit(self, path: Sequence[int]) -> None:
-        """`path` is all the rows, or none."""
-        if not path and self._before is not None:
-            self.stock = self._before
-        self._before = None
+        """Keep the last pass if `path` holds all of its rows, or undo it if `path` is empty. Nothing else is valid."""
+        if not path and self._before_pass is not None:
+            self.cache = self._before_pass
+        self._before_pass = None
 
     def rewind(self, length: int) -> None:
-        raise NotImplementedError("A recurrent state cannot be cut short.")
+        raise NotImplementedError("A recurrent state cannot be cut short. Restore a cache checkpoint instead.")
 
     def fork(self) -> "RollbackView":
-        return RollbackView(self.stock)
+        return RollbackView(self.cache)
 
     def quantize(self, group_size: int, bits: int) -> None:
-        """It does not grow."""
+        """Do nothing, since this state does not grow with the sequence."""
 
-    def export(self, like: Any) -> Any:
-        like.state = copied(self.stock).state
-        mx.eval(like.state)
-        return like
-
-
-View = KVView | RollbackView
+    def export(self, destination: MlxLmCache) -> MlxLmCache:
+        """Fill one of mlx-lm's caches with what is committed, and return it."""
+        destination.state = copied(self.cache).state
+        mx.eval(destination.state)
+        return destination
 
 
-def view_of(stock: Any) -> View:
-    if type(stock) in (KVCache, QuantizedKVCache) or (type(stock) is RotatingKVCache and not stock.keep):
-        return KVView(stock)
-    return RollbackView(stock)
+CacheView = KVView | RollbackView
+
+
+def view_of(cache: MlxLmCache) -> CacheView:
+    """Return a view that starts with the contents of one of mlx-lm's caches, and never changes that cache."""
+    keeps_everything = type(cache) in (KVCache, QuantizedKVCache)
+    is_sliding_window = type(cache) is RotatingKVCache and not cache.keep  # `keep` would pin the first positions
+    if keeps_everything or is_sliding_window:
+        return KVView(cache)
+    return RollbackView(cache)

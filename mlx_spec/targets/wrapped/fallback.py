@@ -1,74 +1,93 @@
-"""A model that cannot take a row back, on its own caches. It decodes plainly."""
+"""Plain decoding on mlx-lm's own caches, for a model that cannot discard a rejected draft token.
+
+This target is the exception to the rule that `verify` changes no committed state. Its `verify` writes every row
+straight into mlx-lm's caches, and nothing can remove them again. That is safe because it is not a `TreeTarget`: it
+never gets a draft, only chains of tokens that are certain to be committed in full.
+"""
 
 from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass
-from typing import Any
 
 import mlx.core as mx
+import mlx.nn as nn
 from mlx_lm.models.cache import KVCache, make_prompt_cache
 
 from mlx_spec.engine.protocols import CacheCheckpoint, VerifyInput, VerifyOutput
 from mlx_spec.kernels.backend import Backend
-from mlx_spec.targets.mlx_lm_caches import cached_length, check_kinds, leaves
+from mlx_spec.targets.mlx_lm_caches import MlxLmCache, cached_length, check_kinds, leaves
 
 
 @dataclass
 class FallbackCache:
-    layers: list[Any]
+    """A `TargetCache` that is simply mlx-lm's prompt cache. It can go back only to a full copy of itself."""
+
+    layers: list[MlxLmCache]
     length: int = 0
     can_rewind = False
 
     @property
     def nbytes(self) -> int:
-        return sum(layer.nbytes for layer in leaves(self.layers))
+        return sum(cache.nbytes for cache in leaves(self.layers))
 
     def may_branch(self, nodes: int) -> bool:
         return False
 
     def commit(self, path: Sequence[int]) -> None:
-        """The pass has already kept every row, and only chains that are certain are passed."""
+        """Count the rows of the last pass, which `verify` has already written. `path` must hold all of them."""
         self.length += len(path)
 
     def fork(self) -> "FallbackCache":
         return FallbackCache(deepcopy(self.layers), self.length)
 
     def checkpoint(self) -> CacheCheckpoint:
-        return CacheCheckpoint(self.length, dict(enumerate(self.fork().layers)))
+        return CacheCheckpoint(self.length, dict(enumerate(deepcopy(self.layers))))
 
-    def rewind(self, mark: CacheCheckpoint) -> None:
-        self.layers, self.length = deepcopy(list(mark.states.values())), mark.length
+    def rewind(self, checkpoint: CacheCheckpoint) -> None:
+        self.layers = deepcopy(list(checkpoint.states.values()))
+        self.length = checkpoint.length
 
     def quantize(self, group_size: int, bits: int) -> None:
-        self.layers = [c.to_quantized(group_size, bits) if type(c) is KVCache else c for c in self.layers]
+        self.layers = [
+            cache.to_quantized(group_size, bits) if type(cache) is KVCache else cache for cache in self.layers
+        ]
 
-    def copy_from(self, prompt_cache: list[Any]) -> None:
+    def copy_from(self, prompt_cache: list[MlxLmCache]) -> None:
         check_kinds(prompt_cache, self.layers)
-        self.layers, self.length = list(prompt_cache), cached_length(prompt_cache)
+        self.layers = list(prompt_cache)
+        self.length = cached_length(prompt_cache)
 
-    def copy_to(self, prompt_cache: list[Any]) -> None:
+    def copy_to(self, prompt_cache: list[MlxLmCache]) -> None:
         prompt_cache[:] = self.layers
         mx.eval([cache.state for cache in leaves(prompt_cache)])
 
 
 @dataclass
 class FallbackTarget:
+    """A `Target` that calls the model as mlx-lm does, one sequence at a time."""
+
     backend: Backend
-    model: Any
+    model: nn.Module
 
     def make_cache(self) -> FallbackCache:
         return FallbackCache(self.make_prompt_cache())
 
-    def make_prompt_cache(self) -> list[Any]:
+    def make_prompt_cache(self) -> list[MlxLmCache]:
         return make_prompt_cache(self.model)
 
-    def verify(self, requests: Sequence[VerifyInput]) -> list[VerifyOutput]:
-        return [VerifyOutput(self._run(request)) for request in requests]
+    def verify(self, inputs: Sequence[VerifyInput]) -> list[VerifyOutput]:
+        """Run each chain. Unlike every other target's `verify`, this one changes the committed state."""
+        return [VerifyOutput(self._logits(part)) for part in inputs]
 
-    def _run(self, request: VerifyInput) -> mx.array:
-        tokens, cache = mx.array([request.tree.tokens]), request.cache.layers
-        unscored = len(request.tree) - request.scored
+    def _logits(self, part: VerifyInput) -> mx.array:
+        assert isinstance(part.cache, FallbackCache)
+        prompt_cache = part.cache.layers
+        tokens = mx.array([part.tree.tokens])
+        unscored = len(part.tree) - part.scored
         if unscored:
-            self.model(tokens[:, :unscored], cache=cache)  # its logits are never evaluated
-            mx.eval([layer.state for layer in leaves(cache)])
-        return self.model(tokens[:, unscored:], cache=cache)[0] if request.scored else mx.zeros((0,))
+            # Only the caches are evaluated, so the head never runs on these rows.
+            self.model(tokens[:, :unscored], cache=prompt_cache)
+            mx.eval([cache.state for cache in leaves(prompt_cache)])
+        if not part.scored:
+            return mx.zeros((0,))
+        return self.model(tokens[:, unscored:], cache=prompt_cache)[0]

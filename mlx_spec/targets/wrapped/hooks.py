@@ -1,7 +1,14 @@
-"""Gives single modules of a loaded mlx-lm model a subclass of their own. No class and no global is changed."""
+"""Intercepts calls to some modules of a loaded mlx-lm model, so that the model can verify trees on our matmul.
+
+A module is hooked by changing its `__class__` to a subclass of its own class. No class and no global of mlx-lm or MLX
+is changed, so other models in the process are not affected.
+
+Hooks are set up in three steps: `attach_hooks`, a dry run of the model that shows how each matrix is used, and
+`pack_matrices`. The arguments of a hook are `Any` where they come from an architecture's own code.
+"""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -13,155 +20,204 @@ from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.layout import MAX_NODES, TreeLayout
 from mlx_spec.kernels.linear import EmbeddingTable
 from mlx_spec.kernels.matrix import Matrix
+from mlx_spec.targets.mlx_lm_caches import MlxLmCache
 from mlx_spec.targets.wrapped.cache_views import KVView, NodesAsBatch
 
-MATRICES = (nn.Linear, nn.QuantizedLinear, nn.Embedding, nn.QuantizedEmbedding)
-WEIGHTS = ("weight", "bias", "scales", "biases")
+MATRIX_MODULES = (nn.Linear, nn.QuantizedLinear, nn.Embedding, nn.QuantizedEmbedding)
+WEIGHT_NAMES = ("weight", "bias", "scales", "biases")
 
 
 @dataclass
-class Pass:
-    """What the hooks are told about a pass, and what they report. Outside a pass they do as the stock modules do."""
+class PassContext:
+    """What the hooks are told about one pass, and what they record during it.
 
-    layout: TreeLayout | None = None  # if the nodes need positions of their own
-    last_row_only: bool = False  # of the logits
-    inputs: dict[int, mx.array] = field(default_factory=dict)  # of each layer
-    outputs: dict[int, mx.array] = field(default_factory=dict)
-    final: mx.array | None = None  # the head's input
-    replayed: dict[int, mx.array] | None = None  # inputs to give the layers, in place of those they get
+    With the defaults, which hold between passes, the hooked modules compute what mlx-lm's do.
+    """
+
+    # The target sets these before the pass.
+    layout: TreeLayout | None = None  # set if the nodes take their positions from their depths
+    last_row_only: bool = False  # whether only the last row needs logits
+    replayed_inputs: dict[int, mx.array] | None = None  # by layer; they replace the inputs that the layers get
+
+    # The hooks record these. Each array is [1, rows, hidden_size].
+    layer_inputs: dict[int, mx.array] = field(default_factory=dict)
+    layer_outputs: dict[int, mx.array] = field(default_factory=dict)
+    final_hidden: mx.array | None = None  # the head's input
+
+
+@dataclass(eq=False)
+class MatrixState:
+    """What is known about one hooked linear layer or embedding."""
+
+    shape: tuple[int, int]  # outputs, inputs
+    table: EmbeddingTable | None = None  # the weights, packed for our matmul
+    uses_builtin: bool = False  # whether the module keeps its weights and runs MLX's built-in code
+    is_head: bool = False
+    in_dry_run: bool = True
 
 
 @dataclass
 class Hooks:
-    """Shared by the modules of one model, which runs one pass at a time."""
+    """The state that all hooked modules of one model share. The model runs only one pass at a time."""
 
     backend: Backend
-    now: Pass = field(default_factory=Pass)
-    used: list["Slot"] = field(default_factory=list)  # in the order of their calls, until they are packed
+    current_pass: PassContext = field(default_factory=PassContext)
+    dry_run_calls: list[MatrixState] = field(default_factory=list)  # in order; emptied by `pack_matrices`
 
 
-@dataclass(eq=False)
-class Slot:
-    """A linear layer or an embedding."""
+class _Hook:
+    """The base of the mixins that `_attach` puts in front of a module's own class."""
 
-    shape: tuple[int, int]
-    table: EmbeddingTable | None = None
-    stays_stock: bool = False
-    is_head: bool = False
-    rehearsing: bool = True
-
-
-class _Hooked:
     hooks: Hooks
-    _stock_call: Any  # the stock class's `__call__`
+    _builtin_class: type[nn.Module]  # the module's own class
+    _builtin_call: Callable[..., Any]  # that class's `__call__`
 
 
-class _Rope(_Hooked):
-    def __call__(self, x: mx.array, offset: Any = 0, **options: Any) -> mx.array:
-        layout = self.hooks.now.layout
+class _RopeHook(_Hook):
+    """Rotates each node by its depth in the tree, and not by its row number."""
+
+    def __call__(self, x: mx.array, offset: int | mx.array = 0, **options: Any) -> mx.array:
+        """Rotate `x`, of shape `[1, ..., rows, head_dim]`, or `[nodes, ..., 1, head_dim]` in latent attention."""
+        layout = self.hooks.current_pass.layout
         if layout is None or (layout.is_chain and x.shape[0] == 1):
-            return self._stock_call(x, offset, **options)
+            return self._builtin_call(x, offset, **options)
+        # RoPE takes one offset for each batch entry, so the nodes have to lie along the batch axis.
+        positions = offset + layout.depths
         if x.shape[0] > 1:
-            return self._stock_call(x, offset + layout.depths, **options)
-        return self._stock_call(x.swapaxes(0, -2), offset + layout.depths, **options).swapaxes(0, -2)
+            return self._builtin_call(x, positions, **options)
+        return self._builtin_call(x.swapaxes(0, -2), positions, **options).swapaxes(0, -2)
 
 
-class _Layer(_Hooked):
+class _LayerHook(_Hook):
+    """Records a decoder layer's input, for a replay, and its output, for the drafter."""
+
     index: int
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
-        now, name = self.hooks.now, None if arguments else next(iter(options))  # the input comes first, or by name
-        x = arguments[0] if name is None else options.pop(name)
-        now.inputs[self.index] = x = x if now.replayed is None else now.replayed[self.index]
-        result = self._stock_call(x, *arguments[1:], **options)
-        now.outputs[self.index] = result[0] if isinstance(result, tuple) else result
+        current_pass = self.hooks.current_pass
+        # The hidden states are the first argument, which some architectures pass by name.
+        x = arguments[0] if arguments else options.pop(next(iter(options)))
+        if current_pass.replayed_inputs is not None:
+            x = current_pass.replayed_inputs[self.index]
+        current_pass.layer_inputs[self.index] = x
+        result = self._builtin_call(x, *arguments[1:], **options)
+        current_pass.layer_outputs[self.index] = result[0] if isinstance(result, tuple) else result
         return result
 
 
-class _LatentAttention(_Hooked):
-    """Given several rows, it would expand the whole history for each head. Given one, it stays in the latent space."""
+class _LatentAttentionHook(_Hook):
+    """Gives multi-head latent attention each node as a batch entry with a single row.
 
-    def __call__(self, x: mx.array, mask: Any = None, cache: Any = None, *arguments: Any, **options: Any) -> mx.array:
-        layout = self.hooks.now.layout
+    For a single row, mlx-lm's code stays in the latent space. For several, it expands the whole history for each head.
+    """
+
+    def __call__(
+        self, x: mx.array, mask: Any = None, cache: MlxLmCache = None, *arguments: Any, **options: Any
+    ) -> mx.array:
+        layout = self.hooks.current_pass.layout
         if layout is None or x.shape[1] > MAX_NODES or not isinstance(cache, KVView) or arguments or options:
-            return self._stock_call(x, mask, cache, *arguments, **options)
-        return self._stock_call(x.swapaxes(0, 1), mask[:, None, None], NodesAsBatch(cache)).swapaxes(0, 1)
+            return self._builtin_call(x, mask, cache, *arguments, **options)
+        return self._builtin_call(x.swapaxes(0, 1), mask[:, None, None], NodesAsBatch(cache)).swapaxes(0, 1)
 
 
-class _Matrix(_Hooked):
-    slot: Slot
-    _stock_class: Any
+class _MatrixHook(_Hook):
+    """Runs a linear layer or an embedding on our matmul. In the dry run it records its use and returns zeros."""
+
+    matrix_state: MatrixState
 
     def __getattr__(self, name: str) -> Any:
-        if name in WEIGHTS and self.slot.rehearsing:
-            self.slot.stays_stock = True  # the model reads these weights itself
+        if name in WEIGHT_NAMES and self.matrix_state.in_dry_run:
+            self.matrix_state.uses_builtin = True  # the model reads these weights itself, so they have to stay
         return nn.Module.__getattr__(self, name)
 
     def __call__(self, x: mx.array) -> mx.array:
+        """Multiply `x` if it holds activations, or look up its rows if it holds token ids."""
         if mx.issubdtype(x.dtype, mx.floating):
-            return self._multiply(x, self._stock_call)
-        slot = self.slot
-        if slot.rehearsing:
-            self.hooks.used.append(slot)
-            return mx.zeros((*x.shape, slot.shape[1]), self.hooks.backend.dtype)
-        if slot.stays_stock or slot.table is None:
-            return self._stock_call(x)
-        return slot.table.rows(x.flatten()).reshape(*x.shape, -1)
+            return self._multiply(x, self._builtin_call)
+        state = self.matrix_state
+        if state.in_dry_run:
+            self.hooks.dry_run_calls.append(state)
+            return mx.zeros((*x.shape, state.shape[1]), self.hooks.backend.dtype)
+        if state.uses_builtin or state.table is None:
+            return self._builtin_call(x)
+        return state.table.rows(x.flatten()).reshape(*x.shape, -1)
 
     def as_linear(self, x: mx.array) -> mx.array:
-        return self._multiply(x, lambda x: self._stock_class.as_linear(self, x))
+        """Use an embedding as the head, as models with tied weights do."""
+        return self._multiply(x, lambda x: self._builtin_class.as_linear(self, x))
 
-    def _multiply(self, x: mx.array, stock: Any) -> mx.array:
-        slot, hooks = self.slot, self.hooks
-        if slot.rehearsing:
-            hooks.used.append(slot)
-            slot.stays_stock |= x.dtype != hooks.backend.dtype
-            return mx.zeros((*x.shape[:-1], slot.shape[0]), x.dtype)
-        if slot.is_head:
-            hooks.now.final = x
-            x = x[:, -1:] if hooks.now.last_row_only else x
-        if slot.stays_stock or slot.table is None:
-            return stock(x)
-        return slot.table(x.reshape(-1, x.shape[-1]).astype(hooks.backend.dtype)).reshape(*x.shape[:-1], -1)
+    def _multiply(self, x: mx.array, builtin: Callable[[mx.array], mx.array]) -> mx.array:
+        state = self.matrix_state
+        hooks = self.hooks
+        if state.in_dry_run:
+            hooks.dry_run_calls.append(state)
+            if x.dtype != hooks.backend.dtype:
+                state.uses_builtin = True  # our matmul would change the precision that the model chose here
+            return mx.zeros((*x.shape[:-1], state.shape[0]), x.dtype)
+        if state.is_head:
+            hooks.current_pass.final_hidden = x
+            if hooks.current_pass.last_row_only:
+                x = x[:, -1:]
+        if state.uses_builtin or state.table is None:
+            return builtin(x)
+        rows = x.reshape(-1, x.shape[-1]).astype(hooks.backend.dtype)
+        return state.table(rows).reshape(*x.shape[:-1], -1)
 
 
 @cache
-def _subclass(hook: type, stock: Any) -> type:
-    return type(stock.__name__, (hook, stock), {"_stock_call": stock.__call__, "_stock_class": stock})
+def _hooked_class(hook: type, builtin_class: type) -> type:
+    """Return a subclass of `builtin_class`, under the same name, in which the methods of `hook` come first."""
+    attributes = {"_builtin_call": builtin_class.__call__, "_builtin_class": builtin_class}
+    return type(builtin_class.__name__, (hook, builtin_class), attributes)
 
 
-def _attach(module: Any, hook: type, **attributes: Any) -> None:
+def _attach(module: nn.Module, hook: type, **attributes: object) -> None:
+    """Hook one module. Both steps bypass `nn.Module.__setattr__`, which manages the module's parameters."""
     vars(module).update(attributes)
-    stock: Any = type(module)
-    object.__setattr__(module, "__class__", _subclass(hook, stock))
+    builtin_class: type = type(module)
+    object.__setattr__(module, "__class__", _hooked_class(hook, builtin_class))
 
 
-def attach_hooks(model: Any, layers: Sequence[Any], hooks: Hooks) -> list[Any]:
-    """Returns the modules that have a `slot`. Until they are packed they give zeros, and read no weight."""
-    matrices = []
-    for module in {id(module): module for module in model.modules()}.values():
-        if type(module) in MATRICES and module.get("global_scale") is None:
-            _attach(module, _Matrix, hooks=hooks, slot=Slot(Matrix.of(module).shape))
-            matrices.append(module)
+def attach_hooks(model: nn.Module, layers: Sequence[nn.Module], hooks: Hooks) -> list[nn.Module]:
+    """Hook the model's matrices, RoPE modules, latent attention modules and decoder `layers`.
+
+    Returns:
+        The linear and embedding modules, each of which now has a `matrix_state`. Until `pack_matrices` is called they
+        return zeros and read no weight.
+    """
+    matrix_modules = []
+    modules_by_id = {id(module): module for module in model.modules()}  # a shared module is hooked only once
+    for module in modules_by_id.values():
+        if type(module) in MATRIX_MODULES and module.get("global_scale") is None:
+            _attach(module, _MatrixHook, hooks=hooks, matrix_state=MatrixState(Matrix.of(module).shape))
+            matrix_modules.append(module)
         elif re.search("rope$|rotary", type(module).__name__, re.IGNORECASE):
-            _attach(module, _Rope, hooks=hooks)
+            _attach(module, _RopeHook, hooks=hooks)
         elif "embed_q" in module and "unembed_out" in module:
-            _attach(module, _LatentAttention, hooks=hooks)
+            _attach(module, _LatentAttentionHook, hooks=hooks)
     for index, layer in enumerate(layers):
-        if not isinstance(layer, _Hooked):
-            _attach(layer, _Layer, hooks=hooks, index=index)
-    return matrices
+        if not isinstance(layer, _Hook):
+            _attach(layer, _LayerHook, hooks=hooks, index=index)
+    return matrix_modules
 
 
-def pack(matrices: Iterable[Any], hooks: Hooks, lent: Sequence[Slot]) -> None:
-    """Move the weights that only calls have used to our matmul. The slots `lent` to a drafter always get a table."""
-    used = set(hooks.used)
-    for module in matrices:
-        slot = module.slot
-        slot.rehearsing, slot.stays_stock = False, slot.stays_stock or slot not in used
-        if slot in lent or not slot.stays_stock:
-            slot.table = hooks.backend.embedding_table(Matrix.of(module))
-        if not slot.stays_stock:
-            for name in WEIGHTS:
+def pack_matrices(
+    matrix_modules: Iterable[nn.Module], hooks: Hooks, shared_with_drafter: Sequence[MatrixState]
+) -> None:
+    """End the dry run, and move to our matmul each matrix that the model used only by calling its module.
+
+    A module's own weights are released as soon as they are packed. The matrices `shared_with_drafter` are packed even
+    if the model keeps using their original weights.
+    """
+    called = set(hooks.dry_run_calls)
+    for module in matrix_modules:
+        state = module.matrix_state
+        state.in_dry_run = False
+        if state not in called:
+            state.uses_builtin = True
+        if state in shared_with_drafter or not state.uses_builtin:
+            state.table = hooks.backend.embedding_table(Matrix.of(module))
+        if not state.uses_builtin:
+            for name in WEIGHT_NAMES:
                 module.pop(name, None)
-    hooks.used = []
+    hooks.dry_run_calls = []

@@ -1,65 +1,75 @@
-"""Any other mlx-lm model, through its own layers, with our caches, positions and matmul."""
+"""The forward pass and the cache of a wrapped model."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import mlx.core as mx
+import mlx.nn as nn
 from mlx.utils import tree_flatten
-from mlx_lm.models.cache import CacheList, make_prompt_cache
+from mlx_lm.models.cache import make_prompt_cache
 
 from mlx_spec.engine.protocols import VerifyInput, VerifyOutput
+from mlx_spec.engine.tree import Tree
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.layout import TreeLayout
 from mlx_spec.kernels.linear import EmbeddingTable
 from mlx_spec.targets.caches import PerLayerCache
-from mlx_spec.targets.mlx_lm_caches import cached_length, check_kinds, leaves
-from mlx_spec.targets.wrapped.cache_views import KVView, RollbackView, view_of
-from mlx_spec.targets.wrapped.hooks import Hooks, Pass
+from mlx_spec.targets.mlx_lm_caches import MlxLmCache, cached_length, check_kinds, leaves, nest_like
+from mlx_spec.targets.wrapped.cache_views import CacheView, KVView, RollbackView, view_of
+from mlx_spec.targets.wrapped.hooks import Hooks, PassContext
 
-# Some models scale their queries by a step function of the row's number, with steps at multiples of this.
-STEP_OF_POSITIONS = 4096
-
-
-def _nested_like(caches: Any, flat: Iterator[Any]) -> list[Any]:
-    return [
-        CacheList(*_nested_like(c.caches, flat)) if isinstance(c, CacheList) else None if c is None else next(flat)
-        for c in caches
-    ]
+# Some models scale their queries by a step function of the position, with steps at multiples of this. They take the
+# position from the row number, which no hook corrects, so the rows of a tree must all lie between the same two steps.
+QUERY_SCALE_INTERVAL = 4096
 
 
 @dataclass
-class WrappedCache(PerLayerCache):
-    empty: list[Any] = field(default_factory=list)  # the model's own caches, for their kinds and nesting
+class WrappedCache(PerLayerCache[CacheView]):
+    """The `TargetCache` of a wrapped model. It has a view for each of the model's own caches."""
+
+    template: list[MlxLmCache] = field(default_factory=list)  # an empty prompt cache, for its kinds and nesting
     takes_trees: bool = False
-    replay: Callable[[int], None] | None = None  # runs the first rows of the last pass again
-    rows: int = 0  # of the last pass
+    replay: Callable[[int], None] | None = None  # runs the first so many rows of the last pass again
+    last_pass_rows: int = 0
 
     def may_branch(self, nodes: int) -> bool:
-        return self.takes_trees and self.length // STEP_OF_POSITIONS == (self.length + nodes) // STEP_OF_POSITIONS
+        crosses_a_step = self.length // QUERY_SCALE_INTERVAL != (self.length + nodes) // QUERY_SCALE_INTERVAL
+        return self.takes_trees and not crosses_a_step
 
-    def for_model(self, layout: TreeLayout | None) -> list[Any]:
+    def begin_pass(self, layout: TreeLayout | None) -> list[MlxLmCache]:
+        """Prepare the views for a pass, and return the `cache` argument for the model."""
+        caches: list[MlxLmCache] = []
         for view in self.states:
             if isinstance(view, KVView):
                 view.layout = layout
+                caches.append(view)
             else:
-                view.begin()
-        return _nested_like(self.empty, (v if isinstance(v, KVView) else v.stock for v in self.states))
+                view.begin_pass()
+                caches.append(view.cache)
+        return nest_like(self.template, iter(caches))
+
+    def written_arrays(self) -> list[mx.array]:
+        """Return the arrays that a pass writes to. Evaluating them completes its updates to this cache."""
+        named_values = tree_flatten([view.arrays for view in self.states])
+        return [value for _, value in named_values if isinstance(value, mx.array)]
 
     def commit(self, path: Sequence[int]) -> None:
-        replay, self.replay = self.replay, None
-        if replay is not None and 0 < len(path) < self.rows:
+        replay = self.replay
+        self.replay = None
+        if replay is not None and 0 < len(path) < self.last_pass_rows:
+            # A `RollbackView` cannot keep a part of a pass, so undo the pass and run the accepted rows again.
             super().commit([])
             replay(len(path))
         super().commit(path)
 
-    def copy_from(self, prompt_cache: list[Any]) -> None:
-        check_kinds(prompt_cache, self.empty)
-        self.states, self.length = list(map(view_of, leaves(prompt_cache))), cached_length(prompt_cache)
+    def copy_from(self, prompt_cache: list[MlxLmCache]) -> None:
+        check_kinds(prompt_cache, self.template)
+        self.states = [view_of(cache) for cache in leaves(prompt_cache)]
+        self.length = cached_length(prompt_cache)
 
-    def copy_to(self, prompt_cache: list[Any]) -> None:
-        filled = (view.export(like) for view, like in zip(self.states, leaves(prompt_cache), strict=True))
-        prompt_cache[:] = _nested_like(prompt_cache, iter(list(filled)))
+    def copy_to(self, prompt_cache: list[MlxLmCache]) -> None:
+        filled = [view.export(cache) for view, cache in zip(self.states, leaves(prompt_cache), strict=True)]
+        prompt_cache[:] = nest_like(prompt_cache, iter(filled))
 
     def quantize(self, group_size: int, bits: int) -> None:
         for view in self.states:
@@ -68,8 +78,10 @@ class WrappedCache(PerLayerCache):
 
 @dataclass
 class WrappedTarget:
+    """A `TreeTarget` that calls a hooked mlx-lm model, one sequence at a time."""
+
     backend: Backend
-    model: Any = field(repr=False)
+    model: nn.Module = field(repr=False)
     hooks: Hooks
     embedding: EmbeddingTable
     head: EmbeddingTable
@@ -77,42 +89,59 @@ class WrappedTarget:
     hidden_size: int
     depth: int
     embedding_scale: float = 1.0
-    takes_trees: bool = False  # or else chains
+    takes_trees: bool = False  # if false, it verifies only chains
 
     def make_cache(self) -> WrappedCache:
-        empty = self.make_prompt_cache()
-        return WrappedCache(list(map(view_of, leaves(empty))), 0, empty, self.takes_trees)
+        template = self.make_prompt_cache()
+        views = [view_of(cache) for cache in leaves(template)]
+        return WrappedCache(states=views, template=template, takes_trees=self.takes_trees)
 
-    def make_prompt_cache(self) -> list[Any]:
+    def make_prompt_cache(self) -> list[MlxLmCache]:
         return make_prompt_cache(self.model)
 
-    def verify(self, requests: Sequence[VerifyInput]) -> list[VerifyOutput]:
-        return [self._verify(request) for request in requests]
+    def verify(self, inputs: Sequence[VerifyInput]) -> list[VerifyOutput]:
+        return [self._verify_sequence(part) for part in inputs]
 
-    def _run(self, tokens: Sequence[int], cache: WrappedCache, now: Pass) -> mx.array:
-        self.hooks.now = now
-        try:
-            return self.model(mx.array([list(tokens)]), cache=cache.for_model(now.layout))[0]
-        finally:
-            self.hooks.now = Pass()
-
-    def _verify(self, request: VerifyInput) -> VerifyOutput:
-        cache, tree, scored, taps = request
-        is_drafted = self.takes_trees and (scored > 1 or tree.depths[-1] < len(tree) - 1)
-        now = Pass(TreeLayout.tree(cache.length, tree.parents) if is_drafted else None, last_row_only=scored <= 1)
-        logits = self._run(tree.tokens, cache, now)
+    def _verify_sequence(self, part: VerifyInput) -> VerifyOutput:
+        cache, tree, scored, target_layer_ids = part
+        assert isinstance(cache, WrappedCache)
+        context = PassContext(layout=self._layout(cache.length, tree, scored), last_row_only=scored <= 1)
+        logits = self._run_model(tree.tokens, cache, context)
 
         def replay(rows: int) -> None:
-            # Each layer gets the input that it had, so only what its state depends on is ever computed.
-            self._run(tree.tokens[:rows], cache, Pass(replayed={i: x[:, :rows] for i, x in now.inputs.items()}))
+            # Each layer gets the input that it had before, so only what its own state depends on is ever evaluated.
+            inputs = {index: x[:, :rows] for index, x in context.layer_inputs.items()}
+            self._run_model(tree.tokens[:rows], cache, PassContext(replayed_inputs=inputs))
 
-        cache.rows = len(tree)
+        cache.last_pass_rows = len(tree)
         cache.replay = replay if any(isinstance(view, RollbackView) for view in cache.states) else None
+
         if scored:
             logits = logits[-scored:]
         else:
-            written = (a for _, a in tree_flatten([view.arrays for view in cache.states]) if isinstance(a, mx.array))
-            logits = mx.depends(mx.zeros((0, self.vocab_size)), list(written))
-        if not taps or now.final is None:
+            # Evaluating the logits has to run the pass even when there are none.
+            no_logits = mx.zeros((0, self.vocab_size))
+            logits = mx.depends(no_logits, cache.written_arrays())
+        if not target_layer_ids or context.final_hidden is None:
             return VerifyOutput(logits)
-        return VerifyOutput(logits, mx.concatenate([now.outputs[tap][0] for tap in taps], axis=1), now.final[0])
+        aux_hidden = mx.concatenate([context.layer_outputs[layer_id][0] for layer_id in target_layer_ids], axis=1)
+        return VerifyOutput(logits, aux_hidden, context.final_hidden[0])
+
+    def _layout(self, start: int, tree: Tree, scored: int) -> TreeLayout | None:
+        """Return the layout of a draft, or None if mlx-lm's own positions and masks are right for the pass.
+
+        They are right for prefill and plain decoding, which pass a chain and need logits for at most its last row.
+        """
+        if not self.takes_trees:
+            return None
+        if scored <= 1 and tree.depths[-1] == len(tree) - 1:
+            return None
+        return TreeLayout.tree(start, tree.parents)
+
+    def _run_model(self, tokens: Sequence[int], cache: WrappedCache, context: PassContext) -> mx.array:
+        """Call the model with `context` in effect for its hooks, and return its logits without the batch axis."""
+        self.hooks.current_pass = context
+        try:
+            return self.model(mx.array([list(tokens)]), cache=cache.begin_pass(context.layout))[0]
+        finally:
+            self.hooks.current_pass = PassContext()
