@@ -1,7 +1,7 @@
-"""In 16 bits, drafted text may leave plain text only where two logits are within rounding of each other.
+"""In 16 bits, speculative decoding may differ from plain decoding only where two logits are almost equal.
 
 Each drafted reply is fed back to plain decoding, token by token. At every position, the drafted token has to be
-plain decoding's own choice, or as good as that but for rounding. So the check goes on past the first difference.
+plain decoding's own choice, or within rounding error of it. So the check goes on past the first difference.
 """
 
 import math
@@ -21,9 +21,10 @@ from mlx_spec.zoo.cards import all_cards
 from tests.support import mac
 from tests.support.trees import with_oracle
 
-# The rounding of each layer adds to that of the logits themselves. The unit is the distance between two neighbouring
+# The rounding of each layer adds to that of the logits themselves. The unit is the distance between two neighboring
 # bfloat16 numbers of the size of the best logit.
 ALLOWED_STEPS = 4
+BFLOAT16_MANTISSA_BITS = 7
 BUNDLED = all_cards()["smollm2-360m"].pairings[0].drafter.location
 QUESTION = "Why do cats purr? Explain it briefly."  # in prose, near ties are common
 
@@ -36,24 +37,24 @@ def on_a_mac():
         yield
 
 
-def gaps(model, prompt, reply):
+def logit_gaps(model, prompt, reply):
     """Return how far each token of the reply is below plain decoding's best logit, in steps of bfloat16."""
-    context = SequenceState(model.target, None)
-    prefill(model.target, context, prompt[:-1], 512)
-    found = []
+    state = SequenceState(model.target, None)
+    prefill(model.target, state, prompt[:-1], 512)
+    gaps = []
     for previous, token in zip([prompt[-1], *reply], reply, strict=False):
         tree = Tree.chain([previous])
         with engine_stream():
-            (verified,) = model.target.verify([context.request(tree, scored=1)])
+            (verified,) = model.target.verify([state.request(tree, scored=1)])
             logits = verified.logits[0].astype(mx.float32)
             best = logits.max().item()
-            step = 2.0 ** (math.floor(math.log2(abs(best))) - 7)
-            found.append((best - logits[token].item()) / step)
-            context.commit(tree, verified, [0])
-    return found
+            step = 2.0 ** (math.floor(math.log2(abs(best))) - BFLOAT16_MANTISSA_BITS)
+            gaps.append((best - logits[token].item()) / step)
+            state.commit(tree, verified, [0])
+    return gaps
 
 
-def drafted(model, tokenizer, prompt, count):
+def drafted_reply(model, tokenizer, prompt, count):
     responses = list(stream_generate(model, tokenizer, prompt, count, tree_size=model.target.backend.tree_size))
     return [response.token for response in responses], responses[-1].stats.tokens_per_pass
 
@@ -66,26 +67,28 @@ def pair(on_a_mac):
     return model, tokenizer
 
 
-def test_the_real_pair(pair):
-    prompt = prompt_tokens(pair[1], user_turn(QUESTION))
-    reply, tokens_per_pass = drafted(*pair, prompt, 40)
+def test_the_real_pair_differs_from_plain_decoding_only_by_rounding(pair):
+    model, tokenizer = pair
+    prompt = prompt_tokens(tokenizer, user_turn(QUESTION))
+    reply, tokens_per_pass = drafted_reply(model, tokenizer, prompt, 40)
     assert 1.5 < tokens_per_pass < 16
-    assert max(gaps(pair[0], prompt, reply)) <= ALLOWED_STEPS
+    assert max(logit_gaps(model, prompt, reply)) <= ALLOWED_STEPS
 
 
 def test_the_check_notices_nodes_that_do_not_see_their_ancestors(pair, monkeypatch):
-    prompt = prompt_tokens(pair[1], user_turn(QUESTION))
+    model, tokenizer = pair
+    prompt = prompt_tokens(tokenizer, user_turn(QUESTION))
     with monkeypatch.context() as patch:
         tree = TreeLayout.tree
         patch.setattr(TreeLayout, "tree", lambda start, parents: tree(start, [min(parent, 0) for parent in parents]))
-        reply, _ = drafted(*pair, prompt, 14)
-    assert max(gaps(pair[0], prompt, reply)) > 2 * ALLOWED_STEPS
+        reply, _ = drafted_reply(model, tokenizer, prompt, 14)
+    assert max(logit_gaps(model, prompt, reply)) > 2 * ALLOWED_STEPS
 
 
-def test_a_tiny_hybrid(tiny):
+def test_a_tiny_hybrid_model_differs_from_plain_decoding_only_by_rounding(tiny):
     model, tokenizer = load(tiny("qwen3_5", dtype=mx.bfloat16, sharpness=4))
     prompt = list(range(70, 83))
     plain = [response.token for response in stream_generate(model, tokenizer, prompt, 60, tree_size=1)]
-    reply, tokens_per_pass = drafted(with_oracle(model, prompt + plain), tokenizer, prompt, 60)
+    reply, tokens_per_pass = drafted_reply(with_oracle(model, prompt + plain), tokenizer, prompt, 60)
     assert tokens_per_pass > 1
-    assert max(gaps(model, prompt, reply)) <= ALLOWED_STEPS
+    assert max(logit_gaps(model, prompt, reply)) <= ALLOWED_STEPS

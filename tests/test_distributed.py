@@ -1,4 +1,4 @@
-"""Two real ranks on the loopback address."""
+"""Splits models over two real ranks, which talk to each other on the loopback address."""
 
 import json
 import os
@@ -24,7 +24,7 @@ def free_ports():
 
 @contextmanager
 def ranks(folder, *arguments):
-    """As mlx.launch starts them, but with each process at hand."""
+    """Start two ranks as mlx.launch does, and yield their processes."""
     (folder / "hosts.json").write_text(json.dumps([[f"127.0.0.1:{port}"] for port in free_ports()]))
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     processes = [
@@ -44,39 +44,32 @@ def ranks(folder, *arguments):
 
 
 def test_under_mlx_launch_a_llama_gives_the_text_of_one_process_and_runs_no_code_of_its_folder(tiny, tmp_path):
-    folder, marker = write_model(tmp_path, "llama", 4, intermediate_size=256), tmp_path / "ran"
-    loaded = load(folder, precise=True)
-    expected = generate(*loaded, prompt_tokens(loaded[1], user_turn("Hi")), max_tokens=24, temperature=0.7, seed=1)
+    folder = write_model(tmp_path, "llama", 4, intermediate_size=256)
+    marker = tmp_path / "ran"
+    model, tokenizer = load(folder, precise=True)
+    prompt = prompt_tokens(tokenizer, user_turn("Hi"))
+    expected = generate(model, tokenizer, prompt, max_tokens=24, temperature=0.7, seed=1)
     (folder / "own.py").write_text(
         f"open({str(marker)!r}, 'w')\nfrom transformers import PreTrainedTokenizerFast as Own\n"
     )
     edit_json(folder / "tokenizer_config.json", auto_map={"AutoTokenizer": [None, "own.Own"]})
     launch = Path(sys.executable).with_name("mlx.launch"), "-n", 2, "--starting-port", free_ports()[0], "--"
-    command = (
-        *mac.command(),
-        "generate",
-        "--model",
-        folder,
-        "--precise",
-        "-p",
-        "Hi",
-        "-m",
-        24,
-        "--json",
-    )
+    command = *mac.command(), "generate", "--model", folder, "--precise", "-p", "Hi", "-m", 24, "--json"
     options = "--temp", 0.7, "--seed", 1, "--tree-size", 6, "--drafter", tiny("llama", 6, intermediate_size=256)
-    done = subprocess.run(
-        [*map(str, (*launch, *command, *options))], capture_output=True, text=True, timeout=120, input=""
-    )
+    arguments = [str(argument) for argument in (*launch, *command, *options)]
+    done = subprocess.run(arguments, capture_output=True, text=True, timeout=120, input="")
     result = json.loads(done.stdout or done.stderr)
     assert result["text"] == expected and 1.3 < result["tokens_per_pass"] < 6
     assert not marker.exists()
 
 
-def test_a_chat_with_a_hybrid_model_goes_back_and_on_as_in_one_process(tiny, tmp_path):
-    folder, drafter = (tiny("qwen3_5", bits, intermediate_size=256) for bits in (4, 6))
-    chat, long = Chat(*load(folder, precise=True)), "X" * 300
-    first, second = (chat.send(text, max_tokens=12).text for text in ("Hi", long))
+def test_a_chat_with_a_hybrid_model_continues_and_retries_as_in_one_process(tiny, tmp_path):
+    folder = tiny("qwen3_5", 4, intermediate_size=256)
+    drafter = tiny("qwen3_5", 6, intermediate_size=256)
+    chat = Chat(*load(folder, precise=True))
+    long = "X" * 300  # its tokens do not fit into the first transfer of a broadcast
+    first = chat.send("Hi", max_tokens=12).text
+    second = chat.send(long, max_tokens=12).text
     arguments = "chat", "--temp", 0, "--model", folder, "--drafter", drafter, "--precise", "-m", 12, "--tree-size", 4
     with ranks(tmp_path, *arguments) as (leader, follower):
         out, _ = leader.communicate(f"Hi\n{long}\n/retry\n".encode(), timeout=120)

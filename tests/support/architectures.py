@@ -1,4 +1,4 @@
-"""Tiny configs for mlx-lm's architectures. Each takes the keys that it knows from one shared set."""
+"""Tiny configs for mlx-lm's architectures. Each takes the keys that it knows from `SHARED`, plus its own."""
 
 WINDOW = 6
 SLIDING = ["sliding_attention", "full_attention"]
@@ -6,6 +6,7 @@ YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64, "
 
 
 def _each(value, names):
+    """Return a dict that gives `value` to each of the space-separated `names`."""
     return dict.fromkeys(names.split(), value)
 
 
@@ -61,9 +62,11 @@ CONV = {"layer_types": ["conv", "full_attention"], "block_ff_dim": 64}
 
 
 def nested(kind, **settings):
+    """Return the config of a multimodal model whose language model has the architecture `kind`."""
     return {"text_config": {**SHARED, "model_type": kind, **settings}}
 
 
+# The architectures that verify trees as wrapped models.
 TREES = {
     **_each({}, "Klear bailing_moe deepseek dots1 ernie4_5 ernie4_5_moe exaone gemma glm granite granitemoe helium"),
     **_each({}, "hunyuan_v1_dense internlm2 mimo minicpm minimax mixtral olmo2 olmoe phi3 qwen2 qwen2_moe qwen3_moe"),
@@ -84,7 +87,7 @@ TREES = {
     "glm4_moe": {**HALF, "rope_scaling": None},
     "gpt_neox": {"rotary_pct": 0.5, "num_key_value_heads": 4},
     "gptj": {"num_key_value_heads": 4},
-    "plamo3": PATTERN,  # its mask is one wider than its ring
+    "plamo3": PATTERN,  # the window of its mask is one position wider than its rotating cache
     "kimi_k25": nested("deepseek_v3", **LATENT),
     "llama4_text": {"no_rope_layers": [1, 0]},
     "ministral3": {**WINDOWED, "rope_parameters": {**ROPE["rope_parameters"], **STEPPED}},
@@ -95,6 +98,7 @@ TREES = {
     "qwen3_vl_moe": nested("qwen3_moe"),
     "smollm3": {"no_rope_layer_interval": 2},
 }
+# These verify only chains: they have a recurrent or chunked cache, or take their positions from the row numbers.
 CHAINS = {
     "baichuan_m1": {"sliding_window": WINDOW, "sliding_window_layers": [0], "conv_window": 2},
     "gpt2": {"num_key_value_heads": 4},
@@ -125,4 +129,5 @@ CHAINS = {
 
 
 def config_of(kind):
-    return {**SHARED, "model_type": kind, **{**TREES, **CHAINS}[kind]}
+    own_settings = TREES[kind] if kind in TREES else CHAINS[kind]
+    return {**SHARED, "model_type": kind, **own_settings}

@@ -1,4 +1,4 @@
-"""Every way that a model's folder comes, against mlx-lm on the same folder."""
+"""Loads model folders of every supported format, and compares the text with mlx-lm's on the same folder."""
 
 import io
 import json
@@ -22,8 +22,8 @@ PROMPT = [5, 9, 200, 31, 7, 77, 140, 8, 9]
 
 
 def assert_drafts_as_mlx_lm_decodes(folder, kind, adapter_path=None, **options):
-    theirs = mlx_lm.stream_generate(*mlx_lm.load(str(folder), adapter_path=adapter_path), PROMPT, 16, **options)
-    expected = [response.token for response in theirs]
+    mlx_lm_run = mlx_lm.stream_generate(*mlx_lm.load(str(folder), adapter_path=adapter_path), PROMPT, 16, **options)
+    expected = [response.token for response in mlx_lm_run]
     model, tokenizer = load(folder, adapter_path=adapter_path, precise=True)
     assert isinstance(model.target, kind)
     ours = list(stream_generate(with_oracle(model, PROMPT + expected), tokenizer, PROMPT, 16, tree_size=6, **options))
@@ -38,7 +38,7 @@ KINDS = pytest.mark.parametrize(("name", "kind"), [("llama", NativeTarget), ("qw
 @pytest.mark.parametrize(
     ("bits", "mode"), [*((bits, "affine") for bits in (0, 2, 3, 4, 5, 6, 8)), (4, "mxfp4"), (4, "nvfp4"), (8, "mxfp8")]
 )
-def test_each_quantisation(tiny, name, kind, bits, mode):
+def test_each_quantization(tiny, name, kind, bits, mode):
     assert_drafts_as_mlx_lm_decodes(tiny(name, bits, mode=mode), kind)
 
 
@@ -88,7 +88,7 @@ def test_a_tokenizer_that_is_only_a_sentencepiece_model(tmp_path):
 def test_an_adapter_on_only_the_last_layer_or_the_head(tiny, tmp_path, name, key, kind):
     parameters = {"rank": 2, "scale": 0.5, "dropout": 0.0, "keys": [key]}
     (tmp_path / "adapter_config.json").write_text(json.dumps({"num_layers": 1, "lora_parameters": parameters}))
-    path, module = [pair for pair in stock_model(tiny(name)).named_modules() if pair[0].endswith(key)][0]  # noqa: RUF015
+    path, module = next(pair for pair in stock_model(tiny(name)).named_modules() if pair[0].endswith(key))
     outputs, inputs = from_mlx_lm.read_matrix(module).shape
     weights = {f"{path}.lora_a": normal(inputs, 2), f"{path}.lora_b": normal(2, outputs)}
     mx.save_safetensors(str(tmp_path / "adapters.safetensors"), weights)
@@ -108,21 +108,20 @@ def test_a_layer_that_differs_from_mlx_lms_is_not_trusted(tiny, monkeypatch, cap
     ("name", "kind"), [("llama", NativeTarget), ("qwen3_5", NativeTarget), ("qwen3_moe", WrappedTarget)]
 )
 @pytest.mark.parametrize("start", [0, 15])
-def test_a_cache_that_is_quantised_from_the_start_or_in_mid_reply(tiny, name, kind, start):
+def test_a_cache_that_is_quantized_from_the_start_or_in_mid_reply(tiny, name, kind, start):
     options = {"kv_bits": 4, "kv_group_size": 32, "quantized_kv_start": start}
     folder = tiny(name, head_dim=32)
     assert_drafts_as_mlx_lm_decodes(folder, kind, **options)
     model, tokenizer = load(folder, precise=True)
     cache = model.make_cache()
-    plain, rounded = (
-        generate(model, tokenizer, PROMPT, max_tokens=16, **o) for o in ({}, {**options, "prompt_cache": cache})
-    )
-    assert plain != rounded
+    unquantized = generate(model, tokenizer, PROMPT, max_tokens=16)
+    quantized = generate(model, tokenizer, PROMPT, max_tokens=16, prompt_cache=cache, **options)
+    assert unquantized != quantized
     assert {layer.bits for layer in cache if hasattr(layer, "offset")} == {4}
 
 
 @pytest.mark.parametrize(("name", "group"), [("gpt_oss", 32), ("llama", 64)], ids=["sinks", "a head below the group"])
-def test_a_cache_that_cannot_be_quantised_is_refused_at_the_call(tiny, name, group):
+def test_a_cache_that_cannot_be_quantized_is_refused_at_the_call(tiny, name, group):
     with pytest.raises(MlxSpecError, match="cannot be quantised"):
         stream_generate(*load(tiny(name, 0, head_dim=32)), PROMPT, kv_bits=8, kv_group_size=group)
 
@@ -132,10 +131,17 @@ def test_an_alias_of_a_model_type_is_judged_by_its_structure(tmp_path):
     assert_drafts_as_mlx_lm_decodes(tmp_path, NativeTarget)
 
 
-def test_a_long_prompt_is_read_in_chunks_with_logits_for_its_last_token_alone(monkeypatch):
+def test_a_long_prompt_is_prefilled_in_chunks_with_logits_for_its_last_token_alone(monkeypatch):
     model, tokenizer = load(HYBRID, drafter=FIXTURES / "dflash")
-    verify, seen = model.target.verify, []
-    monkeypatch.setattr(model.target, "verify", lambda requests: seen.extend(results := verify(requests)) or results)
+    verify = model.target.verify
+    seen = []
+
+    def recording_verify(inputs):
+        outputs = verify(inputs)
+        seen.extend(outputs)
+        return outputs
+
+    monkeypatch.setattr(model.target, "verify", recording_verify)
     generate(model, tokenizer, [5] * 70, max_tokens=1, prefill_step_size=32)
     assert [(part.logits.shape[0], part.aux_hidden.shape) for part in seen] == [
         (0, (32, 384)),

@@ -1,3 +1,5 @@
+"""Compares native models with mlx-lm's, and tree verification with plain decoding."""
+
 import mlx.core as mx
 import pytest
 from hypothesis import given, settings
@@ -16,7 +18,7 @@ SHORT = {"original_max_position_embeddings": 16}
 FACTORS = [1 + i / 4 for i in range(16)]
 MODELS = {
     "llama": ("llama", 4, {}),
-    "tied, biased, unquantised": ("llama", 0, {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}),
+    "tied, biased, unquantized": ("llama", 0, {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}),
     "8 bits": ("llama", 8, {}),
     "3 bits": ("llama", 3, {}),
     "mxfp4": ("llama", 4, {"mode": "mxfp4"}),
@@ -58,19 +60,21 @@ def tree_of(parents):
 
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("backend_name", ["auto", "mlx"])
-def test_a_tree_and_its_commit_match_stock_mlx_lm(tiny, name, backend_name):
+def test_a_tree_and_its_commit_match_mlx_lm(tiny, name, backend_name):
     kind, bits, overrides = MODELS[name]
     folder = tiny(kind, bits, **overrides)
-    target, stock = tuned_target(folder, select_backend(backend_name, mx.float32, True)), stock_model(folder)
+    target = tuned_target(folder, select_backend(backend_name, mx.float32, precise=True))
+    mlx_lm_model = stock_model(folder)
     assert isinstance(target, NativeTarget)
-    cache, tree = after_prompt(target), tree_of([-1, 0, 0, 1, 2, 2, 5, 6, 7])
+    cache = after_prompt(target)
+    tree = tree_of([-1, 0, 0, 1, 2, 2, 5, 6, 7])
     logits = run(target, cache, tree, path=[0, 2, 5])
     for leaf in (3, 4, 8):
         path = path_to(tree.parents, leaf)
-        expected = stock(mx.array([PROMPT + [tree.tokens[node] for node in path]]))[0, len(PROMPT) :]
+        expected = mlx_lm_model(mx.array([PROMPT + [tree.tokens[node] for node in path]]))[0, len(PROMPT) :]
         assert_close(logits[mx.array(path)], expected)
     committed = PROMPT + [tree.tokens[node] for node in (0, 2, 5)]
-    assert_close(run(target, cache, Tree.chain([9]))[0], stock(mx.array([[*committed, 9]]))[0, -1])
+    assert_close(run(target, cache, Tree.chain([9]))[0], mlx_lm_model(mx.array([[*committed, 9]]))[0, -1])
 
 
 @pytest.fixture(scope="module", params=["llama", "windows", "qwen3", "qwen3.5", "qwen3.5 moe"])
@@ -82,7 +86,8 @@ def int8_target(request, tiny, cpu):
 @settings(max_examples=5)
 @given(parents=parent_lists(24), data=st.data())
 def test_each_node_equals_token_by_token_decoding_bit_for_bit(int8_target, parents, data):
-    target, tree = int8_target, tree_of(parents)
+    target = int8_target
+    tree = tree_of(parents)
     assert not target.backend.precise
     accepted = path_to(parents, data.draw(st.integers(0, len(parents) - 1)))
     cache = after_prompt(target)
@@ -97,27 +102,29 @@ def test_each_node_equals_token_by_token_decoding_bit_for_bit(int8_target, paren
 
 
 def test_prefill_and_batching_change_no_bit(int8_target):
-    target, tree = int8_target, tree_of([-1, 0, 0, 2])
+    target = int8_target
+    tree = tree_of([-1, 0, 0, 2])
     stepwise = target.make_cache()
     alone = mx.concatenate([run(target, stepwise, Tree.chain([token])) for token in PROMPT])
-    requests = [
+    inputs = [
         VerifyInput(target.make_cache(), Tree.chain(PROMPT[:5]), 0),
         VerifyInput(after_prompt(target), tree, 4),
         VerifyInput(target.make_cache(), Tree.chain(PROMPT), 2),
     ]
-    _, branched, prefilled = target.verify(requests)
+    _, branched, prefilled = target.verify(inputs)
     assert_same_bits(prefilled.logits, alone[-2:])
     assert_same_bits(branched.logits, run(target, stepwise, tree, []))
 
 
 @pytest.mark.parametrize("name", ["3 bits", "odd heads"])
-def test_int8_is_off_when_a_twin_takes_part(tiny, cpu, name):
+def test_int8_is_off_when_a_reference_implementation_takes_part(tiny, cpu, name):
     kind, bits, overrides = MODELS[name]
     assert tuned_target(tiny(kind, bits, **overrides), cpu).backend.precise
 
 
 def test_the_hybrid_fixture_matches_transformers(backend):
-    golden, target = mx.load(str(HYBRID / "expected.safetensors")), tuned_target(HYBRID, backend)
+    golden = mx.load(str(HYBRID / "expected.safetensors"))
+    target = tuned_target(HYBRID, backend)
     tokens = golden["input_ids"].tolist()
     (verified,) = target.verify(
         [VerifyInput(target.make_cache(), Tree.chain(tokens), len(tokens), target_layer_ids=range(7))]
@@ -130,8 +137,10 @@ def test_the_hybrid_fixture_matches_transformers(backend):
 @pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float16], ids=str)
 @pytest.mark.parametrize("kind", ["qwen3", "qwen3_5"])
 def test_sixteen_bit_activations_as_on_a_gpu(tiny, kind, dtype):
-    tree, folder = tree_of([-1, 0, 0, 2, 3]), tiny(kind, 4, dtype=dtype)
-    narrow, wide = (tuned_target(folder, Backend(d)) for d in (dtype, mx.float32))
+    tree = tree_of([-1, 0, 0, 2, 3])
+    folder = tiny(kind, 4, dtype=dtype)
+    narrow = tuned_target(folder, Backend(dtype))
+    wide = tuned_target(folder, Backend(mx.float32))
     logits = run(narrow, after_prompt(narrow), tree, [0, 2])
     assert logits.dtype == dtype
     error = mx.abs(logits - run(wide, after_prompt(wide), tree, [0, 2])).mean()
