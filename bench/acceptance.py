@@ -21,12 +21,13 @@ WARM = SamplingParams(temperature=0.7)
 def main(folder: Path, every: int, files: list[Path]) -> None:
     model, tokenizer = load("smollm2-360m", lookup=False)
     dataset.KEPT_PROMPT_TOKENS = model.context_length  # the drafter gets the whole prompt, as in a real reply
-    pair, alone = model.speculator, replace(model.speculator, weaver=None)
+    pair = model
+    alone = replace(model, speculator=replace(model.speculator, weaver=None))
     arms = {
         "Weaver, 8": (pair, 8, GREEDY),
         "Weaver, 16": (pair, 16, GREEDY),
         "Tree, 8": (alone, 8, GREEDY),
-        "Chain, 8": (replace(alone, chains=True), 8, GREEDY),
+        "Chain, 8": (replace(alone, chains_only=True), 8, GREEDY),
         "Weaver, 8, at 0.7": (pair, 8, WARM),
     }
     print("prompts", *arms, sep=" | ")
@@ -36,11 +37,12 @@ def main(folder: Path, every: int, files: list[Path]) -> None:
         for speculator, size, sampling in arms.values():
             place = folder / str(sampling.temperature)
             with engine_stream():
-                writer = dataset.ReplyWriter(model.target, tokenizer, pair.target_layer_ids, 256, 0)
-                writer._settings = replace(writer._settings, sampling=sampling)
+                writer = dataset.ReplyWriter(
+                    model, tokenizer, model.speculator.target_layer_ids, 256, 0, sampling.temperature
+                )
                 writer.write(tasks, place, lambda: None)
                 paths = dataset.reply_paths(place, tasks)
-                figures.append(tokens_per_pass(speculator, paths, model.target.hidden_size, size, sampling))
+                figures.append(tokens_per_pass(speculator, paths, size, sampling))
         print(file.stem, *(f"{figure:.2f}" for figure in figures), sep=" | ", flush=True)
 
 

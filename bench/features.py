@@ -88,7 +88,7 @@ def growth(model, tokenizer) -> str:
 
 
 def rejection(model, tokenizer) -> str:
-    chains, figures = replace(model, speculator=replace(model.speculator, lookup=False, chains=True)), {}
+    chains, figures = replace(model, lookup=False, chains_only=True), {}
     for rule in ("exact", "rejection"):
         lasts = [
             Chat(chains, tokenizer).send(

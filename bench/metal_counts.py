@@ -55,19 +55,19 @@ class CountingEmulator(Emulator):
 def long_context(model: Model) -> SequenceState:
     context = SequenceState(model.target, model.speculator)
     context.cache.length = CONTEXT
-    for store in (*context.cache.states, *context.draft._proposer._stores):
+    for store in (*context.cache.states, *context.draft_state._caches):
         if hasattr(store, "buffers"):
             store.restore(*[mx.zeros((store.buffers[0].shape[0], CONTEXT, store.buffers[0].shape[2]))] * 2)
         mx.eval(store.export())
-    context.draft.observe(mx.ones((len(ACCEPTED), 8 * 4096), mx.bfloat16), mx.ones((1, 4096), mx.bfloat16))
+    context.draft_state.observe(mx.ones((len(ACCEPTED), 8 * 4096), mx.bfloat16), mx.ones((1, 4096), mx.bfloat16))
     return context
 
 
 def one_round(model: Model, context: SequenceState) -> list[mx.array]:
     """Draft, verify and commit. The tree is a fixed one, since the sampled threadgroups give no real candidates."""
-    context.draft.propose([1], DraftRequest(len(PARENTS), len(PARENTS) - 1))
+    context.draft_state.propose([1], DraftRequest(len(PARENTS), len(PARENTS) - 1))
     tree = Tree(list(range(len(PARENTS))), PARENTS, [0.0] * len(PARENTS))
-    (verified,) = model.target.verify([context.request(tree, len(tree))])
+    (verified,) = model.target.verify([context.verify_input(tree, len(tree))])
     picks = model.target.backend.argmax(verified.logits)
     context.commit(tree, verified, ACCEPTED)
     return [picks, *(a for s in context.cache.states for a in getattr(s, "buffers", None) or s.export())]
@@ -98,7 +98,7 @@ def count(folder: Path) -> dict[str, float]:
     target, bundle = random_9b.write(folder)
     library = MetalLibrary(emulator := CountingEmulator())
     with (
-        patch("mlx_spec.model.select_backend", lambda *_: MetalBackend(library, AdmitAll(), M5, mx.bfloat16)),
+        patch("mlx_spec.loading.target.select_backend", lambda *_: MetalBackend(library, AdmitAll(), M5, mx.bfloat16)),
         patch("mlx_spec.loading.load.warm_up"),  # it would count as a part of the round
     ):
         model, _ = load(target, drafter=bundle, lookup=False)

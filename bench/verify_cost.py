@@ -20,19 +20,21 @@ def measure(model: Model, sizes: list[int], context_tokens: int, repeats: int) -
     """Median milliseconds to verify and to draft each size, graph building included. The jobs take turns."""
     target, tokens = model.target, [7 * i % 500 for i in range(context_tokens + 1)]
     with engine_stream():
-        context = SequenceState(target, model.speculator)
+        context = SequenceState(target, model.default_drafter)
     prefill(target, context, tokens[:-1], 256)
 
     def verify(size: int) -> None:
         tree = Tree(tokens[:size], [(node - 1) // 2 for node in range(size)], [0.0] * size)
-        (verified,) = target.verify([context.request(tree, size)])
+        (verified,) = target.verify([context.verify_input(tree, size)])
         mx.eval(target.backend.argmax(verified.logits))
         context.cache.commit([])
 
     jobs: dict[str, Callable[[], object]] = {f"verify {size}": lambda size=size: verify(size) for size in sizes}
     if model.drafter is not None:
         jobs |= {
-            f"draft {n}": lambda n=n: context.draft.propose(tokens, DraftRequest(n, n - 1)) for n in sizes if n > 1
+            f"draft {n}": lambda n=n: context.draft_state.propose(tokens, DraftRequest(n, n - 1))
+            for n in sizes
+            if n > 1
         }
     times: dict[str, list[float]] = {name: [] for name in jobs}
     with engine_stream():

@@ -9,7 +9,11 @@ class ArgumentError(MlxSpecError, ValueError):
     """An argument is of the wrong kind or out of range."""
 
 
+class ContextLengthError(ArgumentError):
+    """A prompt does not fit in the model's context."""
+
+
 def first_line(error: BaseException) -> str:
-    """Another library's error, short enough to quote inside one of ours."""
+    """Return the start of another library's error, short enough to quote inside one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0][:200].rstrip(".: ") if lines else type(error).__name__

@@ -1,78 +1,83 @@
-"""What `load` returns."""
+"""The loaded model that `load` returns."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Any
 
-from mlx_spec.checkpoints.target import activation_dtype, context_length, read_target, text_config
-from mlx_spec.drafters.proposal import Speculator
+from mlx_spec.drafters.lookup import LookupDrafter
 from mlx_spec.drafters.small_model import SmallModelDrafter
-from mlx_spec.engine.protocols import Target, TreeTarget
+from mlx_spec.engine.protocols import Drafter, PromptCache, Target, TreeTarget
 from mlx_spec.engine.tree_size.policy import PolicyHistory
 from mlx_spec.errors import ArgumentError
-from mlx_spec.files import files_identity
-from mlx_spec.kernels.backend import Backend
-from mlx_spec.kernels.select import select_backend
-from mlx_spec.kernels.stream import engine_stream
-from mlx_spec.targets.build import build_target
 
-PADDING = 1024  # by which the vocabularies of one family's models may differ
+MAX_VOCAB_PADDING = 1024  # The vocabularies of one family's models may differ by this many unused tokens.
 
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    """Its weights never change, so it is shared freely between replies and threads."""
+    """A target model and its drafter. Get one from `load`, and pass it to the generation functions.
+
+    Requests and threads may share a model. Its weights never change. It only collects timings, which affect the speed
+    of later requests and never their text.
+
+    Attributes:
+        name: The zoo name, hub id or folder that was loaded.
+        drafter: The name of the trained drafter, or None if there is none.
+        weaver: The name of the Weaver, or None if there is none.
+        backend: "metal", "cpu" or "mlx".
+
+    Those attributes and `make_cache` are public. All others are internal.
+    """
 
     name: str
     folder: Path
     vocab_size: int
     context_length: int | None
     target: Target = field(repr=False)
-    speculator: Speculator | None = field(default=None, repr=False)
-    drafter: str | None = None  # where it came from
+    speculator: Drafter | None = field(default=None, repr=False)
+    drafter: str | None = None
     weaver: str | None = None
-    drafter_path: Path | None = field(default=None, repr=False)  # and where it lies
+    lookup: bool = field(default=False, repr=False)  # whether prompt lookup adds to the drafts
+    chains_only: bool = field(default=False, repr=False)  # lets a benchmark compare trees with chains
+    drafter_path: Path | None = field(default=None, repr=False)
     weaver_path: Path | None = field(default=None, repr=False)
-    has_own_caches: bool = field(default=True, repr=False)  # so that mlx-lm would ignore max_kv_size
+    has_own_caches: bool = field(default=True, repr=False)  # If it has, mlx-lm ignores `max_kv_size`.
     variant: str = field(default="", repr=False)  # describes the adapter and the overrides of the config, if any
-    experience: PolicyHistory = field(default_factory=PolicyHistory, init=False, repr=False)
+    policy_history: PolicyHistory = field(default_factory=PolicyHistory, init=False, repr=False)
 
     @property
     def backend(self) -> str:
         return self.target.backend.name
 
-    def make_cache(self) -> list[Any]:
-        """An empty `prompt_cache`. mlx-lm's `make_prompt_cache(model)` calls this."""
+    def make_cache(self) -> PromptCache:
+        """Return an empty `prompt_cache`. mlx-lm's `make_prompt_cache(model)` calls this."""
         return self.target.make_prompt_cache()
 
+    @cached_property
+    def default_drafter(self) -> Drafter | None:
+        """The drafter of a request without a `draft_model`: the trained one, with prompt lookup if it is on."""
+        return self.with_lookup(self.speculator)
+
+    def with_lookup(self, trained: Drafter | None) -> Drafter | None:
+        """Return `trained`, with prompt lookup added if this model uses that."""
+        return LookupDrafter(trained) if self.lookup else trained
+
     def drafted_by(self, small: "Model") -> SmallModelDrafter:
-        if not isinstance(self.target, TreeTarget) or not isinstance(small.target, TreeTarget):
-            plain = small if isinstance(self.target, TreeTarget) else self
-            raise ArgumentError(f"{plain.name} can only decode plainly, so it cannot draft or be drafted for.")
-        if abs(small.vocab_size - self.vocab_size) > min(PADDING, self.vocab_size // 20):
+        """Return a drafter that runs the model `small`, or raise an `ArgumentError` if the two do not fit."""
+        if not isinstance(self.target, TreeTarget):
+            raise _cannot_draft(self)
+        if not isinstance(small.target, TreeTarget):
+            raise _cannot_draft(small)
+        if abs(small.vocab_size - self.vocab_size) > min(MAX_VOCAB_PADDING, self.vocab_size // 20):
             raise ArgumentError(f"{small.name} has another vocabulary than {self.name}. Use one of the same family.")
         return SmallModelDrafter(small.target, self.vocab_size)
 
 
-def open_model(
-    name: str,
-    folder: Path,
-    backend: str,
-    precise: bool,
-    build: Callable[[Any, Backend], Target] = build_target,
-    **reading: Any,
-) -> tuple[Model, dict[str, Any]]:
-    """The model in `folder`, without a drafter, and its config. `reading` goes to `read_target`."""
-    with engine_stream():
-        stock, config = read_target(folder, **reading)
-        has_own_caches = hasattr(stock, "make_cache")
-        target = build(stock, select_backend(backend, activation_dtype(stock), precise))
-    vocab_size = getattr(target, "vocab_size", None) or text_config(config).get("vocab_size") or 2**31
-    model = Model(name, folder, vocab_size, context_length(config), target, has_own_caches=has_own_caches)
-    return replace(model, variant=_variant(reading.get("adapter_path"), reading.get("model_config"))), config
+def _cannot_draft(model: Model) -> ArgumentError:
+    return ArgumentError(f"{model.name} can only decode plainly, so it cannot draft or be drafted for.")
 
 
-def _variant(adapter_path: str | None, model_config: dict[str, Any] | None) -> str:
-    adapter = "" if adapter_path is None else files_identity(Path(adapter_path))
-    return adapter + (repr(sorted(model_config.items())) if model_config else "")
+def check_model(model: object, name: str = "The model") -> None:
+    """Refuse an argument that did not come from `load`, such as one of mlx-lm's own models."""
+    if not isinstance(model, Model):
+        raise ArgumentError(f"{name} is a {type(model).__name__}. Load it with mlx_spec.load().")

@@ -45,7 +45,7 @@ def logit_gaps(model, prompt, reply):
     for previous, token in zip([prompt[-1], *reply], reply, strict=False):
         tree = Tree.chain([previous])
         with engine_stream():
-            (verified,) = model.target.verify([state.request(tree, scored=1)])
+            (verified,) = model.target.verify([state.verify_input(tree, scored=1)])
             logits = verified.logits[0].astype(mx.float32)
             best = logits.max().item()
             step = 2.0 ** (math.floor(math.log2(abs(best))) - BFLOAT16_MANTISSA_BITS)

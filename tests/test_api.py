@@ -36,7 +36,7 @@ from mlx_spec.checkpoints.target import context_length
         ("a", {"prefill_step_size": 0}, "prefill_step_size"),
         ("a", {"sampler": mx.argmax, "temperature": 1}, "not both"),
         ("a", {"temp": 1}, "no keyword 'temp'"),
-        ("a", {"kv_bits": 4}, "cannot be quantised"),
+        ("a", {"kv_bits": 4}, "cannot be quantized"),
         ("a", {"input_embeddings": 1}, "does not support input_embeddings"),
         ("a", {"prompt_cache": []}, "prompt_cache"),
     ],

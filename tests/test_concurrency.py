@@ -9,7 +9,7 @@ import pytest
 
 from mlx_spec import Chat, MlxSpecError, astream_generate, batch_generate, generate, load, stream_generate
 from mlx_spec.generation.request import Request
-from mlx_spec.generation.scheduler import SHARED_CHUNK, Scheduler
+from mlx_spec.generation.scheduler import PREFILL_BUDGET, Scheduler
 from tests.support.models import FIXTURES, HYBRID
 
 PROMPTS = ["one two one two", "three", "four five six " * 6, "seven eight"]
@@ -51,17 +51,17 @@ def test_a_long_prompt_does_not_stall_the_others_and_a_failure_harms_none(llama)
     def fail(tokens, logits):
         raise KeyError("mine")
 
-    batch, short = Scheduler(llama[0], 8, 8), Request(*llama, "one", 20, tree_size=1)
-    long, failing = Request(*llama, [5] * 300, 2), Request(*llama, "two", logits_processors=[fail])
+    batch, short = Scheduler(llama[0], 8, 8), Request(*llama, "one", 20, {"tree_size": 1})
+    long, failing = Request(*llama, [5] * 300, 2), Request(*llama, "two", options={"logits_processors": [fail]})
     batch.waiting.append(short)
     pieces = [response.text for _, response in batch.step()]
     batch.waiting += [long, failing]
-    while not short.generation.finish_reason:
+    while not short.sequence.finish_reason:
         own = [response.text for reply, response in batch.step() if reply is short]
         pieces += own
-        assert len(own) == 1 and len(long.generation.context.tokens) <= SHARED_CHUNK * (len(pieces) - 1)
+        assert len(own) == 1 and len(long.sequence.state.tokens) <= PREFILL_BUDGET * (len(pieces) - 1)
     assert "".join(pieces) == generate(*llama, "one", max_tokens=20)
-    assert (long.generation.finish_reason, type(failing.generation.error)) == ("length", KeyError)
+    assert (long.sequence.finish_reason, type(failing.sequence.error)) == ("length", KeyError)
 
 
 def test_the_async_stream_lets_the_event_loop_run_during_a_round(llama):

@@ -13,9 +13,11 @@ from mlx_lm.models.cache import ArraysCache
 from mlx_lm.sample_utils import make_sampler
 
 from mlx_spec.checkpoints.target import activation_dtype, read_target
+from mlx_spec.drafters.dflash_drafter import DFlashDrafter
 from mlx_spec.engine.state import SequenceState
 from mlx_spec.generation.api import generate
 from mlx_spec.generation.request import Request
+from mlx_spec.generation.scheduler import run_alone
 from mlx_spec.model import Model
 from mlx_spec.targets.mlx_lm_caches import leaves
 
@@ -71,32 +73,39 @@ class OurArm:
     _context: SequenceState | None = None
 
     def run(self, prompt: list[int], max_tokens: int) -> Run:
-        reply = Request(self.model, self.tokenizer, prompt, max_tokens, tree_size=self.tree_size, **self.options)
-        run = _timed(reply.stream(self._context, self.keeps_context), self.weights)
-        self._context = reply.generation.context if self.keeps_context else None
+        options: Any = {**self.options, "tree_size": self.tree_size}
+        request = Request(self.model, self.tokenizer, prompt, max_tokens, options)
+        run = _timed(run_alone(request, (lambda _: self._context) if self.keeps_context else None), self.weights)
+        self._context = request.sequence.state if self.keeps_context else None
         return run
 
 
 def variants(model: Model) -> dict[str, Model]:
     """The model with each of its ways of drafting alone, and then as it was loaded."""
-    whole, parts = model.speculator, {}
-    if whole is None:
+    if model.default_drafter is None:
         return {}
-    alone = replace(whole, lookup=False)
-    if whole.lookup and model.drafter:
-        parts["lookup"] = replace(whole, dflash=None, weaver=None, stepper=None)
-    if whole.dflash is not None:
-        parts |= {"chain": replace(alone, weaver=None, chains=True), "tree": replace(alone, weaver=None)}
-    if whole.weaver is not None and whole.lookup:
-        parts["weaver"] = alone
-    return {**{name: replace(model, speculator=part) for name, part in parts.items()}, DRAFTED: model}
+    parts = {}
+    trained = model.speculator
+    if model.lookup and trained is not None:
+        parts["lookup"] = replace(model, speculator=None)
+    if isinstance(trained, DFlashDrafter):
+        dflash_alone = replace(model, speculator=replace(trained, weaver=None), lookup=False)
+        parts["chain"] = replace(dflash_alone, chains_only=True)
+        parts["tree"] = dflash_alone
+        if trained.weaver is not None and model.lookup:
+            parts["weaver"] = replace(model, lookup=False)
+    return {**parts, DRAFTED: model}
 
 
 def drafted_arms(plain: OurArm, wanted: set[str], sizes: list[int | str], small: Model | None) -> list[OurArm]:
     arms = [replace(plain, name=name, model=model) for name, model in variants(plain.model).items() if name in wanted]
     if small is not None:
         options = {**plain.options, "draft_model": small}
-        arms.append(replace(plain, name="draft model", model=replace(plain.model, speculator=None), options=options))
+        arms.append(
+            replace(
+                plain, name="draft model", model=replace(plain.model, speculator=None, lookup=False), options=options
+            )
+        )
     return [
         replace(arm, name=arm.name if size == "auto" else f"{arm.name}, {size} nodes", tree_size=size)
         for arm in arms

@@ -1,94 +1,156 @@
-"""A conversation that keeps its messages and its caches between turns."""
+"""`Chat`: a conversation that keeps its messages and its KV cache between turns."""
 
-from collections.abc import AsyncGenerator, Generator, Sequence
+from collections.abc import AsyncGenerator, Callable, Generator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
 from mlx_spec.chat.saved import read_chat, write_chat
-from mlx_spec.chat.turns import chat_reply
+from mlx_spec.chat.turns import ChatOptions, chat_request
 from mlx_spec.engine.state import SequenceState
 from mlx_spec.errors import ArgumentError
 from mlx_spec.generation.asynchronous import in_thread
-from mlx_spec.generation.chat_template import Message, check_messages, tool_schemas
-from mlx_spec.generation.options import check_model
-from mlx_spec.generation.request import Request, wrapped
+from mlx_spec.generation.chat_template import Message, ToolSchema, check_messages, tool_schemas
+from mlx_spec.generation.prompts import Tokenizer, wrap_tokenizer
+from mlx_spec.generation.request import Request
 from mlx_spec.generation.response import GenerationResponse
-from mlx_spec.model import Model
+from mlx_spec.generation.scheduler import run_alone
+from mlx_spec.model import Model, check_model
 
 Content = str | Message | Sequence[Message] | None
 
 
 class Chat:
-    """`messages` is the history, the system message included. It may be edited between turns.
+    """A conversation with a model. Each turn prefills only what is new since the last one.
 
-    `tools` are JSON schemas in OpenAI's format, or functions with type hints and a docstring.
+    Attributes:
+        messages: The history, the system message included. It may be edited between turns.
+        tools: The JSON schemas of the tools that the model may call, or None.
     """
 
     def __init__(
-        self, model: Model, tokenizer: Any, system: str | None = None, tools: Sequence[Any] | None = None
+        self,
+        model: Model,
+        tokenizer: Tokenizer,
+        system: str | None = None,
+        tools: Sequence[ToolSchema | Callable[..., object]] | None = None,
     ) -> None:
+        """Start a conversation.
+
+        Args:
+            model: A model from `load`.
+            tokenizer: Its tokenizer.
+            system: The system message.
+            tools: JSON schemas in OpenAI's format, or functions. A function needs type hints, and a docstring that
+                describes each argument under `Args:`.
+        """
         check_model(model)
         self.messages: list[Message] = [{"role": "system", "content": system}] if system else []
         self.tools = tool_schemas(tools)
-        self._model, self._tokenizer = model, wrapped(tokenizer)
-        self._context: SequenceState | None = None
+        self._model = model
+        self._tokenizer = wrap_tokenizer(tokenizer)
+        self._state: SequenceState | None = None
 
-    def send(self, content: Content = None, **options: Any) -> GenerationResponse:
-        """The last response of `stream`, with the whole reply's `text`, `reasoning` and `tool_calls`."""
-        answer, reasoning, calls = "", "", []
-        for last in self.stream(content, **options):
-            answer, reasoning = answer + last.answer, reasoning + last.reasoning
-            calls += last.tool_calls
-        return replace(last, text=answer, answer=answer, reasoning=reasoning, tool_calls=calls)
+    def send(self, content: Content = None, **options: Unpack[ChatOptions]) -> GenerationResponse:
+        """Take a turn, and wait for the whole reply.
 
-    def stream(self, content: Content = None, **options: Any) -> Generator[GenerationResponse, None, None]:
-        """Reply to the user's text, to messages such as a tool's results, or with neither to the history as it is.
+        Args:
+            content, options: As for `stream`.
 
-        The options are those of `stream_generate`, and `enable_thinking` and `chat_template_args` for the template.
-        A response's `text` is its `answer`. The turn joins `messages` with its first token, so a reply that is cut
-        short is kept as far as it went.
+        Returns:
+            The last response, with the `text`, `answer`, `reasoning` and `tool_calls` of the whole reply.
         """
-        if isinstance(content, str) and not content.strip():
-            raise ArgumentError("The message is empty. Give it some text.")
+        answer = ""
+        reasoning = ""
+        tool_calls = []
+        for response in self.stream(content, **options):
+            answer += response.answer
+            reasoning += response.reasoning
+            tool_calls += response.tool_calls
+        return replace(response, text=answer, answer=answer, reasoning=reasoning, tool_calls=tool_calls)
+
+    def stream(
+        self, content: Content = None, **options: Unpack[ChatOptions]
+    ) -> Generator[GenerationResponse, None, None]:
+        """Take a turn, token by token.
+
+        The turn joins `messages` with its first token, so a reply that is cut short is kept as far as it went.
+
+        Args:
+            content: The user's text, or one or more messages such as a tool's results. With None, the model replies
+                to the history as it is.
+            options: The keywords of `stream_generate`. In addition, `enable_thinking` and `chat_template_args` go to
+                the chat template.
+
+        Returns:
+            A generator of responses. The `text` of each is its `answer`, without reasoning and tool calls.
+        """
+        added = _as_messages(content)
         if options.get("prompt_cache") is not None:
             raise ArgumentError("A Chat keeps its own cache. Leave out prompt_cache.")
-        content = {"role": "user", "content": content} if isinstance(content, str) else content
-        added = check_messages([content] if isinstance(content, dict) else [] if content is None else content)
-        options = {"tools": self.tools, **options}
-        return self._turn(added, chat_reply(self._model, self._tokenizer, [*self.messages, *added], **options))
+        options.setdefault("tools", self.tools)
+        request = chat_request(self._model, self._tokenizer, [*self.messages, *added], options)
+        return self._run_turn(added, request)
 
-    def astream(self, content: Content = None, **options: Any) -> AsyncGenerator[GenerationResponse, None]:
-        """`stream`, without blocking the event loop."""
+    def astream(
+        self, content: Content = None, **options: Unpack[ChatOptions]
+    ) -> AsyncGenerator[GenerationResponse, None]:
+        """Do what `stream` does, without blocking the event loop.
+
+        Args:
+            content, options: As for `stream`.
+
+        Returns:
+            An async generator of responses.
+        """
         return in_thread(lambda: self.stream(content, **options))
 
     def save(self, path: str | PathLike[str]) -> None:
-        """The messages and the tools, as JSON. It replaces no file but another saved chat."""
+        """Write the messages and the tools as JSON.
+
+        Args:
+            path: The file to write. An existing file is replaced only if it is empty or a saved chat.
+        """
         write_chat(Path(path).expanduser(), self._model, check_messages(self.messages), self.tools)
 
     def load(self, path: str | PathLike[str]) -> None:
-        """Go on from a chat that was saved with this model. If it cannot be read, nothing changes."""
+        """Replace the messages and the tools with those of a saved chat. If it cannot be read, nothing changes.
+
+        Args:
+            path: A file that `save` wrote with this model.
+        """
         self.messages, self.tools = read_chat(Path(path).expanduser(), self._model)
 
-    def _turn(self, added: list[Message], reply: Request) -> Generator[GenerationResponse, None, None]:
-        context, self._context = self._context, None  # a turn that starts meanwhile must not share it
+    def _run_turn(self, added: list[Message], request: Request) -> Generator[GenerationResponse, None, None]:
+        state = self._state
+        self._state = None  # Another turn that starts before this one ends must not share the state.
         message: Message = {"role": "assistant", "content": ""}
         try:
-            with closing(reply.stream(context, is_kept=True)) as responses:
+            with closing(run_alone(request, find_prefix=lambda _: state)) as responses:
                 for response in responses:
                     if response.generation_tokens == 1:
                         self.messages += [*added, message]
-                    _extend(message, response)
+                    _extend_message(message, response)
                     yield replace(response, text=response.answer)
         finally:
-            if reply.is_intact and reply.has_started:
-                self._context = reply.generation.context
+            if request.has_valid_state:
+                self._state = request.sequence.state
 
 
-def _extend(message: Message, response: GenerationResponse) -> None:
-    """Under the keys that chat templates read."""
+def _as_messages(content: Content) -> list[Message]:
+    if content is None:
+        return []
+    if isinstance(content, str):
+        if not content.strip():
+            raise ArgumentError("The message is empty. Give it some text.")
+        return [{"role": "user", "content": content}]
+    return check_messages([content] if isinstance(content, dict) else content)
+
+
+def _extend_message(message: Message, response: GenerationResponse) -> None:
+    """Add a response to the assistant's message, under the keys that chat templates read."""
     message["content"] += response.answer
     if response.reasoning:
         message["reasoning_content"] = message.get("reasoning_content", "") + response.reasoning

@@ -9,36 +9,53 @@ from typing import Any, NamedTuple
 from mlx_spec.errors import MlxSpecError
 from mlx_spec.generation.chat_template import Message, is_message, user_turn
 
+JSON_ARRAY_START = re.compile(r'\s*\[\s*[{"\]]')
+JSON_OBJECT_START = re.compile(r'\s*\{\s*"')
+
 
 class ChatPrompt(NamedTuple):
+    """The messages of one prompt, and the category under which a benchmark reports it."""
+
     messages: list[Message]
     category: str
 
 
 def read_prompts(path: Path) -> list[ChatPrompt]:
-    text = _read_text(path)
-    lines = [(f"line {number}", line.strip()) for number, line in enumerate(re.split(r"\r\n|\r|\n", text), 1)]
-    lines = [(place, line) for place, line in lines if line]
-    entries: list[tuple[str, Any]] = lines
-    if re.match(r'\s*\[\s*[{"\]]', text):
-        entries = [(f"entry {number}", entry) for number, entry in enumerate(_parse(text, path), 1)]
-    elif path.suffix.lower() in (".json", ".jsonl") or re.match(r'\s*\{\s*"', text):
-        entries = [(place, _parse(line, path, place)) for place, line in lines]
+    """Return the prompts in a file, or raise an error that names the line or entry at fault."""
+    entries = _entries(_read_text(path), path)
     if not entries:
         raise MlxSpecError(f"{path} holds no prompts. Write one on each line.")
     return [_prompt(entry, path, place) for place, entry in entries]
 
 
+def _entries(text: str, path: Path) -> list[tuple[str, object]]:
+    """Return each prompt as it stands in the file, after a description of its place."""
+    if JSON_ARRAY_START.match(text):
+        return [(f"entry {number}", entry) for number, entry in enumerate(_parse(text, path), start=1)]
+    is_json_lines = path.suffix.lower() in (".json", ".jsonl") or JSON_OBJECT_START.match(text) is not None
+    entries = []
+    for number, line in enumerate(re.split(r"\r\n|\r|\n", text), start=1):
+        line = line.strip()
+        if not line:
+            continue
+        place = f"line {number}"
+        entries.append((place, _parse(line, path, place) if is_json_lines else line))
+    return entries
+
+
 def _read_text(path: Path) -> str:
     try:
         data = path.read_bytes()
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
     except OSError as error:
         raise MlxSpecError(f"Cannot read the prompts in {path}: {error.strerror}. Check the path.") from error
+    not_text = MlxSpecError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.")
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
     except UnicodeDecodeError:
-        text = "\0"
+        raise not_text from None
     if "\0" in text:
-        raise MlxSpecError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.")
+        raise not_text
     return text
 
 
@@ -47,16 +64,16 @@ def _parse(text: str, path: Path, place: str | None = None) -> Any:
         return json.loads(text)
     except json.JSONDecodeError as error:
         place = place or f"line {error.lineno}"
-        raise MlxSpecError(f"{path}, {place}: not valid JSON ({error.msg}). Mend or remove it.") from error
+        raise MlxSpecError(f"{path}, {place}: not valid JSON ({error.msg}). Correct or remove it.") from error
     except RecursionError:
-        raise MlxSpecError(f"{path}, {place or 'line 1'}: nested too deeply. Mend or remove it.") from None
+        raise MlxSpecError(f"{path}, {place or 'line 1'}: nested too deeply. Correct or remove it.") from None
 
 
-def _prompt(entry: Any, path: Path, place: str) -> ChatPrompt:
-    fields = entry if isinstance(entry, dict) else {"prompt": entry}
+def _prompt(entry: object, path: Path, place: str) -> ChatPrompt:
+    fields: dict[str, Any] = entry if isinstance(entry, dict) else {"prompt": entry}
     messages = user_turn(fields["prompt"]) if "prompt" in fields else fields.get("messages")
     if isinstance(messages, list) and all(map(is_message, messages)):
-        while messages and messages[-1]["role"] == "assistant":  # a data set's own answer is not wanted
+        while messages and messages[-1]["role"] == "assistant":  # A dataset's own answer is not part of the prompt.
             messages = messages[:-1]
         if messages and messages[-1]["content"].strip():
             return ChatPrompt(messages, str(fields.get("category") or path.stem))

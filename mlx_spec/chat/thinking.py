@@ -1,16 +1,19 @@
 """The chat template's switch between thinking and answering at once."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
 from mlx_spec.errors import ArgumentError
 from mlx_spec.generation.chat_template import prompt_tokens, user_turn
+
+if TYPE_CHECKING:
+    from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 # The template variables that hold the switch. mlx-lm translates the first into the second for Kimi's models.
 SWITCHES = ("enable_thinking", "thinking")
 
 
-def requested_thinking(variables: Mapping[str, Any]) -> bool | None:
+def requested_thinking(variables: Mapping[str, object]) -> bool | None:
     """Return the position of the switch among a template's variables, or None if they leave it alone."""
     for name in SWITCHES:
         if name in variables:
@@ -18,17 +21,17 @@ def requested_thinking(variables: Mapping[str, Any]) -> bool | None:
     return None
 
 
-def is_thinking(tokenizer: Any, variables: Mapping[str, Any]) -> bool:
+def is_thinking(tokenizer: "TokenizerWrapper", variables: Mapping[str, object]) -> bool:
     """Return whether a reply under these variables thinks. As in mlx-lm, a model that can think does by default."""
     requested = requested_thinking(variables)
     return bool(tokenizer.has_thinking) if requested is None else requested
 
 
-def has_thinking_switch(tokenizer: Any) -> bool:
+def has_thinking_switch(tokenizer: "TokenizerWrapper") -> bool:
     """Return whether the switch changes the prompt at all."""
     question = user_turn("Hello")
     try:
         thinking = prompt_tokens(tokenizer, question, enable_thinking=True)
         return thinking != prompt_tokens(tokenizer, question, enable_thinking=False)
-    except ArgumentError:  # the template wants other messages, so there is no telling
+    except ArgumentError:  # The template wants other messages, so there is no way to tell.
         return True

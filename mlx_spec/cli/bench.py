@@ -47,7 +47,7 @@ def bench(
     from mlx_spec.benchmark.prompts import BUILT_IN, with_context
     from mlx_spec.benchmark.runners import PLAIN, Arm, OurArm, StockArm, drafted_arms
     from mlx_spec.chat.prompt_files import read_prompts
-    from mlx_spec.engine.settings import real_number
+    from mlx_spec.engine.checks import real_number
     from mlx_spec.files import check_writable
 
     sampling = {"temperature": real_number("--temp", temp, 0), "seed": seed}

@@ -7,6 +7,7 @@ from typing import Any
 from mlx_spec.cli import options
 from mlx_spec.cli.terminal import note, printable
 from mlx_spec.errors import ArgumentError
+from mlx_spec.loading.options import LoadOptions
 from mlx_spec.progress import spinner
 
 
@@ -19,10 +20,10 @@ def load_model(flags: dict[str, Any], template_variables: dict[str, Any] | None 
     """Return the model and its tokenizer. A drafter is probed under `template_variables`, if they are known."""
     keywords = _keywords(flags, template_variables)
     with starting(flags):
-        from mlx_spec.loading.load import load_with
+        from mlx_spec.loading.load import finish_loading, load_target
     with _loading(flags):
-        model, tokenizer, _ = load_with(flags["model"], **keywords)
-    return model, tokenizer
+        load_options = LoadOptions(name=flags["model"], **keywords)
+        return finish_loading(load_target(load_options), load_options)
 
 
 @contextmanager
@@ -38,7 +39,9 @@ def model_on_all_ranks(flags: dict[str, Any], template_variables: dict[str, Any]
         return
     with watching(open_sockets() - before), ExitStack() as stack:
         with _loading(flags) if group.rank() == 0 else nullcontext():
-            loaded = stack.enter_context(sharded(group, flags["model"], **_keywords(flags, template_variables)))
+            loaded = stack.enter_context(
+                sharded(group, LoadOptions(name=flags["model"], **_keywords(flags, template_variables)))
+            )
         yield loaded
 
 

@@ -160,7 +160,7 @@ def reply_options(flags: dict[str, Any], max_tokens: int | None) -> dict[str, An
     from mlx_spec.engine.settings import checked_max_tokens, checked_sampling
 
     sampling = {keyword: flags[flag] for flag, keyword in SAMPLING_KEYWORDS.items() if flags[flag] is not None}
-    checked_sampling(**sampling, seed=flags["seed"])
+    checked_sampling({**sampling, "seed": flags["seed"]})
     if flags["num_draft_tokens"] is not None and flags["tree_size"] != "auto":
         raise ArgumentError("--num-draft-tokens and --tree-size both set the size of a round. Give one of them.")
     size = flags["tree_size"] if flags["num_draft_tokens"] is None else str(flags["num_draft_tokens"] + 1)

@@ -12,7 +12,7 @@ from mlx_spec.cli.ending import Ending
 from mlx_spec.cli.line_editor import line_reader
 from mlx_spec.cli.terminal import describe, note, raise_on_interrupt
 from mlx_spec.distributed.ranks import RankLost
-from mlx_spec.engine.settings import real_number
+from mlx_spec.engine.checks import real_number
 from mlx_spec.errors import ArgumentError, MlxSpecError
 from mlx_spec.model import Model
 

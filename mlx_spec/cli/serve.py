@@ -1,6 +1,7 @@
 """`mlx-spec serve`."""
 
 import logging
+import re
 from typing import Annotated, Any
 
 from typer import Option
@@ -44,7 +45,7 @@ def serve(
     except ModuleNotFoundError as error:
         advice = "Install mlx-spec again with its serve extra, as the README shows"
         raise MlxSpecError(f"The server needs {error.name}. {advice}.") from error
-    from mlx_spec.generation.prefix_cache import PrefixCache, parse_bytes
+    from mlx_spec.generation.prefix_cache import PrefixCache
     from mlx_spec.server.service import Service
     from mlx_spec.server.worker import Worker
     from mlx_spec.zoo.sampling import recommended_sampling
@@ -74,3 +75,13 @@ def serve(
             log_level,
             lambda: note(f"{describe(model)}, at {address}", "none"),
         )
+
+
+def parse_bytes(text: str | None) -> int:
+    from mlx_spec.zoo.machine import memory_bytes
+
+    if text is None:
+        return memory_bytes() // 8
+    if (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMG]?)B?", text.strip().upper())) is None:
+        raise ArgumentError(f"--prompt-cache-bytes must be a size such as 500MB or 4GB, not {text!r}.")
+    return int(float(match[1]) * 1000 ** " KMG".index(match[2] or " "))

@@ -25,8 +25,10 @@ def note(text: str, style: str = "dim") -> None:
 
 
 def describe(model: "Model") -> str:
-    lookup = model.speculator is not None and model.speculator.lookup
-    kind = "DFlash" if model.speculator and model.speculator.dflash else f"drafted by {model.drafter}"
+    from mlx_spec.drafters.dflash_drafter import DFlashDrafter
+
+    lookup = model.lookup
+    kind = "DFlash" if isinstance(model.speculator, DFlashDrafter) else f"drafted by {model.drafter}"
     parts = [name for name, used in ((kind, model.drafter), ("Weaver", model.weaver), ("lookup", lookup)) if used]
     return f"{model.name} on {model.backend}, {' + '.join(parts) or 'no drafter'}"
 

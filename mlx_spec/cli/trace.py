@@ -61,7 +61,7 @@ class Trace:
 
     def _drawing(self) -> Drawing:
         last = self._round[-1]
-        tree, path = last._pick.tree, [0, *(r._pick.node for r in self._round if r._pick.node is not None)]
+        tree, path = last._sampled.tree, [0, *(r._sampled.node for r in self._round if r._sampled.node is not None)]
         nodes = [Drawing(Text(f"Round {last.stats.passes}: {self._word(tree.tokens[0])}"), guide_style="dim")]
         for node in range(1, len(tree)):
             source, mark = tree.origin(node).source, "✓" if node in path else "✗"

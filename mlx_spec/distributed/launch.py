@@ -1,4 +1,4 @@
-"""`load` for a process that `mlx.launch` has started as one of several ranks.
+"""Loads a model in a process that `mlx.launch` has started as one of several ranks.
 
 mlx-lm's own `sharded_load` is not used: it lets the tokenizer run the repository's code, whatever it is told.
 """
@@ -7,23 +7,22 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import cast
 
 import mlx.core as mx
+from mlx_lm.tokenizer_utils import TokenizerWrapper
 
-from mlx_spec.checkpoints.target import read_tokenizer
 from mlx_spec.distributed.ranks import Leader, follow, shard
 from mlx_spec.errors import MlxSpecError, first_line
-from mlx_spec.kernels.memory import set_memory_limits
 from mlx_spec.kernels.stream import engine_stream
-from mlx_spec.loading.drafter import DrafterOptions
-from mlx_spec.loading.warm_up import warm_up
-from mlx_spec.model import Model, open_model
-from mlx_spec.zoo.targets import locate_target
+from mlx_spec.loading.load import finish_loading, load_target
+from mlx_spec.loading.options import LoadOptions
+from mlx_spec.model import Model
+from mlx_spec.targets.wrapped.target import WrappedTarget
 
 
-def launched_group() -> Any:
-    """None unless there are several ranks."""
+def launched_group() -> mx.distributed.Group | None:
+    """Return the group of ranks that this process belongs to, or None if it is alone."""
     try:
         group = mx.distributed.init()
     except RuntimeError as error:
@@ -32,31 +31,25 @@ def launched_group() -> Any:
 
 
 @contextmanager
-def sharded(group: Any, name: str | None, **options: Any) -> Iterator[tuple[Model, Any]]:
-    """Rank 0 enters with the model and its tokenizer. The others work for it until it leaves, and then exit."""
-    trust, precise = options["trust_remote_code"], options["precise"]
-    if group.rank():
+def sharded(group: mx.distributed.Group, options: LoadOptions) -> Iterator[tuple[Model, TokenizerWrapper]]:
+    """Load this rank's shard of a model.
+
+    Only rank 0 enters the block, with the model and its tokenizer. The other ranks run their shards for it until it
+    leaves the block, and then they exit.
+    """
+    if group.rank() != 0:
         logging.getLogger("mlx_spec").setLevel(logging.ERROR)
-    located = locate_target(name, options["revision"], options["bits"], trust, group.size())
-    set_memory_limits()
-    if options["adapter_path"] is not None:
+    if options.adapter_path is not None:
         raise MlxSpecError("An adapter cannot be split over ranks. Fuse it into the model first, with mlx_lm.fuse.")
-    model, config = open_model(
-        located.name, located.folder, options["backend"], precise, partial(shard, group=group), trust_remote_code=trust
-    )
-    target: Any = model.target
+    loaded = load_target(options, build=partial(shard, group=group), ranks=group.size())
+    target = loaded.model.target
     if not isinstance(target, Leader):
-        follow(target, group)
+        follow(cast(WrappedTarget, target), group)
         raise SystemExit
     try:
-        tokenizer = read_tokenizer(located.folder, config, {"trust_remote_code": trust})
-        choice = DrafterOptions(
-            options["drafter"], options["weaver"], options["lookup"], precise, options["template_variables"]
-        )
-        model = choice.apply(model, tokenizer, located.cards)
-        warm_up(model)
-        yield model, tokenizer
+        yield finish_loading(loaded, options)
     finally:
-        if target.link.is_in_step:  # the others notice that this rank has gone in any case
+        # After a pass that broke off, no message would be understood. The others notice anyway that rank 0 is gone.
+        if target.link.is_in_step:
             with suppress(MlxSpecError), engine_stream():
                 target.link.send("stop")

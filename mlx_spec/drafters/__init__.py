@@ -1,1 +1,1 @@
-"""Whatever proposes tokens, and the builder that makes one tree of their proposals."""
+"""The drafters, each of which implements `engine.protocols.Drafter`, and the tree builder that they share."""

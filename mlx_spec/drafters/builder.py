@@ -1,4 +1,7 @@
-"""The one tree builder: waves on the device with no read-back between them."""
+"""The one tree builder. It grows candidates in expansion steps on the device, and reads them back only at the end.
+
+Each step takes the likeliest nodes that have not been expanded, and asks the drafter to score their children.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,113 +13,148 @@ import numpy as np
 from mlx_spec.engine.tree import Origin
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.frontier import Expansions, ExpansionStep
-from mlx_spec.kernels.sampling import log_softmax
 
 MAX_CHILDREN = 8
-POOL = 32  # tokens that are considered for a node's children, unless the drafter has its own number
-SUBMIT_EVERY = 2  # waves
+POOL_SIZE = 32  # the tokens that are considered as a node's children, unless the drafter has its own number
+SUBMIT_EVERY = 2  # expansion steps
 
 
 @dataclass(slots=True, eq=False)
 class Candidate:
+    """A node that may become part of the draft tree. `logprob` is its log-probability given its parent."""
+
     token: int
-    logprob: float = 0.0  # given the parent
+    logprob: float = 0.0
     origin: Origin = Origin()  # noqa: RUF009 - it is immutable
     children: list["Candidate"] = field(default_factory=list)
 
 
-class PerDepthScorer(NamedTuple):
-    """A drafter for which all nodes of a depth choose their children among the same tokens."""
-
-    ids: mx.array  # [depths, pool]
-    score: Callable[[ExpansionStep], mx.array]  # each wave in turn, to log-probabilities [nodes, pool]
-
-    def stepwise(self) -> "PerNodeScorer":
-        depth, pool = self.ids.shape
-        return PerNodeScorer(depth, pool, lambda wave, _: (self.ids[wave.depths], self.score(wave)))
-
-
 class PerNodeScorer(NamedTuple):
-    """A drafter for which each node has tokens of its own."""
+    """Scores children for a drafter in which each node has a candidate pool of its own.
 
-    depth: int
-    pool: int
-    # Each wave in turn, and the numbers of its nodes' parents, to ids and log-probabilities, both [nodes, pool].
-    step: Callable[[ExpansionStep, mx.array | None], tuple[mx.array, mx.array]]
-    branches: bool = True  # or else it can only follow a chain
-
-
-def grow(
-    backend: Backend, root: int, drafter: PerDepthScorer | PerNodeScorer, size: int, exact: bool, chain: bool
-) -> Candidate:
-    """Candidates for a tree of `size` nodes, from one wave for each depth.
-
-    The best tree needs `size - 1` expansions. With a wave for each it is found one node at a time. With fewer
-    waves, each expands twice its share; or with `exact`, as many nodes as could possibly be needed.
+    Attributes:
+        max_depth: The greatest depth of a child.
+        pool_size: The number of candidates for each node.
+        score: Called for each expansion step in turn. Its second argument `[nodes]` numbers each node's parent among
+            the nodes of all earlier steps, and is None for the root. It returns the children's token ids and their
+            log-probabilities, both `[nodes, pool_size]`.
+        may_branch: Whether the drafter can follow a tree, and not only a chain.
     """
-    waves, pool = drafter.ids.shape if isinstance(drafter, PerDepthScorer) else drafter[:2]
-    width, chain = 1, chain or not (isinstance(drafter, PerDepthScorer) or drafter.branches)
-    if 1 < waves < size - 1 and not chain:
-        width = size - 2 if exact else 2 * (size - 2) // (waves - 1)
-    children = 1 if chain else min(pool, size - 1 if exact or waves == 1 else min(size - 1, MAX_CHILDREN))
-    if isinstance(drafter, PerDepthScorer):
-        return _candidates(root, _run_waves(backend, root, drafter, children, width))
 
-    tables: list[mx.array] = []  # The frontier deals in columns, and these say which tokens they stand for.
-
-    def score(wave: ExpansionStep) -> mx.array:
-        parents = None
-        if tables:
-            table = mx.concatenate(tables)
-            parents = mx.argmax(wave.mask[:, : table.shape[0]] * mx.arange(table.shape[0]), axis=1)
-            wave = wave._replace(tokens=table[parents, wave.tokens])
-        ids, logprobs = drafter.step(wave, parents)
-        tables.append(ids)
-        return logprobs
-
-    columns = mx.array(np.tile(np.arange(pool, dtype=np.int32), (waves, 1)))
-    found = _run_waves(backend, root, PerDepthScorer(columns, score), children, width)
-    return _candidates(
-        root, found._replace(tokens=np.take_along_axis(np.array(mx.concatenate(tables)), found.tokens, 1))
-    )
+    max_depth: int
+    pool_size: int
+    score: Callable[[ExpansionStep, mx.array | None], tuple[mx.array, mx.array]]
+    may_branch: bool = True
 
 
-def _run_waves(backend: Backend, root: int, drafter: PerDepthScorer, children: int, width: int) -> Expansions:
-    waves = drafter.ids.shape[0]
-    frontier = backend.frontier(root, drafter.ids, children, 1 + (waves - 1) * width)
-    for wave in range(waves):
-        frontier.grow(drafter.score(frontier.step), width if wave < waves - 1 else 0)
-        if wave % SUBMIT_EVERY == 0:
+class PerDepthScorer(NamedTuple):
+    """Scores children for a drafter in which all nodes of one depth share a candidate pool, as in DFlash.
+
+    Attributes:
+        ids: `[depths, pool]`, the token ids of each depth's pool.
+        score: Called for each expansion step in turn. It returns log-probabilities `[nodes, pool]`.
+    """
+
+    ids: mx.array
+    score: Callable[[ExpansionStep], mx.array]
+
+    def per_node(self) -> PerNodeScorer:
+        """Return the same scorer in the more general form."""
+        max_depth, pool_size = self.ids.shape
+        return PerNodeScorer(max_depth, pool_size, lambda step, _: (self.ids[step.depths], self.score(step)))
+
+
+Scorer = PerDepthScorer | PerNodeScorer
+
+
+def grow(backend: Backend, root: int, scorer: Scorer, size: int, exact: bool, chain: bool) -> Candidate:
+    """Grow the candidates for a tree, with one expansion step for each depth.
+
+    The best tree of `size` nodes needs `size - 1` expansions. If there are that many steps, each expands one node. If
+    there are fewer, each expands twice its share, since some of its nodes will turn out not to be needed.
+
+    Args:
+        backend: Runs the steps.
+        root: The root's token.
+        scorer: Gives the probabilities of each node's children.
+        size: The number of nodes that the tree will be pruned to, the root included.
+        exact: Expand every node that could possibly be needed, so that the very best tree is found.
+        chain: Follow only the best child of each node.
+
+    Returns:
+        The root, from which all candidates can be reached.
+    """
+    if isinstance(scorer, PerDepthScorer):
+        steps, pool_size = scorer.ids.shape
+    else:
+        steps = scorer.max_depth
+        pool_size = scorer.pool_size
+        chain = chain or not scorer.may_branch
+
+    width = 1
+    if 1 < steps < size - 1 and not chain:
+        width = size - 2 if exact else 2 * (size - 2) // (steps - 1)
+    children = 1 if chain else min(pool_size, size - 1)
+    if steps > 1 and not exact:
+        children = min(children, MAX_CHILDREN)
+
+    if isinstance(scorer, PerDepthScorer):
+        return _link_candidates(root, _expand(backend, root, scorer, children, width))
+    return _link_candidates(root, _expand_per_node(backend, root, scorer, children, width))
+
+
+def _expand(backend: Backend, root: int, scorer: PerDepthScorer, children: int, width: int) -> Expansions:
+    """Run the expansion steps. The first expands the root, and each later one expands `width` nodes."""
+    steps = scorer.ids.shape[0]
+    capacity = 1 + (steps - 1) * width
+    frontier = backend.frontier(root, scorer.ids, children, capacity)
+    for index in range(steps):
+        next_width = width if index < steps - 1 else 0
+        frontier.grow(scorer.score(frontier.step), next_width)
+        if index % SUBMIT_EVERY == 0:
             backend.submit(frontier.step.tokens)
     return frontier.read()
 
 
-def _candidates(root: int, found: Expansions) -> Candidate:
-    origins, tokens, logprobs = (table.tolist() for table in found)
-    top, children = Candidate(root), found.tokens.shape[1]
-    families: list[list[Candidate]] = []
-    for node, origin in enumerate(origins):
-        families.append(list(map(Candidate, tokens[node], logprobs[node])))
-        if node == 0 or origin >= 0:
-            (families[origin // children][origin % children] if node else top).children = families[-1]
-    return top
+def _expand_per_node(backend: Backend, root: int, scorer: PerNodeScorer, children: int, width: int) -> Expansions:
+    """Do what `_expand` does, for a scorer whose pools are not known in advance.
+
+    The frontier needs one pool for each depth. So it gets the column numbers 0, 1, 2 and so on in place of token ids,
+    and each node's own pool translates those into tokens.
+    """
+    pools: list[mx.array] = []  # the token ids [nodes, pool] of each step so far
+
+    def score(step: ExpansionStep) -> mx.array:
+        parents = None
+        if pools:
+            earlier_pools = mx.concatenate(pools)
+            earlier_nodes = earlier_pools.shape[0]
+            # A node's parent is the ancestor with the highest number.
+            parents = mx.argmax(step.mask[:, :earlier_nodes] * mx.arange(earlier_nodes), axis=1)
+            step = step._replace(tokens=earlier_pools[parents, step.tokens])
+        ids, logprobs = scorer.score(step, parents)
+        pools.append(ids)
+        return logprobs
+
+    columns = mx.array(np.tile(np.arange(scorer.pool_size, dtype=np.int32), (scorer.max_depth, 1)))
+    expansions = _expand(backend, root, PerDepthScorer(columns, score), children, width)
+    tokens = np.take_along_axis(np.array(mx.concatenate(pools)), expansions.tokens, axis=1)
+    return expansions._replace(tokens=tokens)
 
 
-def draw_chain(
-    backend: Backend, root: int, drafter: PerNodeScorer, temperature: float, dice: np.random.Generator
-) -> Candidate:
-    """A chain that is sampled from the drafter, with the distributions that rejection sampling needs."""
-    offers = []
-
-    def step(wave: ExpansionStep, parents: mx.array | None) -> tuple[mx.array, mx.array]:
-        ids, logprobs = drafter.step(wave, parents)
-        offers.append((ids[0], log_softmax(logprobs[0] / temperature)))
-        noisy = offers[-1][1] + mx.array(dice.gumbel(size=(1, drafter.pool)), mx.float32)
-        return ids, log_softmax(noisy)
-
-    node = top = grow(backend, root, drafter._replace(step=step), drafter.depth + 1, exact=False, chain=True)
-    mx.eval(offers)
-    for ids, logprobs in offers:
-        node = next(iter(node.children), node)
-        node.origin = Origin(drawn_from=(np.array(ids), np.exp(np.array(logprobs, np.float64))))
-    return top
+def _link_candidates(root_token: int, expansions: Expansions) -> Candidate:
+    """Turn the frontier's arrays into linked candidates, and return their root."""
+    tokens = expansions.tokens.tolist()
+    logprobs = expansions.logprobs.tolist()
+    children_per_node = expansions.tokens.shape[1]
+    root = Candidate(root_token)
+    children_of: list[list[Candidate]] = []
+    for node, origin in enumerate(expansions.origins.tolist()):
+        children = list(map(Candidate, tokens[node], logprobs[node]))
+        children_of.append(children)
+        if node == 0:
+            root.children = children
+        elif origin >= 0:  # Otherwise the node only filled a step that had too few real ones.
+            parent, child = divmod(origin, children_per_node)
+            children_of[parent][child].children = children
+    return root

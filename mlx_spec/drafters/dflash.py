@@ -1,4 +1,8 @@
-"""DFlash: reads the target's hidden states, and proposes a whole block of positions in one pass."""
+"""The DFlash model, which predicts a whole block of positions in one pass.
+
+A block is the anchor (the newest token) followed by mask tokens. Its rows attend to each other and to the context.
+The context's keys and values are not made from tokens, but projected from the target's hidden states.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -7,8 +11,9 @@ import mlx.core as mx
 
 from mlx_spec.drafters.convolution import Convolution, ConvolutionWeights
 from mlx_spec.drafters.path_heads import MarkovHead, MarkovWeights, Selector, SelectorWeights
-from mlx_spec.kernels.attention import AttentionSpec, LayerKVCache, Rope
+from mlx_spec.kernels.attention import AttentionSpec, Rope
 from mlx_spec.kernels.backend import Backend
+from mlx_spec.kernels.kv_cache import LayerKVCache
 from mlx_spec.kernels.layout import TreeLayout
 from mlx_spec.kernels.linear import EmbeddingTable
 from mlx_spec.kernels.matrix import Matrix, Norm
@@ -16,23 +21,27 @@ from mlx_spec.kernels.matrix import Matrix, Norm
 
 @dataclass(frozen=True)
 class LayerConfig:
+    """The shape of one DFlash layer. `AttentionSpec` explains `window` and `anchored`."""
+
     heads: int
     kv_heads: int
     head_dim: int
     scale: float
-    causal: bool  # within the block
-    window: int  # as in AttentionSpec
-    anchored: bool = False  # likewise
-    conv_taps: int = 0  # if it has convolutions
-    conv_group: int = 0
+    causal: bool  # whether a row of the block sees only the rows before it
+    window: int
+    anchored: bool = False
+    conv_taps: int = 0  # the kernel size of the layer's convolutions, or 0 if it has none
+    conv_group: int = 0  # the channels in one of their groups
 
 
 @dataclass(frozen=True)
 class DFlashConfig:
+    """The shape of a DFlash model, whichever publisher's layout it was read from."""
+
     hidden_size: int
     intermediate_size: int
     vocab_size: int
-    target_layers: int | None
+    target_layers: int | None  # the number of layers in the target that it was trained for, if the checkpoint says
     target_layer_ids: tuple[int, ...]
     block_size: int  # the anchor included
     mask_token: int
@@ -42,23 +51,28 @@ class DFlashConfig:
     embedding_scale: float = 1.0
     output_multiplier: float = 1.0
     softcap: float = 0.0
-    first_row: int = 1  # of the block, that predicts the token after the anchor
-    draft_vocab_size: int = 0  # if it has a head of its own
+    first_row: int = 1  # the row of the block that predicts the token after the anchor
+    draft_vocab_size: int = 0  # above 0 if it has an LM head of its own
     selector_rank: int = 0
     selector_top_k: int = 0
     markov_rank: int = 0
-    rope_fields: dict[str, Any] = field(default_factory=dict)  # what gives `rope`, in Transformers' spelling
+    rope_fields: dict[str, Any] = field(default_factory=dict)  # the fields of a Transformers config that give `rope`
 
     def finish_logits(self, logits: mx.array) -> mx.array:
+        """Apply the multiplier and the soft cap to the output of an LM head."""
         if self.output_multiplier != 1:
             logits = logits * self.output_multiplier
-        return self.softcap * mx.tanh(logits / self.softcap) if self.softcap else logits
+        if self.softcap:
+            logits = self.softcap * mx.tanh(logits / self.softcap)
+        return logits
 
 
 class LayerWeights(NamedTuple):
+    """The weights of one DFlash layer."""
+
     attention_norm: mx.array
     qkv: list[Matrix]
-    context_kv: list[Matrix]  # makes the context's keys and values
+    context_kv: list[Matrix]  # projects the context to keys and values
     q_norm: mx.array
     k_norm: mx.array
     out: Matrix
@@ -66,68 +80,83 @@ class LayerWeights(NamedTuple):
     gate: Matrix
     up: Matrix
     down: Matrix
-    convolutions: tuple[ConvolutionWeights, ...] = ()  # around the attention, and around the MLP
+    convolutions: tuple[ConvolutionWeights, ...] = ()  # those around the attention, and those around the MLP
 
 
 class DFlashCheckpoint(NamedTuple):
+    """What a checkpoint reader returns. Without an embedding or a head of its own, the model uses the target's."""
+
     config: DFlashConfig
-    fc: Matrix
+    fc: Matrix  # [H, len(target_layer_ids) * H]
     context_norm: mx.array
     layers: list[LayerWeights]
     norm: mx.array
     head: Matrix | None = None
-    head_ids: mx.array | None = None  # the target's token for each output of that head
+    head_ids: mx.array | None = None  # the target's token for each output of `head`
     embedding: Matrix | None = None
     selector: SelectorWeights | None = None
     markov: MarkovWeights | None = None
 
 
 class _DFlashLayer:
-    def __init__(self, shape: LayerConfig, weights: LayerWeights, config: DFlashConfig, backend: Backend) -> None:
-        norms = backend.norm(weights.q_norm, config.eps), backend.norm(weights.k_norm, config.eps)
-        self.causal = shape.causal
-        sizes = shape.heads, shape.kv_heads, shape.head_dim, shape.scale
-        self.attention = backend.attention(
-            AttentionSpec(*sizes, config.rope, norms, shape.window, False, shape.anchored)
-        )
-        self._backend, self._convolutions = backend, [Convolution(part, backend) for part in weights.convolutions]
-        self.context_kv = backend.linear(*weights.context_kv)
-        self._attention_norm = backend.norm(weights.attention_norm, config.eps)
-        self._qkv, self._out = backend.linear(*weights.qkv), backend.linear(weights.out)
-        self._mlp_norm = backend.norm(weights.mlp_norm, config.eps)
-        self._gate_up, self._down = backend.gated_linear(weights.gate, weights.up), backend.linear(weights.down)
+    """A transformer layer whose KV cache holds only the context. The block's own keys and values are never kept."""
 
-    def __call__(self, x: mx.array, store: LayerKVCache, layout: TreeLayout) -> mx.array:
+    def __init__(self, shape: LayerConfig, weights: LayerWeights, config: DFlashConfig, backend: Backend) -> None:
+        spec = AttentionSpec(
+            heads=shape.heads,
+            kv_heads=shape.kv_heads,
+            head_dim=shape.head_dim,
+            scale=shape.scale,
+            rope=config.rope,
+            norms=(backend.norm(weights.q_norm, config.eps), backend.norm(weights.k_norm, config.eps)),
+            window=shape.window,
+            anchored=shape.anchored,
+        )
+        self.causal = shape.causal
+        self.attention = backend.attention(spec)
+        self.context_kv = backend.linear(*weights.context_kv)
+        self._backend = backend
+        self._convolutions = [Convolution(part, backend) for part in weights.convolutions]
+        self._attention_norm = backend.norm(weights.attention_norm, config.eps)
+        self._qkv = backend.linear(*weights.qkv)
+        self._out = backend.linear(weights.out)
+        self._mlp_norm = backend.norm(weights.mlp_norm, config.eps)
+        self._gate_up = backend.gated_linear(weights.gate, weights.up)
+        self._down = backend.linear(weights.down)
+
+    def __call__(self, x: mx.array, cache: LayerKVCache, layout: TreeLayout) -> mx.array:
         def attend(x: mx.array, norm: Norm | None = None, residual: mx.array | None = None) -> mx.array:
-            mixed = self.attention(self._qkv(x, norm), [store], [layout])
-            store.commit([])
-            return self._out(mixed, None, residual)
+            mixed = self.attention(self._qkv(x, norm), [cache], [layout])
+            cache.commit([])
+            return self._out(mixed, residual=residual)
 
         def feed_forward(x: mx.array, norm: Norm | None = None, residual: mx.array | None = None) -> mx.array:
-            return self._down(self._gate_up(x, norm), None, residual)
+            return self._down(self._gate_up(x, norm), residual=residual)
 
-        for index, (sublayer, norm) in enumerate(((attend, self._attention_norm), (feed_forward, self._mlp_norm))):
-            if self._convolutions:
-                x = x + self._convolutions[index].around(sublayer, self._backend.rms_norm(x, norm))
-            else:
-                x = sublayer(x, norm, x)
-        return x
+        if not self._convolutions:  # The norms and the residual additions can be fused into the matmuls.
+            x = attend(x, self._attention_norm, residual=x)
+            return feed_forward(x, self._mlp_norm, residual=x)
+        attention_convolution, mlp_convolution = self._convolutions
+        x = x + attention_convolution.around(attend, self._backend.rms_norm(x, self._attention_norm))
+        return x + mlp_convolution.around(feed_forward, self._backend.rms_norm(x, self._mlp_norm))
 
 
 class DFlash:
-    """Its whole state for a sequence is the context's keys and values: a store for each layer."""
+    """The model's weights. Its whole state for a sequence is one KV cache for each layer."""
 
     def __init__(
         self, checkpoint: DFlashCheckpoint, backend: Backend, embedding: EmbeddingTable, head: EmbeddingTable
     ) -> None:
-        """`embedding` and `head` are the target's. The checkpoint's layers are given up as they are packed."""
-        self.config = config = checkpoint.config
+        """`embedding` and `head` are the target's. `checkpoint.layers` is emptied, so no layer is held twice."""
+        config = checkpoint.config
+        self.config = config
         self.dtype = backend.dtype
-        self._backend, self.head_ids = backend, checkpoint.head_ids
-        self._embedding = backend.embedding_table(checkpoint.embedding) if checkpoint.embedding else embedding
-        self._head = backend.embedding_table(checkpoint.head) if checkpoint.head else head
-        self.selector = Selector(checkpoint.selector, backend) if checkpoint.selector else None
-        self.markov = MarkovHead(checkpoint.markov, backend) if checkpoint.markov else None
+        self.head_ids = checkpoint.head_ids
+        self._backend = backend
+        self._embedding = embedding if checkpoint.embedding is None else backend.embedding_table(checkpoint.embedding)
+        self._head = head if checkpoint.head is None else backend.embedding_table(checkpoint.head)
+        self.selector = None if checkpoint.selector is None else Selector(checkpoint.selector, backend)
+        self.markov = None if checkpoint.markov is None else MarkovHead(checkpoint.markov, backend)
         mx.eval(self.head_ids)
         self._fc = backend.linear(checkpoint.fc)
         self._context_norm = backend.norm(checkpoint.context_norm, config.eps)
@@ -137,23 +166,27 @@ class DFlash:
     def make_caches(self) -> list[LayerKVCache]:
         return [layer.attention.make_cache() for layer in self._layers]
 
-    def extend(self, stores: list[LayerKVCache], features: mx.array) -> None:
-        """Add the context for the next positions, from the target's taps `[positions, taps * H]`."""
-        context, layout = self._fc(features), TreeLayout.chain(stores[0].length, features.shape[0])
-        for layer, store in zip(self._layers, stores, strict=True):
-            layer.attention.append(layer.context_kv(context, self._context_norm), store, layout)
+    def extend(self, caches: list[LayerKVCache], aux_hidden: mx.array) -> None:
+        """Add positions to the context, from the target's `aux_hidden [positions, len(target_layer_ids) * H]`."""
+        context = self._fc(aux_hidden)
+        layout = TreeLayout.chain(caches[0].length, aux_hidden.shape[0])
+        for layer, cache in zip(self._layers, caches, strict=True):
+            layer.attention.append(layer.context_kv(context, self._context_norm), cache, layout)
 
-    def block(self, stores: list[LayerKVCache], anchor: int, rows: int) -> mx.array:
-        """Hidden states `[rows, H]`. From the config's `first_row` on, they predict the tokens after the anchor."""
-        config, start = self.config, stores[0].length
-        x = self._embedding.rows(mx.array([anchor] + [config.mask_token] * (rows - 1))).astype(self._backend.dtype)
+    def block(self, caches: list[LayerKVCache], anchor: int, rows: int) -> mx.array:
+        """Return a block's hidden states, `[rows, H]`. From `first_row` on, they predict the tokens after `anchor`."""
+        config = self.config
+        start = caches[0].length
+        tokens = [anchor] + [config.mask_token] * (rows - 1)
+        x = self._embedding.rows(mx.array(tokens)).astype(self._backend.dtype)
         if config.embedding_scale != 1:
             x = x * config.embedding_scale
-        causal = {layer.causal for layer in self._layers}
-        layouts = {flag: (TreeLayout.chain if flag else TreeLayout.block)(start, rows) for flag in causal}
-        for layer, store in zip(self._layers, stores, strict=True):
-            x = layer(x, store, layouts[layer.causal])
+        causal_layout = TreeLayout.chain(start, rows)
+        bidirectional_layout = TreeLayout.block(start, rows)
+        for layer, cache in zip(self._layers, caches, strict=True):
+            x = layer(x, cache, causal_layout if layer.causal else bidirectional_layout)
         return self._backend.rms_norm(x, self._norm)
 
     def logits(self, hidden: mx.array) -> mx.array:
+        """Return the logits of `hidden [rows, H]`. With a head of its own, `head_ids` names their columns."""
         return self.config.finish_logits(self._head(hidden))

@@ -1,94 +1,150 @@
-"""A DFlash's state for one sequence, and whatever scores its block: a Weaver, its own head, or the rows alone."""
+"""DFlash as a drafter: one pass gives a candidate pool for each depth, and a scorer then ranks paths through them.
+
+The scorer is a Weaver if there is one, or else the checkpoint's own path head. With neither, a token's score at a
+depth does not depend on the path that leads to it.
+"""
 
 import copy
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import mlx.core as mx
 
-from mlx_spec.drafters.builder import POOL, PerDepthScorer, PerNodeScorer
+from mlx_spec.drafters.builder import POOL_SIZE, PerDepthScorer, Scorer
 from mlx_spec.drafters.dflash import DFlash
 from mlx_spec.drafters.draft_vocabulary import DraftVocabulary, DraftVocabularyHead
-from mlx_spec.drafters.proposer import UNREAD_LIMIT, leaning
+from mlx_spec.drafters.proposal import add_sampling_noise, propose_tree
 from mlx_spec.drafters.weaver import Weaver
 from mlx_spec.engine.protocols import DraftRequest
+from mlx_spec.engine.tree import Tree
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.memory import held_bytes
 
-SHORTEST_BLOCK = 8  # rows beyond the tree's depth still inform those before them, but cost as much
+# A block is cut to the tree's depth, but not below this. Later rows inform the earlier ones, but cost as much as they.
+SHORTEST_BLOCK = 8
+MAX_PENDING_POSITIONS = 256  # how many of the target's hidden states may wait for the next draft
 
 
-class Blocks:
-    def __init__(
-        self, backend: Backend, dflash: DFlash, weaver: Weaver | None, shortlist: DraftVocabulary | None, exact: bool
-    ) -> None:
-        self._backend, self._dflash, self._weaver, self._exact = backend, dflash, weaver, exact
-        self._shortlist, self._stores = shortlist, dflash.make_caches()
+@dataclass(frozen=True, eq=False)
+class DFlashDrafter:
+    """A DFlash model, with the Weaver and the draft vocabulary that go with it."""
+
+    backend: Backend
+    dflash: DFlash
+    weaver: Weaver | None = None
+    vocabulary: DraftVocabulary | None = None
+
+    @property
+    def target_layer_ids(self) -> Sequence[int]:
+        return self.dflash.config.target_layer_ids
+
+    def start(self) -> "DFlashState":
+        return DFlashState(self)
+
+
+class DFlashState:
+    """One sequence's KV caches in the DFlash model. They are filled from the target's hidden states."""
+
+    def __init__(self, drafter: DFlashDrafter) -> None:
+        self._drafter = drafter
+        self._caches = drafter.dflash.make_caches()
         self._head: DraftVocabularyHead | None = None
-        self._unread: list[mx.array] = []
-        self._final: mx.array | None = None
+        self._pending: list[mx.array] = []  # auxiliary hidden states that are not in the caches yet
+        self._final_hidden: mx.array | None = None  # [1, H]: the target's state from which the root was sampled
 
     @property
     def nbytes(self) -> int:
-        return held_bytes([self, *self._stores])
+        return held_bytes([self, *self._caches])
 
-    def fork(self) -> "Blocks":
+    def fork(self) -> "DFlashState":
         other = copy.copy(self)
-        other._stores, other._unread, other._head = [store.fork() for store in self._stores], list(self._unread), None
+        other._caches = [cache.fork() for cache in self._caches]
+        other._pending = list(self._pending)
+        other._head = None
         return other
 
     def rewind(self, length: int) -> None:
-        self._read_features()
-        self._head = self._final = None
-        for store in self._stores:
-            store.rewind(length)
+        self._extend_caches()
+        self._head = None
+        self._final_hidden = None
+        for cache in self._caches:
+            cache.rewind(length)
 
-    def observe(self, features: mx.array, final: mx.array) -> None:
-        self._unread.append(features)
-        self._final = final[-1:]
-        if sum(part.shape[0] for part in self._unread) >= UNREAD_LIMIT:
-            self._read_features()
-            mx.eval([store.buffers for store in self._stores])
+    def observe(self, aux_hidden: mx.array, final_hidden: mx.array) -> None:
+        self._pending.append(aux_hidden)
+        self._final_hidden = final_hidden[-1:]
+        if sum(part.shape[0] for part in self._pending) >= MAX_PENDING_POSITIONS:
+            self._extend_caches()
+            mx.eval([cache.buffers for cache in self._caches])
 
-    def _read_features(self) -> None:
-        if self._unread:
-            self._dflash.extend(self._stores, mx.concatenate(self._unread))
-        self._unread = []
+    def propose(self, tokens: Sequence[int], request: DraftRequest) -> Tree:
+        return propose_tree(self._drafter.backend, tokens, request, self._make_scorer)
 
-    def prepare(self, tokens: Sequence[int], wanted: DraftRequest) -> PerDepthScorer | PerNodeScorer | None:
-        backend, dflash, weaver, config = self._backend, self._dflash, self._weaver, self._dflash.config
-        if self._final is None:
+    def _extend_caches(self) -> None:
+        if self._pending:
+            self._drafter.dflash.extend(self._caches, mx.concatenate(self._pending))
+        self._pending = []
+
+    def _make_scorer(self, tokens: Sequence[int], request: DraftRequest) -> Scorer | None:
+        if self._final_hidden is None:
             return None
-        self._read_features()
-        rows = config.block_size if self._exact else min(config.block_size, max(SHORTEST_BLOCK, wanted.max_depth + 1))
-        hidden = dflash.block(self._stores, tokens[-1], rows)[config.first_row :]
+        backend = self._drafter.backend
+        dflash = self._drafter.dflash
+        weaver = self._drafter.weaver
+        block_hidden = self._run_block(tokens[-1], request)
+        hidden = block_hidden[: request.max_depth]  # [depths, H]
+        pool_size = max(request.size, POOL_SIZE)
         if weaver is not None:
-            hidden = hidden[: weaver.config.max_depth]
-        proposing, pool = hidden[: wanted.max_depth], max(wanted.size, POOL)
-        if weaver is None and dflash.markov is not None:
-            return dflash.markov.stepwise(proposing, dflash.logits(proposing), dflash.head_ids, pool, not self._exact)
-        if weaver is not None:
-            pool = weaver.config.pool_size
+            pool_size = weaver.config.pool_size
+        elif dflash.markov is not None:
+            logits = dflash.logits(hidden)
+            return dflash.markov.scorer(hidden, logits, dflash.head_ids, pool_size, not request.as_published)
         elif dflash.selector is not None:
-            pool = dflash.selector.top_k
-        ids, logprobs = self._best_tokens(tokens, proposing, pool)
+            pool_size = dflash.selector.top_k
+
+        ids, logprobs = self._candidate_pools(tokens, hidden, pool_size, request.as_published)
         backend.submit(ids)
-        if temperature := wanted.sampling.temperature:
-            logprobs = leaning(backend, ids, logprobs, wanted.keys(ids.shape[0]), temperature)
+        temperature = request.sampling.temperature
+        if temperature > 0:
+            logprobs = add_sampling_noise(backend, ids, logprobs, request.noise_keys(ids.shape[0]), temperature)
         if weaver is not None:
-            return PerDepthScorer(ids, weaver.scorer(self._final, hidden, ids, logprobs))
+            return PerDepthScorer(ids, weaver.scorer(self._final_hidden, block_hidden, ids, logprobs))
         if dflash.selector is not None:
-            return PerDepthScorer(ids, dflash.selector.scorer(proposing, ids, logprobs))
-        return PerDepthScorer(ids, lambda wave: logprobs[wave.depths])
+            return PerDepthScorer(ids, dflash.selector.scorer(hidden, ids, logprobs))
+        return PerDepthScorer(ids, lambda step: logprobs[step.depths])
 
-    def _best_tokens(self, tokens: Sequence[int], hidden: mx.array, pool: int) -> tuple[mx.array, mx.array]:
-        if self._shortlist is not None and self._head is None:
-            self._head = DraftVocabularyHead(self._shortlist)
-        if self._head is not None and self._head.suits(tokens):
-            logits, ids = self._dflash.config.finish_logits(self._head(hidden)), self._head.ids
-            return _best(self._backend, logits, ids, pool)
-        return _best(self._backend, self._dflash.logits(hidden), self._dflash.head_ids, pool)
+    def _run_block(self, root: int, request: DraftRequest) -> mx.array:
+        """Run DFlash, and return the hidden states `[rows, H]` that predict the tokens after the root."""
+        dflash = self._drafter.dflash
+        weaver = self._drafter.weaver
+        self._extend_caches()
+        rows = dflash.config.block_size
+        if not request.as_published:
+            rows = min(rows, max(SHORTEST_BLOCK, request.max_depth + 1))
+        hidden = dflash.block(self._caches, root, rows)[dflash.config.first_row :]
+        return hidden if weaver is None else hidden[: weaver.config.max_depth]
 
+    def _candidate_pools(
+        self, tokens: Sequence[int], hidden: mx.array, pool_size: int, whole_vocabulary: bool
+    ) -> tuple[mx.array, mx.array]:
+        """Return the ids and the log-probabilities of each row's likeliest tokens, both `[depths, pool]`."""
+        dflash = self._drafter.dflash
+        head = None if whole_vocabulary else self._draft_head(tokens)
+        if head is None:
+            logits = dflash.logits(hidden)
+            column_ids = dflash.head_ids
+        else:
+            logits = dflash.config.finish_logits(head(hidden))
+            column_ids = head.ids
+        columns, logprobs = self._drafter.backend.top_k(logits, min(pool_size, logits.shape[1]))
+        ids = columns if column_ids is None else column_ids[columns]
+        return ids, logprobs
 
-def _best(backend: Backend, logits: mx.array, ids: mx.array | None, pool: int) -> tuple[mx.array, mx.array]:
-    columns, logprobs = backend.top_k(logits, min(pool, logits.shape[1]))
-    return columns if ids is None else ids[columns], logprobs
+    def _draft_head(self, tokens: Sequence[int]) -> DraftVocabularyHead | None:
+        """Return the head over the draft vocabulary, or None if there is none that suits this text."""
+        if self._drafter.vocabulary is None:
+            return None
+        if self._head is None:
+            self._head = DraftVocabularyHead(self._drafter.vocabulary)
+        self._head.update(tokens)
+        return self._head if self._head.suits_text else None

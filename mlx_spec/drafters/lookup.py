@@ -1,16 +1,94 @@
-"""Proposes what followed the last time that the text ended as it does now."""
+"""Prompt lookup (n-gram drafting): proposes what followed the last time that the text ended as it does now."""
 
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 
-KEY_LENGTH = 2
+import mlx.core as mx
+
+from mlx_spec.drafters.builder import Candidate
+from mlx_spec.drafters.proposal import select_tree
+from mlx_spec.engine.protocols import Drafter, DraftRequest, DraftState
+from mlx_spec.engine.tree import Tree
+
+NGRAM_SIZE = 2
 LONGEST_MATCH = 32
 OCCURRENCES_TRIED = 16
 
 
+@dataclass(frozen=True, eq=False)
+class LookupDrafter:
+    """Adds prompt lookup to the trees of a trained drafter. Without one, it drafts by lookup alone."""
+
+    trained: Drafter | None
+
+    @property
+    def target_layer_ids(self) -> Sequence[int]:
+        return () if self.trained is None else self.trained.target_layer_ids
+
+    def start(self) -> "LookupState":
+        return LookupState(None if self.trained is None else self.trained.start())
+
+
+class LookupState:
+    """One sequence's n-gram index, and the state of its trained drafter."""
+
+    def __init__(self, trained: DraftState | None) -> None:
+        self._trained = trained
+        self._index = NgramIndex()
+
+    @property
+    def nbytes(self) -> int:
+        return 0 if self._trained is None else self._trained.nbytes
+
+    def fork(self) -> "LookupState":
+        return LookupState(None if self._trained is None else self._trained.fork())
+
+    def rewind(self, length: int) -> None:
+        self._index = NgramIndex()
+        if self._trained is not None:
+            self._trained.rewind(length)
+
+    def observe(self, aux_hidden: mx.array, final_hidden: mx.array) -> None:
+        if self._trained is not None:
+            self._trained.observe(aux_hidden, final_hidden)
+
+    def propose(self, tokens: Sequence[int], request: DraftRequest) -> Tree:
+        request = request._replace(lookup_chain=self._index.continuation(tokens, request.max_depth))
+        if self._trained is None:
+            return select_tree(Candidate(tokens[-1]), request)
+        return self._trained.propose(tokens, request)
+
+
+class NgramIndex:
+    """Finds the earlier occurrences of a sequence's ending. Between two calls, the sequence may only grow."""
+
+    def __init__(self) -> None:
+        self._positions_after: dict[tuple[int, ...], list[int]] = defaultdict(list)  # by n-gram
+        self._indexed = NGRAM_SIZE
+
+    def continuation(self, tokens: Sequence[int], count: int) -> list[tuple[int, float]]:
+        """Return the next `count` tokens with their log-probabilities, or none if the ending of `tokens` is new."""
+        for position in range(self._indexed, len(tokens)):
+            ngram = tuple(tokens[position - NGRAM_SIZE : position])
+            self._positions_after[ngram].append(position)
+        self._indexed = max(self._indexed, len(tokens))
+
+        positions = self._positions_after.get(tuple(tokens[-NGRAM_SIZE:]))
+        if not positions:
+            return []
+        matched, start = max((_match_length(tokens, position), position) for position in positions[-OCCURRENCES_TRIED:])
+        period = len(tokens) - start  # A copy that reaches the end of the text goes on by repeating itself.
+        chain = []
+        for offset in range(count):
+            token = tokens[start + offset % period]
+            chain.append((token, math.log(copy_probability(matched + offset))))
+        return chain
+
+
 def copy_probability(matched: int) -> float:
-    """How often the copy goes on for another token, once `matched` tokens agree.
+    """Return the probability that a copy goes on for another token, once `matched` tokens agree.
 
     On SmolLM2's replies the odds are about 0.5 for each matched token. They are halved here, since the easiest
     of those copies are ones that a drafter proposes anyway.
@@ -18,28 +96,10 @@ def copy_probability(matched: int) -> float:
     return 1 - 1 / (1 + 0.25 * matched)
 
 
-class Lookup:
-    """An index of one sequence, which may only grow."""
-
-    def __init__(self) -> None:
-        self._followers: dict[tuple[int, ...], list[int]] = defaultdict(list)  # positions that follow a key
-        self._indexed = KEY_LENGTH
-
-    def continuation(self, tokens: Sequence[int], count: int) -> list[tuple[int, float]]:
-        """`count` tokens with their log-probabilities, or none if the end of `tokens` is new."""
-        for position in range(self._indexed, len(tokens)):
-            self._followers[tuple(tokens[position - KEY_LENGTH : position])].append(position)
-        self._indexed = max(self._indexed, len(tokens))
-        earlier = self._followers.get(tuple(tokens[-KEY_LENGTH:]), [])[-OCCURRENCES_TRIED:]
-        if not earlier:
-            return []
-        matched, source = max((_match_length(tokens, position), position) for position in earlier)
-        period = len(tokens) - source  # a copy that reaches the end runs on into itself
-        return [(tokens[source + i % period], math.log(copy_probability(matched + i))) for i in range(count)]
-
-
 def _match_length(tokens: Sequence[int], position: int) -> int:
-    length, limit = KEY_LENGTH, min(position, LONGEST_MATCH)
+    """Return how many tokens before `position` equal the last tokens of the text."""
+    limit = min(position, LONGEST_MATCH)
+    length = NGRAM_SIZE
     while length < limit and tokens[position - length - 1] == tokens[-length - 1]:
         length += 1
     return length

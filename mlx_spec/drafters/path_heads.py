@@ -1,4 +1,4 @@
-"""Heads that tell a block's row which token came just before it: DFlash 2's selector, and DSpark's Markov head."""
+"""Small heads that rescore a DFlash row given the token just before it: DFlash 2's selector, DSpark's Markov head."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -12,65 +12,88 @@ from mlx_spec.kernels.matrix import Matrix
 
 
 class SelectorWeights(NamedTuple):
+    """The weights of a `Selector`, and the size of the candidate pool that it was trained with."""
+
     predecessors: Matrix  # [V, rank]
-    successors: Matrix
+    successors: Matrix  # [V, rank]
     projection: Matrix  # [rank, H]
     top_k: int
 
 
 class Selector:
+    """Adds `(predecessors[previous] * projection(hidden)) . successors[candidate]` to each candidate's logit."""
+
     def __init__(self, weights: SelectorWeights, backend: Backend) -> None:
-        self._backend, self.top_k = backend, weights.top_k
-        self._predecessors, self._successors = (
-            backend.embedding_table(weights.predecessors),
-            backend.embedding_table(weights.successors),
-        )
+        self.top_k = weights.top_k
+        self._backend = backend
+        self._predecessors = backend.embedding_table(weights.predecessors)
+        self._successors = backend.embedding_table(weights.successors)
         self._projection = backend.linear(weights.projection)
 
     def scorer(
         self, hidden: mx.array, pool_ids: mx.array, pool_logits: mx.array
     ) -> Callable[[ExpansionStep], mx.array]:
-        projected, vectors = self._projection(hidden), self._successors.rows(pool_ids.flatten())
+        """Return the `score` of a `PerDepthScorer`. `hidden` is `[depths, H]`, and the pools are `[depths, pool]`."""
+        projected = self._projection(hidden)
+        vectors = self._successors.rows(pool_ids.flatten()).reshape(*pool_ids.shape, -1)
 
-        def score(wave: ExpansionStep) -> mx.array:
-            queries = self._predecessors.rows(wave.tokens) * projected[wave.depths]
-            return self._backend.rescore(queries, vectors.reshape(*pool_ids.shape, -1), pool_logits, wave.depths)
+        def score(step: ExpansionStep) -> mx.array:
+            queries = self._predecessors.rows(step.tokens) * projected[step.depths]
+            return self._backend.rescore(queries, vectors, pool_logits, step.depths)
 
         return score
 
 
 class MarkovWeights(NamedTuple):
+    """The weights of a `MarkovHead`."""
+
     previous: Matrix  # [V, rank]
     following: Matrix  # [draft vocabulary, rank]
     confidence: Matrix | None  # [1, H + rank], or [1, H]
 
 
 class MarkovHead:
+    """Adds a low-rank bigram bias to a row's logits. It may also predict whether the row's best token is accepted."""
+
     def __init__(self, weights: MarkovWeights, backend: Backend) -> None:
         self._backend = backend
-        self._previous, self._following = backend.embedding_table(weights.previous), backend.linear(weights.following)
-        self._confidence = weights.confidence and backend.linear(weights.confidence)
-        self._confidence_inputs = weights.confidence.shape[1] if weights.confidence else 0
+        self._previous = backend.embedding_table(weights.previous)
+        self._following = backend.linear(weights.following)
+        self._confidence = None if weights.confidence is None else backend.linear(weights.confidence)
+        self._confidence_inputs = 0 if weights.confidence is None else weights.confidence.shape[1]
 
     def bias(self, previous: mx.array) -> mx.array:
-        """For the logits of rows that follow the tokens `previous`."""
+        """Return the bias `[rows, draft vocabulary]` for rows that follow the tokens `previous [rows]`."""
         return self._following(self._previous.rows(previous))
 
     def confidence(self, hidden: mx.array, previous: mx.array) -> mx.array | None:
-        """`[rows, 1]`: the logit of the chance that each row's proposal is accepted."""
-        inputs = mx.concatenate([hidden, self._previous.rows(previous)], axis=1)[:, : self._confidence_inputs]
-        return self._confidence(inputs) if self._confidence else None
+        """Return the logit `[rows, 1]` of each row's acceptance probability, or None if the head predicts none."""
+        if self._confidence is None:
+            return None
+        inputs = mx.concatenate([hidden, self._previous.rows(previous)], axis=1)
+        return self._confidence(inputs[:, : self._confidence_inputs])
 
-    def stepwise(
-        self, hidden: mx.array, logits: mx.array, ids: mx.array | None, pool: int, doubts: bool
+    def scorer(
+        self, hidden: mx.array, logits: mx.array, column_ids: mx.array | None, pool_size: int, use_confidence: bool
     ) -> PerNodeScorer:
-        """With `doubts`, a node's best child gets no more than the confidence head gives it."""
-        pool = min(pool, logits.shape[1])
+        """Return the scorer for one block.
 
-        def step(wave: ExpansionStep, _: mx.array | None) -> tuple[mx.array, mx.array]:
-            columns, logprobs = self._backend.top_k(logits[wave.depths] + self.bias(wave.tokens), pool)
-            if doubts and (confidence := self.confidence(hidden[wave.depths], wave.tokens)) is not None:
-                logprobs += mx.minimum(-mx.logaddexp(-confidence.astype(mx.float32), 0) - logprobs[:, :1], 0)
-            return columns if ids is None else ids[columns], logprobs
+        Args:
+            hidden: DFlash's hidden states, `[depths, H]`.
+            logits: Their logits, `[depths, draft vocabulary]`.
+            column_ids: The target's token for each column of `logits`, or None if the columns are token ids.
+            pool_size: The number of candidates for each node.
+            use_confidence: Scale a node's children down, so that the best gets no more than the predicted confidence.
+        """
+        pool_size = min(pool_size, logits.shape[1])
 
-        return PerNodeScorer(hidden.shape[0], pool, step)
+        def score(step: ExpansionStep, parents: mx.array | None) -> tuple[mx.array, mx.array]:
+            columns, logprobs = self._backend.top_k(logits[step.depths] + self.bias(step.tokens), pool_size)
+            confidence = self.confidence(hidden[step.depths], step.tokens) if use_confidence else None
+            if confidence is not None:
+                log_confidence = -mx.logaddexp(-confidence.astype(mx.float32), 0)  # the log of the sigmoid
+                logprobs += mx.minimum(log_confidence - logprobs[:, :1], 0)
+            ids = columns if column_ids is None else column_ids[columns]
+            return ids, logprobs
+
+        return PerNodeScorer(hidden.shape[0], pool_size, score)

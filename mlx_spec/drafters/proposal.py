@@ -1,107 +1,90 @@
-"""A trained drafter of any kind and lookup together, as the one drafter that the engine sees."""
+"""From a drafter's scores to a draft tree. Every trained drafter's `propose` is a call of `propose_tree`."""
 
-import copy
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 
 import mlx.core as mx
 
-from mlx_spec.drafters.builder import Candidate, PerDepthScorer, PerNodeScorer, draw_chain, grow
-from mlx_spec.drafters.dflash import DFlash
-from mlx_spec.drafters.dflash_drafter import Blocks
-from mlx_spec.drafters.draft_vocabulary import DraftVocabulary
-from mlx_spec.drafters.lookup import Lookup
-from mlx_spec.drafters.proposer import Proposer, Stepper, leaning
+from mlx_spec.drafters.builder import Candidate, PerNodeScorer, Scorer, grow
 from mlx_spec.drafters.pruning import merge, prune
-from mlx_spec.drafters.weaver import Weaver
+from mlx_spec.drafters.rejection import sample_chain
 from mlx_spec.engine.protocols import DraftRequest
 from mlx_spec.engine.tree import LOOKUP, Tree
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.frontier import ExpansionStep
-from mlx_spec.kernels.sampling import SamplingParams
+from mlx_spec.kernels.sampling import SamplingParams, log_softmax
+
+MakeScorer = Callable[[Sequence[int], DraftRequest], Scorer | None]
 
 
-@dataclass(frozen=True)
-class Speculator:
-    backend: Backend
-    dflash: DFlash | None = None
-    weaver: Weaver | None = None
-    shortlist: DraftVocabulary | None = None
-    stepper: Stepper | None = None  # in place of those three
-    lookup: bool = False
-    chains: bool = False  # never branch
-    exact: bool = False  # as the drafter was published, and its very best tree, whatever that costs
+def propose_tree(backend: Backend, tokens: Sequence[int], request: DraftRequest, make_scorer: MakeScorer) -> Tree:
+    """Grow a drafter's candidates, add those of prompt lookup and the grammar, and keep the likeliest.
 
-    @property
-    def target_layer_ids(self) -> Sequence[int]:
-        return (
-            self.dflash.config.target_layer_ids
-            if self.dflash
-            else self.stepper.target_layer_ids
-            if self.stepper
-            else ()
-        )
+    Args:
+        backend: The drafter's backend.
+        tokens: The prompt and the reply so far. The last token is the root.
+        request: The tree that the engine asks for.
+        make_scorer: Runs the drafter, and returns the scorer for this round, or None if it has nothing to go on. It
+            gets `tokens`, and `request` cut down to the draft budget. It is not called if that budget is one node.
+            A `PerDepthScorer` must already include the sampling noise (see `add_sampling_noise`). For a
+            `PerNodeScorer` the noise is added here.
 
-    def start(self) -> "SpeculatorState":
-        if self.dflash is not None:
-            shortlist = None if self.exact else self.shortlist
-            return SpeculatorState(self, Blocks(self.backend, self.dflash, self.weaver, shortlist, self.exact))
-        return SpeculatorState(self, self.stepper.start() if self.stepper else None)
+    Returns:
+        The draft tree.
+    """
+    size = _draft_size(request)
+    root = Candidate(tokens[-1])
+    if size > 1:
+        within_budget = request._replace(size=size, max_depth=min(request.max_depth, size - 1))
+        root = _grow_candidates(backend, tokens, within_budget, make_scorer)
+    return select_tree(root, request)
 
 
-class SpeculatorState:
-    def __init__(self, speculator: Speculator, proposer: Proposer | None) -> None:
-        self._speculator, self._proposer, self._lookup = speculator, proposer, Lookup()
-
-    @property
-    def nbytes(self) -> int:
-        return 0 if self._proposer is None else self._proposer.nbytes
-
-    def fork(self) -> "SpeculatorState":
-        other = copy.copy(self)
-        other._proposer, other._lookup = self._proposer and self._proposer.fork(), Lookup()
-        return other
-
-    def rewind(self, length: int) -> None:
-        self._lookup = Lookup()
-        if self._proposer is not None:
-            self._proposer.rewind(length)
-
-    def observe(self, features: mx.array, final: mx.array) -> None:
-        if self._proposer is not None:
-            self._proposer.observe(features, final)
-
-    def propose(self, tokens: Sequence[int], wanted: DraftRequest) -> Tree:
-        wanted = wanted._replace(chain=wanted.chain or self._speculator.chains)
-        size = wanted.effort or wanted.size
-        root = self._draft(tokens, wanted._replace(size=size, max_depth=min(wanted.max_depth, size - 1)))
-        # A sampled chain has to stay as it was drawn.
-        if self._speculator.lookup and not (root.children and wanted.dice):
-            copied = self._lookup.continuation(tokens, wanted.max_depth)
-            merge(root, copied, LOOKUP)
-            size = min(wanted.size, size + len(copied))
-        return prune(root, wanted, size)
-
-    def _draft(self, tokens: Sequence[int], wanted: DraftRequest) -> Candidate:
-        backend, exact, temperature = self._speculator.backend, self._speculator.exact, wanted.sampling.temperature
-        if wanted.dice is not None:
-            wanted = wanted._replace(sampling=SamplingParams())
-        drafter = self._proposer.prepare(tokens, wanted) if self._proposer and wanted.size > 1 else None
-        if drafter is None:
-            return Candidate(tokens[-1])
-        if wanted.dice is not None:
-            stepwise = drafter.stepwise() if isinstance(drafter, PerDepthScorer) else drafter
-            return draw_chain(backend, tokens[-1], stepwise, temperature, wanted.dice)
-        if isinstance(drafter, PerNodeScorer) and temperature:
-            drafter = _with_noise(drafter, backend, wanted)
-        return grow(backend, tokens[-1], drafter, wanted.size, exact, wanted.chain)
+def select_tree(root: Candidate, request: DraftRequest) -> Tree:
+    """Add prompt lookup's chain to the candidates under `root`, and return the tree of the likeliest."""
+    size = _draft_size(request)
+    is_sampled = request.rng is not None and len(root.children) > 0
+    if not is_sampled:  # A sampled chain has to stay as it was drawn.
+        merge(root, request.lookup_chain, LOOKUP)
+        size = min(request.size, size + len(request.lookup_chain))
+    return prune(root, request, size)
 
 
-def _with_noise(drafter: PerNodeScorer, backend: Backend, wanted: DraftRequest) -> PerNodeScorer:
-    keys = wanted.keys(drafter.depth)
+def add_sampling_noise(
+    backend: Backend, ids: mx.array, logprobs: mx.array, keys: mx.array, temperature: float
+) -> mx.array:
+    """Return `logprobs [rows, pool]` perturbed by the Gumbel noise that the target will sample with.
 
-    def step(wave: ExpansionStep, parents: mx.array | None) -> tuple[mx.array, mx.array]:
-        ids, logprobs = drafter.step(wave, parents)
-        return ids, leaning(backend, ids, logprobs, keys[wave.depths], wanted.sampling.temperature)
+    The noise depends only on the seed, the position and the token. So the drafter can know it in advance, and it tells
+    which of several likely tokens the target will sample. `keys [rows, 2]` identify the positions.
+    """
+    return log_softmax(logprobs + temperature * backend.gumbel(ids, keys))
 
-    return drafter._replace(step=step)
+
+def _draft_size(request: DraftRequest) -> int:
+    return request.size if request.draft_budget is None else request.draft_budget
+
+
+def _grow_candidates(
+    backend: Backend, tokens: Sequence[int], request: DraftRequest, make_scorer: MakeScorer
+) -> Candidate:
+    temperature = request.sampling.temperature
+    if request.rng is not None:  # Rejection sampling draws its own noise, so the drafter must add none.
+        request = request._replace(sampling=SamplingParams())
+    scorer = make_scorer(tokens, request)
+    if scorer is None:
+        return Candidate(tokens[-1])
+    if request.rng is not None:
+        return sample_chain(backend, tokens[-1], scorer, temperature, request.rng)
+    if isinstance(scorer, PerNodeScorer) and temperature > 0:
+        scorer = _with_noise(backend, scorer, request)
+    return grow(backend, tokens[-1], scorer, request.size, exact=request.as_published, chain=request.chain)
+
+
+def _with_noise(backend: Backend, scorer: PerNodeScorer, request: DraftRequest) -> PerNodeScorer:
+    keys = request.noise_keys(scorer.max_depth)
+
+    def score(step: ExpansionStep, parents: mx.array | None) -> tuple[mx.array, mx.array]:
+        ids, logprobs = scorer.score(step, parents)
+        return ids, add_sampling_noise(backend, ids, logprobs, keys[step.depths], request.sampling.temperature)
+
+    return scorer._replace(score=score)

@@ -1,75 +1,117 @@
-"""On the host: other sources join the drafter's candidates, and the likeliest become the tree."""
+"""On the host: prompt lookup and the grammar join the drafter's candidates, and the likeliest become the tree."""
 
 import heapq
 import math
 from collections.abc import Sequence
 from itertools import count
+from typing import NamedTuple
 
 from mlx_spec.drafters.builder import Candidate
 from mlx_spec.engine.protocols import DraftRequest, GrammarMatcher
 from mlx_spec.engine.tree import GRAMMAR, Origin, Tree
 
-FORCED = math.log(0.99)
-HOPELESS = -math.log(0.01)  # a path that no machine would pay a row for
+FORCED_LOGPROB = math.log(0.99)  # of a token that the grammar forces; the model may still split the text differently
+MAX_USEFUL_SURPRISAL = -math.log(0.01)  # On no machine is a less likely path worth a row.
+MAX_FORBIDDEN_SHARE = 0.9
+
+
+class _Path(NamedTuple):
+    """A path from the root to `node`. In a heap, the likeliest path comes first."""
+
+    surprisal: float  # minus the path's log-probability
+    order: int  # breaks ties, so that the later fields are never compared
+    node: Candidate
+    parent: Candidate | None
+    depth: int
+    parent_matcher: GrammarMatcher | None
 
 
 def merge(root: Candidate, chain: Sequence[tuple[int, float]], source: str) -> None:
-    """Add a chain from a source that costs nothing. Where it has probability `p`, the others share `1 - p`."""
-    node = root
+    """Add a chain of tokens and log-probabilities below `root`, from a source that costs no time.
+
+    Where the chain's token has probability `p`, the drafter's candidates share the remaining `1 - p`.
+    """
+    parent = root
     for token, logprob in chain:
-        probability, same = math.exp(logprob), None
-        for sibling in node.children:
+        probability = math.exp(logprob)
+        node = None
+        for sibling in parent.children:
             sibling.logprob += math.log1p(-probability)
-            same = sibling if sibling.token == token else same
-        if same is None:
-            same = Candidate(token, -math.inf)
-            node.children.append(same)
-        before = math.exp(same.logprob)
-        same.logprob = math.log(before + probability)
-        same.origin = Origin(source if probability * (1 - probability) >= before else same.origin.source, probability)
-        node = same
+            if sibling.token == token:
+                node = sibling
+        if node is None:
+            node = Candidate(token, -math.inf)
+            parent.children.append(node)
+        from_drafter = math.exp(node.logprob)
+        node.logprob = math.log(from_drafter + probability)
+        # `from_drafter` has been scaled by `1 - p`, so `p` is scaled alike for the comparison.
+        outweighs_drafter = probability * (1 - probability) >= from_drafter
+        node.origin = Origin(source if outweighs_drafter else node.origin.source, free_probability=probability)
+        parent = node
 
 
-def _obey(node: Candidate, guide: GrammarMatcher) -> None:
-    """The children that the grammar forbids give their share to the others."""
-    allowed = [child for child in node.children if guide.allows(child.token)]
-    lost = sum(math.exp(child.logprob) for child in node.children if child not in allowed)
-    for child in allowed:
-        child.logprob = min(0.0, child.logprob - math.log1p(-min(lost, 0.9)))
-    node.children = allowed
-    if (forced := guide.forced()) is not None:
-        merge(node, [(forced, FORCED)], GRAMMAR)
-
-
-def prune(root: Candidate, wanted: DraftRequest, size: int) -> Tree:
-    """The `size` likeliest paths. They are listed depth first, so the likeliest needs no move at commit."""
-    kept: dict[Candidate, list[Candidate]] = {}
-    order, limit = count(), math.inf if wanted.effort is None else HOPELESS
-    heap: list[tuple[float, int, Candidate, Candidate | None, int, GrammarMatcher | None]] = [
-        (0.0, -1, root, None, 0, None)
-    ]
-    while heap and len(kept) < size:
-        cost, _, node, parent, depth, guide = heapq.heappop(heap)
-        kept[node] = []
-        if parent is not None:
-            kept[parent].append(node)
-        if depth == wanted.max_depth or len(kept) == size:
+def prune(root: Candidate, request: DraftRequest, size: int) -> Tree:
+    """Return the tree of the `size` likeliest candidates. Tokens that the grammar forces may add to that number."""
+    max_surprisal = math.inf if request.draft_budget is None else MAX_USEFUL_SURPRISAL
+    kept_children: dict[Candidate, list[Candidate]] = {}
+    order = count()
+    heap = [_Path(0.0, next(order), root, parent=None, depth=0, parent_matcher=None)]
+    while heap and len(kept_children) < size:
+        path = heapq.heappop(heap)
+        node = path.node
+        kept_children[node] = []
+        if path.parent is not None:
+            kept_children[path.parent].append(node)
+        if path.depth == request.max_depth or len(kept_children) == size:
             continue
-        if wanted.guide is not None:
-            if (guide := wanted.guide if guide is None else guide.after(node.token)) is None:
-                continue
-            _obey(node, guide)
-            size = min(wanted.size, size + any(child.origin.source == GRAMMAR for child in node.children))
-        children = [child for child in node.children if cost - child.logprob < limit]  # nor NaN, from an overflow
-        for child in heapq.nlargest(1, children, key=lambda child: child.logprob) if wanted.chain else children:
-            heapq.heappush(heap, (cost - child.logprob, next(order), child, node, depth + 1, guide))
 
-    tree, stack = Tree([], [], [], []), [(root, -1)]
+        matcher = request.matcher if path.parent_matcher is None else path.parent_matcher.after(node.token)
+        if request.matcher is not None:
+            if matcher is None:
+                continue
+            _apply_grammar(node, matcher)
+            if any(child.origin.source == GRAMMAR for child in node.children):
+                size = min(request.size, size + 1)
+
+        # This comparison also drops a NaN, which a drafter that overflows can give.
+        children = [child for child in node.children if path.surprisal - child.logprob < max_surprisal]
+        if request.chain:
+            children = heapq.nlargest(1, children, key=lambda child: child.logprob)
+        for child in children:
+            surprisal = path.surprisal - child.logprob
+            heapq.heappush(heap, _Path(surprisal, next(order), child, node, path.depth + 1, matcher))
+    return _flatten(root, kept_children)
+
+
+def _apply_grammar(node: Candidate, matcher: GrammarMatcher) -> None:
+    """Give the probability of the children that the grammar forbids to the others, and add any token that it forces."""
+    allowed = []
+    forbidden_share = 0.0
+    for child in node.children:
+        if matcher.allows(child.token):
+            allowed.append(child)
+        else:
+            forbidden_share += math.exp(child.logprob)
+    log_allowed_share = math.log1p(-min(forbidden_share, MAX_FORBIDDEN_SHARE))
+    for child in allowed:
+        child.logprob = min(0.0, child.logprob - log_allowed_share)
+    node.children = allowed
+    forced = matcher.forced()
+    if forced is not None:
+        merge(node, [(forced, FORCED_LOGPROB)], GRAMMAR)
+
+
+def _flatten(root: Candidate, children: dict[Candidate, list[Candidate]]) -> Tree:
+    """List the nodes depth first. The likeliest path then has the first rows, so committing it moves no keys."""
+    tree = Tree(tokens=[], parents=[], logprobs=[], origins=[])
+    stack = [(root, -1)]
     while stack:
         node, parent_index = stack.pop()
-        stack += [(child, len(tree)) for child in reversed(kept[node])]
+        index = len(tree)
         tree.tokens.append(node.token)
         tree.parents.append(parent_index)
         tree.logprobs.append(node.logprob)
         tree.origins.append(node.origin)
+        for child in reversed(children[node]):
+            stack.append((child, index))
     return tree

@@ -1,76 +1,92 @@
-"""A small language model as the drafter. It may be any model that verifies trees or chains."""
+"""A small language model as the drafter. It may be any model that can verify trees or chains."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import mlx.core as mx
 
-from mlx_spec.drafters.builder import POOL, PerNodeScorer
+from mlx_spec.drafters.builder import POOL_SIZE, PerNodeScorer
+from mlx_spec.drafters.proposal import propose_tree
 from mlx_spec.engine.loop import prefill
 from mlx_spec.engine.protocols import DraftRequest, TreeTarget, VerifyInput
-from mlx_spec.engine.settings import SequenceSettings
+from mlx_spec.engine.settings import DEFAULT_PREFILL_STEP_SIZE
 from mlx_spec.engine.state import SequenceState
 from mlx_spec.engine.tree import Tree
 from mlx_spec.kernels.frontier import ExpansionStep
 
-DEEPEST = 6  # each depth costs a pass
+DEFAULT_MAX_DEPTH = 6  # Each depth costs a pass of the small model.
+FIRST_PASS_ROWS = 32  # So many new tokens go into the pass that scores the root. Any before them are prefilled.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class SmallModelDrafter:
+    """Drafts with `model`. `vocab_size` is the target's, which may be padded to another size than the model's."""
+
     model: TreeTarget
-    vocab_size: int  # the target's, which may be padded to another size
-    deepest: int = DEEPEST
+    vocab_size: int
+    max_depth: int = DEFAULT_MAX_DEPTH
     target_layer_ids: Sequence[int] = ()
 
     def start(self) -> "SmallModelState":
-        return SmallModelState(self, SequenceState(self.model, None))
+        return SmallModelState(self, SequenceState(self.model, drafter=None))
 
 
 class SmallModelState:
-    def __init__(self, drafter: SmallModelDrafter, context: SequenceState) -> None:
-        self._drafter, self._context = drafter, context
+    """One sequence's cache in the small model. It catches up with the text at the start of each draft."""
+
+    def __init__(self, drafter: SmallModelDrafter, state: SequenceState) -> None:
+        self._drafter = drafter
+        self._state = state
 
     @property
     def nbytes(self) -> int:
-        return self._context.nbytes
+        return self._state.nbytes
 
     def fork(self) -> "SmallModelState":
-        return SmallModelState(self._drafter, self._context.fork())
+        return SmallModelState(self._drafter, self._state.fork())
 
     def rewind(self, length: int) -> None:
-        if length < len(self._context.tokens):
-            if self._context.cache.can_rewind:
-                self._context.rewind(length)
-            else:
-                self._context = SequenceState(self._drafter.model, None)
+        if length >= len(self._state.tokens):
+            return
+        if self._state.cache.can_rewind:
+            self._state.rewind(length)
+        else:
+            self._state = SequenceState(self._drafter.model, drafter=None)
 
-    def observe(self, features: mx.array, final: mx.array) -> None:
-        """It reads the tokens themselves."""
+    def observe(self, aux_hidden: mx.array, final_hidden: mx.array) -> None:
+        """Do nothing: this drafter reads the tokens, and not the target's hidden states."""
 
-    def prepare(self, tokens: Sequence[int], wanted: DraftRequest) -> PerNodeScorer:
-        """The model takes its trees from the host, so here each wave is read back, and verified with those before."""
-        model, context, step_size = self._drafter.model, self._context, SequenceSettings.prefill_step_size
-        known = min(model.vocab_size, self._drafter.vocab_size)
-        unread = [min(token, known - 1) for token in tokens[len(context.tokens) :]]
-        prefill(model, context, unread[:-POOL], step_size)
-        tree, pool = Tree.chain(unread[-1:]), min(known, max(wanted.size, POOL))
-        branches = context.cache.may_branch(len(unread) + 2 * wanted.size)
+    def propose(self, tokens: Sequence[int], request: DraftRequest) -> Tree:
+        return propose_tree(self._drafter.model.backend, tokens, request, self._make_scorer)
 
-        def step(wave: ExpansionStep, parents: mx.array | None) -> tuple[mx.array, mx.array]:
+    def _make_scorer(self, tokens: Sequence[int], request: DraftRequest) -> PerNodeScorer:
+        """A model takes its trees from the host, so each step is read back, and runs together with all before it."""
+        model = self._drafter.model
+        state = self._state
+        vocab_size = min(model.vocab_size, self._drafter.vocab_size)
+        pool_size = min(vocab_size, max(request.size, POOL_SIZE))
+        new_tokens = [min(token, vocab_size - 1) for token in tokens[len(state.tokens) :]]
+        prefill(model, state, new_tokens[:-FIRST_PASS_ROWS], DEFAULT_PREFILL_STEP_SIZE)
+        expanded = Tree.chain(new_tokens[-1:])
+
+        def score(step: ExpansionStep, parents: mx.array | None) -> tuple[mx.array, mx.array]:
             if parents is None:
-                chain = Tree.chain(unread[-POOL:])
-                (verified,) = model.verify([VerifyInput(context.cache, chain, 1)])
-                path = range(len(chain) - 1)
+                tree = Tree.chain(new_tokens[-FIRST_PASS_ROWS:])
+                scored = 1
+                path = range(len(tree) - 1)  # The root stays uncommitted, because the later steps run it again.
             else:
-                mx.eval(wave.tokens, parents)
-                tree.tokens.extend(map(int, wave.tokens))
-                tree.parents.extend(map(int, parents))
-                (verified,) = model.verify([VerifyInput(context.cache, chain := tree, parents.size)])
+                mx.eval(step.tokens, parents)
+                expanded.tokens.extend(map(int, step.tokens))
+                expanded.parents.extend(map(int, parents))
+                tree = expanded
+                scored = parents.size
                 path = range(0)
-            best = model.backend.top_k(verified.logits[:, :known], pool)
-            mx.eval(best)  # before the commit, which kernels carry out in place
-            context.commit(chain, verified, path)
+            (output,) = model.verify([VerifyInput(state.cache, tree, scored)])
+            best = model.backend.top_k(output.logits[:, :vocab_size], pool_size)
+            mx.eval(best)  # This has to come before the commit, which kernels carry out in place.
+            state.commit(tree, output, path)
             return best
 
-        return PerNodeScorer(min(wanted.max_depth, self._drafter.deepest), pool, step, branches)
+        max_depth = min(request.max_depth, self._drafter.max_depth)
+        may_branch = state.cache.may_branch(len(new_tokens) + 2 * request.size)
+        return PerNodeScorer(max_depth, pool_size, score, may_branch)

@@ -1,1 +1,1 @@
-"""The decode loop and the state of a reply. It knows targets and drafters only as protocols."""
+"""The decode loop and the state of a sequence. The engine knows targets and drafters only as protocols."""

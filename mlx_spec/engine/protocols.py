@@ -1,4 +1,7 @@
-"""What the loop needs from a target and from a drafter."""
+"""What the decode loop needs from a target, from a drafter and from a grammar.
+
+In the shapes, `V` is the size of the target's vocabulary and `H` is its hidden size.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
@@ -11,147 +14,201 @@ from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.linear import EmbeddingTable
 from mlx_spec.kernels.sampling import SamplingParams
 
+PromptCache = list[Any]  # mlx-lm's `prompt_cache`: a cache of one of mlx-lm's own classes for each layer
+
 
 class CacheCheckpoint(NamedTuple):
-    """A length to which a cache can go back."""
+    """A point to which a `TargetCache` can be rewound.
+
+    Attributes:
+        length: The number of committed positions at that point.
+        states: A copy of each layer state that cannot simply be truncated, such as a recurrent state, by layer index.
+    """
 
     length: int
-    states: dict[int, object]  # copies of those that cannot be cut short, by layer
+    states: dict[int, object]
 
 
 class TargetCache(Protocol):
-    """A target's state for one sequence."""
+    """The target's KV caches and recurrent states for one sequence."""
 
-    length: int  # committed positions
+    length: int  # the number of committed positions
 
     @property
     def nbytes(self) -> int: ...
 
     @property
     def can_rewind(self) -> bool:
-        """Whether it can go back to any length, with a mark that holds no states."""
+        """Whether the cache can be truncated to any length, so that a checkpoint needs to hold no states."""
 
     def may_branch(self, nodes: int) -> bool:
-        """Whether the next pass may be a tree of so many nodes. If not, it is a chain."""
+        """Return whether the next pass may be a tree of this many nodes. If not, it has to be a chain."""
 
     def commit(self, path: Sequence[int]) -> None:
-        """Keep the nodes `path` of the last tree verified, from its root down, and nothing else."""
+        """Keep the nodes `path` of the tree that was last verified, from its root down, and discard the others."""
 
     def fork(self) -> "TargetCache":
-        """A copy of what has been committed."""
+        """Return an independent copy of what has been committed."""
 
-    def checkpoint(self) -> CacheCheckpoint: ...
+    def checkpoint(self) -> CacheCheckpoint:
+        """Return a checkpoint at the present length."""
 
-    def rewind(self, mark: CacheCheckpoint) -> None: ...
+    def rewind(self, checkpoint: CacheCheckpoint, /) -> None:
+        """Discard all that was committed after `checkpoint`."""
 
     def quantize(self, group_size: int, bits: int) -> None:
-        """Hold keys and values at so many bits from now on."""
+        """Quantize the keys and values, both those that are cached and those to come."""
 
-    def copy_from(self, prompt_cache: list[Any]) -> None:
-        """Start from what a list of mlx-lm's caches holds."""
+    def copy_from(self, prompt_cache: PromptCache) -> None:
+        """Fill this empty cache from mlx-lm's caches."""
 
-    def copy_to(self, prompt_cache: list[Any]) -> None: ...
+    def copy_to(self, prompt_cache: PromptCache) -> None:
+        """Write what has been committed into mlx-lm's caches."""
 
 
 class VerifyInput(NamedTuple):
-    """One sequence's part of a pass."""
+    """One sequence's part of a pass of the target.
+
+    Attributes:
+        cache: The sequence's cache, which the same target made.
+        tree: The nodes to run. In a prefill it is a chain of prompt tokens.
+        scored: The number of nodes that need logits, counted from the last.
+        target_layer_ids: The layers whose outputs the drafter reads.
+    """
 
     cache: TargetCache
     tree: Tree
-    scored: int  # how many nodes need logits, counted from the last
-    target_layer_ids: Sequence[int] = ()  # the layers whose outputs the drafter reads
+    scored: int
+    target_layer_ids: Sequence[int] = ()
 
 
 class VerifyOutput(NamedTuple):
-    logits: mx.array  # [scored, V]; evaluating it runs the pass, even if it is empty
-    aux_hidden: mx.array | None = None  # [nodes, taps * H], if there are taps
-    final_hidden: mx.array | None = None  # [nodes, H], after the last norm, if there are taps
+    """One sequence's result of a pass. The hidden states are given only if the input names some layers.
+
+    Attributes:
+        logits: `[scored, V]`. Evaluating this array runs the pass, even if it is empty.
+        aux_hidden: `[nodes, len(target_layer_ids) * H]`, the outputs of those layers side by side.
+        final_hidden: `[nodes, H]`, the hidden states after the final norm.
+    """
+
+    logits: mx.array
+    aux_hidden: mx.array | None = None
+    final_hidden: mx.array | None = None
 
 
 class Target(Protocol):
+    """The model whose text is produced."""
+
     backend: Backend
 
-    def make_cache(self) -> TargetCache: ...
+    def make_cache(self) -> TargetCache:
+        """Return an empty cache for one sequence."""
 
-    def make_prompt_cache(self) -> list[Any]:
-        """Empty caches of mlx-lm's kinds."""
+    def make_prompt_cache(self) -> PromptCache:
+        """Return the empty caches that mlx-lm would use for this model."""
 
-    def verify(self, requests: Sequence[VerifyInput]) -> list[VerifyOutput]:
-        """One pass over all the trees. It changes no committed state."""
+    def verify(self, inputs: Sequence[VerifyInput], /) -> list[VerifyOutput]:
+        """Run one forward pass over the trees of all `inputs`. Nothing is kept until the caches commit."""
 
 
 @runtime_checkable
 class TreeTarget(Target, Protocol):
-    """One that can take nodes back, and that lends a drafter its tables and its hidden states."""
+    """A target that can discard rejected nodes, and so can be drafted for. Drafters share its embedding and head."""
 
     embedding: EmbeddingTable
     head: EmbeddingTable
     vocab_size: int
-    embedding_scale: float  # what published drafters expect of `embedding`
+    embedding_scale: float  # published drafters expect the rows of `embedding` to be multiplied by this
 
     @property
     def hidden_size(self) -> int: ...
 
     @property
     def depth(self) -> int:
-        """Its number of layers."""
+        """The number of layers."""
 
 
 class GrammarMatcher(Protocol):
-    """A grammar, at some point of a text. It never changes."""
+    """The state of a grammar after some text. It is immutable: advancing returns another matcher."""
 
-    def allows(self, token: int) -> bool: ...
+    def allows(self, token: int) -> bool:
+        """Return whether `token` may come next."""
 
     def restrict(self, logits: mx.array) -> mx.array:
-        """With minus infinity for the tokens that it does not allow."""
+        """Return `logits [..., V]` with minus infinity for the tokens that may not come next."""
 
     def forced(self) -> int | None:
-        """The next token, if the text can go on in only one way."""
+        """Return the next token if the grammar allows only one continuation, or else None."""
 
     def after(self, token: int) -> "GrammarMatcher | None":
-        """None if nothing can follow `token`."""
+        """Return the matcher after a draft token, or None if nothing can follow that token."""
 
     def take(self, token: int) -> "GrammarMatcher":
-        """As `after`, for a token of the reply itself. Raises if the grammar has failed."""
+        """Return the matcher after a token of the reply itself. Raise `MlxSpecError` if the grammar has failed."""
 
 
 class DraftRequest(NamedTuple):
-    """The tree that a drafter is asked for."""
+    """Describes the tree that a drafter is asked for.
 
-    size: int  # nodes at most, the root included
+    Attributes:
+        size: The greatest number of nodes, the root included.
+        max_depth: The greatest depth of a node. The root has depth 0.
+        position: The root's position in the sequence. The sampling noise depends on it.
+        sampling: How the target will sample.
+        draft_budget: The number of nodes that a trained drafter should spend time on, if that is less than `size`.
+            Prompt lookup and the grammar cost no time, so they may fill the tree up to `size`.
+        chain: Whether the tree must have no branches.
+        matcher: The grammar's state after the root, if the reply follows a grammar.
+        rng: If given, the chain is sampled with it, for rejection sampling.
+        lookup_chain: The tokens that prompt lookup proposes after the root, each with its log-probability.
+        as_published: Whether to skip the shortcuts that save time, and find the drafter's very best tree.
+    """
+
+    size: int
     max_depth: int
-    position: int = 0  # the root's, which keys the noise
+    position: int = 0
     sampling: SamplingParams = SamplingParams()
-    effort: int | None = None  # if given, the nodes that a drafter which costs time is run for
+    draft_budget: int | None = None
     chain: bool = False
-    guide: GrammarMatcher | None = None  # after the root
-    dice: np.random.Generator | None = None  # if given, the chain is to be sampled
+    matcher: GrammarMatcher | None = None
+    rng: np.random.Generator | None = None
+    lookup_chain: Sequence[tuple[int, float]] = ()
+    as_published: bool = False
 
-    def keys(self, depths: int) -> mx.array:
-        """Of the noise for the root's children, their children and so on."""
-        return self.sampling.keys(range(self.position + 1, self.position + 1 + depths))
+    def noise_keys(self, depths: int) -> mx.array:
+        """Return the keys `[depths, 2]` of the target's sampling noise for the root's children, theirs, and so on."""
+        first = self.position + 1
+        return self.sampling.keys(range(first, first + depths))
 
 
 class DraftState(Protocol):
-    """A drafter's state for one sequence."""
+    """A drafter's state for one sequence, such as its KV caches."""
 
     @property
     def nbytes(self) -> int: ...
 
-    def fork(self) -> "DraftState": ...
+    def fork(self) -> "DraftState":
+        """Return an independent copy."""
 
     def rewind(self, length: int) -> None:
-        """Forget all but the first `length` positions. At least one more is observed before the next proposal."""
+        """Forget all but the first `length` positions. At least one more is committed before the next proposal."""
 
-    def observe(self, features: mx.array, final: mx.array) -> None:
-        """Take in the target's hidden states for newly committed positions."""
+    def observe(self, aux_hidden: mx.array, final_hidden: mx.array) -> None:
+        """Take the target's hidden states for newly committed positions. `VerifyOutput` gives their shapes.
 
-    def propose(self, tokens: Sequence[int], wanted: DraftRequest) -> Tree:
-        """A tree whose root is `tokens[-1]`, the one token not yet committed."""
+        The engine calls this only if the drafter has `target_layer_ids`.
+        """
+
+    def propose(self, tokens: Sequence[int], request: DraftRequest) -> Tree:
+        """Return a draft tree whose root is `tokens[-1]`, the one token that has not been committed yet."""
 
 
 class Drafter(Protocol):
-    @property
-    def target_layer_ids(self) -> Sequence[int]: ...
+    """Proposes tokens. A drafter holds weights only, so all sequences share it."""
 
-    def start(self) -> DraftState: ...
+    @property
+    def target_layer_ids(self) -> Sequence[int]:
+        """The target's layers whose outputs the drafter reads."""
+
+    def start(self) -> DraftState:
+        """Return the state for a new sequence."""

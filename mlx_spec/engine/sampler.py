@@ -1,10 +1,11 @@
-"""The target's token at a node of the accepted path."""
+"""Samples the target's token at the nodes of a verified tree."""
 
 from collections.abc import Sequence
 
 import mlx.core as mx
 import numpy as np
 
+from mlx_spec.engine.rejection import accept_or_resample
 from mlx_spec.engine.settings import SequenceSettings
 from mlx_spec.engine.tree import Origin
 from mlx_spec.kernels.backend import Backend
@@ -12,54 +13,70 @@ from mlx_spec.kernels.sampling import SamplingParams, filtered, log_softmax
 
 
 class Sampler:
-    """Unless the caller's functions take part, all nodes are picked at once, before the path is known."""
+    """Samples the tokens of one sequence.
+
+    Usually all nodes of a tree are sampled at once on the device, before the accepted path is known. A caller's own
+    sampler or logits processors must see the tokens one by one and in order, so they make it sample node by node.
+
+    Attributes:
+        matcher: The grammar's state after the last token, if there is a grammar.
+        rng: The random generator of rejection sampling, if that is used.
+        samples_ahead: Whether all nodes are sampled at once.
+    """
 
     def __init__(self, settings: SequenceSettings, backend: Backend) -> None:
-        self._settings, self._backend, sampling = settings, backend, settings.sampling
-        self.guide = settings.guide  # where the grammar stands, after the last token
-        rejects = settings.rejection and sampling.temperature > 0
-        self.dice = np.random.default_rng(sampling.seed % 2**64) if rejects else None
-        self.picks_ahead = settings.sampler is None and not settings.logits_processors and not rejects
-        # Without filters, a pick that the grammar allows is the pick among the tokens that it allows.
+        sampling = settings.sampling
+        self._settings = settings
+        self._backend = backend
+        self.matcher = settings.matcher
+        self.rng: np.random.Generator | None = None
+        if settings.rejection and sampling.temperature > 0:
+            self.rng = np.random.default_rng(sampling.seed % 2**64)
+        self.samples_ahead = settings.sampler is None and not settings.logits_processors and self.rng is None
+        # If the best token of all is allowed by the grammar, it is also the best of the allowed tokens. That fails
+        # with top-p, top-k or min-p, since what those keep depends on the grammar's mask.
         unfiltered = SamplingParams(sampling.temperature, seed=sampling.seed)
-        self._trusts_ahead = sampling.temperature == 0 or sampling == unfiltered
+        self._may_mask_afterwards = sampling.temperature == 0 or sampling == unfiltered
 
     def sample(self, logits: mx.array, positions: Sequence[int]) -> mx.array:
+        """Return a token for each row of `logits [rows, V]`. `positions` are those that the tokens will have."""
         sampling = self._settings.sampling
         if sampling.temperature == 0:
             return self._backend.argmax(logits)
         return self._backend.sample(logits, sampling, sampling.keys(positions))
 
-    def stands(self, token: int) -> bool:
-        """Whether a token that was picked ahead may be taken."""
-        return self.guide is None or (self._trusts_ahead and self.guide.allows(token))
+    def may_keep(self, token: int) -> bool:
+        """Return whether a token that was sampled ahead, without the grammar's mask, is the right one."""
+        if self.matcher is None:
+            return True
+        return self._may_mask_afterwards and self.matcher.allows(token)
 
-    def pick(
+    def sample_node(
         self, logits: mx.array, history: list[int], position: int, proposal: tuple[int, Origin] | None
     ) -> tuple[int, mx.array]:
-        """From one row of logits. Returns them too, as the processors and the grammar left them."""
-        for processor in self._settings.logits_processors:
+        """Sample at one node, after the logits processors and the grammar's mask.
+
+        Args:
+            logits: The node's logits, `[1, V]`.
+            history: The prompt and the reply so far, for the logits processors.
+            position: The position that the token will have.
+            proposal: The token and origin of the node's first child, for rejection sampling.
+
+        Returns:
+            The token, and the logits as the processors and the grammar left them.
+        """
+        settings = self._settings
+        for processor in settings.logits_processors:
             logits = processor(mx.array(history), logits)
-        if self.guide is not None:
-            logits = self.guide.restrict(logits)
-        if self.dice is not None:
-            chances = log_softmax(filtered(logits, self._settings.sampling) / self._settings.sampling.temperature)
-            return accept_or_redraw(np.exp(np.array(chances[0], np.float64)), proposal, self.dice), logits
-        if self._settings.sampler is None:
+        if self.matcher is not None:
+            logits = self.matcher.restrict(logits)
+        if self.rng is not None:
+            logprobs = log_softmax(filtered(logits, settings.sampling) / settings.sampling.temperature)
+            probabilities = np.exp(np.array(logprobs[0], np.float64))
+            return accept_or_resample(probabilities, proposal, self.rng), logits
+        if settings.sampler is None:
             token = self.sample(logits, [position])
         else:
-            token = self._settings.sampler(logits - mx.logsumexp(logits, axis=-1, keepdims=True))
+            token = settings.sampler(logits - mx.logsumexp(logits, axis=-1, keepdims=True))
         mx.eval(token, logits)
         return int(token.item()), logits  # type: ignore[arg-type]
-
-
-def accept_or_redraw(chances: np.ndarray, proposal: tuple[int, Origin] | None, dice: np.random.Generator) -> int:
-    """Leviathan et al.'s rule. The result is distributed as `chances`, which it overwrites."""
-    if proposal is not None:
-        token, origin = proposal
-        tokens, offered = origin.drawn_from or (np.array([token]), np.ones(1))
-        if dice.random() * offered[tokens == token].sum() < chances[token]:
-            return token
-        chances[tokens] = np.maximum(chances[tokens] - offered, 0)
-    totals = np.cumsum(chances)
-    return min(int(np.searchsorted(totals, dice.random() * totals[-1], side="right")), len(chances) - 1)

@@ -1,25 +1,28 @@
-"""The settings of one reply, and the checks on them."""
+"""The settings with which the engine runs one sequence."""
 
-import math
 import secrets
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from numbers import Integral, Real
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Literal, NamedTuple
 
 import mlx.core as mx
 
+from mlx_spec.engine.checks import whole_number
 from mlx_spec.engine.protocols import GrammarMatcher
-from mlx_spec.errors import ArgumentError
+from mlx_spec.engine.sampling_options import checked_values
 from mlx_spec.kernels.layout import MAX_NODES
 from mlx_spec.kernels.sampling import SamplingParams
 
-SamplerFunction = Callable[[mx.array], mx.array]
-LogitsProcessor = Callable[[mx.array, mx.array], mx.array]
+SamplerFunction = Callable[[mx.array], mx.array]  # as in mlx-lm: from log-probabilities [1, V] to a token [1]
+LogitsProcessor = Callable[[mx.array, mx.array], mx.array]  # as in mlx-lm: from tokens and logits [1, V] to logits
+TreeSize = int | Literal["auto"]
+
+DEFAULT_MAX_TOKENS = 256
+DEFAULT_PREFILL_STEP_SIZE = 512
 
 
 class KVQuantization(NamedTuple):
-    """Of the keys and values, once there are `start` positions."""
+    """How the KV cache is quantized, once it holds `start` positions."""
 
     bits: int
     group_size: int
@@ -28,52 +31,55 @@ class KVQuantization(NamedTuple):
 
 @dataclass(frozen=True)
 class SequenceSettings:
-    max_tokens: int = 256  # -1 for no limit
+    """A request's options, checked and in the form in which the engine uses them.
+
+    Attributes:
+        max_tokens: The greatest number of tokens to generate, or -1 for no limit.
+        tree_size: The number of nodes in each round, unless a `TreeSizePolicy` chooses it.
+        sampling: How tokens are sampled, unless there is a `sampler`.
+        sampler: The caller's own sampler.
+        logits_processors: The penalties, and then the caller's own processors.
+        eos_ids: The tokens that end the reply.
+        prefill_step_size: The greatest number of prompt tokens in one pass.
+        matcher: The grammar's state before the reply's first token, if there is a grammar.
+        rejection: Whether draft tokens are accepted by rejection sampling.
+        chains_only: Whether drafts must have no branches.
+        quantization: How the KV cache is quantized, if it is.
+        checkpoint_lengths: The lengths within the prompt at which the cache keeps a checkpoint for later requests.
+    """
+
+    max_tokens: int = DEFAULT_MAX_TOKENS
     tree_size: int = 1
     sampling: SamplingParams = field(default_factory=SamplingParams)
     sampler: SamplerFunction | None = None
     logits_processors: Sequence[LogitsProcessor] = ()
     eos_ids: frozenset[int] = frozenset()
-    prefill_step_size: int = 512
-    guide: GrammarMatcher | None = None  # before the reply's first token
-    rejection: bool = False  # Leviathan's rule of acceptance
+    prefill_step_size: int = DEFAULT_PREFILL_STEP_SIZE
+    matcher: GrammarMatcher | None = None
+    rejection: bool = False
+    chains_only: bool = False
     quantization: KVQuantization | None = None
-    marks: Sequence[int] = ()  # lengths within the prompt to which the context should be able to go back
+    checkpoint_lengths: Sequence[int] = ()
 
 
-def whole_number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
-        raise ArgumentError(f"{name} must be a whole number{_bounds(low, high)}, not {value!r}.")
-    return int(value)
+def checked_max_tokens(value: object) -> int:
+    if value == -1:
+        return -1
+    return whole_number("max_tokens (or -1 for no limit)", value, 1)
 
 
-def real_number(name: str, value: Any, low: float, high: float = math.inf) -> float:
-    if not isinstance(value, Real) or not math.isfinite(value) or not low <= float(value) <= high:
-        raise ArgumentError(f"{name} must be a number{_bounds(low, high)}, not {value!r}.")
-    return float(value)
+def checked_tree_size(value: object, auto: int) -> int:
+    """Return a `tree_size` argument as a number of nodes. "auto" gives the number `auto`."""
+    if value == "auto":
+        return auto
+    return whole_number("tree_size (or 'auto')", value, 1, MAX_NODES)
 
 
-def _bounds(low: float, high: float) -> str:
-    if high < math.inf:
-        return f" from {low} to {high}"
-    return f" of {low} or more" if low > -math.inf else ""
-
-
-def checked_max_tokens(value: Any) -> int:
-    return -1 if value == -1 else whole_number("max_tokens (or -1 for no limit)", value, 1)
-
-
-def checked_tree_size(value: Any, auto: int) -> int:
-    return auto if value == "auto" else whole_number("tree_size (or 'auto')", value, 1, MAX_NODES)
-
-
-def checked_sampling(
-    temperature: Any = 0.0, top_p: Any = 1.0, top_k: Any = 0, min_p: Any = 0.0, seed: Any = None
-) -> SamplingParams:
-    return SamplingParams(
-        temperature=real_number("temperature", temperature, 0),
-        top_p=real_number("top_p", top_p, 0, 1) or 1.0,  # 0 switches it off, as in mlx-lm
-        top_k=whole_number("top_k", top_k, 0),
-        min_p=real_number("min_p", min_p, 0, 1),
-        seed=secrets.randbits(64) if seed is None else whole_number("seed", seed),
-    )
+def checked_sampling(options: Mapping[str, object]) -> SamplingParams:
+    """Return the sampling parameters that `options` asks for. The seed is random unless it is given."""
+    names = [parameter.name for parameter in fields(SamplingParams)]
+    values = checked_values(options, *names)
+    values.setdefault("seed", secrets.randbits(64))
+    if values.get("top_p") == 0:
+        values["top_p"] = 1.0  # As in mlx-lm, 0 switches the filter off.
+    return SamplingParams(**values)

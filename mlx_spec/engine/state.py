@@ -1,4 +1,4 @@
-"""Everything that has been committed for one sequence."""
+"""The committed state of one sequence: its tokens, the target's cache and the drafter's state."""
 
 import copy
 from collections.abc import Sequence
@@ -10,64 +10,98 @@ from mlx_spec.engine.settings import KVQuantization
 from mlx_spec.engine.tree import Tree
 from mlx_spec.kernels.memory import held_bytes
 
-MOST_MARKS = 4  # each may hold a copy of all recurrent states
+MAX_CHECKPOINTS = 4  # each may hold a copy of all recurrent states
 
 
 def common_prefix_length(first: Sequence[int], second: Sequence[int]) -> int:
-    return next(
-        (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), min(len(first), len(second))
-    )
+    for index, (one, other) in enumerate(zip(first, second, strict=False)):
+        if one != other:
+            return index
+    return min(len(first), len(second))
 
 
 class SequenceState:
-    """It can outlive a reply, and serve a later prompt as far as that starts with its tokens."""
+    """All that has been committed for a sequence.
+
+    A state can outlive its request. A later request reuses it for as long as its prompt starts with the same tokens.
+
+    Attributes:
+        tokens: The committed tokens, without those that came in a caller's `prompt_cache`.
+        cache: The target's cache.
+        drafter: The drafter that follows this sequence, if any.
+        draft_state: That drafter's state.
+        quantization: How the cache is quantized, or will be when it is long enough.
+    """
 
     def __init__(self, target: Target, drafter: Drafter | None) -> None:
-        self.tokens: list[int] = []  # without those that came in a caller's prompt_cache
-        self.cache, self.drafter = target.make_cache(), drafter
-        self.draft = None if drafter is None else drafter.start()
-        self.quantization: KVQuantization | None = None  # that the cache is under, or will be
-        self._marks: list[CacheCheckpoint] = []
+        self.tokens: list[int] = []
+        self.cache = target.make_cache()
+        self.drafter = drafter
+        self.draft_state = None if drafter is None else drafter.start()
+        self.quantization: KVQuantization | None = None
+        self._checkpoints: list[CacheCheckpoint] = []
 
     @property
     def nbytes(self) -> int:
-        marks = held_bytes(state for mark in self._marks for state in mark.states.values())
-        return self.cache.nbytes + marks + (0 if self.draft is None else self.draft.nbytes)
+        total = self.cache.nbytes
+        for checkpoint in self._checkpoints:
+            total += held_bytes(checkpoint.states.values())
+        if self.draft_state is not None:
+            total += self.draft_state.nbytes
+        return total
 
     def fork(self) -> "SequenceState":
-        """A copy that goes its own way."""
+        """Return an independent copy."""
         other = copy.copy(self)
-        other.tokens, other.cache, other._marks = list(self.tokens), self.cache.fork(), list(self._marks)
-        other.draft = None if self.draft is None else self.draft.fork()
+        other.tokens = list(self.tokens)
+        other.cache = self.cache.fork()
+        other._checkpoints = list(self._checkpoints)
+        if self.draft_state is not None:
+            other.draft_state = self.draft_state.fork()
         return other
 
     def checkpoint(self) -> None:
-        """Make it possible to come back here. The first mark is kept, since it ends what many prompts share."""
-        if not self.cache.can_rewind and all(mark.length != self.cache.length for mark in self._marks):
-            self._marks = [*self._marks[:1], *self._marks[1:][2 - MOST_MARKS :], self.cache.checkpoint()]
+        """Make it possible to rewind to the present length, even if the cache cannot be truncated."""
+        if self.cache.can_rewind:
+            return
+        if any(checkpoint.length == self.cache.length for checkpoint in self._checkpoints):
+            return
+        if len(self._checkpoints) == MAX_CHECKPOINTS:
+            del self._checkpoints[1]  # The first is kept, because it ends the system prompt that many requests share.
+        self._checkpoints.append(self.cache.checkpoint())
 
     def reusable(self, prompt: Sequence[int]) -> int:
-        """How many tokens of `prompt` need not be read again. Its last always is, for its logits."""
+        """Return how many tokens of `prompt` need no prefill. The last token always does, for its logits."""
         shared = min(common_prefix_length(self.tokens, prompt), len(prompt) - 1)
         if shared == len(self.tokens) or self.cache.can_rewind:
             return shared
-        return max((mark.length for mark in self._marks if mark.length <= shared), default=0)
+        lengths = [checkpoint.length for checkpoint in self._checkpoints if checkpoint.length <= shared]
+        return max(lengths, default=0)
 
     def rewind(self, length: int) -> None:
-        """To a length above 0 that `reusable` gave."""
-        if length < len(self.tokens):
-            self._marks = [mark for mark in self._marks if mark.length <= length]
-            self.cache.rewind(CacheCheckpoint(length, {}) if self.cache.can_rewind else self._marks[-1])
-            del self.tokens[length:]
-            if self.draft is not None:
-                self.draft.rewind(length)
+        """Go back to `length` tokens. It must be a result of `reusable`, and above 0."""
+        if length >= len(self.tokens):
+            return
+        self._checkpoints = [checkpoint for checkpoint in self._checkpoints if checkpoint.length <= length]
+        if self.cache.can_rewind:
+            self.cache.rewind(CacheCheckpoint(length, states={}))
+        else:
+            self.cache.rewind(self._checkpoints[-1])
+        del self.tokens[length:]
+        if self.draft_state is not None:
+            self.draft_state.rewind(length)
 
-    def request(self, tree: Tree, scored: int) -> VerifyInput:
-        return VerifyInput(self.cache, tree, scored, () if self.drafter is None else self.drafter.target_layer_ids)
+    def verify_input(self, tree: Tree, scored: int) -> VerifyInput:
+        """Return the input of a pass over `tree`, in which the last `scored` nodes get logits."""
+        target_layer_ids = () if self.drafter is None else self.drafter.target_layer_ids
+        return VerifyInput(self.cache, tree, scored, target_layer_ids)
 
-    def commit(self, tree: Tree, verified: VerifyOutput, path: Sequence[int]) -> None:
+    def commit(self, tree: Tree, output: VerifyOutput, path: Sequence[int]) -> None:
+        """Keep the nodes `path` of a verified tree, and show the drafter their hidden states."""
         self.cache.commit(path)
-        self.tokens += (tree.tokens[node] for node in path)
-        if path and self.draft is not None and verified.aux_hidden is not None and verified.final_hidden is not None:
-            rows = slice(len(path)) if path[-1] == len(path) - 1 else mx.array(list(path))
-            self.draft.observe(verified.aux_hidden[rows], verified.final_hidden[rows])
+        self.tokens.extend(tree.tokens[node] for node in path)
+        if not path or self.draft_state is None or output.aux_hidden is None or output.final_hidden is None:
+            return
+        is_contiguous = path[-1] == len(path) - 1
+        rows = slice(len(path)) if is_contiguous else mx.array(list(path))
+        self.draft_state.observe(output.aux_hidden[rows], output.final_hidden[rows])

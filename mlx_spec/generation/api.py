@@ -1,94 +1,159 @@
-"""The public functions that run a loaded model."""
+"""The public functions that run a loaded model on one prompt."""
 
 from collections.abc import AsyncGenerator, Generator, Sequence
-from dataclasses import replace
-from typing import Any
+from typing import Unpack
 
 import mlx.core as mx
 
 from mlx_spec.engine.loop import prefill
 from mlx_spec.engine.protocols import DraftRequest
-from mlx_spec.engine.settings import SequenceSettings, checked_tree_size
+from mlx_spec.engine.settings import DEFAULT_MAX_TOKENS, DEFAULT_PREFILL_STEP_SIZE, checked_tree_size
 from mlx_spec.engine.state import SequenceState
 from mlx_spec.engine.tree import Tree
 from mlx_spec.errors import ArgumentError
 from mlx_spec.generation.asynchronous import in_thread
-from mlx_spec.generation.options import check_model, checked_tokens
+from mlx_spec.generation.options import GenerationOptions
+from mlx_spec.generation.prompts import Prompt, Tokenizer, checked_tokens
 from mlx_spec.generation.request import Request
 from mlx_spec.generation.response import GenerationResponse
+from mlx_spec.generation.scheduler import run_alone
 from mlx_spec.kernels.stream import engine_stream
-from mlx_spec.model import Model
+from mlx_spec.model import Model, check_model
 from mlx_spec.targets.mlx_lm_caches import leaves
 
-Prompt = str | Sequence[int] | mx.array
+VERBOSE_RULE = "=" * 10
 
 
 def stream_generate(
-    model: Model, tokenizer: Any, prompt: Prompt, max_tokens: int = 256, **options: Any
+    model: Model,
+    tokenizer: Tokenizer,
+    prompt: Prompt,
+    max_tokens: int = DEFAULT_MAX_TOKENS,
+    **options: Unpack[GenerationOptions],
 ) -> Generator[GenerationResponse, None, None]:
-    """Yield a response for each token. As in mlx-lm, no chat template is applied to `prompt`.
+    """Generate a reply to `prompt`, token by token.
 
     Args:
-        max_tokens: -1 for no limit but the model's context length.
-        temperature, top_p, top_k, min_p: The default is greedy. Filters apply before temperature.
-        seed: The same seed gives the same text, with any drafter and tree size. Random if omitted.
-        stop: Strings that end the reply, and are left out of its text.
-        json_schema: A dict or a Pydantic model, which the answer then follows.
-        tools: The JSON schemas that the prompt offers, so that calls of them come back as `tool_calls`.
-        logit_bias, repetition_penalty, presence_penalty, frequency_penalty: As in mlx-lm's `make_logits_processors`,
-            and so are `repetition_context_size` and its two fellows.
-        tree_size: Nodes verified in each round, the root included: 1 (plain decoding) to 64, or "auto".
-        acceptance: "rejection" samples a chain by Leviathan's rule: the same distribution, but other text for a seed.
+        model: A model from `load`.
+        tokenizer: Its tokenizer.
+        prompt: A string, or token ids. As in mlx-lm, no chat template is applied.
+        max_tokens: The length at which the reply is cut, or -1 for no limit but the model's context length.
+        temperature: The sampling temperature. The default, 0, is greedy decoding.
+        top_p, top_k, min_p: Filters on the distribution. As in mlx-lm, they apply before the temperature.
+        seed: The same seed gives the same text, with any drafter and tree size. By default it is random.
+        repetition_penalty, presence_penalty, frequency_penalty, logit_bias: As in mlx-lm's `make_logits_processors`.
+        repetition_context_size, presence_context_size, frequency_context_size: How many of the latest tokens each
+            penalty looks at. The default is 20.
+        stop: Strings that end the reply. They are left out of its text.
+        json_schema: A dict or a Pydantic model. The answer is then JSON that follows it.
+        tools: The JSON schemas of the tools that the prompt offers. Calls of them come back as `tool_calls`.
+        tree_size: The number of nodes to verify in each round, the root included. It is from 1 (plain decoding) to
+            64. The default, "auto", chooses the fastest size in each round.
+        acceptance: "rejection" drafts chains, and accepts them by rejection sampling. That keeps the distribution,
+            but the text for a seed then depends on the drafter. The default is "exact".
         sampler, logits_processors, prompt_cache, prefill_step_size, prompt_progress_callback, kv_bits, kv_group_size,
-            quantized_kv_start, draft_model, num_draft_tokens: As in mlx-lm.
+            quantized_kv_start, draft_model, num_draft_tokens: As in mlx-lm's `stream_generate`.
+
+    Returns:
+        A generator that yields a `GenerationResponse` for each token.
 
     Raises:
-        MlxSpecError: For a bad argument, at the call. It is a ValueError too.
+        MlxSpecError: For a bad argument, at the call itself. The error is a `ValueError` too.
     """
-    return Request(model, tokenizer, prompt, max_tokens, **options).stream()
+    return run_alone(Request(model, tokenizer, prompt, max_tokens, options))
 
 
 def astream_generate(
-    model: Model, tokenizer: Any, prompt: Prompt, max_tokens: int = 256, **options: Any
+    model: Model,
+    tokenizer: Tokenizer,
+    prompt: Prompt,
+    max_tokens: int = DEFAULT_MAX_TOKENS,
+    **options: Unpack[GenerationOptions],
 ) -> AsyncGenerator[GenerationResponse, None]:
-    """`stream_generate`, without blocking the event loop. A bad argument raises at the first response."""
-    caches = options.get("prompt_cache")
-    mx.eval(prompt, [cache.state for cache in leaves(caches)] if isinstance(caches, list) else [])  # in their thread
+    """Do what `stream_generate` does, without blocking the event loop.
+
+    Args:
+        model, tokenizer, prompt, max_tokens, options: As for `stream_generate`.
+
+    Returns:
+        An async generator of responses. A bad argument raises when the first response is awaited.
+    """
+    # A lazy array can be evaluated only on the thread that made it.
+    mx.eval(prompt)
+    prompt_cache = options.get("prompt_cache")
+    if isinstance(prompt_cache, list):
+        mx.eval([cache.state for cache in leaves(prompt_cache)])
     return in_thread(lambda: stream_generate(model, tokenizer, prompt, max_tokens, **options))
 
 
-def generate(model: Model, tokenizer: Any, prompt: Prompt, verbose: bool = False, **options: Any) -> str:
-    """The whole text of `stream_generate`. With `verbose`, it is printed as it comes, and then the speed."""
-    pieces, responses, rule = [], stream_generate(model, tokenizer, prompt, **options), "=" * 10
+def generate(
+    model: Model,
+    tokenizer: Tokenizer,
+    prompt: Prompt,
+    verbose: bool = False,
+    *,
+    max_tokens: int = DEFAULT_MAX_TOKENS,
+    **options: Unpack[GenerationOptions],
+) -> str:
+    """Generate a whole reply to `prompt`.
+
+    Args:
+        model, tokenizer, prompt, max_tokens, options: As for `stream_generate`.
+        verbose: Print the text as it comes, and then the speed.
+
+    Returns:
+        The text of the reply.
+    """
+    responses = stream_generate(model, tokenizer, prompt, max_tokens, **options)
     if verbose:
-        print(rule)
-    for last in responses:
-        pieces.append(last.text)
+        print(VERBOSE_RULE)
+    pieces = []
+    for response in responses:
+        pieces.append(response.text)
         if verbose:
-            print(last.text, end="", flush=True)
-    if verbose:  # scripts read these lines, so they are laid out as mlx-lm's are
-        print(f"\n{rule}\nPrompt: {last.prompt_tokens} tokens, {last.prompt_tps:.3f} tokens-per-sec")
-        print(f"Generation: {last.generation_tokens} tokens, {last.generation_tps:.3f} tokens-per-sec")
-        print(f"Peak memory: {last.peak_memory:.3f} GB\nTokens per pass: {last.stats.tokens_per_pass:.2f}")
+            print(response.text, end="", flush=True)
+    if verbose:
+        _print_speed(response)
     return "".join(pieces)
 
 
-def draft(model: Model, token_ids: Sequence[int] | mx.array, tree_size: int = 16) -> Tree:
-    """The drafter's best tree of `tree_size` nodes, whose root is the last of `token_ids`.
+def _print_speed(last: GenerationResponse) -> None:
+    """Print a reply's statistics. Scripts read these lines, so they are laid out as mlx-lm's are."""
+    print()
+    print(VERBOSE_RULE)
+    print(f"Prompt: {last.prompt_tokens} tokens, {last.prompt_tps:.3f} tokens-per-sec")
+    print(f"Generation: {last.generation_tokens} tokens, {last.generation_tps:.3f} tokens-per-sec")
+    print(f"Peak memory: {last.peak_memory:.3f} GB")
+    print(f"Tokens per pass: {last.stats.tokens_per_pass:.2f}")
 
-    It shows the drafter alone, as it was published. Lookup takes part only if there is no other drafter.
+
+def draft(model: Model, token_ids: Sequence[int] | mx.array, tree_size: int = 16) -> Tree:
+    """Show what the model's drafter would propose after some text.
+
+    The drafter runs as it was published: with its whole block and vocabulary, and without sampling noise. Prompt
+    lookup takes part only if there is no trained drafter.
+
+    Args:
+        model: A model from `load`.
+        token_ids: The text so far, at least two tokens. The last is the root of the tree.
+        tree_size: The number of nodes, the root included.
+
+    Returns:
+        The drafter's best tree of that size.
     """
     check_model(model)
-    tokens, size = checked_tokens(model, token_ids), checked_tree_size(tree_size, model.target.backend.tree_size)
-    if model.speculator is None:
+    tokens = checked_tokens(model, token_ids)
+    size = checked_tree_size(tree_size, auto=model.target.backend.tree_size)
+    drafter = model.default_drafter if model.speculator is None else model.speculator
+    if drafter is None:
         raise ArgumentError("This model was loaded without a drafter. Give load() one, or lookup=True.")
     if len(tokens) < 2:
         raise ArgumentError("A draft needs at least two tokens: some context, and the root.")
-    speculator = replace(model.speculator, exact=True, lookup=model.drafter is None)
     with engine_stream():
-        context = SequenceState(model.target, speculator)
-    prefill(model.target, context, tokens[:-1], SequenceSettings.prefill_step_size)
-    if size == 1 or context.draft is None:
+        state = SequenceState(model.target, drafter)
+    prefill(model.target, state, tokens[:-1], DEFAULT_PREFILL_STEP_SIZE)
+    if size == 1 or state.draft_state is None:
         return Tree.chain(tokens[-1:])
+    chain = model.chains_only or not state.cache.may_branch(size)
     with engine_stream():
-        return context.draft.propose(tokens, DraftRequest(size, size - 1, chain=not context.cache.may_branch(size)))
+        return state.draft_state.propose(tokens, DraftRequest(size, size - 1, chain=chain, as_published=True))

@@ -1,4 +1,4 @@
-"""A reply as an async stream. Its rounds run on a thread of their own, so the event loop never waits for them."""
+"""Turns a generator into an async one. It runs on a thread of its own, so the event loop never waits for a round."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Generator
@@ -8,18 +8,24 @@ from typing import TypeVar
 Item = TypeVar("Item")
 
 
-async def in_thread(make: Callable[[], Generator[Item, None, None]]) -> AsyncGenerator[Item, None]:
-    """Nothing is made ahead, so the state after an early close is that after the same close of `make()`."""
+async def in_thread(make_generator: Callable[[], Generator[Item, None, None]]) -> AsyncGenerator[Item, None]:
+    """Yield the items of `make_generator()`, none of which may be None.
+
+    No item is made before it is asked for. So closing early leaves the same state as closing the generator would.
+    """
     executor = ThreadPoolExecutor(1)
-    made = executor.submit(make)
+    made = executor.submit(make_generator)
 
     def close() -> None:
         if not made.cancelled() and made.exception() is None:
             made.result().close()
 
     try:
-        items = await asyncio.wrap_future(made)
-        while (item := await asyncio.wrap_future(executor.submit(next, items, None))) is not None:
+        generator = await asyncio.wrap_future(made)
+        while True:
+            item = await asyncio.wrap_future(executor.submit(next, generator, None))
+            if item is None:
+                break
             yield item
     finally:
         closed = executor.submit(close)

@@ -1,21 +1,32 @@
-"""From messages to the tokens of a prompt."""
+"""Turns messages into the tokens of a prompt.
+
+The command checks its flags with this module, so the module avoids the slow imports of mlx-lm and Transformers.
+"""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jinja2 import TemplateError
 
 from mlx_spec.errors import ArgumentError, first_line
 
+if TYPE_CHECKING:
+    from mlx_lm.tokenizer_utils import TokenizerWrapper
+
+# Both are JSON objects in OpenAI's format.
 Message = dict[str, Any]
+ToolSchema = dict[str, Any]
 
 
 def user_turn(prompt: str, system: str | None = None) -> list[Message]:
-    return [*([{"role": "system", "content": system}] if system else []), {"role": "user", "content": prompt}]
+    """Return the messages of a conversation that has only just begun."""
+    messages = [{"role": "system", "content": system}] if system else []
+    messages.append({"role": "user", "content": prompt})
+    return messages
 
 
 def check_text(text: str) -> str:
-    """Refuse the stand-ins for undecodable bytes that Python puts in arguments and standard input."""
+    """Return `text`, unless it holds the surrogates that Python uses for undecodable bytes in arguments and input."""
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -23,32 +34,43 @@ def check_text(text: str) -> str:
     return text
 
 
-def check_messages(messages: Any) -> list[Message]:
+def check_messages(messages: object) -> list[Message]:
+    """Return `messages` as a new list, or raise an `ArgumentError` if they are not messages."""
     if not isinstance(messages, list | tuple) or not all(map(is_message, messages)):
         raise ArgumentError('Messages must be a list of dicts, each with a "role" and a "content" that are strings.')
     return list(messages)
 
 
-def is_message(message: Any) -> bool:
-    return isinstance(message, dict) and all(isinstance(message.get(key), str) for key in ("role", "content"))
+def is_message(message: object) -> bool:
+    if not isinstance(message, dict):
+        return False
+    return isinstance(message.get("role"), str) and isinstance(message.get("content"), str)
 
 
-def tool_schemas(tools: Any) -> list[Any] | None:
+def tool_schemas(tools: object) -> list[ToolSchema] | None:
+    """Return the schema of each tool, or None if there are none. A tool is a schema already, or a Python function."""
     if tools is None:
         return None
     if not isinstance(tools, list | tuple) or not all(callable(tool) or isinstance(tool, dict) for tool in tools):
         raise ArgumentError("tools must be a list of JSON schemas or of functions.")
-    # Imported here, so that a mistake in the flags is reported without waiting for Transformers.
+    if not tools:
+        return None
     from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
 
     try:
-        return [tool if isinstance(tool, dict) else get_json_schema(tool) for tool in tools] or None
+        return [tool if isinstance(tool, dict) else get_json_schema(tool) for tool in tools]
     except (DocstringParsingException, TypeHintParsingException) as error:
         raise ArgumentError(f"A tool needs type hints and a docstring with its Args: {first_line(error)}.") from error
 
 
-def prompt_tokens(tokenizer: Any, messages: Sequence[Message], **variables: Any) -> list[int]:
-    """The tokens after which the assistant speaks. Without a chat template, the contents one after another."""
+def prompt_tokens(tokenizer: "TokenizerWrapper", messages: Sequence[Message], **variables: object) -> list[int]:
+    """Return the prompt after which the assistant speaks.
+
+    Args:
+        tokenizer: If it has no chat template, the contents of the messages are simply joined.
+        messages: The conversation so far.
+        variables: The chat template's variables, such as `tools` and `enable_thinking`.
+    """
     contents = [check_text(message["content"]) for message in messages]
     if not tokenizer.has_chat_template:
         return tokenizer.encode("\n\n".join(contents))

@@ -1,54 +1,54 @@
-"""The contexts of finished requests, kept so that a later prompt which starts alike is not read again."""
+"""The prefix cache keeps the states of finished requests, so that a prompt that starts alike needs less prefill."""
 
-import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from mlx_spec.engine.state import SequenceState
-from mlx_spec.errors import ArgumentError
 from mlx_spec.generation.request import Request
-from mlx_spec.zoo.machine import memory_bytes
 
-SHORTEST = 8  # tokens for which a copy is worth making
-SLACK = 16  # tokens at the end of a prompt, which the template of its next turn may rewrite
-
-
-def parse_bytes(text: str | None) -> int:
-    if text is None:
-        return memory_bytes() // 8
-    if (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMG]?)B?", text.strip().upper())) is None:
-        raise ArgumentError(f"--prompt-cache-bytes must be a size such as 500MB or 4GB, not {text!r}.")
-    return int(float(match[1]) * 1000 ** " KMG".index(match[2] or " "))
+SHORTEST_PREFIX = 8  # For fewer tokens than this, a copy of a state is not worth making.
+TEMPLATE_SLACK = 16  # The chat template may rewrite this many tokens at the end of a prompt in the next turn.
 
 
 class _Entry(NamedTuple):
-    context: SequenceState
-    opening: list[int]  # a context that starts with these tokens replaces this one
-    size: int
+    """A kept state. A later state that starts with `stable_prefix` continues the same conversation, and replaces it."""
+
+    state: SequenceState
+    stable_prefix: list[int]
+    nbytes: int
 
 
 class PrefixCache:
-    def __init__(self, most_entries: int, most_bytes: int) -> None:
-        self._most_entries, self._most_bytes = most_entries, most_bytes
+    """Holds states up to a number and a total size, and evicts the least recently used."""
+
+    def __init__(self, max_entries: int, max_bytes: int) -> None:
+        self._max_entries = max_entries
+        self._max_bytes = max_bytes
         self._entries: list[_Entry] = []  # the least recently used first
 
     @property
-    def size(self) -> int:
-        return sum(entry.size for entry in self._entries)
+    def nbytes(self) -> int:
+        return sum(entry.nbytes for entry in self._entries)
 
-    def find(self, reply: Request, running: Iterable[SequenceState]) -> SequenceState | None:
-        """A copy of the context that spares `reply` most, kept or still `running`."""
-        contexts = [*(entry.context for entry in self._entries), *running] if self._most_entries else []
-        best = max(contexts, key=reply.reusable, default=None)
-        if best is None or reply.reusable(best) < SHORTEST:
+    def find(self, request: Request, running: Iterable[SequenceState]) -> SequenceState | None:
+        """Return a copy of the state that saves `request` the most prefill, whether it is kept or still `running`."""
+        if self._max_entries == 0:
             return None
-        self._entries.sort(key=lambda entry: entry.context is best)
+        states = [entry.state for entry in self._entries]
+        states.extend(running)
+        best = max(states, key=request.reusable, default=None)
+        if best is None or request.reusable(best) < SHORTEST_PREFIX:
+            return None
+        self._entries.sort(key=lambda entry: entry.state is best)  # The sort is stable, so this moves it to the end.
         return best.fork()
 
-    def keep(self, context: SequenceState, prompt: list[int]) -> None:
-        entry = _Entry(context, prompt[: max(len(prompt) - SLACK, len(prompt) * 9 // 10)], context.nbytes)
-        if entry.size > self._most_bytes or len(context.tokens) < SHORTEST:
+    def keep(self, state: SequenceState, prompt: list[int]) -> None:
+        """Take over the state of a request that has ended. `prompt` is that request's."""
+        nbytes = state.nbytes
+        if nbytes > self._max_bytes or len(state.tokens) < SHORTEST_PREFIX:
             return
-        self._entries = [old for old in self._entries if context.tokens[: len(old.opening)] != old.opening] + [entry]
-        while len(self._entries) > self._most_entries or self.size > self._most_bytes:
+        self._entries = [old for old in self._entries if state.tokens[: len(old.stable_prefix)] != old.stable_prefix]
+        stable_length = max(len(prompt) - TEMPLATE_SLACK, len(prompt) * 9 // 10)
+        self._entries.append(_Entry(state, prompt[:stable_length], nbytes))
+        while len(self._entries) > self._max_entries or self.nbytes > self._max_bytes:
             del self._entries[0]

@@ -1,163 +1,157 @@
-"""One reply: from its checked arguments to a generation, and from that one's tokens to responses."""
+"""A request: one prompt with its checked options. The scheduler starts it, and it then owns a `Sequence`."""
 
-import time
-from collections.abc import Generator, Sequence
-from contextlib import closing
 from dataclasses import replace
-from typing import Any
 
-import mlx.core as mx
-from mlx_lm.tokenizer_utils import TokenizerWrapper
-
-from mlx_spec.engine.loop import advance, prefill
-from mlx_spec.engine.sequence import Generation, SampledToken
+from mlx_spec.engine.loop import prefill
+from mlx_spec.engine.sequence import SampledToken, Sequence
+from mlx_spec.engine.settings import DEFAULT_MAX_TOKENS
 from mlx_spec.engine.state import SequenceState
-from mlx_spec.engine.tree import TARGET
 from mlx_spec.engine.tree_size.policy import TreeSizePolicy
-from mlx_spec.errors import ArgumentError
-from mlx_spec.generation.options import Options, check_model, checked_tokens, encode
+from mlx_spec.generation import checks
+from mlx_spec.generation.options import GenerationOptions, check_keywords
 from mlx_spec.generation.output_parser import OutputParser
-from mlx_spec.generation.response import GenerationResponse, GenerationStats
+from mlx_spec.generation.prompts import Prompt, Tokenizer, checked_tokens, encode, wrap_tokenizer
+from mlx_spec.generation.response import GenerationResponse, ResponseBuilder
 from mlx_spec.generation.stop_strings import TextStream
 from mlx_spec.kernels.stream import engine_stream
-from mlx_spec.model import Model
-from mlx_spec.targets.mlx_lm_caches import cached_length, check_kinds, leaves
-
-
-def wrapped(tokenizer: Any) -> Any:
-    """mlx-lm's tokenizer, from that or from Hugging Face's."""
-    if not hasattr(tokenizer, "encode"):
-        raise ArgumentError(f"The tokenizer is a {type(tokenizer).__name__}. Give the one that load() returned.")
-    return tokenizer if isinstance(tokenizer, TokenizerWrapper) else TokenizerWrapper(tokenizer)
+from mlx_spec.model import Model, check_model
+from mlx_spec.targets.mlx_lm_caches import cached_length
 
 
 class Request:
-    """The keywords are those of `stream_generate`."""
+    """One prompt, from its arguments to its responses. Making it checks all arguments, and raises for a bad one.
 
-    generation: Generation
+    Attributes:
+        prompt: The prompt's token ids.
+        settings: The options in the form that the engine uses.
+        drafter: The drafter for this request, if any.
+        is_in_round: Whether a round has begun for it and not ended. The scheduler sets it.
+    """
 
-    def __init__(self, model: Model, tokenizer: Any, prompt: Any, max_tokens: int = 256, **keywords: Any) -> None:
+    def __init__(
+        self,
+        model: Model,
+        tokenizer: Tokenizer,
+        prompt: Prompt,
+        max_tokens: int = DEFAULT_MAX_TOKENS,
+        options: GenerationOptions | None = None,
+    ) -> None:
         check_model(model)
-        self._model, self._tokenizer, self._options = model, wrapped(tokenizer), Options.of(keywords)
-        self._prompt_cache = self._own_prompt_cache()
-        earlier = cached_length(self._prompt_cache or [])
-        self.prompt = checked_tokens(model, encode(tokenizer, prompt) if isinstance(prompt, str) else prompt, earlier)
-        self.settings = self._options.settings(model, self._tokenizer, self.prompt, max_tokens)
-        self.speculator, self._stop = self._options.speculator(model), self._options.stop_strings
-        self.cached_tokens = 0  # of the prompt, that were not read again
-        self.is_intact = True  # or else a round broke off, and left the context half written
-        if model.context_length is not None:
-            room = max(1, model.context_length - earlier - len(self.prompt))
-            if not 0 < self.settings.max_tokens <= room:
-                self.settings = replace(self.settings, max_tokens=room)
+        self.model = model
+        self.options: GenerationOptions = options or {}
+        self._tokenizer = wrap_tokenizer(tokenizer)
+        check_keywords(self.options)
+        self._prompt_cache = checks.target_prompt_cache(model, self.options)
+        cached_positions = cached_length(self._prompt_cache or [])
+        if isinstance(prompt, str):
+            prompt = encode(self._tokenizer, prompt)
+        self.prompt = checked_tokens(model, prompt, cached_positions)
+        self.settings = checks.sequence_settings(model, self._tokenizer, self.prompt, max_tokens, self.options)
+        self._limit_to_context(cached_positions)
+        self.drafter = checks.request_drafter(model, self.options)
+        self._stop_strings = checks.stop_strings(self.options)
+        self.is_in_round = False
+        self._sequence: Sequence | None = None
+        self._responses: ResponseBuilder | None = None
+
+    def _limit_to_context(self, cached_positions: int) -> None:
+        """Lower `max_tokens` so that the reply ends at the model's context length."""
+        if self.model.context_length is None:
+            return
+        room = max(1, self.model.context_length - cached_positions - len(self.prompt))
+        if self.settings.max_tokens == -1 or self.settings.max_tokens > room:
+            self.settings = replace(self.settings, max_tokens=room)
 
     @property
     def has_started(self) -> bool:
-        return hasattr(self, "generation")
+        return self._sequence is not None
 
-    def _own_prompt_cache(self) -> list[Any] | None:
-        """Without the caches of a draft_model, which follow the target's."""
-        if (caches := self._options.prompt_cache) is None:
-            return None
-        if not isinstance(caches, list):
-            raise ArgumentError("prompt_cache must be a list of mlx-lm's caches. See make_cache().")
-        empty = self._model.make_cache()
-        caches = caches[: len(empty)] if self._options.draft_model is not None else caches
-        check_kinds(caches, empty)
-        mx.eval([cache.state for cache in leaves(caches) if not cache.empty()])  # on the caller's own stream
-        return list(caches)
+    @property
+    def sequence(self) -> Sequence:
+        assert self._sequence is not None, "The request has not been started."
+        return self._sequence
 
-    def mark_at(self, lengths: Sequence[int]) -> None:
-        """Have the context remember these lengths of the prompt, if it could not otherwise go back to them."""
-        self.settings = replace(self.settings, marks=sorted({min(n, len(self.prompt) - 1) for n in lengths} - {0}))
+    @property
+    def is_finished(self) -> bool:
+        return self.has_started and self.sequence.finish_reason is not None
 
-    def reusable(self, context: SequenceState) -> int:
-        """How many tokens of the prompt a context from another reply would spare."""
-        if context.drafter is not self.speculator or context.quantization != self.settings.quantization:
+    @property
+    def has_valid_state(self) -> bool:
+        """Whether the sequence's state can be used again. A round that broke off leaves it half written."""
+        return self.has_started and not self.is_in_round and self.sequence.error is None
+
+    def checkpoint_at(self, lengths: list[int]) -> None:
+        """Ask for cache checkpoints at these lengths of the prompt, so that later requests can reuse as much."""
+        within_prompt = {min(length, len(self.prompt) - 1) for length in lengths}
+        within_prompt.discard(0)
+        self.settings = replace(self.settings, checkpoint_lengths=sorted(within_prompt))
+
+    def reusable(self, state: SequenceState) -> int:
+        """Return how many tokens of the prompt need no prefill, given the state of an earlier request."""
+        if state.drafter is not self.drafter or state.quantization != self.settings.quantization:
             return 0
-        return context.reusable(self.prompt)
+        return state.reusable(self.prompt)
 
-    def start(self, context: SequenceState | None = None, is_kept: bool = False) -> Generation:
-        """It takes `context` over. One that `is_kept` for later replies follows the text even if this one is plain."""
-        model, settings = self._model, self.settings
+    def start(self, prefix: SequenceState | None, keep_state: bool) -> None:
+        """Make the request's sequence.
+
+        Args:
+            prefix: The state of an earlier request. If the prompt shares its start, it is taken over and changed.
+            keep_state: Whether later requests will reuse the state. If so, the drafter follows the text even when this
+                request decodes plainly.
+        """
+        settings = self.settings
+        cached_tokens = 0 if prefix is None else self.reusable(prefix)
         with engine_stream():
-            self.cached_tokens = 0 if context is None else self.reusable(context)
-            if context is not None and self.cached_tokens:
-                context.rewind(self.cached_tokens)
+            if prefix is not None and cached_tokens > 0:
+                state = prefix
+                state.rewind(cached_tokens)
             else:
-                context = SequenceState(model.target, self.speculator if is_kept or settings.tree_size > 1 else None)
-                context.quantization = settings.quantization
+                needs_drafter = keep_state or settings.tree_size > 1
+                state = SequenceState(self.model.target, self.drafter if needs_drafter else None)
+                state.quantization = settings.quantization
             if self._prompt_cache is not None:
-                context.cache.copy_from(self._prompt_cache)
-            # Rejection sampling's text depends on the sizes, so they must not depend on timings.
-            is_auto = self._options.tree_size == "auto" and settings.tree_size > 1 and not settings.rejection
-            policy = TreeSizePolicy(model.experience, settings.tree_size) if is_auto else None
-        self.generation = Generation(context, self.prompt, settings, model.target.backend, policy)
-        self._text = TextStream(self._tokenizer.detokenizer, self._stop)
-        self._sorter = OutputParser(self._tokenizer, self.prompt, self._options.tools, plain=settings.guide is not None)
-        self._started = self._first_token_at = time.perf_counter()
-        return self.generation
+                state.cache.copy_from(self._prompt_cache)
+            policy = self._make_policy()
+        text = TextStream(self._tokenizer.detokenizer, self._stop_strings)
+        follows_schema = settings.matcher is not None
+        parser = OutputParser(self._tokenizer, self.prompt, self.options.get("tools"), follows_schema)
+        self._sequence = Sequence(state, self.prompt, settings, self.model.target.backend, policy)
+        self._responses = ResponseBuilder(self._sequence, text, parser, cached_tokens)
 
-    def respond(self, pick: SampledToken) -> GenerationResponse:
-        generation, text, now = self.generation, self._text, time.perf_counter()
-        count, passes = generation.generated, generation.passes
-        if count == 1:
-            self._first_token_at = now
-        piece = "" if pick.token in self.settings.eos_ids else text.add(pick.token)
-        if generation.finish_reason:
-            piece += text.finish()
-        if text.stopped:
-            generation.finish_reason = "stop"
-        return GenerationResponse(
-            piece,
-            pick.token,
-            pick.source != TARGET,
-            prompt_tokens=len(self.prompt),
-            prompt_tps=(len(self.prompt) - self.cached_tokens) / (self._first_token_at - self._started),
-            generation_tokens=count,
-            generation_tps=max(count - 1, 1) / (now - (self._first_token_at if passes else self._started)),
-            peak_memory=mx.get_peak_memory() / 1e9,
-            finish_reason=generation.finish_reason,
-            stats=GenerationStats(
-                passes,
-                (count - 1) / passes if passes else 1.0,
-                self.cached_tokens,
-                generation.draft_seconds,
-                generation.verify_seconds,
-            ),
-            **self._sorter.add(piece, generation.finish_reason is not None)._asdict(),
-            _pick=pick,
-        )
+    def _make_policy(self) -> TreeSizePolicy | None:
+        if self.options.get("tree_size", "auto") != "auto" or self.settings.tree_size == 1:
+            return None
+        if self.settings.rejection:  # Its text depends on the tree sizes, so those must not depend on timings.
+            return None
+        return TreeSizePolicy(self.model.policy_history, first_budget=self.settings.tree_size)
 
-    def finish(self) -> None:
-        """Bring the caller's prompt_cache up to date."""
-        generation = self.generation
-        if self._prompt_cache is not None and generation.generated and self.is_intact:
-            prefill(self._model.target, generation.context, generation.tokens[len(generation.context.tokens) :], 1)
-            with engine_stream():
-                generation.context.cache.copy_to(self._prompt_cache)
-            (self._options.prompt_cache or [])[: len(self._prompt_cache)] = self._prompt_cache
+    def respond(self, sampled: SampledToken) -> GenerationResponse:
+        """Return the response for the sequence's newest token. A stop string in its text ends the request."""
+        assert self._responses is not None, "The request has not been started."
+        response = self._responses.build(sampled)
+        if response.finish_reason == "stop":
+            self.stop()
+        return response
 
-    def stream(
-        self, context: SequenceState | None = None, is_kept: bool = False
-    ) -> Generator[GenerationResponse, None, None]:
-        generation, report = self.start(context, is_kept), self._options.prompt_progress_callback
-        try:
-            while not generation.finish_reason:
-                if report is not None and not generation.generated:
-                    report(len(generation.context.tokens), len(self.prompt))
-                self.is_intact = False
-                try:
-                    with closing(advance(self._model.target, [generation])) as picks:
-                        for _, pick in picks:
-                            if report is not None and generation.generated == 1:
-                                report(len(self.prompt), len(self.prompt))
-                            yield self.respond(pick)
-                except GeneratorExit:
-                    self.is_intact = True
-                    raise
-                self.is_intact = generation.error is None
-            if generation.error is not None:
-                raise generation.error
-        finally:
-            self.finish()
+    def stop(self) -> None:
+        """End the reply after the token that was last given out. No later token is accepted or committed."""
+        self.sequence.finish_reason = "stop"
+
+    def raise_if_failed(self) -> None:
+        if self.sequence.error is not None:
+            raise self.sequence.error
+
+    def update_prompt_cache(self) -> None:
+        """Write the prompt and the reply so far into the caller's `prompt_cache`, if there is one."""
+        callers_list = self.options.get("prompt_cache")
+        if callers_list is None or self._prompt_cache is None:
+            return
+        if not self.has_valid_state or not self.sequence.is_decoding:
+            return
+        # mlx-lm's cache holds the last token too, but that one has not been through the target yet.
+        state = self.sequence.state
+        prefill(self.model.target, state, self.sequence.tokens[len(state.tokens) :], step_size=1)
+        with engine_stream():
+            state.cache.copy_to(self._prompt_cache)
+        callers_list[: len(self._prompt_cache)] = self._prompt_cache

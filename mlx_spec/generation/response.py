@@ -1,28 +1,58 @@
-"""What a caller gets for each token."""
+"""What a caller gets for each token, and how it is made."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from time import perf_counter
 
 import mlx.core as mx
 
-from mlx_spec.engine.sequence import SampledToken
-from mlx_spec.generation.output_parser import ToolCall
+from mlx_spec.engine.sequence import SampledToken, Sequence
+from mlx_spec.engine.tree import TARGET
+from mlx_spec.generation.output_parser import OutputParser, ToolCall
+from mlx_spec.generation.stop_strings import TextStream
 from mlx_spec.kernels.sampling import log_softmax
 from mlx_spec.kernels.stream import engine_stream
 
 
 @dataclass(frozen=True)
 class GenerationStats:
-    passes: int  # of the target, after the prefill
-    tokens_per_pass: float  # without the first token, which the prefill gives; 1 for plain decoding
-    cached_tokens: int  # of the prompt, that an earlier turn had read
-    draft_seconds: float  # in those passes' rounds
+    """How speculative decoding has done in a reply so far.
+
+    Attributes:
+        passes: The number of the target's passes after the prefill.
+        tokens_per_pass: The mean number of tokens that each of those passes gave. It is 1 for plain decoding. The
+            reply's first token comes from the prefill, and is not counted.
+        cached_tokens: The number of prompt tokens that needed no prefill, because an earlier turn had cached them.
+        draft_seconds: The time spent on drafting.
+        verify_seconds: The time spent in those passes.
+    """
+
+    passes: int
+    tokens_per_pass: float
+    cached_tokens: int
+    draft_seconds: float
     verify_seconds: float
 
 
 @dataclass
 class GenerationResponse:
-    """mlx-lm's fields, then `stats`, and then `text` again, sorted and without its markers."""
+    """One generated token. It has the fields of mlx-lm's `GenerationResponse`, and some more.
+
+    Attributes:
+        text: The new text. It may be empty, while part of a character or of a stop string is held back.
+        token: The token id.
+        from_draft: Whether the token had been proposed by a draft.
+        prompt_tokens: The length of the prompt.
+        prompt_tps: The speed of the prefill, in tokens per second.
+        generation_tokens: The length of the reply so far.
+        generation_tps: The speed of decoding, in tokens per second.
+        peak_memory: The peak of MLX's memory, in GB.
+        finish_reason: "stop" or "length" in the last response, and None before it.
+        stats: How speculative decoding has done.
+        answer: The new text of the answer, without reasoning, tool calls and their tags.
+        reasoning: The new text of the model's reasoning, without its tags.
+        tool_calls: The tool calls that this token completes.
+    """
 
     text: str
     token: int
@@ -31,31 +61,97 @@ class GenerationResponse:
     prompt_tps: float
     generation_tokens: int
     generation_tps: float
-    peak_memory: float  # GB
+    peak_memory: float
     finish_reason: str | None
     stats: GenerationStats
     answer: str
     reasoning: str
-    tool_calls: list[ToolCall]  # those that end with this token
-    _pick: SampledToken = field(repr=False, compare=False)
+    tool_calls: list[ToolCall]
+    _sampled: SampledToken = field(repr=False, compare=False)
 
     @property
     def source(self) -> str:
-        """Who first named the token: "drafter", "lookup" or "grammar", or else "target"."""
-        return self._pick.source
+        """What proposed the token: "drafter", "lookup" or "grammar". It is "target" if nothing did."""
+        return self._sampled.source
 
     @cached_property
     def logprobs(self) -> mx.array:
-        """Over the whole vocabulary, after processors and before temperature. Computed when first read."""
+        """The log-probabilities `[V]` after logits processors and before temperature. They are computed when read."""
+        sampled = self._sampled
         with engine_stream():
-            logits, guide = self._pick.logits[self._pick.row], self._pick.guide
-            logprobs = log_softmax(logits if guide is None else guide.restrict(logits))
+            logits = sampled.logits[sampled.row]
+            if sampled.matcher is not None:
+                logits = sampled.matcher.restrict(logits)
+            logprobs = log_softmax(logits)
             mx.eval(logprobs)
         return logprobs
 
     def summary(self) -> str:
+        """Return one line about the reply's length and speed."""
         return (
             f"{self.generation_tokens} tokens at {self.generation_tps:.1f} tok/s, "
             f"{self.stats.tokens_per_pass:.2f} per pass; "
             f"prompt of {self.prompt_tokens} at {self.prompt_tps:.0f} tok/s"
         )
+
+
+class ResponseBuilder:
+    """Turns the tokens of one sequence into responses. Its clock starts when it is made."""
+
+    def __init__(self, sequence: Sequence, text: TextStream, parser: OutputParser, cached_tokens: int) -> None:
+        self._sequence = sequence
+        self._text = text
+        self._parser = parser
+        self._cached_tokens = cached_tokens
+        self._started_at = perf_counter()
+        self._first_token_at = self._started_at
+
+    def build(self, sampled: SampledToken) -> GenerationResponse:
+        """Return the response for `sampled`, which must be the sequence's newest token."""
+        sequence = self._sequence
+        now = perf_counter()
+        if sequence.generated == 1:
+            self._first_token_at = now
+        text = self._detokenize(sampled.token)
+        finish_reason = "stop" if self._text.stopped else sequence.finish_reason
+        parsed = self._parser.add(text, is_last=finish_reason is not None)
+
+        prefill_seconds = self._first_token_at - self._started_at
+        if sequence.passes == 0:
+            tokens_per_pass = 1.0
+            generation_tps = 1 / prefill_seconds
+        else:
+            decoded = sequence.generated - 1
+            tokens_per_pass = decoded / sequence.passes
+            generation_tps = decoded / (now - self._first_token_at)
+        stats = GenerationStats(
+            passes=sequence.passes,
+            tokens_per_pass=tokens_per_pass,
+            cached_tokens=self._cached_tokens,
+            draft_seconds=sequence.draft_seconds,
+            verify_seconds=sequence.verify_seconds,
+        )
+        return GenerationResponse(
+            text=text,
+            token=sampled.token,
+            from_draft=sampled.source != TARGET,
+            prompt_tokens=sequence.prompt_length,
+            prompt_tps=(sequence.prompt_length - self._cached_tokens) / prefill_seconds,
+            generation_tokens=sequence.generated,
+            generation_tps=generation_tps,
+            peak_memory=mx.get_peak_memory() / 1e9,
+            finish_reason=finish_reason,
+            stats=stats,
+            answer=parsed.answer,
+            reasoning=parsed.reasoning,
+            tool_calls=parsed.tool_calls,
+            _sampled=sampled,
+        )
+
+    def _detokenize(self, token: int) -> str:
+        text = ""
+        if token not in self._sequence.settings.eos_ids:
+            text = self._text.add(token)
+        if self._sequence.finish_reason is not None:
+            text += self._text.finish()
+        return text

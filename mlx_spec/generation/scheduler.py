@@ -1,74 +1,179 @@
-"""Replies that share the engine's rounds. They join and leave between two of them."""
+"""The scheduler: continuous batching with chunked prefill. It is the only caller of the engine's `run_round`.
 
-from collections.abc import Callable, Iterator
+A single stream, `batch_generate`, the server and the trainer all add requests to a scheduler and call `step`.
+"""
+
+from collections.abc import Callable, Generator
 from contextlib import closing
 
-from mlx_spec.engine.loop import advance
+from mlx_spec.engine.loop import run_round
 from mlx_spec.engine.state import SequenceState
 from mlx_spec.generation.request import Request
 from mlx_spec.generation.response import GenerationResponse
 from mlx_spec.model import Model
 
-SHARED_CHUNK = 64  # prompt tokens in a round for which others are waiting
+PREFILL_BUDGET = 64  # the prompt tokens in a round while other requests are decoding, and have to wait for them
+PREFIX_WORTH_WAITING_FOR = 64  # tokens
 
-Source = Callable[[Request], SequenceState | None]
+FindPrefix = Callable[[Request], SequenceState | None]
 
 
 class Scheduler:
-    def __init__(self, model: Model, size: int, prompts_at_once: int, source: Source | None = None) -> None:
-        """`source` finds a context that has read some of a reply's prompt. With one, all contexts are kept whole."""
-        self._model, self._size, self._prompts_at_once, self._source = model, size, prompts_at_once, source
+    """Runs requests in shared rounds. They may join and leave between any two rounds.
+
+    Attributes:
+        waiting: The requests that have not been started, in the order of their arrival.
+        running: The requests that have been started. One that has finished stays here until it is removed.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        max_running: int = 1,
+        max_prefilling: int = 1,
+        find_prefix: FindPrefix | None = None,
+        prefill_budget: int = PREFILL_BUDGET,
+    ) -> None:
+        """Make an empty scheduler.
+
+        Args:
+            model: The model of all its requests.
+            max_running: How many requests may run at once.
+            max_prefilling: How many of those may be in their prefill.
+            find_prefix: Called when a request starts. It returns a state that the request may take over, or None.
+                If it is given, each request's state is kept fit for reuse.
+            prefill_budget: How many prompt tokens a round may have while some request is decoding.
+        """
+        self._model = model
+        self._max_running = max_running
+        self._max_prefilling = max_prefilling
+        self._find_prefix = find_prefix
+        self._prefill_budget = prefill_budget
         self.waiting: list[Request] = []
         self.running: list[Request] = []
 
     def __len__(self) -> int:
         return len(self.waiting) + len(self.running)
 
-    def remove(self, reply: Request) -> None:
-        for replies in (self.waiting, self.running):
-            if reply in replies:
-                replies.remove(reply)
+    def add(self, request: Request) -> None:
+        self.waiting.append(request)
 
-    def step(self) -> Iterator[tuple[Request, GenerationResponse]]:
-        """One round. A reply that has ended, by an error too, stays in `running` until it is removed."""
-        live = [reply for reply in self.running if not reply.generation.finish_reason]
-        decoding, reading = ([r for r in live if bool(r.generation.generated) == state] for state in (True, False))
-        self._admit(reading)
-        # The shortest first, so that a long prompt holds up no other.
-        room = SHARED_CHUNK if decoding else None
-        for reply in sorted(reading, key=_unread):
-            size = min(room or reply.settings.prefill_step_size, reply.settings.prefill_step_size)
-            reply.generation.chunk_size, room = size, size - _unread(reply)
-            decoding.append(reply)
-            if room <= 0:
-                break
-        replies = {reply.generation: reply for reply in decoding}
-        if replies:
-            with closing(advance(self._model.target, list(replies))) as picks:
-                for generation, pick in picks:
+    def remove(self, request: Request) -> None:
+        for requests in (self.waiting, self.running):
+            if request in requests:
+                requests.remove(request)
+
+    def finished(self) -> list[Request]:
+        """Return the requests that have ended, also by an error, and that have not been removed."""
+        return [request for request in self.running if request.is_finished]
+
+    def step(self) -> Generator[tuple[Request, GenerationResponse], None, None]:
+        """Run one round, and yield each new token's response with its request.
+
+        Closing the generator early is safe: each sequence keeps exactly the tokens that were yielded.
+        """
+        batch = self._schedule()
+        if not batch:
+            return
+        request_of = {request.sequence: request for request in batch}
+        _set_in_round(batch, True)
+        try:
+            with closing(run_round(self._model.target, list(request_of))) as tokens:
+                for sequence, sampled in tokens:
+                    request = request_of[sequence]
                     response = None
-                    with generation.ending_on_error():
-                        response = replies[generation].respond(pick)
+                    with sequence.ending_on_error():
+                        response = request.respond(sampled)
                     if response is not None:
-                        yield replies[generation], response
+                        yield request, response
+        except GeneratorExit:
+            _set_in_round(batch, False)
+            raise
+        _set_in_round(batch, False)
 
-    def _admit(self, reading: list[Request]) -> None:
-        for reply in list(self.waiting):
-            if len(self.running) >= self._size or len(reading) >= self._prompts_at_once:
+    def _schedule(self) -> list[Request]:
+        """Return the requests of the next round: all that are decoding, and as many prefill chunks as fit."""
+        self.start_waiting()
+        decoding = [request for request in self._unfinished() if request.sequence.is_decoding]
+        prefilling = self._prefilling()
+        if not prefilling:
+            return decoding
+
+        prefilling.sort(key=_remaining_prompt)  # The shortest goes first, so that a long prompt holds up no other.
+        budget = self._prefill_budget
+        if not decoding:
+            budget = max(budget, prefilling[0].settings.prefill_step_size)
+        batch = list(decoding)
+        for request in prefilling:
+            chunk_size = min(budget, request.settings.prefill_step_size)
+            request.sequence.chunk_size = chunk_size
+            batch.append(request)
+            budget -= min(chunk_size, _remaining_prompt(request))
+            if budget == 0:
+                break
+        return batch
+
+    def _unfinished(self) -> list[Request]:
+        return [request for request in self.running if not request.is_finished]
+
+    def _prefilling(self) -> list[Request]:
+        return [request for request in self._unfinished() if not request.sequence.is_decoding]
+
+    def start_waiting(self) -> None:
+        """Start as many waiting requests as the limits allow. Each `step` begins with this."""
+        prefilling = self._prefilling()
+        find_prefix = self._find_prefix
+        for request in list(self.waiting):
+            if len(self.running) >= self._max_running or len(prefilling) >= self._max_prefilling:
                 return
-            if self._source is not None and any(_is_reading_ahead(other, reply) for other in reading):
+            if find_prefix is not None and any(_is_prefilling_prefix(other, request) for other in prefilling):
                 continue
-            self.waiting.remove(reply)
-            self.running.append(reply)
-            reply.start(self._source and self._source(reply), is_kept=self._source is not None)
-            reading.append(reply)
+            self.waiting.remove(request)
+            self.running.append(request)
+            if find_prefix is None:
+                request.start(prefix=None, keep_state=False)
+            else:
+                request.start(find_prefix(request), keep_state=True)
+            prefilling.append(request)
 
 
-def _unread(reply: Request) -> int:
-    return len(reply.prompt) - len(reply.generation.context.tokens)
+def run_alone(request: Request, find_prefix: FindPrefix | None = None) -> Generator[GenerationResponse, None, None]:
+    """Run `request` as a batch of one, and yield its responses. `find_prefix` is that of `Scheduler`."""
+    scheduler = Scheduler(request.model, find_prefix=find_prefix)
+    scheduler.add(request)
+    report_progress = request.options.get("prompt_progress_callback") or _ignore_progress
+    prompt_length = len(request.prompt)
+    try:
+        scheduler.start_waiting()
+        while not request.is_finished:
+            if not request.sequence.is_decoding:
+                report_progress(len(request.sequence.state.tokens), prompt_length)
+            with closing(scheduler.step()) as responses:
+                for _, response in responses:
+                    if response.generation_tokens == 1:
+                        report_progress(prompt_length, prompt_length)
+                    yield response
+        request.raise_if_failed()
+    finally:
+        request.update_prompt_cache()
 
 
-def _is_reading_ahead(other: Request, reply: Request) -> bool:
-    """Whether `other` is about to read a good stretch of `reply`'s prompt, which is then worth waiting for."""
-    end = len(other.generation.context.tokens) + SHARED_CHUNK
-    return end < min(len(reply.prompt), len(other.prompt)) and reply.prompt[:end] == other.prompt[:end]
+def _ignore_progress(processed: int, total: int) -> None:
+    pass
+
+
+def _set_in_round(batch: list[Request], is_in_round: bool) -> None:
+    for request in batch:
+        request.is_in_round = is_in_round
+
+
+def _remaining_prompt(request: Request) -> int:
+    return len(request.prompt) - len(request.sequence.state.tokens)
+
+
+def _is_prefilling_prefix(other: Request, request: Request) -> bool:
+    """Return whether `other` is about to prefill a stretch of `request`'s prompt that is long enough to wait for."""
+    end = len(other.sequence.state.tokens) + PREFIX_WORTH_WAITING_FOR
+    if end >= min(len(request.prompt), len(other.prompt)):
+        return False
+    return request.prompt[:end] == other.prompt[:end]

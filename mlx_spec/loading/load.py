@@ -1,24 +1,71 @@
 """`load`: from a name to a model that is ready to run."""
 
 from os import PathLike, fspath
-from typing import Any
+from typing import Any, Literal, NamedTuple, overload
+
+from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from mlx_spec.checkpoints.target import read_tokenizer
 from mlx_spec.errors import ArgumentError
 from mlx_spec.kernels.memory import set_memory_limits
 from mlx_spec.kernels.select import check_backend
-from mlx_spec.loading.drafter import DrafterOptions
+from mlx_spec.loading.drafter import add_drafter
+from mlx_spec.loading.options import LoadOptions
+from mlx_spec.loading.target import BuildTarget, open_model
 from mlx_spec.loading.warm_up import warm_up
-from mlx_spec.model import Model, open_model
+from mlx_spec.model import Model
+from mlx_spec.targets.build import build_target
+from mlx_spec.zoo.cards import Card
 from mlx_spec.zoo.targets import locate_target
 
 Name = str | PathLike[str] | None
+Config = dict[str, Any]
+
+
+@overload
+def load(
+    path_or_hf_repo: Name = None,
+    tokenizer_config: Config | None = None,
+    model_config: Config | None = None,
+    adapter_path: str | None = None,
+    lazy: bool = False,
+    return_config: Literal[False] = False,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    *,
+    drafter: Name = "auto",
+    weaver: Name = "auto",
+    lookup: bool = True,
+    bits: int | None = None,
+    backend: str = "auto",
+    precise: bool = False,
+) -> tuple[Model, TokenizerWrapper]: ...
+
+
+@overload
+def load(
+    path_or_hf_repo: Name = None,
+    tokenizer_config: Config | None = None,
+    model_config: Config | None = None,
+    adapter_path: str | None = None,
+    lazy: bool = False,
+    return_config: Literal[True] = ...,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    *,
+    drafter: Name = "auto",
+    weaver: Name = "auto",
+    lookup: bool = True,
+    bits: int | None = None,
+    backend: str = "auto",
+    precise: bool = False,
+) -> tuple[Model, TokenizerWrapper, Config]: ...
 
 
 def load(
     path_or_hf_repo: Name = None,
-    tokenizer_config: dict[str, Any] | None = None,
-    model_config: dict[str, Any] | None = None,
+    tokenizer_config: Config | None = None,
+    model_config: Config | None = None,
     adapter_path: str | None = None,
     lazy: bool = False,
     return_config: bool = False,
@@ -31,26 +78,35 @@ def load(
     bits: int | None = None,
     backend: str = "auto",
     precise: bool = False,
-) -> tuple[Any, ...]:
-    """Return `(model, tokenizer)`, and the config too with `return_config`. The first arguments are mlx-lm's.
+) -> tuple[Model, TokenizerWrapper] | tuple[Model, TokenizerWrapper, Config]:
+    """Load a model and its drafter, and download them first if necessary. The positional arguments are mlx-lm's.
 
     Args:
-        path_or_hf_repo: A zoo name, a hub id or a folder. If omitted, the best default for this machine.
-        lazy: Has no effect: weights are packed for the kernels as they load.
-        drafter: A hub id or a folder, of a drafter or a small model; None for none; "auto" for the model's own.
-        weaver: A hub id, a folder or a file; None for none; "auto" for the one that goes with the drafter.
-        lookup: Also propose text copied from the context.
-        bits: 4 or 8 quantises an unquantised model once, and keeps the result. Zoo names are 4-bit.
-        backend: "auto", "metal" or "cpu" for our kernels, or "mlx" for MLX's own operations.
-        precise: Keep activations in float32 and the drafter unquantised.
+        path_or_hf_repo: A zoo name, a hub id or a folder. If it is omitted, the best default for this machine.
+        tokenizer_config: Keywords for the tokenizer.
+        model_config: Values that override those of the model's `config.json`.
+        adapter_path: A folder with LoRA adapters.
+        lazy: This has no effect, because weights are packed for the kernels as they load.
+        return_config: Also return the model's config.
+        revision: A branch, tag or commit on the hub.
+        trust_remote_code: Allow code in the model's folder to run.
+        drafter: The hub id or folder of a drafter or of a small model. "auto" takes the model's own, and None none.
+        weaver: The hub id, folder or file of a Weaver. "auto" takes the drafter's own, and None none.
+        lookup: Also draft by prompt lookup, which copies text from the context.
+        bits: 4 or 8 quantizes an unquantized model once, and keeps the result. Zoo models already have 4 bits.
+        backend: "metal" or "cpu" for our kernels, "mlx" for MLX's own operations, or "auto" for the best here.
+        precise: Keep activations in float32, and the drafter unquantized.
+
+    Returns:
+        The model and its tokenizer, and with `return_config` also its config.
 
     Raises:
         MlxSpecError: If something cannot be found, downloaded or used.
     """
-    loaded = load_with(
-        path_or_hf_repo,
-        drafter=drafter,
-        weaver=weaver,
+    options = LoadOptions(
+        name=_as_text(path_or_hf_repo),
+        drafter=_as_text(drafter),
+        weaver=_as_text(weaver),
         lookup=lookup,
         bits=bits,
         backend=backend,
@@ -61,47 +117,47 @@ def load(
         tokenizer_config=tokenizer_config,
         model_config=model_config,
     )
-    return loaded if return_config else loaded[:2]
+    loaded = load_target(options)
+    model, tokenizer = finish_loading(loaded, options)
+    if return_config:
+        return model, tokenizer, loaded.config
+    return model, tokenizer
 
 
-def load_with(
-    name: Name,
-    *,
-    drafter: Name,
-    weaver: Name,
-    lookup: bool,
-    bits: int | None,
-    backend: str,
-    precise: bool,
-    revision: str | None,
-    adapter_path: str | None,
-    trust_remote_code: bool,
-    tokenizer_config: dict[str, Any] | None = None,
-    model_config: dict[str, Any] | None = None,
-    template_variables: dict[str, Any] | None = None,
-) -> tuple[Model, Any, dict[str, Any]]:
-    """Do the work of `load`. A caller that knows the `template_variables` of its replies has drafters probed so."""
-    name = _name("model", name)
-    choice = DrafterOptions(_name("drafter", drafter), _name("weaver", weaver), lookup, precise, template_variables)
-    if bits not in (None, 4, 8):
-        raise ArgumentError(f"bits must be 4 or 8, not {bits!r}. Leave it out to use the model as it is stored.")
-    check_backend(backend)
-    located = locate_target(name, revision, bits, trust_remote_code)
+class LoadedTarget(NamedTuple):
+    """A model without a drafter, with its config and the zoo's cards that match it."""
+
+    model: Model
+    config: Config
+    cards: list[Card]
+
+
+def load_target(options: LoadOptions, build: BuildTarget = build_target, ranks: int = 1) -> LoadedTarget:
+    """Do the first half of `load`: find and read the target. In a distributed run, all `ranks` do this half."""
+    _check_options(options)
+    located = locate_target(options.name, options.revision, options.bits, options.trust_remote_code, ranks)
     set_memory_limits()
-    reading: dict[str, Any] = {
-        "model_config": model_config,
-        "adapter_path": adapter_path,
-        "trust_remote_code": trust_remote_code,
-    }
-    model, config = open_model(located.name, located.folder, backend, precise, **reading)
-    options = {"trust_remote_code": trust_remote_code, **(tokenizer_config or {})}
-    tokenizer = read_tokenizer(located.folder, config, options)
-    model = choice.apply(model, tokenizer, located.cards)
+    model, config = open_model(located.name, located.folder, options, build)
+    return LoadedTarget(model, config, located.cards)
+
+
+def finish_loading(loaded: LoadedTarget, options: LoadOptions) -> tuple[Model, TokenizerWrapper]:
+    """Do the second half of `load`: read the tokenizer, add the drafter and warm up the kernels."""
+    tokenizer_config = {"trust_remote_code": options.trust_remote_code, **(options.tokenizer_config or {})}
+    tokenizer = read_tokenizer(loaded.model.folder, loaded.config, tokenizer_config)
+    model = add_drafter(loaded.model, tokenizer, loaded.cards, options)
     warm_up(model)
-    return model, tokenizer, config
+    return model, tokenizer
 
 
-def _name(what: str, value: Any) -> str | None:
-    if value is not None and not (isinstance(value, str | PathLike) and fspath(value)):
-        raise ArgumentError(f"The {what} must be a name, a hub id or a path, not {value!r}.")
-    return None if value is None else fspath(value)
+def _as_text(name: Name) -> str | None:
+    return fspath(name) if isinstance(name, PathLike) else name
+
+
+def _check_options(options: LoadOptions) -> None:
+    for what, name in (("model", options.name), ("drafter", options.drafter), ("weaver", options.weaver)):
+        if name is not None and not (isinstance(name, str) and name):
+            raise ArgumentError(f"The {what} must be a name, a hub id or a path, not {name!r}.")
+    if options.bits not in (None, 4, 8):
+        raise ArgumentError(f"bits must be 4 or 8, not {options.bits!r}. Leave it out to use the model as stored.")
+    check_backend(options.backend)

@@ -1,4 +1,7 @@
-"""Tries a card's pairing on first use. A mismatched drafter raises no error: it is only slow."""
+"""Measures a drafter on its first use with a model, and keeps the result.
+
+A drafter that was trained for another model raises no error. It only makes decoding slow, so it has to be measured.
+"""
 
 import hashlib
 import shutil
@@ -8,6 +11,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from mlx_lm.tokenizer_utils import TokenizerWrapper
+
 from mlx_spec.errors import MlxSpecError
 from mlx_spec.files import cache_folder, files_identity, read_record, write_record
 from mlx_spec.generation.api import stream_generate
@@ -16,10 +21,12 @@ from mlx_spec.model import Model
 
 FORMAT_VERSION = 1
 PROMPT = "Write a Python function that counts how often each word occurs in a text file, with a docstring."
-TREE_SIZE, PASSES = 8, 20
+TREE_SIZE = 8
+PASSES = 20
+RECORDS_FOLDER = "verdicts"
 
 
-def probe_prompts(tokenizer: Any, template_variables: dict[str, Any] | None) -> list[list[int]]:
+def probe_prompts(tokenizer: TokenizerWrapper, template_variables: dict[str, Any] | None) -> list[list[int]]:
     """Return the probe's prompt in each mode in which the model may be used, the likeliest first.
 
     Many drafters were trained without thinking, and do worse on it. If the variables of the replies are not known,
@@ -30,31 +37,32 @@ def probe_prompts(tokenizer: Any, template_variables: dict[str, Any] | None) -> 
     return prompts[:1] if prompts[0] == prompts[-1] else prompts
 
 
-def verdict_path(model: Model, drafter_files: Iterable[Path], prompt: list[int]) -> Path:
+def probe_record_path(model: Model, drafter_files: Iterable[Path], prompt: list[int]) -> Path:
     """Return where a probe's result is kept. The place changes with everything that the result depends on."""
     backend = model.target.backend
     weights = [files_identity(path) for path in (model.folder, *drafter_files)]
     identity = version("mlx-spec"), weights, model.variant, backend.name, backend.precise, backend.setup, prompt
     digest = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
-    return cache_folder() / "verdicts" / f"{digest}.json"
+    return cache_folder() / RECORDS_FOLDER / f"{digest}.json"
 
 
 def forget_probes() -> None:
-    shutil.rmtree(cache_folder() / "verdicts", ignore_errors=True)
+    shutil.rmtree(cache_folder() / RECORDS_FOLDER, ignore_errors=True)
 
 
-def remembered(path: Path) -> float | None:
+def saved_probe(path: Path) -> float | None:
+    """Return the tokens per pass that an earlier probe recorded at `path`, if there was one."""
     result = read_record(path, FORMAT_VERSION).get("tokens_per_pass")
     return result if isinstance(result, float) else None
 
 
-def probe(model: Model, tokenizer: Any, prompt: list[int], path: Path) -> float:
-    """Tokens per pass on a short piece of code, which every good drafter predicts well."""
+def probe(model: Model, tokenizer: TokenizerWrapper, prompt: list[int], path: Path) -> float:
+    """Return the tokens per pass on a short piece of code, which any good drafter predicts. Record it at `path`."""
     for response in stream_generate(model, tokenizer, prompt, max_tokens=-1, tree_size=TREE_SIZE):
         if response.stats.passes >= PASSES and not response.from_draft:
             break
     result = response.stats.tokens_per_pass
-    with suppress(MlxSpecError):  # a read-only cache costs a probe at each start, and no more
+    with suppress(MlxSpecError):  # A read-only cache only costs a probe at each start.
         pair = {"model": model.name, "drafter": model.drafter, "weaver": model.weaver}
         write_record(path, FORMAT_VERSION, {**pair, "tokens_per_pass": result})
     return result

@@ -7,8 +7,8 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from mlx_spec.chat.thinking import SWITCHES, is_thinking, requested_thinking
-from mlx_spec.chat.turns import chat_reply
-from mlx_spec.errors import MlxSpecError
+from mlx_spec.chat.turns import chat_request
+from mlx_spec.errors import ContextLengthError, MlxSpecError
 from mlx_spec.generation.request import Request
 from mlx_spec.model import Model
 from mlx_spec.server.errors import APIError
@@ -34,7 +34,10 @@ class Service:
     variables: dict[str, Any]  # of the chat template
 
     def __post_init__(self) -> None:
-        Request(self.model, self.tokenizer, [0], **self.defaults)  # so that a bad flag is refused at the start
+        self._request([0], dict(self.defaults))  # so that a bad flag is refused at the start
+
+    def _request(self, prompt: Any, options: Any) -> Request:
+        return Request(self.model, self.tokenizer, prompt, options.pop("max_tokens"), options)
 
     def check_name(self, name: str | None) -> None:
         if name not in (None, ANY_MODEL, self.model.name):
@@ -44,7 +47,8 @@ class Service:
     def prepare(self, body: bytes, is_chat: bool) -> tuple[ChatCompletion | TextCompletion, Request]:
         request: ChatCompletion | TextCompletion = ChatCompletion.read(body) if is_chat else TextCompletion.read(body)
         self.check_name(request.model)
-        options, limit = {**self.defaults, **request.options()}, self.model.context_length
+        options: Any = {**self.defaults, **request.options()}
+        limit = self.model.context_length
         if limit is not None and len(body) > LONGEST_TOKEN * limit + 2**21:
             message = f"The request is far beyond the model's context length, {limit} tokens. Shorten it."
             raise APIError(400, message, code="context_length_exceeded")
@@ -54,18 +58,16 @@ class Service:
                     isinstance(request.prompt, list) and request.prompt and not isinstance(request.prompt[0], int)
                 )
                 options = {**self.sampling.non_thinking, **options}
-                reply = Request(
-                    self.model, self.tokenizer, request.prompt[0] if is_wrapped else request.prompt, **options
-                )
-                reply.mark_at([len(reply.prompt) - 1])
+                reply = self._request(request.prompt[0] if is_wrapped else request.prompt, options)
+                reply.checkpoint_at([len(reply.prompt) - 1])
                 return request, reply
             messages = [message.for_template() for message in request.messages]
             variables = self._variables(request)
             recommended = self.sampling.for_mode(is_thinking(self.tokenizer, variables))
             options = {**recommended, **options, "chat_template_args": variables}
-            return request, chat_reply(self.model, self.tokenizer, messages, **options)
+            return request, chat_request(self.model, self.tokenizer, messages, options)
         except MlxSpecError as error:
-            code = "context_length_exceeded" if "context length" in str(error) else None
+            code = "context_length_exceeded" if isinstance(error, ContextLengthError) else None
             raise APIError(400, str(error), code=code) from error
 
     def _variables(self, request: ChatCompletion) -> dict[str, Any]:

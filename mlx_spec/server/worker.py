@@ -80,7 +80,7 @@ class Worker(threading.Thread):
 
     @property
     def cached_bytes(self) -> int:
-        return self._prefixes.size
+        return self._prefixes.nbytes
 
     def run(self) -> None:
         while not self._is_stopping:
@@ -100,12 +100,12 @@ class Worker(threading.Thread):
         while (not self._jobs and not self._is_stopping) or not self._arrivals.empty():
             if (job := self._arrivals.get()) is not None and job.reply is not None:
                 self._jobs[job.reply] = job
-                self._batch.waiting.append(job.reply)
+                self._batch.add(job.reply)
 
     def _find(self, reply: Request) -> SequenceState | None:
-        others = (other.generation for other in self._batch.running if other is not reply)
+        others = (other.sequence for other in self._batch.running if other is not reply)
         with engine_stream():
-            return self._prefixes.find(reply, (other.context for other in others if other.error is None))
+            return self._prefixes.find(reply, (other.state for other in others if other.error is None))
 
     def _round(self) -> None:
         for reply in [reply for reply, job in self._jobs.items() if job.cancelled.is_set()]:
@@ -113,11 +113,12 @@ class Worker(threading.Thread):
         events = defaultdict(list)
         for reply, response in self._batch.step():
             if response.tool_calls and self._jobs[reply].one_call:
-                response.finish_reason = reply.generation.finish_reason = "stop"
+                reply.stop()
+                response.finish_reason = "stop"
                 del response.tool_calls[1:]
             events[reply].append(self._event(response, self._jobs[reply].top_logprobs))
         for reply in list(self._batch.running):
-            job, generation = self._jobs[reply], reply.generation
+            job, generation = self._jobs[reply], reply.sequence
             if generation.finish_reason:  # first, so that a client's next request finds its place and its prefix
                 self._end(reply, None if generation.error is None else _failure(generation.error))
             if reply in events and generation.error is None:
@@ -126,7 +127,7 @@ class Worker(threading.Thread):
     def _end(self, reply: Request, refusal: APIError | None = None) -> None:
         job = self._jobs.pop(reply)
         if refusal is None and reply in self._batch.running:
-            self._prefixes.keep(reply.generation.context, reply.prompt)
+            self._prefixes.keep(reply.sequence.state, reply.prompt)
         self._batch.remove(reply)
         job.reply = None
         self.release()

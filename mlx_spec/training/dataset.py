@@ -3,23 +3,25 @@
 import random
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
+from mlx_lm.tokenizer_utils import TokenizerWrapper
 
-from mlx_spec.engine.loop import advance, prefill
-from mlx_spec.engine.protocols import DraftRequest, Target
-from mlx_spec.engine.sequence import Generation, SampledToken
-from mlx_spec.engine.settings import SequenceSettings
-from mlx_spec.engine.state import SequenceState
+from mlx_spec.engine.loop import prefill
+from mlx_spec.engine.protocols import DraftRequest
+from mlx_spec.engine.state import SequenceState, common_prefix_length
 from mlx_spec.engine.tree import Tree
 from mlx_spec.files import write_safetensors
 from mlx_spec.generation.chat_template import Message, prompt_tokens, user_turn
+from mlx_spec.generation.options import GenerationOptions
 from mlx_spec.generation.repetition import SPAN, is_looping
-from mlx_spec.kernels.sampling import SamplingParams
+from mlx_spec.generation.request import Request
+from mlx_spec.generation.response import GenerationResponse
+from mlx_spec.generation.scheduler import Scheduler
+from mlx_spec.model import Model
 from mlx_spec.training.prompts import Task, follow_up, follow_up_name
 
 BATCH, BATCH_BYTES = 32, 1.5e9  # replies that are written at once, and the memory that their caches may take
@@ -72,13 +74,13 @@ class Recorder:
     def rewind(self, length: int) -> None:
         raise NotImplementedError("A recording is never cut short.")
 
-    def observe(self, features: mx.array, final: mx.array) -> None:
-        self.states.append(mx.concatenate([features, final], axis=1).astype(mx.bfloat16))
+    def observe(self, aux_hidden: mx.array, final_hidden: mx.array) -> None:
+        self.states.append(mx.concatenate([aux_hidden, final_hidden], axis=1).astype(mx.bfloat16))
         if not self.labels[1:] and sum(part.shape[0] for part in self.states[1:]) >= KEPT_PROMPT_TOKENS:
             del self.states[0]
         mx.async_eval(self.states[-1], self.labels[-1:])
 
-    def propose(self, tokens: Sequence[int], wanted: DraftRequest) -> Tree:
+    def propose(self, tokens: Sequence[int], request: DraftRequest) -> Tree:
         return Tree.chain(tokens[-1:])
 
 
@@ -87,97 +89,156 @@ def reply_paths(folder: Path, tasks: Iterable[Task]) -> list[Path]:
     return [folder / f"{name}.safetensors" for name in names]
 
 
-class _Job(NamedTuple):
+class _Assignment(NamedTuple):
+    """The task that a request serves."""
+
     task: Task
-    generation: Generation
-    is_reply: bool  # or else the target is writing the prompt
+    is_reply: bool  # Otherwise the target is writing the task's prompt.
 
 
 class ReplyWriter:
+    """Has the target write replies in batches, and stores each with its hidden states.
+
+    Attributes:
+        position_bytes: The memory that one position of a running reply takes.
+    """
+
     def __init__(
-        self, target: Target, tokenizer: Any, target_layer_ids: Sequence[int], max_tokens: int, seed: int
+        self,
+        model: Model,
+        tokenizer: TokenizerWrapper,
+        target_layer_ids: Sequence[int],
+        max_tokens: int,
+        seed: int,
+        temperature: float = 0.0,
     ) -> None:
-        self._target, self._tokenizer, self._seed = target, tokenizer, seed
-        self._settings = SequenceSettings(
-            max_tokens, eos_ids=frozenset(tokenizer.eos_token_ids), prefill_step_size=PREFILL_STEP
-        )
-        marker = "\ue000"
-        self._opening = tokenizer.decode(prompt_tokens(tokenizer, user_turn(marker))).partition(marker)[0]
-        # What every prompt starts with is read once.
-        self._blank, self._opened = (SequenceState(target, Recorder(target_layer_ids)) for _ in range(2))
-        pairs = zip(*(prompt_tokens(tokenizer, user_turn(text)) for text in ("a", "1")), strict=False)
-        shared = [token for token, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]
-        prefill(target, self._opened, shared[:-1], PREFILL_STEP)
+        """Prepare to write replies.
+
+        Args:
+            model: The target. Its own drafter is not used.
+            tokenizer: Its tokenizer.
+            target_layer_ids: The layers whose outputs are stored.
+            max_tokens: The greatest length of a reply.
+            seed: Decides the prompts that the target writes, and the follow-up tasks.
+            temperature: That of the replies. They are sampled with the seed 0.
+        """
+        # Without a context length, a follow-up task that has grown too long cannot end a whole run with an error.
+        self._model = replace(model, speculator=Recorder(target_layer_ids), lookup=False, context_length=None)
+        self._tokenizer = tokenizer
+        self._max_tokens = max_tokens
+        self._seed = seed
+        self._temperature = temperature
+        placeholder = "\ue000"
+        self._opening = tokenizer.decode(prompt_tokens(tokenizer, user_turn(placeholder))).partition(placeholder)[0]
+        self._shared_state = self._prefill_shared_prefix()
         self.position_bytes = self._measure_position()
 
+    def _prefill_shared_prefix(self) -> SequenceState:
+        """Prefill what the chat template puts before every user's message, so that this is done only once."""
+        one, other = (prompt_tokens(self._tokenizer, user_turn(text)) for text in ("a", "1"))
+        shared = one[: common_prefix_length(one, other)]
+        state = SequenceState(self._model.target, self._model.default_drafter)
+        prefill(self._model.target, state, shared[:-1], PREFILL_STEP)
+        return state
+
     def _measure_position(self) -> float:
-        """The memory that a position takes, with its share of any recurrent state."""
-        before, context = mx.get_active_memory(), self._blank.fork()
-        prefill(self._target, context, [0] * PREFILL_STEP, PREFILL_STEP)
+        """Return the memory that a position takes, with its share of any recurrent state."""
+        before = mx.get_active_memory()
+        state = SequenceState(self._model.target, self._model.default_drafter)
+        prefill(self._model.target, state, [0] * PREFILL_STEP, PREFILL_STEP)
         mx.synchronize()
         return max(mx.get_active_memory() - before, 0) / PREFILL_STEP
 
     def write(self, tasks: Sequence[Task], folder: Path, on_reply: Callable[[], None]) -> None:
-        """Save the replies that are missing from `folder`."""
+        """Write the replies to `tasks` that are missing from `folder`, and call `on_reply` after each."""
         waiting = [task for task in reversed(tasks) if not all(map(Path.exists, reply_paths(folder, [task])))]
-        running: list[_Job] = []
-        while waiting or running:
-            while waiting and len(running) < BATCH and sum(map(self._most_bytes, running)) < BATCH_BYTES:
-                running.append(self._start(waiting.pop(), folder))
-            replies = {job.generation for job in running if job.is_reply}
-            for generation, pick in advance(self._target, [job.generation for job in running]):
-                if generation in replies:
-                    self._record(generation, pick)
-            for job in [job for job in running if job.generation.finish_reason]:
-                if job.generation.error is not None:
-                    raise job.generation.error
-                running.remove(job)
-                if not job.is_reply:
-                    prompt = job.task.opener + self._decode(job.generation.tokens[job.generation.prompt_length :])
-                    running.append(self._answer(job.task, user_turn(prompt.strip())))
-                    continue
-                self._save(job.generation, reply_paths(folder, [job.task])[0])
-                on_reply()
-                if job.task.followed:
-                    waiting.append(job.task)
+        # Nobody waits for these replies, so prefill is not rationed.
+        scheduler = Scheduler(self._model, BATCH, BATCH, self._find_prefix, prefill_budget=BATCH * PREFILL_STEP)
+        assignments: dict[Request, _Assignment] = {}
 
-    def _most_bytes(self, job: _Job) -> float:
-        return (job.generation.prompt_length + self._settings.max_tokens) * self.position_bytes
+        def submit(request: Request, assignment: _Assignment) -> None:
+            assignments[request] = assignment
+            scheduler.add(request)
+
+        while waiting or assignments:
+            while waiting and self._has_room(list(assignments)):
+                submit(*self._next_request(waiting.pop(), folder))
+            for request, response in scheduler.step():
+                if assignments[request].is_reply:
+                    self._record(request, response)
+            for request in scheduler.finished():
+                request.raise_if_failed()
+                scheduler.remove(request)
+                task, is_reply = assignments.pop(request)
+                if not is_reply:
+                    prompt = task.opener + self._decode(request.sequence.tokens[len(request.prompt) :])
+                    submit(*self._reply_request(task, user_turn(prompt.strip())))
+                    continue
+                self._save(request, reply_paths(folder, [task])[0])
+                on_reply()
+                if task.followed:
+                    waiting.append(task)
+
+    def _has_room(self, requests: list[Request]) -> bool:
+        positions = sum(len(request.prompt) + self._max_tokens for request in requests)
+        return len(requests) < BATCH and positions * self.position_bytes < BATCH_BYTES
+
+    def _find_prefix(self, request: Request) -> SequenceState | None:
+        """Return a copy of the shared prefix if the prompt starts with all of it. A recording cannot be rewound."""
+        if request.reusable(self._shared_state) < len(self._shared_state.tokens):
+            return None
+        return self._shared_state.fork()
 
     def _decode(self, tokens: Sequence[int]) -> str:
         return self._tokenizer.decode(tokens, skip_special_tokens=True)
 
-    def _start(self, task: Task, folder: Path) -> _Job:
+    def _next_request(self, task: Task, folder: Path) -> tuple[Request, _Assignment]:
+        """Return what `task` needs next: its follow-up, its reply, or first a prompt that the target writes."""
         rng = random.Random(f"{self._seed}:{task.name}:text")
-        if (path := reply_paths(folder, [task])[0]).exists():
+        path = reply_paths(folder, [task])[0]
+        if path.exists():
             reply = StoredReply.read(path)
-            request = follow_up(self._decode(reply.tokens[reply.first :].tolist()), rng)
-            return self._answer(Task(follow_up_name(task.name)), user_turn(request))
+            prompt = follow_up(self._decode(reply.tokens[reply.first :].tolist()), rng)
+            return self._reply_request(Task(follow_up_name(task.name)), user_turn(prompt))
         if task.messages is not None:
-            return self._answer(task, task.messages)
+            return self._reply_request(task, task.messages)
         tokens = self._tokenizer.encode(self._opening + task.opener, add_special_tokens=False)
-        sampling = SamplingParams(temperature=1.0, min_p=0.02, seed=rng.getrandbits(64))
-        settings = replace(self._settings, max_tokens=WRITTEN_PROMPT_TOKENS, sampling=sampling)
-        return _Job(task, self._generation(tokens, settings), is_reply=False)
+        sampling: GenerationOptions = {"temperature": 1.0, "min_p": 0.02, "seed": rng.getrandbits(64)}
+        return self._request(tokens, WRITTEN_PROMPT_TOKENS, sampling), _Assignment(task, is_reply=False)
 
-    def _answer(self, task: Task, messages: list[Message]) -> _Job:
-        return _Job(task, self._generation(prompt_tokens(self._tokenizer, messages), self._settings), is_reply=True)
+    def _reply_request(self, task: Task, messages: list[Message]) -> tuple[Request, _Assignment]:
+        prompt = prompt_tokens(self._tokenizer, messages)
+        request = self._request(prompt, self._max_tokens, {"temperature": self._temperature, "seed": 0})
+        return request, _Assignment(task, is_reply=True)
 
-    def _generation(self, prompt: list[int], settings: SequenceSettings) -> Generation:
-        prompt = prompt or [self._tokenizer.eos_token_id]
-        context = self._opened if self._opened.reusable(prompt) == len(self._opened.tokens) else self._blank
-        return Generation(context.fork(), prompt, settings, self._target.backend)
+    def _request(self, prompt: list[int], max_tokens: int, sampling: GenerationOptions) -> Request:
+        if not prompt:  # A model without a chat template has nothing before the user's message.
+            prompt = [self._tokenizer.eos_token_id]
+        options: GenerationOptions = {**sampling, "tree_size": 1, "prefill_step_size": PREFILL_STEP}
+        return Request(self._model, self._tokenizer, prompt, max_tokens, options)
 
-    def _record(self, generation: Generation, pick: SampledToken) -> None:
-        recorder: Any = generation.context.draft
-        recorder.labels.append(self._target.backend.top_k(pick.logits[pick.row][None], SOFT_LABELS))
-        if generation.generated % SPAN == 0 and is_looping(generation.tokens[generation.prompt_length :]):
-            generation.finish_reason = "stop"
+    def _record(self, request: Request, response: GenerationResponse) -> None:
+        """Keep the target's likeliest tokens as soft labels, and stop a reply that has fallen into a loop."""
+        sampled = response._sampled
+        labels = self._model.target.backend.top_k(sampled.logits[sampled.row][None], SOFT_LABELS)
+        _recorder_of(request).labels.append(labels)
+        if response.generation_tokens % SPAN == 0 and is_looping(request.sequence.tokens[len(request.prompt) :]):
+            request.stop()
 
-    def _save(self, generation: Generation, path: Path) -> None:
-        recorder: Any = generation.context.draft
-        kept = min(generation.prompt_length, KEPT_PROMPT_TOKENS) + generation.generated
-        ids, logprobs = (mx.concatenate(list(column)) for column in zip(*recorder.labels, strict=True))
+    def _save(self, request: Request, path: Path) -> None:
+        recorder = _recorder_of(request)
+        kept = min(len(request.prompt), KEPT_PROMPT_TOKENS) + request.sequence.generated
         states = mx.concatenate(recorder.states)
-        arrays = {"tokens": mx.array(generation.tokens[-kept:]), "states": states[states.shape[0] - kept + 1 :]}
-        write_safetensors(path, {**arrays, "label_ids": ids, "label_logprobs": logprobs})
+        arrays = {
+            "tokens": mx.array(request.sequence.tokens[-kept:]),
+            "states": states[states.shape[0] - kept + 1 :],  # The last token has no hidden state.
+            "label_ids": mx.concatenate([ids for ids, _ in recorder.labels]),
+            "label_logprobs": mx.concatenate([logprobs for _, logprobs in recorder.labels]),
+        }
+        write_safetensors(path, arrays)
+
+
+def _recorder_of(request: Request) -> Recorder:
+    recorder = request.sequence.state.draft_state
+    assert isinstance(recorder, Recorder)
+    return recorder

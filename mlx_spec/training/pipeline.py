@@ -14,12 +14,14 @@ from rich.progress import Progress
 from mlx_spec.chat.prompt_files import ChatPrompt
 from mlx_spec.checkpoints.drafters import TargetShape
 from mlx_spec.checkpoints.vocabulary import read_vocabulary, write_vocabulary
+from mlx_spec.drafters.dflash_drafter import DFlashDrafter
 from mlx_spec.engine.protocols import TreeTarget
 from mlx_spec.errors import MlxSpecError
 from mlx_spec.generation.chat_template import prompt_tokens
-from mlx_spec.generation.options import checked_tokens
+from mlx_spec.generation.prompts import checked_tokens
 from mlx_spec.kernels.stream import engine_stream
-from mlx_spec.loading.drafter import DrafterOptions
+from mlx_spec.loading.drafter import add_drafter
+from mlx_spec.loading.options import DrafterOptions
 from mlx_spec.model import Model
 from mlx_spec.progress import progress_bar
 from mlx_spec.training import plan as planning
@@ -79,7 +81,7 @@ class _Work:
         self._shape, self._loaded = TargetShape.of(target), mx.get_active_memory()
         self._pair = self._first_pair(planning.LAYERS)
         self._writer = ReplyWriter(
-            target, tokenizer, self._pair.dflash.target_layer_ids, run.job.max_tokens, run.job.seed
+            model, tokenizer, self._pair.dflash.target_layer_ids, run.job.max_tokens, run.job.seed
         )
         self._held_folder, self._held = run.work / "held-out", list[Task]()
 
@@ -144,7 +146,7 @@ class _Work:
 
     def _trainer(self, held: Corpus) -> Trainer:
         config, speculator = self._pair.dflash, self._model.speculator
-        frozen = speculator.dflash if speculator and self._job.weaver_only else None
+        frozen = speculator.dflash if isinstance(speculator, DFlashDrafter) and self._job.weaver_only else None
         scales = feature_scales(held.paths, len(config.target_layer_ids) * config.hidden_size)
         is_tuning = bool(self._model.weaver if self._job.weaver_only else self._model.drafter)
         return Trainer(self._pair, Batcher(self._target, config, scales, frozen), is_tuning, self._job.seed)
@@ -182,13 +184,10 @@ class _Work:
         if tokens := _commonest(trainer.counts, earlier):
             write_vocabulary(out, tokens)
         choice = DrafterOptions(str(model.drafter_path if self._job.weaver_only else out), str(out), False, precise)
-        trained, scores = choice.apply(replace(model, speculator=None), self._tokenizer, []), []
+        trained, scores = add_drafter(replace(model, speculator=None), self._tokenizer, [], choice), []
         for name, is_given in self._bar.track((("yours", True), ("the model's own", False)), description="Scoring"):
             paths = reply_paths(self._held_folder, [task for task in self._held if bool(task.messages) == is_given])
-            before, after = (
-                m.speculator and tokens_per_pass(m.speculator, paths, self._shape.hidden_size, TREE_SIZE)
-                for m in (model, trained)
-            )
+            before, after = (tokens_per_pass(m, paths, TREE_SIZE) for m in (model, trained))
             if after:
                 scores.append(Score(name, before or 1.0, after))
         write_card(out, model, self._job, plan, trainer.pair, scores)

@@ -1,40 +1,66 @@
-"""A drafter's tokens per pass on stored replies. The target's picks are known, so it does not have to run."""
+"""Measures a drafter on stored replies. The target's tokens are known, so the target does not have to run."""
 
 from collections.abc import Iterable
 from pathlib import Path
 
 import mlx.core as mx
 
-from mlx_spec.drafters.proposal import Speculator
-from mlx_spec.engine.protocols import DraftRequest
+from mlx_spec.engine.protocols import Drafter, DraftRequest, TreeTarget
 from mlx_spec.generation.repetition import is_looping
 from mlx_spec.kernels.sampling import SamplingParams
+from mlx_spec.model import Model
 from mlx_spec.training.dataset import StoredReply
 
 GREEDY = SamplingParams()
 
 
 def tokens_per_pass(
-    speculator: Speculator, paths: Iterable[Path], hidden: int, tree_size: int, sampling: SamplingParams = GREEDY
+    model: Model, paths: Iterable[Path], tree_size: int, sampling: SamplingParams = GREEDY
 ) -> float | None:
-    """Over the replies that do not loop; if all do, over all. `sampling` is that with which they were written."""
+    """Return the tokens per pass that a model's trained drafter would have given on stored replies.
+
+    Args:
+        model: The model that wrote the replies, with the drafter to measure. Prompt lookup is not used.
+        paths: The replies' files. Replies that loop are left out, unless all do.
+        tree_size: The number of nodes in each draft.
+        sampling: How the replies were sampled.
+
+    Returns:
+        None if the model has no trained drafter, or if no reply is longer than one token.
+    """
+    if model.speculator is None or not isinstance(model.target, TreeTarget):
+        return None
     replies = [reply for reply in map(StoredReply.read, paths) if len(reply.label_ids) > 1]
-    replies = [reply for reply in replies if not is_looping(reply.tokens[reply.first :].tolist())] or replies
-    tokens = passes = 0
+    if not all(map(_loops, replies)):
+        replies = [reply for reply in replies if not _loops(reply)]
+    request = DraftRequest(tree_size, tree_size - 1, sampling=sampling, chain=model.chains_only)
+    tokens = 0
+    passes = 0
     while replies:
-        reply = replies.pop()
+        reply = replies.pop()  # Its hidden states are freed after its turn.
         tokens += len(reply.label_ids) - 1
-        passes += _passes(speculator, reply, hidden, DraftRequest(tree_size, tree_size - 1, sampling=sampling))
+        passes += _count_passes(model.speculator, model.target, reply, request)
     return tokens / passes if passes else None
 
 
-def _passes(speculator: Speculator, reply: StoredReply, hidden: int, wanted: DraftRequest) -> int:
-    tokens, states = reply.tokens.tolist(), reply.states.astype(speculator.backend.dtype)
+def _loops(reply: StoredReply) -> bool:
+    return is_looping(reply.tokens[reply.first :].tolist())
+
+
+def _count_passes(drafter: Drafter, target: TreeTarget, reply: StoredReply, request: DraftRequest) -> int:
+    tokens = reply.tokens.tolist()
+    states = reply.states.astype(target.backend.for_drafter().dtype)
     mx.eval(states)
-    state, seen, root, passes = speculator.start(), 0, reply.first, 0
+    draft_state = drafter.start()
+    observed = 0
+    root = reply.first
+    passes = 0
     while root < len(tokens) - 1:
-        state.observe(states[seen:root, :-hidden], states[seen:root, -hidden:])
-        tree, seen, passes = state.propose(tokens[: root + 1], wanted._replace(position=root)), root, passes + 1
+        new_states = states[observed:root]
+        draft_state.observe(new_states[:, : -target.hidden_size], new_states[:, -target.hidden_size :])
+        observed = root
+        tree = draft_state.propose(tokens[: root + 1], request._replace(position=root))
+        passes += 1
         node: int | None = 0
         while node is not None and root < len(tokens) - 1:
             root += 1

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from mlx_spec.checkpoints.drafters import TargetShape, read_drafter, read_weaver
+from mlx_spec.drafters.dflash_drafter import DFlashDrafter
 from mlx_spec.errors import MlxSpecError
 from mlx_spec.model import Model
 from mlx_spec.training import initialize
@@ -14,7 +15,7 @@ from mlx_spec.training.run import TrainingJob
 
 def first_pair(model: Model, tokenizer: Any, shape: TargetShape, job: TrainingJob, layers: int) -> TrainablePair:
     """Parameters that come from files are read when they are first used."""
-    dflash = model.speculator and model.speculator.dflash
+    dflash = model.speculator.dflash if isinstance(model.speculator, DFlashDrafter) else None
     if not dflash or model.drafter_path is None:
         if job.weaver_only or model.drafter:
             raise MlxSpecError("There is no DFlash drafter to start from. Name one with --drafter.")

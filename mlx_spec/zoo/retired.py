@@ -7,7 +7,10 @@ from importlib.resources import files
 from pathlib import Path
 
 from mlx_spec.files import read_record, weights_digest
-from mlx_spec.training.run import FORMAT_VERSION, RUN_FILE
+
+# Every run that started from a retired pair has this file, in this format.
+RUN_FILE = "training/run.json"
+FORMAT_VERSION = 2
 
 RETIRED_PAIRS = sorted(Path(str(files("mlx_spec.models"))).glob("*-retired"))
 

@@ -46,7 +46,7 @@ def _from_generation_config(path: Path) -> dict[str, Any]:
             settings.setdefault("temperature", 1.0)  # Transformers' default
         if settings.get("top_k") == -1:  # vLLM's spelling of "keep all"
             settings["top_k"] = 0
-        checked_sampling(**settings)
+        checked_sampling(settings)
     except MlxSpecError as error:
         logger.warning(f"The sampling settings in {path} are ignored: {error}")
         return {}

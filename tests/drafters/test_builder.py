@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from mlx_spec import draft
 from mlx_spec.drafters import pruning
 from mlx_spec.drafters.builder import Candidate, PerDepthScorer, grow
-from mlx_spec.drafters.lookup import Lookup
+from mlx_spec.drafters.lookup import NgramIndex
 from mlx_spec.drafters.pruning import merge
 from mlx_spec.engine.protocols import DraftRequest
 from mlx_spec.kernels.backend import Backend
@@ -38,7 +38,7 @@ def build(backend, depths, size, seed, exact, stepwise=False):
         return mx.array(np.stack([logprobs_after(path, seed) for path in paths]), mx.float32)
 
     drafter = PerDepthScorer(mx.arange(depths * POOL).reshape(depths, POOL), score)
-    return prune(grow(backend, 99, drafter.stepwise() if stepwise else drafter, size, exact, chain=False), size)
+    return prune(grow(backend, 99, drafter.per_node() if stepwise else drafter, size, exact, chain=False), size)
 
 
 def paths_of(tree):
@@ -94,7 +94,7 @@ def test_a_merged_chain_shares_nodes_and_probability():
 
 @given(tokens=st.lists(st.integers(0, 2), max_size=30))
 def test_lookup_follows_the_longest_and_then_the_latest_match(tokens):
-    lookup = Lookup()
+    lookup = NgramIndex()
     for end in range(1, len(tokens) + 1):
         text = tokens[:end]
         matches = [(n, p) for p in range(2, end) for n in range(2, p + 1) if text[p - n : p] == text[-n:]]

@@ -177,7 +177,7 @@ class TestDraft:
     @pytest.mark.parametrize("name", ["dflash2", "speculators_dflash2"])
     def test_dflash2s_best_chain_is_its_selectors(self, backend_name, name):
         model, _ = load(HYBRID, drafter=folder(name), precise=True, backend=backend_name)
-        chains = replace(model, speculator=replace(model.speculator, chains=True))
+        chains = replace(model, chains_only=True)
         assert draft(chains, self.tokens, 8).tokens[1:] == golden(name)["round0.selected_ids"].tolist()
 
     @pytest.mark.parametrize(("name", "key"), [("dspark", "markov_logits"), ("speculators_dflash", "draft_logits")])

@@ -14,8 +14,8 @@ from mlx_spec import Chat, MlxSpecError, draft, load, stream_generate
 from mlx_spec.checkpoints.drafters import TargetShape
 from mlx_spec.checkpoints.vocabulary import write_vocabulary
 from mlx_spec.drafters.draft_vocabulary import DraftVocabulary, DraftVocabularyHead
-from mlx_spec.engine.sampler import accept_or_redraw
-from mlx_spec.engine.tree import Origin
+from mlx_spec.engine.rejection import accept_or_resample
+from mlx_spec.engine.tree import DraftDistribution, Origin
 from mlx_spec.kernels.matrix import Matrix
 from mlx_spec.kernels.sampling import log_softmax
 from mlx_spec.targets import build
@@ -52,7 +52,7 @@ def test_every_published_kind_leaves_the_text_as_it_was(name, temperature):
 def test_every_published_kind_has_long_paths_committed_when_the_target_agrees(name):
     """Random weights are right only by chance. So here the target is steered along each draft, and then off it."""
     model, tokenizer = load(HYBRID, drafter=FIXTURES / name, lookup=False, precise=True)
-    chains, text = replace(model, speculator=replace(model.speculator, chains=True)), [*PROMPT, 7]
+    chains, text = replace(model, chains_only=True), [*PROMPT, 7]
     for _ in range(3):
         text += [*draft(chains, text, 8).tokens[1:3], 7]
 
@@ -74,8 +74,8 @@ def test_a_drafter_that_has_gone_back_proposes_as_a_new_one_does(name):
     chats[0].messages.clear()
     first, second = (list(chat.stream("one two three", max_tokens=6, tree_size=6)) for chat in chats)
     assert first[0].stats.cached_tokens > 0 == second[0].stats.cached_tokens
-    assert [response._pick.tree.tokens for response in first[1:]] == [
-        response._pick.tree.tokens for response in second[1:]
+    assert [response._sampled.tree.tokens for response in first[1:]] == [
+        response._sampled.tree.tokens for response in second[1:]
     ]
 
 
@@ -148,7 +148,7 @@ def test_a_block_drafter_reads_a_wrapped_target_as_it_reads_the_tuned_one(monkey
             monkeypatch.setattr(build, "_matches", lambda *_: False)
         model, _ = load(HYBRID, drafter=FIXTURES / "dflash", weaver=FIXTURES / "weaver_v2", precise=True)
         trees.append(draft(model, PROMPT, 2))
-    assert type(model.target).__name__ == "Wrapper"
+    assert type(model.target).__name__ == "WrappedTarget"
     assert trees[0].tokens == trees[1].tokens
     assert_close(trees[0].logprobs, trees[1].logprobs, 1e-3)
 
@@ -168,10 +168,12 @@ def test_a_shortlist_scores_its_tokens_and_the_texts_as_the_whole_head_does(llam
     backend, hidden = llama[0].target.backend.with_precision(), mx.random.normal((3, 128), key=mx.random.key(0))
     table = backend.embedding_table(Matrix(llama[0].target.head.rows(mx.arange(512))))
     head = DraftVocabularyHead(DraftVocabulary(range(100, 200), table, backend, None))
-    assert head.suits([150, 7, 300, 7])
+    head.update([150, 7, 300, 7])
+    assert head.suits_text
     assert sorted(head.ids.tolist()) == [7, *range(100, 200), 300]
     assert_close(head(hidden), table(hidden)[:, head.ids])
-    assert not head.suits([150, 7, 300, 7, *range(400, 430)])
+    head.update([150, 7, 300, 7, *range(400, 430)])
+    assert not head.suits_text
 
 
 def test_a_damaged_draft_vocabulary_is_named(tmp_path):
@@ -179,7 +181,7 @@ def test_a_damaged_draft_vocabulary_is_named(tmp_path):
     folder = shutil.copytree(FIXTURES / "dflash", tmp_path / "drafter")
     write_vocabulary(folder, list(range(64)))
     loaded = load(HYBRID, drafter=folder, lookup=False)
-    trees = [response._pick.tree for response in stream_generate(*loaded, PROMPT, 3, tree_size=8)]
+    trees = [response._sampled.tree for response in stream_generate(*loaded, PROMPT, 3, tree_size=8)]
     assert max(trees[1].tokens[1:]) < 64 <= max(draft(loaded[0], PROMPT, 8).tokens[1:])
     write_vocabulary(folder, [1, 512])
     with pytest.raises(MlxSpecError, match=r"draft_vocabulary\.json is damaged"):
@@ -191,10 +193,12 @@ def test_leviathans_rule_keeps_the_distribution(is_drawn):
     dice, target = np.random.default_rng(0), np.array([0.1, 0.4, 0.0, 0.2, 0.3])
     tokens, offered = np.array([2, 0, 1]), np.array([0.2, 0.5, 0.3])
     proposals = (
-        (dice.choice(tokens, p=offered), Origin(drawn_from=(tokens, offered))) if is_drawn else (3, Origin())
+        (dice.choice(tokens, p=offered), Origin(distribution=DraftDistribution(tokens, offered)))
+        if is_drawn
+        else (3, Origin())
         for _ in range(4000)
     )
-    counts = np.bincount([accept_or_redraw(target.copy(), proposal, dice) for proposal in proposals], minlength=5)
+    counts = np.bincount([accept_or_resample(target.copy(), proposal, dice) for proposal in proposals], minlength=5)
     assert counts[2] == 0 and chisquare(counts[target > 0], 4000 * target[target > 0]).pvalue > 0.01
 
 

@@ -7,8 +7,8 @@ from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.sample_utils import make_logits_processors
 
 from mlx_spec import load, stream_generate
-from mlx_spec.engine.loop import advance
-from mlx_spec.engine.sequence import Generation
+from mlx_spec.engine.loop import run_round
+from mlx_spec.engine.sequence import Sequence
 from mlx_spec.engine.settings import SequenceSettings
 from mlx_spec.engine.state import SequenceState
 from mlx_spec.kernels.sampling import SamplingParams
@@ -141,8 +141,8 @@ def test_a_reply_does_not_depend_on_its_batch(tiny, kind):
         expected.append(prompt + tokens_of(stream_generate(model, tokenizer, prompt, 15, temperature=0.7, seed=seed)))
         settings = SequenceSettings(15, 3 * seed + 1, SamplingParams(0.7, seed=seed), prefill_step_size=8)
         generations.append(
-            Generation(SequenceState(model.target, Oracle(expected[-1])), prompt, settings, model.target.backend)
+            Sequence(SequenceState(model.target, Oracle(expected[-1])), prompt, settings, model.target.backend)
         )
     while running := [generation for generation in generations if not generation.finish_reason]:
-        list(advance(model.target, running))
+        list(run_round(model.target, running))
     assert [generation.tokens for generation in generations] == expected

@@ -29,7 +29,7 @@ class World:
         for _ in range(rounds):
             trees = []
             for policy in self.policies:
-                nodes = policy.choose_effort()
+                nodes = policy.choose_draft_budget()
                 if nodes > 1:
                     costs.record_draft(nodes, self.timed(draft(nodes)))
                     seconds += draft(nodes)
@@ -43,7 +43,7 @@ class World:
             for policy, tree in zip(self.policies, trees, strict=True):
                 for _ in tree.tokens:
                     tokens += 1
-                    policy.calibration.learn(token := int(self.rng.random() < right))
+                    policy.calibration.observe(token := int(self.rng.random() < right))
                     if not token:
                         break
         return tokens / seconds * verify(len(self.policies)) / len(self.policies)
@@ -91,7 +91,7 @@ def test_a_long_copy_is_verified_whole_and_the_drafter_rests():
     world = World(ROOMY)
     world.run(200, 0.98, copied=31)
     assert world.run(100, 0.98, copied=31) > 15
-    assert world.policies[0].effort == 1
+    assert world.policies[0].draft_budget == 1
 
 
 def test_trees_shrink_as_the_load_grows_and_the_batch_never_loses():

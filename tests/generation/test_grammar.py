@@ -1,5 +1,4 @@
 import json
-from dataclasses import replace
 
 import llguidance.hf
 import mlx.core as mx
@@ -10,7 +9,9 @@ from llguidance import LLMatcher
 from pydantic import BaseModel, Field
 
 from mlx_spec import MlxSpecError, generate, load, stream_generate
-from mlx_spec.generation.grammar import SPACING, schema_text
+from mlx_spec.drafters.lookup import NgramIndex
+from mlx_spec.generation.grammar import SPACING
+from mlx_spec.generation.json_schema import schema_text
 from tests.support.models import EOS
 
 
@@ -51,10 +52,10 @@ def test_it_is_what_a_masking_processor_gives_in_mlx_lm(tiny):
 
 
 @pytest.mark.parametrize("tree_size", [16, "auto"])
-def test_forced_tokens_are_proposed_without_any_drafter(llama, tree_size):
-    model = replace(llama[0], speculator=replace(llama[0].speculator, lookup=False))
+def test_forced_tokens_are_proposed_without_any_drafter(llama, tree_size, monkeypatch):
+    monkeypatch.setattr(NgramIndex, "continuation", lambda *_: [])
     schema = {"const": {"status": "all systems are working normally", "code": 1234}}
-    responses = list(stream_generate(model, llama[1], "Go", json_schema=schema, tree_size=tree_size))
+    responses = list(stream_generate(*llama, "Go", json_schema=schema, tree_size=tree_size))
     assert json.loads("".join(r.text for r in responses)) == schema["const"]
     assert {r.source for r in responses} == {"grammar", "target"}
     assert tree_size == "auto" or responses[-1].stats.tokens_per_pass > 8

@@ -19,7 +19,7 @@ def thinker(tmp_path_factory):
 
 
 def sort(tokenizer, pieces, prompt="", tools=(WEATHER,)):
-    sorter = OutputParser(tokenizer, tokenizer.encode(prompt), list(tools), plain=False)
+    sorter = OutputParser(tokenizer, tokenizer.encode(prompt), list(tools), follows_schema=False)
     parts = [sorter.add(piece, is_last=number == len(pieces)) for number, piece in enumerate(pieces, 1)]
     calls = [call[:2] for part in parts for call in part.tool_calls]
     return "".join(part.reasoning for part in parts), "".join(part.answer for part in parts), calls
@@ -74,7 +74,7 @@ def test_a_chat_calls_a_tool_and_is_given_its_result(thinker):
     assert chat.send(result, enable_thinking=False, **saying(thinker[1], "Yes.")).text == "Yes."
     assert [message["role"] for message in chat.messages] == ["user", "assistant", "tool", "assistant"]
     assert "<tools>weather<user>Rain?<assistant><tool_call>Oslo</tool_call><tool>wet" in thinker[1].decode(
-        chat._context.tokens
+        chat._state.tokens
     )
 
 

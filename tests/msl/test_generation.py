@@ -110,7 +110,7 @@ def test_a_long_prefill_and_odd_shapes_take_the_reference_implementations(on_met
 def test_a_round_in_bfloat16_reads_back_twice(on_metal, monkeypatch):
     model, tokenizer, _ = on_metal(CHIPS[0], HYBRID, drafter=FIXTURES / "dflash", weaver=FIXTURES / "weaver_v2")
     assert model.target.backend.dtype == mx.bfloat16
-    model = replace(model, speculator=replace(model.speculator, lookup=False))
+    model = replace(model, lookup=False)
     tokens(model, tokenizer, 6, tree_size=3)  # each specialization's first launch is evaluated on its own
     responses = stream_generate(model, tokenizer, PROMPT, 6, tree_size=3)
     next(responses)

@@ -115,7 +115,7 @@ def test_a_request_that_fails_harms_no_other(llama):
     def fail(tokens, logits):
         return logits if tokens.size < 5 else 1 / 0
 
-    failing, other = Request(*llama, "a", logits_processors=[fail]), Request(*llama, "b", 9)
+    failing, other = Request(*llama, "a", options={"logits_processors": [fail]}), Request(*llama, "b", 9)
     failed, served = serve_in_turn(Worker(llama[0], PrefixCache(4, 10**9), 4, 4, 0), failing, other)
     assert failed[-1].status == 500
     assert "".join(event.text for events in served for event in events) == generate(*llama, "b", max_tokens=9)
@@ -142,7 +142,7 @@ def test_kept_prefixes_stay_within_their_budget_and_the_oldest_goes_first(llama)
 
     def cached(token):
         ((events,),) = serve_in_turn(worker, Request(*llama, [token] * 100, 1))
-        assert 0 < prefixes.size <= 500_000
+        assert 0 < prefixes.nbytes <= 500_000
         return events[0].cached_tokens
 
     assert [cached(token) for token in (1, 2, 1, 3, 4, 1, 2)] == [0, 0, 99, 0, 0, 99, 0]

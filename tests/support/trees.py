@@ -39,7 +39,7 @@ class Oracle:
     def propose(self, tokens, wanted):
         rng = random.Random(len(tokens))
         tree, right = Tree.chain(tokens[-1:]), 0
-        for _ in range((wanted.effort or wanted.size) - 1):
+        for _ in range((wanted.draft_budget or wanted.size) - 1):
             parent, token = rng.randrange(len(tree)), rng.randrange(500)
             ahead = len(tokens) + tree.depths[right]
             extends = ahead < len(self.text) and rng.random() < self.accuracy
@@ -54,4 +54,4 @@ class Oracle:
 
 
 def with_oracle(model, text, accuracy=0.6):
-    return replace(model, speculator=Oracle(text, accuracy))
+    return replace(model, speculator=Oracle(text, accuracy), lookup=False)

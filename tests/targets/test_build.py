@@ -122,7 +122,7 @@ def test_a_cache_that_is_quantized_from_the_start_or_in_mid_reply(tiny, name, ki
 
 @pytest.mark.parametrize(("name", "group"), [("gpt_oss", 32), ("llama", 64)], ids=["sinks", "a head below the group"])
 def test_a_cache_that_cannot_be_quantized_is_refused_at_the_call(tiny, name, group):
-    with pytest.raises(MlxSpecError, match="cannot be quantised"):
+    with pytest.raises(MlxSpecError, match="cannot be quantized"):
         stream_generate(*load(tiny(name, 0, head_dim=32)), PROMPT, kv_bits=8, kv_group_size=group)
 
 

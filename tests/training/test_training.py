@@ -58,7 +58,7 @@ def test_a_tiny_run_learns_its_replies(tiny, llama, trained, tmp_path):
     learnt, untrained = (load(tiny(), drafter=out, lookup=False) for out in (trained, train(llama, tmp_path, 1)))
     assert acceptance(learnt) > 2 * acceptance(untrained)
     assert acceptance(learnt, temperature=0.05, seed=1) > 1.2
-    replayed = tokens_per_pass(learnt[0].speculator, (trained / "training/replies").iterdir(), 128, 8)
+    replayed = tokens_per_pass(learnt[0], (trained / "training/replies").iterdir(), 8)
     assert replayed == pytest.approx(acceptance(learnt), rel=0.1)
     assert "| yours | 1.00 |" in (card := (trained / "README.md").read_text())
     assert str(tiny().parent) not in card
@@ -94,7 +94,7 @@ def test_training_and_inference_give_the_same_logits(drafter, weaver_only, tmp_p
     }
     config, depth = start.dflash, start.dflash.block_size - 1
     tasks = [Task(text, user_turn(text)) for text in ("a", "b")]
-    ReplyWriter(target, tokenizer, config.target_layer_ids, 30, 0).write(tasks, tmp_path, lambda: None)
+    ReplyWriter(model, tokenizer, config.target_layer_ids, 30, 0).write(tasks, tmp_path, lambda: None)
     corpus = Corpus(reply_paths(tmp_path, tasks), 512)
     batcher = Batcher(
         target, config, mx.ones(128 * len(config.target_layer_ids)), model.speculator.dflash if weaver_only else None

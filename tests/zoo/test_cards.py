@@ -22,7 +22,7 @@ def test_a_card_is_pinned_and_finds_itself(card):
             sources.append(pairing.weaver)
     assert all(source.is_pinned or source.local for source in sources)
     for is_thinking in (False, True):
-        assert checked_sampling(**card.sampling.for_mode(is_thinking)).temperature > 0
+        assert checked_sampling(card.sampling.for_mode(is_thinking)).temperature > 0
     assert 0 < card.memory_gb <= card.download_gb
     for name in (card.target.location, *card.aliases):
         assert matching_cards(name, card.structure) == [card]

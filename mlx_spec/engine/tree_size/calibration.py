@@ -1,4 +1,8 @@
-"""From the probabilities that the drafters claim to the chances that the target's picks bear out."""
+"""Turns a drafter's probabilities into acceptance probabilities.
+
+A drafter can be too sure or too modest, and by how much depends on the text. So draft probabilities are sorted into
+bins, and each bin tracks how often its tokens were really the target's.
+"""
 
 import math
 from bisect import bisect
@@ -6,62 +10,79 @@ from dataclasses import dataclass, replace
 
 from mlx_spec.engine.tree import Tree
 
-BANDS = (0.08, 0.25, 0.5, 0.75, 0.92)  # of claimed probability
-SHORT_MEMORY, LONG_MEMORY = 10.0, 80.0  # proposals that a band's record is worth: when stale, and at most
-FADING = 0.96  # for each round without the drafter
-SUREST = 0.995
+BIN_EDGES = (0.08, 0.25, 0.5, 0.75, 0.92)
+# A bin's averages count as this many observations: at least, at most, and at most when a new sequence starts.
+MIN_WEIGHT = 10.0
+MAX_WEIGHT = 80.0
+INHERITED_WEIGHT = 20.0
+WEIGHT_DECAY = 0.96  # for each round without the drafter
+MIN_INITIAL_PROBABILITY = 0.03
+MAX_ACCEPTANCE = 0.995  # keeps each node's probability below its parent's
 
 
 @dataclass
-class _Record:
-    claimed: float  # the mean
-    right: float  # the share
-    weight: float = SHORT_MEMORY
+class _Bin:
+    """Moving averages over the draft tokens of one source whose probabilities fall between two edges."""
+
+    draft_probability: float
+    acceptance_rate: float
+    weight: float = MIN_WEIGHT
 
 
 class Calibration:
-    def __init__(self) -> None:
-        self._records: dict[tuple[str, int], _Record] = {}
-        self._followed: tuple[Tree, int] | None = None
+    """Learns from one sequence how far the probabilities of each source can be trusted."""
 
-    def for_new_reply(self) -> "Calibration":
+    def __init__(self) -> None:
+        self._bins: dict[tuple[str, int], _Bin] = {}
+        self._watched: tuple[Tree, int] | None = None  # a tree, and the node that holds the latest token
+
+    def for_new_sequence(self) -> "Calibration":
+        """Return a copy that adapts quickly, since the next text may be of another kind."""
         other = Calibration()
-        other._records = {key: replace(r, weight=min(r.weight, 2 * SHORT_MEMORY)) for key, r in self._records.items()}
+        for key, old in self._bins.items():
+            other._bins[key] = replace(old, weight=min(old.weight, INHERITED_WEIGHT))
         return other
 
-    def fade(self) -> None:
-        for record in self._records.values():
-            record.weight = max(SHORT_MEMORY, record.weight * FADING)
+    def decay(self) -> None:
+        """Trust the averages less, because a round has passed without news of the drafter."""
+        for entry in self._bins.values():
+            entry.weight = max(MIN_WEIGHT, entry.weight * WEIGHT_DECAY)
 
-    def _record(self, source: str, claimed: float) -> _Record:
-        key = source, bisect(BANDS, claimed)
-        if key not in self._records:
-            self._records[key] = _Record(max(claimed, 0.03), max(claimed, 0.03))
-        return self._records[key]
-
-    def chances(self, tree: Tree) -> list[float]:
-        """That each node is accepted. Each is below its parent's."""
-        chances = [1.0]
+    def acceptance_probabilities(self, tree: Tree) -> list[float]:
+        """Return the probability that each node is accepted: the product along its path from the root."""
+        probabilities = [1.0]
         for node in range(1, len(tree)):
-            claimed = math.exp(tree.logprobs[node])
-            record = self._record(tree.origin(node).source, claimed)
-            chances.append(chances[tree.parents[node]] * min(SUREST, claimed * record.right / record.claimed))
-        return chances
+            draft_probability = math.exp(tree.logprobs[node])
+            entry = self._bin(tree.origin(node).source, draft_probability)
+            given_parent = draft_probability * entry.acceptance_rate / entry.draft_probability
+            probabilities.append(probabilities[tree.parents[node]] * min(MAX_ACCEPTANCE, given_parent))
+        return probabilities
 
-    def follow(self, tree: Tree) -> None:
-        """Judge this tree by the next tokens, whether or not all of it is verified."""
+    def watch(self, tree: Tree) -> None:
+        """Compare `tree` with the tokens that come next. That works even for nodes that are never verified."""
         if len(tree) > 1:
-            self._followed = tree, 0
+            self._watched = (tree, 0)
 
-    def learn(self, token: int) -> None:
-        if self._followed is None:
+    def observe(self, token: int) -> None:
+        """Learn from the reply's next token which nodes of the watched tree were right."""
+        if self._watched is None:
             return
-        (tree, node), self._followed = self._followed, None
+        tree, node = self._watched
+        self._watched = None
         for child in tree.children(node):
-            claimed, is_right = math.exp(tree.logprobs[child]), tree.tokens[child] == token
-            record = self._record(tree.origin(child).source, claimed)
-            record.weight = min(record.weight + 1, LONG_MEMORY)
-            record.claimed += (claimed - record.claimed) / record.weight
-            record.right += (is_right - record.right) / record.weight
+            draft_probability = math.exp(tree.logprobs[child])
+            is_right = tree.tokens[child] == token
+            outcome = 1.0 if is_right else 0.0
+            entry = self._bin(tree.origin(child).source, draft_probability)
+            entry.weight = min(entry.weight + 1, MAX_WEIGHT)
+            entry.draft_probability += (draft_probability - entry.draft_probability) / entry.weight
+            entry.acceptance_rate += (outcome - entry.acceptance_rate) / entry.weight
             if is_right:
-                self._followed = tree, child
+                self._watched = (tree, child)
+
+    def _bin(self, source: str, draft_probability: float) -> _Bin:
+        key = (source, bisect(BIN_EDGES, draft_probability))
+        if key not in self._bins:
+            initial = max(draft_probability, MIN_INITIAL_PROBABILITY)
+            self._bins[key] = _Bin(draft_probability=initial, acceptance_rate=initial)  # A new bin believes the source.
+        return self._bins[key]

@@ -1,84 +1,105 @@
-"""What this machine charges for a pass of so many rows and for a draft of so many nodes, as the rounds show it."""
+"""Estimates how long a pass and a draft of each size take on this machine, from the timings of earlier rounds."""
 
 from bisect import bisect
 from dataclasses import dataclass
 
-TRUSTED = 3  # timings, of which the least counts: the first may include compiling a kernel
-LARGEST_DELAY = 1.5  # a timing that is longer than expected by more than this factor is taken for a hiccup
-LEVEL_RATE = 0.2
+WARM_UP_TIMINGS = 3  # Of a size's first timings the least counts, because the first may include compiling a kernel.
+MAX_SURPRISE = 1.5  # A timing that exceeds its estimate by more than this factor is taken for noise, and clipped.
+SCALE_RATE = 0.2  # how quickly the common scale of all costs follows the timings
+OPTIMISM = 0.7  # the share of the slope between two measured sizes that is assumed for a size between them
+SHORTEST_TIME = 1e-9  # seconds; avoids dividing by zero
 
 
 @dataclass
-class _Point:
-    cost: float  # in units of the level
+class _Measurement:
+    cost: float  # in units of the common scale
     timings: int
-    round: int  # of the last
+    last_round: int
+
+    @property
+    def is_reliable(self) -> bool:
+        return self.timings > 1
 
 
-class _Curve:
+class _CostCurve:
+    """Cost as a function of size. Each size is measured by itself, because latency can jump from one to the next."""
+
     def __init__(self) -> None:
-        self.points: dict[int, _Point] = {}
-        self._known: dict[int, float] = {}
+        self.measurements: dict[int, _Measurement] = {}
+        self._estimates: dict[int, float] = {}  # valid until the next timing
 
-    def __call__(self, size: int) -> float:
-        if size not in self._known:
-            point = self.points.get(size)
-            self._known[size] = point.cost if point and point.timings > 1 else self._guess(size)
-        return self._known[size]
+    def cost(self, size: int) -> float:
+        if size not in self._estimates:
+            measurement = self.measurements.get(size)
+            if measurement is not None and measurement.is_reliable:
+                self._estimates[size] = measurement.cost
+            else:
+                self._estimates[size] = self._interpolate(size)
+        return self._estimates[size]
 
-    def _guess(self, size: int) -> float:
-        """Hopeful, so that a size is tried: a cliff may lie anywhere between two that are known."""
-        sizes = sorted(known for known, point in self.points.items() if point.timings > 1)
-        once = self.points[size].cost if size in self.points else None
+    def _interpolate(self, size: int) -> float:
+        """Estimate an unmeasured size from its neighbors. The estimate is biased low, so that the size gets tried."""
+        sizes = sorted(known for known, measurement in self.measurements.items() if measurement.is_reliable)
+        single_timing = self.measurements.get(size)
         if not sizes:
-            return once or 0.0
+            return 0.0 if single_timing is None else single_timing.cost
         place = bisect(sizes, size)
         if place == 0:
-            return self(sizes[0]) * (1 + size / sizes[0]) / 2
-        low, other = sizes[place - 1], sizes[place] if place < len(sizes) else sizes[0]
-        slope = max(0, (self(other) - self(low)) / (other - low)) if other != low else 0
-        guess = self(low) + 0.7 * slope * (size - low)
-        return min(guess, once or guess)
+            return self.cost(sizes[0]) * (1 + size / sizes[0]) / 2  # Half of the cost is assumed to be fixed.
+        below = sizes[place - 1]
+        other = sizes[place] if place < len(sizes) else sizes[0]  # Beyond the largest size, use the overall slope.
+        slope = 0.0
+        if other != below:
+            slope = max(0.0, (self.cost(other) - self.cost(below)) / (other - below))
+        estimate = self.cost(below) + OPTIMISM * slope * (size - below)
+        return estimate if single_timing is None else min(estimate, single_timing.cost)
 
-    def record(self, size: int, cost: float, now: int) -> float:
-        """Returns the factor by which the timing says that all costs have moved."""
-        self._known = {}
-        point = self.points.setdefault(size, _Point(cost, 0, now))
-        age, point.round, point.timings = now - point.round, now, point.timings + 1
-        if point.timings <= TRUSTED:
-            point.cost = min(point.cost, cost)
+    def record(self, size: int, cost: float, this_round: int) -> float:
+        """Take a timing, and return the factor by which it suggests that all costs have changed."""
+        self._estimates = {}
+        measurement = self.measurements.setdefault(size, _Measurement(cost, timings=0, last_round=this_round))
+        age = this_round - measurement.last_round
+        measurement.last_round = this_round
+        measurement.timings += 1
+        if measurement.timings <= WARM_UP_TIMINGS:
+            measurement.cost = min(measurement.cost, cost)
             return 1.0
-        surprise = min(cost / point.cost, LARGEST_DELAY)
-        own_rate = min(0.6, 0.06 + age / 100)  # a size that has not been timed for long has more to catch up
-        point.cost *= surprise**own_rate
-        return surprise ** (LEVEL_RATE * (1 - own_rate))
+        surprise = min(cost / measurement.cost, MAX_SURPRISE)
+        own_rate = min(0.6, 0.06 + age / 100)  # A size that has not been timed for long has more to catch up.
+        measurement.cost *= surprise**own_rate
+        return surprise ** (SCALE_RATE * (1 - own_rate))
 
 
 class CostModel:
-    """A busy machine or a longer context mostly moves all costs alike, so they share a level."""
+    """The costs of one model. A busy machine or a longer context slows all sizes alike, so they share a scale."""
 
     def __init__(self) -> None:
         self.rounds = 0
-        self._level, self._verify, self._draft = 1.0, _Curve(), _Curve()
+        self._scale = 1.0
+        self._verify = _CostCurve()
+        self._draft = _CostCurve()
 
     @property
     def is_ready(self) -> bool:
-        return any(point.timings > 1 for point in self._verify.points.values())
+        """Whether any size of pass has been measured, so that there is a basis for estimates."""
+        return any(measurement.is_reliable for measurement in self._verify.measurements.values())
 
     def verify(self, rows: int) -> float:
-        """Seconds."""
-        return self._level * self._verify(rows)
+        """Return the expected seconds for a pass of the target over `rows` rows."""
+        return self._scale * self._verify.cost(rows)
 
     def draft(self, nodes: int) -> float:
-        return self._level * self._draft(nodes) if nodes > 1 else 0.0
+        """Return the expected seconds for a draft of `nodes` nodes. The root alone needs no draft."""
+        return self._scale * self._draft.cost(nodes) if nodes > 1 else 0.0
 
     def last_timed(self, rows: int) -> int:
-        """The round."""
-        return self._verify.points[rows].round if rows in self._verify.points else 0
+        """Return the number of the last round whose pass had `rows` rows, or 0 if none had."""
+        measurement = self._verify.measurements.get(rows)
+        return 0 if measurement is None else measurement.last_round
 
     def record_verify(self, rows: int, seconds: float) -> None:
         self.rounds += 1
-        self._level *= self._verify.record(rows, max(seconds, 1e-9) / self._level, self.rounds)
+        self._scale *= self._verify.record(rows, max(seconds, SHORTEST_TIME) / self._scale, self.rounds)
 
     def record_draft(self, nodes: int, seconds: float) -> None:
-        self._draft.record(nodes, max(seconds, 1e-9) / self._level, self.rounds)
+        self._draft.record(nodes, max(seconds, SHORTEST_TIME) / self._scale, self.rounds)

@@ -1,134 +1,267 @@
-"""`tree_size="auto"`: how much to draft, and how much of the draft to verify.
+"""`tree_size="auto"`: chooses how many nodes to draft, and how many of them to verify.
 
-Time is priced in tokens, at the rate at which they have been coming. A row or a draft is bought if the tokens
-that it is expected to add exceed its price, which in the long run gives most tokens a second.
+The objective is the most tokens per second. Each round gets there by maximizing
+
+    E[accepted tokens] - throughput * (draft_time(budget) + verify_time(rows))
+
+where `throughput` is a moving average in tokens per second. It turns time into the tokens that this time would
+otherwise have given. `E[accepted tokens]` is the sum of the acceptance probabilities of the verified nodes, which
+come from `calibration.py`. The times come from `costs.py`.
+
+There are two choices. Before the draft, `TreeSizePolicy.choose_draft_budget` chooses `budget` from what recent drafts
+were worth. After the draft, `cut_trees` knows each node's probability, and chooses `rows`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 from mlx_spec.engine.tree import Tree
 from mlx_spec.engine.tree_size.calibration import Calibration
-from mlx_spec.engine.tree_size.costs import CostModel
+from mlx_spec.engine.tree_size.costs import SHORTEST_TIME, CostModel
 
-DRAFT_BUDGETS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)  # nodes for which a drafter that costs time is run; 1 is not at all
-SIZES = frozenset((*range(1, 9), 10, 12, 16, 20, 24, 32, 40, 48, 64, 96, 128))  # few, so that each is timed often
 LARGEST_TREE = 32
-EXPLORE_EVERY, STALE = 12, 100  # rounds
-FIRST_PAUSE, LONGEST_PAUSE = 2, 128  # rounds without the drafter
-RETRY_SHARE = 0.01  # of the time, that trying it again may take
-RATE = 0.08  # at which averages follow the rounds
+DRAFT_BUDGETS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)  # in nodes; at 1 the drafter does not run
+# The numbers of rows that a pass is cut to. There are few, so that each is timed often.
+PASS_SIZES = frozenset((*range(1, 9), 10, 12, 16, 20, 24, 32, 40, 48, 64, 96, 128))
+AVERAGING_RATE = 0.08
+
+# The following are in rounds.
+EXPLORE_EVERY = 12  # how often a larger budget, or a neighboring size of pass, is tried
+STALE_AFTER = 100  # the age from which a size of pass is timed again
+INHERITED_AGE = 8  # the age that the last sequence's averages are given, so that new rounds replace them sooner
+FIRST_PAUSE = 2  # While drafting does not pay, it is retried after pauses that double.
+LONGEST_PAUSE = 128
+
+RETRY_SHARE = 0.01  # The pauses stop growing when retries take this share of the time.
+
+
+class _MarginalGain(NamedTuple):
+    """The average number of tokens that a draft budget adds to the next smaller one, net of the cost of its rows."""
+
+    tokens: float
+    last_round: int  # when the average was last updated
+
+
+class _RankedNode(NamedTuple):
+    """A node of one of a batch's trees. Sorting puts the likeliest first."""
+
+    negated_probability: float
+    node: int
+    tree_index: int
 
 
 @dataclass
 class PolicyHistory:
-    """What a model's earlier replies have shown. It changes the speed of later ones, and never their text."""
+    """What a model's earlier requests have shown. It changes the speed of later requests, and never their text."""
 
     costs: CostModel = field(default_factory=CostModel)
     last: "TreeSizePolicy | None" = None
 
 
 class TreeSizePolicy:
-    """For one reply."""
+    """Chooses the draft budgets of one sequence.
 
-    def __init__(self, experience: PolicyHistory, usual_effort: int) -> None:
-        last, experience.last = experience.last, self
-        self.costs, self._usual = experience.costs, usual_effort
-        self.calibration: Calibration = last.calibration.for_new_reply() if last else Calibration()
-        # The tokens that each effort adds to the one below, less the price of its rows; and the round that showed it.
-        self._added: dict[int, tuple[float, int]] = {e: (a, -8) for e, (a, _) in last._added.items()} if last else {}
-        self._tokens: float = last._tokens if last else 1.0  # in a round, and its time, in units of a plain one
-        self._time: float = last._time if last else 1.0
-        self._pause: float = last._pause if last else FIRST_PAUSE
-        self._round, self._retry_at, self._price = 0, 0.0, 0.0
-        self.effort = 1
+    Attributes:
+        draft_budget: The budget of the present round.
+    """
+
+    def __init__(self, history: PolicyHistory, first_budget: int) -> None:
+        """`first_budget` is the budget that is tried when none is known to pay."""
+        self.costs = history.costs
+        self.calibration = Calibration()
+        self.draft_budget = 1
+        self._first_budget = first_budget
+        self._marginal_gains: dict[int, _MarginalGain] = {}
+        self._tokens_per_round = 1.0
+        self._time_per_round = 1.0  # in units of a round of plain decoding
+        self._throughput = 0.0  # of the whole batch, in tokens per second; 0 until a tree has been cut
+        self._round = 0
+        self._pause: float = FIRST_PAUSE
+        self._retry_round = 0.0
+        if history.last is not None:
+            self._inherit(history.last)
+        history.last = self
+
+    def _inherit(self, last: "TreeSizePolicy") -> None:
+        self.calibration = last.calibration.for_new_sequence()
+        for budget, gain in last._marginal_gains.items():
+            self._marginal_gains[budget] = _MarginalGain(gain.tokens, last_round=-INHERITED_AGE)
+        self._tokens_per_round = last._tokens_per_round
+        self._time_per_round = last._time_per_round
+        self._pause = last._pause
 
     @property
-    def speed_up(self) -> float:
-        return max(1.0, self._tokens / self._time)
+    def speedup(self) -> float:
+        """The recent speed of this sequence, relative to plain decoding."""
+        return max(1.0, self._tokens_per_round / self._time_per_round)
 
     @property
     def is_exploring(self) -> bool:
         return self._round % EXPLORE_EVERY == 0
 
-    def choose_effort(self) -> int:
-        """For this round's draft."""
+    def choose_draft_budget(self) -> int:
+        """Begin a round, and return the number of nodes that the drafter should be run for."""
         self._round += 1
-        efforts = [effort for effort in DRAFT_BUDGETS if effort == 1 or effort in self._added]
-        gains = accumulate(self._added[effort][0] if effort > 1 else 0.0 for effort in efforts)
-        price = self._price or self.speed_up / max(self.costs.verify(1), 1e-9)
-        best = max(zip(efforts, gains, strict=True), key=lambda pair: pair[1] - price * self.costs.draft(pair[0]))[0]
-        if not self.costs.is_ready:
-            self.effort = 1
-        elif best > 1:
-            self._pause, self._retry_at = FIRST_PAUSE, self._round + FIRST_PAUSE
-            higher = DRAFT_BUDGETS[min(DRAFT_BUDGETS.index(best) + 1, len(DRAFT_BUDGETS) - 1)]
-            self.effort = higher if self.is_exploring else best
-        elif self._round >= self._retry_at:
-            affordable = max(FIRST_PAUSE, price * self.costs.draft(self._usual) / RETRY_SHARE)
-            self._retry_at, self._pause = self._round + self._pause, min(2 * self._pause, affordable, LONGEST_PAUSE)
-            self.effort = self._usual
-        else:
-            self.effort = 1
-            self.calibration.fade()
-        return self.effort
+        self.draft_budget = self._next_budget() if self.costs.is_ready else 1
+        return self.draft_budget
 
-    def review(self, tree: Tree, ranked: list[float], price: float, row_price: Callable[[int], float]) -> None:
-        """Work out what each effort up to this one would have earned. `ranked` are the nodes' chances, best first."""
-        self._price = price
-        if self.effort == 1:
+    def _next_budget(self) -> int:
+        throughput = self._throughput
+        if throughput == 0:
+            throughput = self.speedup / max(self.costs.verify(1), SHORTEST_TIME)
+        best = self._best_budget(throughput)
+        if best > 1:
+            self._pause = FIRST_PAUSE
+            self._retry_round = self._round + FIRST_PAUSE
+            if self.is_exploring and best < DRAFT_BUDGETS[-1]:
+                return DRAFT_BUDGETS[DRAFT_BUDGETS.index(best) + 1]
+            return best
+
+        # No budget pays at present. The text may change, so the drafter is tried again from time to time.
+        if self._round < self._retry_round:
+            self.calibration.decay()
+            return 1
+        retry_cost = throughput * self.costs.draft(self._first_budget)
+        sufficient_pause = max(FIRST_PAUSE, retry_cost / RETRY_SHARE)
+        self._retry_round = self._round + self._pause
+        self._pause = min(2 * self._pause, sufficient_pause, LONGEST_PAUSE)
+        return self._first_budget
+
+    def _best_budget(self, throughput: float) -> int:
+        """Return the budget whose average gain most exceeds the cost of its draft."""
+        best = 1
+        best_value = 0.0
+        gain = 0.0
+        for budget in DRAFT_BUDGETS[1:]:
+            if budget not in self._marginal_gains:
+                continue
+            gain += self._marginal_gains[budget].tokens
+            value = gain - throughput * self.costs.draft(budget)
+            if value > best_value:
+                best = budget
+                best_value = value
+        return best
+
+    def record_draft(self, tree: Tree, probabilities: list[float], throughput: float, other_rows: int) -> None:
+        """Work out what each budget up to this round's would have gained, and update the averages.
+
+        Args:
+            tree: The draft, before it was cut.
+            probabilities: The acceptance probability of each of its nodes.
+            throughput: The batch's tokens per second.
+            other_rows: The rows of the pass besides this tree's draft nodes.
+        """
+        self._throughput = throughput
+        if self.draft_budget == 1:
             return
-        free = [1.0]
-        for node in range(1, len(tree)):
-            free.append(free[tree.parents[node]] * tree.origin(node).free)
-        earned, earned_free = (
-            list(accumulate((total - row_price(n) for n, total in enumerate(accumulate(chances, initial=0.0))), max))
-            for chances in (ranked, sorted(filter(None, free[1:]), reverse=True))
-        )
-        floor = min(earned_free[-1], earned[-1])
-        efforts = [effort for effort in DRAFT_BUDGETS if effort <= self.effort]
-        gains = [max(floor, earned[min(effort, len(earned)) - 1]) for effort in efforts]
-        for effort, (below, gain) in zip(efforts[1:], pairwise(gains), strict=True):
-            average, seen = self._added.get(effort, (gain - below, self._round))
-            rate = min(0.5, RATE + (self._round - seen - 1) / 50)
-            self._added[effort] = average + rate * (gain - below - average), self._round
+        gains = self._best_gains(probabilities[1:], other_rows)
+        # What prompt lookup and the grammar would have gained without a draft is no merit of the drafter.
+        free_probabilities = [probability for probability in _free_probabilities(tree)[1:] if probability > 0]
+        free_gain = min(self._best_gains(free_probabilities, other_rows)[-1], gains[-1])
 
-    def account(self, tokens: float, time: float) -> None:
-        self._tokens += RATE / 2 * (tokens - self._tokens)
-        self._time += RATE / 2 * (time - self._time)
+        def gain_of(budget: int) -> float:
+            draft_nodes = min(budget, len(tree)) - 1
+            return max(free_gain, gains[draft_nodes])
+
+        for smaller, budget in pairwise(DRAFT_BUDGETS):
+            if budget > self.draft_budget:
+                break
+            added = gain_of(budget) - gain_of(smaller)
+            old = self._marginal_gains.get(budget, _MarginalGain(added, self._round))
+            missed_rounds = self._round - old.last_round - 1
+            rate = min(0.5, AVERAGING_RATE + missed_rounds / 50)  # An old average has more to catch up.
+            self._marginal_gains[budget] = _MarginalGain(old.tokens + rate * (added - old.tokens), self._round)
+
+    def _best_gains(self, probabilities: list[float], other_rows: int) -> list[float]:
+        """Return a list whose entry `n` is the most tokens, net of their rows' cost, that up to `n` nodes can gain."""
+        seconds_without = self.costs.verify(other_rows)
+        gains = [0.0]
+        expected_tokens = 0.0
+        for nodes, probability in enumerate(sorted(probabilities, reverse=True), start=1):
+            expected_tokens += probability
+            extra_seconds = self.costs.verify(other_rows + nodes) - seconds_without
+            gains.append(max(gains[-1], expected_tokens - self._throughput * extra_seconds))
+        return gains
+
+    def record_round(self, tokens: float, time: float) -> None:
+        """Update the speedup with a round's expected tokens, and its time in units of a round of plain decoding."""
+        self._tokens_per_round += AVERAGING_RATE / 2 * (tokens - self._tokens_per_round)
+        self._time_per_round += AVERAGING_RATE / 2 * (time - self._time_per_round)
 
 
-def cut_trees(policies: Sequence[TreeSizePolicy], trees: Sequence[Tree], other_rows: int) -> list[Tree]:
-    """The parts of `trees` that are worth their rows in one pass, which has `other_rows` besides."""
-    costs, least = policies[0].costs, len(trees) + other_rows
+def _free_probabilities(tree: Tree) -> list[float]:
+    """Return each node's acceptance probability according to prompt lookup and the grammar alone."""
+    probabilities = [1.0]
+    for node in range(1, len(tree)):
+        probabilities.append(probabilities[tree.parents[node]] * tree.origin(node).free_probability)
+    return probabilities
+
+
+def cut_trees(policies: Sequence[TreeSizePolicy], trees: Sequence[Tree], fixed_rows: int) -> list[Tree]:
+    """Cut a batch's drafts down to the nodes that are worth a row of the pass.
+
+    Args:
+        policies: The policy of each sequence.
+        trees: The draft of each sequence.
+        fixed_rows: The rows that the pass has anyway, from sequences with a fixed tree size.
+
+    Returns:
+        The tree to verify for each sequence.
+    """
+    costs = policies[0].costs
     for policy, tree in zip(policies, trees, strict=True):
-        policy.calibration.follow(tree)
+        policy.calibration.watch(tree)
     if not costs.is_ready:
         return [tree.only([0]) for tree in trees]
-    chances = [policy.calibration.chances(tree) for policy, tree in zip(policies, trees, strict=True)]
-    nodes = sorted((-chance, node, i) for i, own in enumerate(chances) for node, chance in enumerate(own) if node)
-    totals = list(accumulate((-negated for negated, _, _ in nodes), initial=0.0))
-    plain = costs.verify(least)
-    price = sum(policy.speed_up for policy in policies) / plain
-    counts = [n for n in range(min(len(nodes), max(SIZES)) + 1) if n in (0, len(nodes)) or least + n in SIZES]
-    count = max(counts, key=lambda n: totals[n] - price * costs.verify(least + n))
-    # Now and then a neighbouring size is timed again, since costs change with the context.
-    near = [n for n in counts if count // 2 - 1 <= n <= 2 * count + 1]
-    stalest = min(near, key=lambda n: costs.last_timed(least + n))
-    if policies[0].is_exploring and costs.rounds - costs.last_timed(least + stalest) > STALE:
-        count = stalest
 
-    time = costs.verify(least + count) + sum(costs.draft(policy.effort) for policy in policies)
+    probabilities = []
+    for policy, tree in zip(policies, trees, strict=True):
+        probabilities.append(policy.calibration.acceptance_probabilities(tree))
+    ranked = _rank_nodes(probabilities)
+    expected_tokens = list(accumulate((-entry.negated_probability for entry in ranked), initial=0.0))
+    base_rows = len(trees) + fixed_rows  # Each root is verified in any case.
+    plain_seconds = costs.verify(base_rows)
+    throughput = sum(policy.speedup for policy in policies) / plain_seconds
+    count = _choose_node_count(costs, expected_tokens, base_rows, throughput, policies[0].is_exploring)
+
+    rows = base_rows + count
+    seconds = costs.verify(rows) + sum(costs.draft(policy.draft_budget) for policy in policies)
     cut = []
     for index, (policy, tree) in enumerate(zip(policies, trees, strict=True)):
-        kept = sorted(node for _, node, i in nodes[:count] if i == index)
-        rest = least + count - len(kept)
-
-        def row_price(rows: int, rest: int = rest) -> float:
-            return price * (costs.verify(rest + rows) - costs.verify(rest))
-
-        policy.review(tree, sorted(chances[index][1:], reverse=True), price, row_price)
-        policy.account(1 + totals[count] / len(trees), time / plain)
-        cut.append(tree if len(kept) + 1 == len(tree) else tree.only([0, *kept]))
+        kept = sorted(entry.node for entry in ranked[:count] if entry.tree_index == index)
+        policy.record_draft(tree, probabilities[index], throughput, other_rows=rows - len(kept))
+        policy.record_round(1 + expected_tokens[count] / len(trees), seconds / plain_seconds)
+        is_whole = len(kept) + 1 == len(tree)
+        cut.append(tree if is_whole else tree.only([0, *kept]))
     return cut
+
+
+def _rank_nodes(probabilities: list[list[float]]) -> list[_RankedNode]:
+    """Return the draft nodes of all trees, the likeliest first. A parent always comes before its children."""
+    ranked = []
+    for tree_index, of_tree in enumerate(probabilities):
+        for node in range(1, len(of_tree)):
+            ranked.append(_RankedNode(-of_tree[node], node, tree_index))
+    return sorted(ranked)
+
+
+def _choose_node_count(
+    costs: CostModel, expected_tokens: list[float], base_rows: int, throughput: float, is_exploring: bool
+) -> int:
+    """Return how many draft nodes to verify. `expected_tokens[n]` is what the likeliest `n` are expected to give."""
+    all_nodes = len(expected_tokens) - 1
+    counts = []
+    for count in range(min(all_nodes, max(PASS_SIZES)) + 1):
+        if count in (0, all_nodes) or base_rows + count in PASS_SIZES:
+            counts.append(count)
+    best = max(counts, key=lambda count: expected_tokens[count] - throughput * costs.verify(base_rows + count))
+    if not is_exploring:
+        return best
+
+    # Costs change as the context grows, so a nearby size that has not been timed for long gets a turn.
+    nearby = [count for count in counts if best // 2 - 1 <= count <= 2 * best + 1]
+    stalest = min(nearby, key=lambda count: costs.last_timed(base_rows + count))
+    age = costs.rounds - costs.last_timed(base_rows + stalest)
+    return stalest if age > STALE_AFTER else best

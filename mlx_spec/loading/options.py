@@ -1,0 +1,44 @@
+"""The arguments of `load`, as one value."""
+
+from dataclasses import dataclass
+from typing import Any
+
+AUTO = "auto"
+
+
+@dataclass(frozen=True)
+class DrafterOptions:
+    """The arguments that concern drafting. `load` describes the first four.
+
+    Attributes:
+        template_variables: The chat template's variables in the requests to come, if they are known. A drafter is
+            probed with them.
+    """
+
+    drafter: str | None = AUTO
+    weaver: str | None = AUTO
+    lookup: bool = True
+    precise: bool = False
+    template_variables: dict[str, Any] | None = None
+
+    @property
+    def names_drafter(self) -> bool:
+        return self.drafter not in (AUTO, None)
+
+    @property
+    def names_weaver(self) -> bool:
+        return self.weaver not in (AUTO, None)
+
+
+@dataclass(frozen=True)
+class LoadOptions(DrafterOptions):
+    """All arguments of `load`, which describes them. `name` is its first."""
+
+    name: str | None = None
+    revision: str | None = None
+    bits: int | None = None
+    backend: str = AUTO
+    adapter_path: str | None = None
+    trust_remote_code: bool = False
+    tokenizer_config: dict[str, Any] | None = None
+    model_config: dict[str, Any] | None = None

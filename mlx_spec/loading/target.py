@@ -1,0 +1,71 @@
+"""Turns a folder of weights into a model that has no drafter yet."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import mlx.nn as nn
+
+from mlx_spec.checkpoints.target import activation_dtype, context_length, read_target, text_config
+from mlx_spec.engine.protocols import Target, TreeTarget
+from mlx_spec.files import files_identity
+from mlx_spec.kernels.backend import Backend
+from mlx_spec.kernels.select import select_backend
+from mlx_spec.kernels.stream import engine_stream
+from mlx_spec.loading.options import LoadOptions
+from mlx_spec.model import Model
+from mlx_spec.targets.build import build_target
+
+BuildTarget = Callable[[nn.Module, Backend], Target]
+
+UNKNOWN_VOCAB_SIZE = 2**31  # lets every token id pass the checks
+
+
+def open_model(
+    name: str, folder: Path, options: LoadOptions, build: BuildTarget = build_target
+) -> tuple[Model, dict[str, Any]]:
+    """Read a model's weights, and pack them for a backend.
+
+    Args:
+        name: What the model is called in messages.
+        folder: Where its files are.
+        options: The backend, the precision, the adapter and any overrides of the config.
+        build: Makes a target of mlx-lm's model. A distributed run gives one that shards it.
+
+    Returns:
+        The model and its config.
+    """
+    with engine_stream():
+        mlx_lm_model, config = read_target(
+            folder,
+            model_config=options.model_config,
+            adapter_path=options.adapter_path,
+            trust_remote_code=options.trust_remote_code,
+        )
+        has_own_caches = hasattr(mlx_lm_model, "make_cache")
+        backend = select_backend(options.backend, activation_dtype(mlx_lm_model), options.precise)
+        target = build(mlx_lm_model, backend)
+    if isinstance(target, TreeTarget):
+        vocab_size = target.vocab_size
+    else:
+        vocab_size = text_config(config).get("vocab_size") or UNKNOWN_VOCAB_SIZE
+    model = Model(
+        name,
+        folder,
+        vocab_size,
+        context_length(config),
+        target,
+        has_own_caches=has_own_caches,
+        variant=_variant(options),
+    )
+    return model, config
+
+
+def _variant(options: LoadOptions) -> str:
+    """Return a text that tells this model apart from others that were loaded from the same folder."""
+    variant = ""
+    if options.adapter_path is not None:
+        variant += files_identity(Path(options.adapter_path))
+    if options.model_config:
+        variant += repr(sorted(options.model_config.items()))
+    return variant
