@@ -22,7 +22,7 @@ def main(folder: Path, every: int, files: list[Path]) -> None:
     model, tokenizer = load("smollm2-360m", lookup=False)
     dataset.KEPT_PROMPT_TOKENS = model.context_length  # the drafter gets the whole prompt, as in a real reply
     pair = model
-    alone = replace(model, speculator=replace(model.speculator, weaver=None))
+    alone = replace(model, trained_drafter=replace(model.trained_drafter, weaver=None))
     arms = {
         "Weaver, 8": (pair, 8, GREEDY),
         "Weaver, 16": (pair, 16, GREEDY),
@@ -34,15 +34,15 @@ def main(folder: Path, every: int, files: list[Path]) -> None:
     for file in files:
         tasks = [Task(f"{file.stem}-{n}", prompt.messages) for n, prompt in enumerate(read_prompts(file))][::every]
         figures = []
-        for speculator, size, sampling in arms.values():
+        for trained_drafter, size, sampling in arms.values():
             place = folder / str(sampling.temperature)
             with engine_stream():
                 writer = dataset.ReplyWriter(
-                    model, tokenizer, model.speculator.target_layer_ids, 256, 0, sampling.temperature
+                    model, tokenizer, model.trained_drafter.target_layer_ids, 256, 0, sampling.temperature
                 )
                 writer.write(tasks, place, lambda: None)
                 paths = dataset.reply_paths(place, tasks)
-                figures.append(tokens_per_pass(speculator, paths, size, sampling))
+                figures.append(tokens_per_pass(trained_drafter, paths, size, sampling))
         print(file.stem, *(f"{figure:.2f}" for figure in figures), sep=" | ", flush=True)
 
 

@@ -27,7 +27,7 @@ from mlx_spec.kernels.metal.library import MetalLibrary, kernel_arguments, read_
 from mlx_spec.model import Model
 from tests.msl.emulator import Emulator
 from tests.support.mac import M5
-from tests.support.metal import AdmitAll
+from tests.support.metal import UseEveryKernel
 
 PARENTS = [-1, 0, 1, 2, 3, 4, 5, 4, 2, 8, 1, 10, 11, 0, 13, 0]
 CONTEXT, ACCEPTED = 1024, [0, 1, 2, 3, 4, 7]
@@ -53,7 +53,7 @@ class CountingEmulator(Emulator):
 
 
 def long_context(model: Model) -> SequenceState:
-    context = SequenceState(model.target, model.speculator)
+    context = SequenceState(model.target, model.trained_drafter)
     context.cache.length = CONTEXT
     for store in (*context.cache.states, *context.draft_state._caches):
         if hasattr(store, "buffers"):
@@ -98,7 +98,10 @@ def count(folder: Path) -> dict[str, float]:
     target, bundle = random_9b.write(folder)
     library = MetalLibrary(emulator := CountingEmulator())
     with (
-        patch("mlx_spec.loading.target.select_backend", lambda *_: MetalBackend(library, AdmitAll(), M5, mx.bfloat16)),
+        patch(
+            "mlx_spec.loading.target.select_backend",
+            lambda *_: MetalBackend(library, UseEveryKernel(), M5, mx.bfloat16),
+        ),
         patch("mlx_spec.loading.load.warm_up"),  # it would count as a part of the round
     ):
         model, _ = load(target, drafter=bundle, lookup=False)

@@ -58,7 +58,7 @@ def main(folder: Path, file: Path, count: int) -> None:
         write_files(folder)
     target, pair = str(folder / "target"), str(folder / "pair")
     ours, tokenizer = load(target, drafter=pair, lookup=False, precise=True)
-    chains = replace(ours, speculator=replace(ours.speculator, weaver=None), chains_only=True)
+    chains = replace(ours, trained_drafter=replace(ours.trained_drafter, weaver=None), chains_only=True)
     dflash.snapshot_download = lambda path, **_: path  # it takes only hub ids
     stock, drafter = mlx_lm.load(target)[0], dflash.load_draft(pair)
     drafter.bind(stock)

@@ -25,7 +25,7 @@ def cache_folder() -> Path:
     return Path(constants.HF_ASSETS_CACHE) / "mlx-spec"
 
 
-def damaged(path: Path, reason: object) -> MlxSpecError:
+def damaged_file_error(path: Path, reason: object) -> MlxSpecError:
     """Return the error to raise for a file that is corrupt or truncated."""
     # A file in the hub's cache is a link, and the download is repeated only if the file that it points to is gone.
     to_delete = path.resolve() if path.is_symlink() else "it"
@@ -39,9 +39,9 @@ def read_json(path: Path) -> dict[str, Any]:
     except OSError as error:
         raise MlxSpecError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     except (ValueError, RecursionError) as error:
-        raise damaged(path, first_line(error)) from error
+        raise damaged_file_error(path, first_line(error)) from error
     if not isinstance(content, dict):
-        raise damaged(path, "it is not a JSON object")
+        raise damaged_file_error(path, "it is not a JSON object")
     return content
 
 
@@ -54,7 +54,7 @@ def check_safetensors(path: Path) -> dict[str, str]:
         with safe_open(path, "numpy") as file:
             return file.metadata() or {}
     except (SafetensorError, OSError) as error:
-        raise damaged(path, first_line(error)) from error
+        raise damaged_file_error(path, first_line(error)) from error
 
 
 def tensor_names(path: Path) -> list[str]:

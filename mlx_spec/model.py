@@ -34,7 +34,7 @@ class Model:
     vocab_size: int
     context_length: int | None
     target: Target = field(repr=False)
-    speculator: Drafter | None = field(default=None, repr=False)
+    trained_drafter: Drafter | None = field(default=None, repr=False)
     drafter: str | None = None
     weaver: str | None = None
     lookup: bool = field(default=False, repr=False)  # whether prompt lookup adds to the drafts
@@ -56,7 +56,7 @@ class Model:
     @cached_property
     def default_drafter(self) -> Drafter | None:
         """The drafter of a request without a `draft_model`: the trained one, with prompt lookup if it is on."""
-        return self.with_lookup(self.speculator)
+        return self.with_lookup(self.trained_drafter)
 
     def with_lookup(self, trained: Drafter | None) -> Drafter | None:
         """Return `trained`, with prompt lookup added if this model uses that."""

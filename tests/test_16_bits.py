@@ -55,7 +55,9 @@ def logit_gaps(model, prompt, reply):
 
 
 def drafted_reply(model, tokenizer, prompt, count):
-    responses = list(stream_generate(model, tokenizer, prompt, count, tree_size=model.target.backend.tree_size))
+    responses = list(
+        stream_generate(model, tokenizer, prompt, count, tree_size=model.target.backend.first_draft_budget)
+    )
     return [response.token for response in responses], responses[-1].stats.tokens_per_pass
 
 

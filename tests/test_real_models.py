@@ -14,7 +14,7 @@ from mlx_spec.cli.main import run
 from mlx_spec.generation.chat_template import prompt_tokens, user_turn
 from mlx_spec.kernels import select
 from mlx_spec.zoo.cards import read_card
-from tests.support.models import stock_model
+from tests.support.models import load_mlx_lm_model
 
 PROMPT = "Write a python function to merge two sorted lists"
 
@@ -23,7 +23,7 @@ def test_precise_greedy_text_is_mlx_lms_in_float32():
     model, tokenizer = load("smollm2-135m", drafter=None, precise=True)
     prompt = tokenizer.encode("def add(a, b):\n    return a + b\n\ndef sub(a, b):")
     ours = list(stream_generate(model, tokenizer, prompt, 24))
-    stock = list(mlx_lm.stream_generate(stock_model(model.folder), tokenizer, prompt, 24))
+    stock = list(mlx_lm.stream_generate(load_mlx_lm_model(model.folder), tokenizer, prompt, 24))
     assert [(r.token, r.text) for r in ours] == [(r.token, r.text) for r in stock]
     assert ours[-1].stats.tokens_per_pass > 1.2  # by lookup
 

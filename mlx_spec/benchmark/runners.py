@@ -19,7 +19,7 @@ from mlx_spec.generation.api import generate
 from mlx_spec.generation.request import Request
 from mlx_spec.generation.scheduler import run_alone
 from mlx_spec.model import Model
-from mlx_spec.targets.mlx_lm_caches import leaves
+from mlx_spec.targets.mlx_lm_caches import flatten_caches
 
 PLAIN, DRAFTED = "plain", "drafted"
 # mlx-lm makes a token or two a second on a CPU, so its arms are rationed.
@@ -85,11 +85,11 @@ def variants(model: Model) -> dict[str, Model]:
     if model.default_drafter is None:
         return {}
     parts = {}
-    trained = model.speculator
+    trained = model.trained_drafter
     if model.lookup and trained is not None:
-        parts["lookup"] = replace(model, speculator=None)
+        parts["lookup"] = replace(model, trained_drafter=None)
     if isinstance(trained, DFlashDrafter):
-        dflash_alone = replace(model, speculator=replace(trained, weaver=None), lookup=False)
+        dflash_alone = replace(model, trained_drafter=replace(trained, weaver=None), lookup=False)
         parts["chain"] = replace(dflash_alone, chains_only=True)
         parts["tree"] = dflash_alone
         if trained.weaver is not None and model.lookup:
@@ -103,7 +103,10 @@ def drafted_arms(plain: OurArm, wanted: set[str], sizes: list[int | str], small:
         options = {**plain.options, "draft_model": small}
         arms.append(
             replace(
-                plain, name="draft model", model=replace(plain.model, speculator=None, lookup=False), options=options
+                plain,
+                name="draft model",
+                model=replace(plain.model, trained_drafter=None, lookup=False),
+                options=options,
             )
         )
     return [
@@ -147,7 +150,7 @@ class StockArm:
         """Its own prefill would take minutes here."""
         cache, last, dtype = ours.make_cache(), mx.array(tokens[-1:]), activation_dtype(stock)
         generate(ours, self._tokenizer, tokens[:-1], max_tokens=1, sampler=lambda _: last, prompt_cache=cache)
-        for layer in leaves(cache):
+        for layer in flatten_caches(cache):
             if isinstance(layer, ArraysCache):
                 layer[0] = layer[0].astype(dtype)
             else:

@@ -38,7 +38,7 @@ class TargetShape(NamedTuple):
 
     @classmethod
     def of(cls, target: TreeTarget) -> "TargetShape":
-        return cls(target.hidden_size, target.vocab_size, target.depth, target.embedding_scale)
+        return cls(target.hidden_size, target.vocab_size, target.num_layers, target.embedding_scale)
 
 
 def is_language_model(content: dict[str, Any]) -> bool:
@@ -121,7 +121,7 @@ def _check_shapes_are_possible(config: DFlashConfig, folder: Path) -> None:
             raise error
         if layer.head_dim % 2 != 0:  # RoPE rotates pairs of channels.
             raise error
-        if layer.conv_taps and config.hidden_size % layer.conv_group != 0:
+        if layer.conv_kernel_size and config.hidden_size % layer.conv_group_size != 0:
             raise error
 
 

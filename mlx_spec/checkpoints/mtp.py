@@ -121,7 +121,7 @@ def read_mtp(folder: Path, target: TreeTarget, backend: Backend, bits: int | Non
         head=target.head,
         embedding_norm=backend.norm(modules.pre_fc_norm_embedding.weight, modules.pre_fc_norm_embedding.eps),
         hidden_norm=backend.norm(modules.pre_fc_norm_hidden.weight, modules.pre_fc_norm_hidden.eps),
-        fc=backend.linear(Matrix.of(modules.fc)),
+        fc=backend.linear(Matrix.from_module(modules.fc)),
         layer=read_layer(modules.layers[0], backend),
         norm=backend.norm(modules.norm.weight, modules.norm.eps),
     )

@@ -19,7 +19,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_spec.errors import MlxSpecError, first_line
-from mlx_spec.files import damaged
+from mlx_spec.files import damaged_file_error
 
 STORAGE_TYPES = {"FloatStorage": mx.float32, "HalfStorage": mx.float16, "BFloat16Storage": mx.bfloat16}
 PICKLE_SUFFIX = "/data.pkl"
@@ -106,4 +106,4 @@ def read_pth(path: Path) -> Any:
             with archive.open(pickle_name) as file:
                 return _Unpickler(file, archive, root, path).load()
     except MALFORMED_FILE_ERRORS as error:
-        raise damaged(path, first_line(error)) from error
+        raise damaged_file_error(path, first_line(error)) from error

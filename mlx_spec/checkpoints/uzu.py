@@ -20,7 +20,7 @@ from mlx_spec.drafters.weaver import BlockWeights, WeaverCheckpoint, WeaverConfi
 from mlx_spec.files import check_safetensors
 from mlx_spec.kernels.attention import Rope
 from mlx_spec.kernels.matrix import Matrix, Norm
-from mlx_spec.kernels.rotation import RUN
+from mlx_spec.kernels.rotation import HADAMARD_SIZE
 
 DRAFTER_PREFIX = "speculator.draft_model."
 WEAVER_PREFIX = "speculator.weaver."
@@ -70,8 +70,8 @@ def _parse_layer(layer: Fields) -> LayerConfig:
         head_dim=head_dim,
         causal=is_causal,
         window=window,
-        conv_taps=conv_kernel_size,
-        conv_group=conv_group_size,
+        conv_kernel_size=conv_kernel_size,
+        conv_group_size=conv_group_size,
     )
 
 
@@ -126,7 +126,7 @@ class _BundleReader:
         fused = self.matrix(name, sum(output_sizes), inputs, has_bias)
         # The Hadamard rotation mixes each run of outputs, so a rotated matrix can be split only between two runs.
         is_rotated = fused.output_signs is not None
-        if is_rotated and any(size % RUN != 0 for size in output_sizes):
+        if is_rotated and any(size % HADAMARD_SIZE != 0 for size in output_sizes):
             raise self._tensors.error(f"fuses parts of {name} that its rotation mixes")
         parts = []
         start = 0
@@ -137,10 +137,10 @@ class _BundleReader:
 
     def convolution(self, name: str, layer: LayerConfig, hidden_size: int) -> ConvolutionWeights:
         """Read the convolutions before and after a sublayer."""
-        kernel_size = layer.conv_taps
+        kernel_size = layer.conv_kernel_size
         before = self._take(f"{name}.pre_conv.weights", hidden_size, kernel_size)
         after = self._take(f"{name}.post_conv.weights", hidden_size, kernel_size)
-        projection_size = 2 * kernel_size * hidden_size // layer.conv_group
+        projection_size = 2 * kernel_size * hidden_size // layer.conv_group_size
         projection = self.matrix(f"{name}.kernel_projection", projection_size, hidden_size)
         # In lalamo, a kernel's last weight multiplies the current row. Our kernels are `[2, kernel_size, hidden_size]`,
         # and their first weight does.
@@ -182,7 +182,7 @@ def _read_layer(reader: _BundleReader, config: DFlashConfig, index: int, context
     qkv_name = f"{name}.mixer.qkvg_projection"  # Despite the "g", it has no gate rows.
     if not reader.has_matrix(qkv_name):
         qkv_name = f"{name}.mixer.qkv_projection"  # Older bundles use this name.
-    convolution_names = (f"{name}.mixer_conv", f"{name}.mlp_conv") if layer.conv_taps else ()
+    convolution_names = (f"{name}.mixer_conv", f"{name}.mlp_conv") if layer.conv_kernel_size else ()
     up, gate = reader.split_matrix(f"{name}.mlp.up_projection", [mlp_size, mlp_size], hidden_size)
     return LayerWeights(
         attention_norm=reader.norm_weight(f"{name}.pre_mixer_norm", hidden_size),

@@ -14,10 +14,10 @@ import mlx.core as mx
 from mlx_spec.checkpoints.fields import Fields
 from mlx_spec.checkpoints.tensors import AFFINE_GROUP_SIZES, Tensors
 from mlx_spec.kernels.matrix import Matrix
-from mlx_spec.kernels.rotation import RUN
+from mlx_spec.kernels.rotation import HADAMARD_SIZE
 
 SUPPORTED_BITS = (4, 8)
-SUPPORTED_ROTATION = {"block_size": RUN, "processing_mode": "input_output"}
+SUPPORTED_ROTATION = {"block_size": HADAMARD_SIZE, "processing_mode": "input_output"}
 
 
 def read_matrix(
@@ -37,7 +37,7 @@ def read_matrix(
     spec.require("type", "HybridSpec")
     spec.require_off("adapter_spec")
     rotation = _rotation_settings(spec)
-    if rotation != SUPPORTED_ROTATION or inputs % RUN != 0 or outputs % RUN != 0:
+    if rotation != SUPPORTED_ROTATION or inputs % HADAMARD_SIZE != 0 or outputs % HADAMARD_SIZE != 0:
         raise spec.error(f"rotates {prefix} in a way that is not supported, {rotation}")
     return replace(
         _read_quantized(tensors, spec.section("quantization_spec"), f"{prefix}.quantized", outputs, inputs),

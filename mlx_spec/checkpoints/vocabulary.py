@@ -6,7 +6,7 @@
 from pathlib import Path
 
 from mlx_spec.checkpoints.tensors import FORMAT_VERSION, check_format_version
-from mlx_spec.files import damaged, read_json, write_record
+from mlx_spec.files import damaged_file_error, read_json, write_record
 
 VOCABULARY_FILE = "draft_vocabulary.json"
 MAX_TOKEN_DIGITS = 9  # No vocabulary is larger, and `int` raises an error for a very long string.
@@ -31,7 +31,7 @@ def _read_vocabulary_file(path: Path, vocab_size: int) -> list[int]:
     tokens = []
     for word in str(content.get("tokens")).split():
         if not word.isdecimal() or len(word) > MAX_TOKEN_DIGITS or int(word) >= vocab_size:
-            raise damaged(path, f"its tokens are not all ids below {vocab_size}")
+            raise damaged_file_error(path, f"its tokens are not all ids below {vocab_size}")
         tokens.append(int(word))
     return list(dict.fromkeys(tokens))  # This removes duplicates and keeps the order.
 

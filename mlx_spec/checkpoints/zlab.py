@@ -72,8 +72,8 @@ def _parse_layers(fields: Fields, hidden_size: int, is_dflash2: bool) -> tuple[L
             kv_heads=kv_heads,
             head_dim=head_dim,
             window=fields.size("sliding_window") if is_sliding else 0,
-            conv_taps=fields.size("conv_kernel_size") if is_dflash2 else 0,
-            conv_group=fields.size("conv_group_size") if is_dflash2 else 0,
+            conv_kernel_size=fields.size("conv_kernel_size") if is_dflash2 else 0,
+            conv_group_size=fields.size("conv_group_size") if is_dflash2 else 0,
             scale=head_dim**-0.5,
             causal=fields.get("is_causal", bool, default=is_sliding),
         )
@@ -117,7 +117,7 @@ def _read_layer(config: DFlashConfig, tensors: Tensors, index: int, has_attentio
     mlp_size = config.intermediate_size
     query_size = layer.heads * layer.head_dim
     kv_size = layer.kv_heads * layer.head_dim
-    convolution_names = (f"{name}.attention_conv", f"{name}.mlp_conv") if layer.conv_taps else ()
+    convolution_names = (f"{name}.attention_conv", f"{name}.mlp_conv") if layer.conv_kernel_size else ()
     k_proj = tensors.matrix(f"{name}.self_attn.k_proj", kv_size, hidden_size, has_attention_bias)
     v_proj = tensors.matrix(f"{name}.self_attn.v_proj", kv_size, hidden_size, has_attention_bias)
     q_proj = tensors.matrix(f"{name}.self_attn.q_proj", query_size, hidden_size, has_attention_bias)
@@ -138,8 +138,8 @@ def _read_layer(config: DFlashConfig, tensors: Tensors, index: int, has_attentio
 
 def _read_convolution(tensors: Tensors, name: str, layer: LayerConfig, hidden_size: int) -> ConvolutionWeights:
     """Read DFlash 2's two convolutions around a sublayer, one before it and one after it."""
-    kernel_size = layer.conv_taps
-    projection_size = 2 * kernel_size * hidden_size // layer.conv_group
+    kernel_size = layer.conv_kernel_size
+    projection_size = 2 * kernel_size * hidden_size // layer.conv_group_size
     return ConvolutionWeights(
         base=tensors.take(f"{name}.base_kernel", 2, kernel_size, hidden_size),
         projection=tensors.matrix(f"{name}.kernel_projection", projection_size, hidden_size),

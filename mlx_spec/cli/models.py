@@ -48,10 +48,10 @@ def _table(entries: list[dict[str, Any]]) -> Table:
 
 def _on_disk_cell(entry: dict[str, Any]) -> str:
     """Return "yes", "no", or "target" if the target is on disk and its first drafter is not."""
-    if not entry["on_disk"]:
+    if not entry["find_on_disk"]:
         return "no"
     drafters = entry["drafters"]
-    if drafters and not drafters[0]["on_disk"]:
+    if drafters and not drafters[0]["find_on_disk"]:
         return "target"
     return "yes"
 
@@ -75,7 +75,7 @@ def _model_entry(card: "Card") -> dict[str, Any]:
         "drafters": [_drafter_entry(pairing) for pairing in card.pairings],
         "download_gb": round(download_gb, 2),
         "memory_gb": round(memory_gb, 2),
-        "on_disk": is_on_disk(card),
+        "find_on_disk": is_on_disk(card),
         "fits": fits_comfortably(memory_gb * GB),
         "checked": card.checked,
     }
@@ -83,13 +83,13 @@ def _model_entry(card: "Card") -> dict[str, Any]:
 
 def _drafter_entry(pairing: "Pairing") -> dict[str, Any]:
     from mlx_spec.checkpoints.drafters import DRAFTER_FILES, WEAVER_FILES
-    from mlx_spec.zoo.hub import on_disk
+    from mlx_spec.zoo.hub import find_on_disk
 
-    is_on_disk = on_disk(pairing.drafter, DRAFTER_FILES) is not None
+    is_on_disk = find_on_disk(pairing.drafter, DRAFTER_FILES) is not None
     if is_on_disk and pairing.weaver is not None:
-        is_on_disk = on_disk(pairing.weaver, WEAVER_FILES) is not None
+        is_on_disk = find_on_disk(pairing.weaver, WEAVER_FILES) is not None
     return {
         "drafter": pairing.name,
         "weaver": None if pairing.weaver is None else str(pairing.weaver),
-        "on_disk": is_on_disk,
+        "find_on_disk": is_on_disk,
     }

@@ -28,7 +28,7 @@ def describe(model: "Model") -> str:
     from mlx_spec.drafters.dflash_drafter import DFlashDrafter
 
     lookup = model.lookup
-    kind = "DFlash" if isinstance(model.speculator, DFlashDrafter) else f"drafted by {model.drafter}"
+    kind = "DFlash" if isinstance(model.trained_drafter, DFlashDrafter) else f"drafted by {model.drafter}"
     parts = [name for name, used in ((kind, model.drafter), ("Weaver", model.weaver), ("lookup", lookup)) if used]
     return f"{model.name} on {model.backend}, {' + '.join(parts) or 'no drafter'}"
 

@@ -12,7 +12,7 @@ from typing import cast
 import mlx.core as mx
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
-from mlx_spec.distributed.ranks import Leader, follow, shard
+from mlx_spec.distributed.ranks import LeaderTarget, follow, shard
 from mlx_spec.errors import MlxSpecError, first_line
 from mlx_spec.kernels.stream import engine_stream
 from mlx_spec.loading.load import finish_loading, load_target
@@ -43,7 +43,7 @@ def sharded(group: mx.distributed.Group, options: LoadOptions) -> Iterator[tuple
         raise MlxSpecError("An adapter cannot be split over ranks. Fuse it into the model first, with mlx_lm.fuse.")
     loaded = load_target(options, build=partial(shard, group=group), ranks=group.size())
     target = loaded.model.target
-    if not isinstance(target, Leader):
+    if not isinstance(target, LeaderTarget):
         follow(cast(WrappedTarget, target), group)
         raise SystemExit
     try:

@@ -163,7 +163,7 @@ class LeaderCache(WrappedCache):
 
 
 @dataclass(kw_only=True)
-class Leader(WrappedTarget):
+class LeaderTarget(WrappedTarget):
     """The target of rank 0. It has the followers run each pass along with it."""
 
     link: FollowerLink = field(repr=False)
@@ -245,7 +245,7 @@ def shard(model: nn.Module, backend: Backend, group: mx.distributed.Group) -> Wr
         group: The ranks that share the model.
 
     Returns:
-        A `Leader` on rank 0, and on the other ranks a target to pass to `follow`.
+        A `LeaderTarget` on rank 0, and on the other ranks a target to pass to `follow`.
     """
     _shard_weights(model, group)
 
@@ -261,7 +261,7 @@ def shard(model: nn.Module, backend: Backend, group: mx.distributed.Group) -> Wr
     if group.rank() != 0:
         return target
     attributes = {attribute.name: getattr(target, attribute.name) for attribute in fields(target)}
-    return Leader(**attributes, link=FollowerLink(group))
+    return LeaderTarget(**attributes, link=FollowerLink(group))
 
 
 def _shard_weights(model: nn.Module, group: mx.distributed.Group) -> None:

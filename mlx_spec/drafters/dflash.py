@@ -30,8 +30,8 @@ class LayerConfig:
     causal: bool  # whether a row of the block sees only the rows before it
     window: int
     anchored: bool = False
-    conv_taps: int = 0  # the kernel size of the layer's convolutions, or 0 if it has none
-    conv_group: int = 0  # the channels in one of their groups
+    conv_kernel_size: int = 0  # the kernel size of the layer's convolutions, or 0 if it has none
+    conv_group_size: int = 0  # the channels in one of their groups
 
 
 @dataclass(frozen=True)

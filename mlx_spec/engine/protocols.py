@@ -124,8 +124,7 @@ class TreeTarget(Target, Protocol):
     def hidden_size(self) -> int: ...
 
     @property
-    def depth(self) -> int:
-        """The number of layers."""
+    def num_layers(self) -> int: ...
 
 
 class GrammarMatcher(Protocol):

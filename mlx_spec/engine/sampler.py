@@ -9,7 +9,7 @@ from mlx_spec.engine.rejection import accept_or_resample
 from mlx_spec.engine.settings import SequenceSettings
 from mlx_spec.engine.tree import Origin
 from mlx_spec.kernels.backend import Backend
-from mlx_spec.kernels.sampling import SamplingParams, filtered, log_softmax
+from mlx_spec.kernels.sampling import SamplingParams, filter_logits, log_softmax
 
 
 class Sampler:
@@ -71,7 +71,7 @@ class Sampler:
         if self.matcher is not None:
             logits = self.matcher.restrict(logits)
         if self.rng is not None:
-            logprobs = log_softmax(filtered(logits, settings.sampling) / settings.sampling.temperature)
+            logprobs = log_softmax(filter_logits(logits, settings.sampling) / settings.sampling.temperature)
             probabilities = np.exp(np.array(logprobs[0], np.float64))
             return accept_or_resample(probabilities, proposal, self.rng), logits
         if settings.sampler is None:

@@ -19,7 +19,7 @@ from mlx_spec.generation.response import GenerationResponse
 from mlx_spec.generation.scheduler import run_alone
 from mlx_spec.kernels.stream import engine_stream
 from mlx_spec.model import Model, check_model
-from mlx_spec.targets.mlx_lm_caches import leaves
+from mlx_spec.targets.mlx_lm_caches import flatten_caches
 
 VERBOSE_RULE = "=" * 10
 
@@ -82,7 +82,7 @@ def astream_generate(
     mx.eval(prompt)
     prompt_cache = options.get("prompt_cache")
     if isinstance(prompt_cache, list):
-        mx.eval([cache.state for cache in leaves(prompt_cache)])
+        mx.eval([cache.state for cache in flatten_caches(prompt_cache)])
     return in_thread(lambda: stream_generate(model, tokenizer, prompt, max_tokens, **options))
 
 
@@ -143,8 +143,8 @@ def draft(model: Model, token_ids: Sequence[int] | mx.array, tree_size: int = 16
     """
     check_model(model)
     tokens = checked_tokens(model, token_ids)
-    size = checked_tree_size(tree_size, auto=model.target.backend.tree_size)
-    drafter = model.default_drafter if model.speculator is None else model.speculator
+    size = checked_tree_size(tree_size, auto=model.target.backend.first_draft_budget)
+    drafter = model.default_drafter if model.trained_drafter is None else model.trained_drafter
     if drafter is None:
         raise ArgumentError("This model was loaded without a drafter. Give load() one, or lookup=True.")
     if len(tokens) < 2:

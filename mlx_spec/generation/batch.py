@@ -17,7 +17,7 @@ from mlx_spec.generation.prompts import Prompt, Tokenizer
 from mlx_spec.generation.request import Request
 from mlx_spec.generation.scheduler import Scheduler
 from mlx_spec.model import Model, check_model
-from mlx_spec.targets.mlx_lm_caches import copied
+from mlx_spec.targets.mlx_lm_caches import copy_cache
 
 
 @dataclass
@@ -80,7 +80,7 @@ def batch_generate(
     for index, prompt in enumerate(prompts):
         cache = None
         if prompt_caches and prompt_caches[index]:
-            cache = [copied(layer) for layer in prompt_caches[index]]
+            cache = [copy_cache(layer) for layer in prompt_caches[index]]
         elif return_prompt_caches:
             cache = model.make_cache()
         caches.append(cache)

@@ -29,7 +29,7 @@ from mlx_spec.kernels.layout import MAX_NODES
 from mlx_spec.kernels.sampling import SamplingParams
 from mlx_spec.kernels.stream import engine_stream
 from mlx_spec.model import Model, check_model
-from mlx_spec.targets.mlx_lm_caches import check_kinds, leaves
+from mlx_spec.targets.mlx_lm_caches import check_cache_kinds, flatten_caches
 from mlx_spec.targets.wrapped.detect import MODEL_ERRORS
 
 NEUTRAL_PENALTIES = {"repetition": 1, "presence": 0, "frequency": 0}  # the values that change nothing
@@ -62,7 +62,7 @@ def sequence_settings(
     prefill_step_size = options.get("prefill_step_size", DEFAULT_PREFILL_STEP_SIZE)
     return SequenceSettings(
         max_tokens=checked_max_tokens(max_tokens),
-        tree_size=checked_tree_size(options.get("tree_size", "auto"), auto=model.target.backend.tree_size),
+        tree_size=checked_tree_size(options.get("tree_size", "auto"), auto=model.target.backend.first_draft_budget),
         sampling=sampling,
         sampler=sampler,
         logits_processors=processors,
@@ -108,9 +108,9 @@ def target_prompt_cache(model: Model, options: GenerationOptions) -> PromptCache
     expected = model.make_cache()
     if options.get("draft_model") is not None:
         caches = caches[: len(expected)]
-    check_kinds(caches, expected)
+    check_cache_kinds(caches, expected)
     # Lazy arrays belong to the caller's stream, so they are evaluated before the engine takes its own.
-    mx.eval([cache.state for cache in leaves(caches) if not cache.empty()])
+    mx.eval([cache.state for cache in flatten_caches(caches) if not cache.empty()])
     return list(caches)
 
 

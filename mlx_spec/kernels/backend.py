@@ -20,7 +20,7 @@ from mlx_spec.kernels.rotation import RotatedLinear, rotate
 from mlx_spec.kernels.sampling import SamplingParams, argmax, gumbel, sample, top_k
 
 # A piece of a model that may need a kernel. The triple is the gate, up and down matrices of a mixture of experts.
-Part = Matrix | AttentionSpec | DeltaSpec | tuple[Matrix, Matrix, Matrix]
+ModelPart = Matrix | AttentionSpec | DeltaSpec | tuple[Matrix, Matrix, Matrix]
 
 # The name of MLX's setting that lets a GPU multiply float32 with only ten bits of mantissa.
 TF32 = "MLX_ENABLE_TF32"
@@ -41,7 +41,7 @@ class Backend:
         setup: A description of the device and of the kernels in use, where these can differ between two runs of one
             release. It is part of the key under which a drafter's probe result is saved.
         compiles_kernels: Whether kernels are compiled at their first launch, so that a model needs a warm-up.
-        tree_size: The draft budget, in nodes, that `tree_size="auto"` tries first. From there, auto ranges from 1
+        first_draft_budget: The nodes that `tree_size="auto"` drafts at first. From there, auto ranges from 1
             to 32 by what it measures. A value of 1 means that auto never drafts on this backend.
         dtype: The type of the activations.
         precise: Whether to compute in full float32, with no 16-bit or int8 activations and no TF32.
@@ -50,7 +50,7 @@ class Backend:
     name = "mlx"
     setup = ""
     compiles_kernels = False
-    tree_size = 8
+    first_draft_budget = 8
 
     def __init__(self, dtype: mx.Dtype = mx.float32, precise: bool = False) -> None:
         self.dtype = mx.float32 if precise else dtype
@@ -58,14 +58,14 @@ class Backend:
 
     # These methods choose the precision in which a model runs.
 
-    def with_precision(self) -> Self:
+    def as_precise(self) -> Self:
         """Return a copy of this backend that is `precise`."""
         other = copy.copy(self)
         other.dtype = mx.float32
         other.precise = True
         return other
 
-    def for_target(self, parts: Iterable[Part]) -> Self:
+    def for_target(self, parts: Iterable[ModelPart]) -> Self:
         """Return the backend for a native model made of `parts`. It may be more precise if a part has no kernel."""
         return self
 
@@ -84,7 +84,7 @@ class Backend:
 
     def for_check(self) -> "Backend":
         """Return the backend on which the layers of a native model are compared with mlx-lm's when it loads."""
-        return self.with_precision()
+        return self.as_precise()
 
     # These methods control evaluation.
 

@@ -44,7 +44,7 @@ class DeltaSpec:
         return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
 
     @property
-    def taps(self) -> int:
+    def conv_width(self) -> int:
         """The convolution width, in tokens."""
         return self.conv.shape[0]
 
@@ -171,7 +171,7 @@ class ReferenceDeltaState:
     can_rewind = False
 
     def __init__(self, spec: DeltaSpec, dtype: mx.Dtype) -> None:
-        self.window = mx.zeros((spec.taps - 1, spec.channels), dtype)
+        self.window = mx.zeros((spec.conv_width - 1, spec.channels), dtype)
         self.matrices = mx.zeros((spec.value_heads, spec.value_dim, spec.key_dim))
         # Each pass leaves a function here, which takes a path and returns the window and the matrices at its end.
         self.after: Callable[[Sequence[int]], tuple[mx.array, mx.array]] | None = None
@@ -232,7 +232,7 @@ class ReferenceDeltaNet:
         """Return q, k and v, each `[rows, heads, dim]`, after the convolution, SiLU, and the L2 norm of q and k."""
         spec = self._spec
         rows = qkv.shape[0]
-        history = mx.concatenate([window, qkv])[layout.windows(spec.taps)]
+        history = mx.concatenate([window, qkv])[layout.conv_indices(spec.conv_width)]
         convolved = (history.astype(mx.float32) * spec.conv).sum(axis=1)
         activated = (convolved * mx.sigmoid(convolved)).astype(self._dtype)
 

@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol
 import mlx.core as mx
 import numpy as np
 
-from mlx_spec.kernels.sampling import best_of, log_softmax
+from mlx_spec.kernels.sampling import largest_k, log_softmax
 
 
 class ExpansionStep(NamedTuple):
@@ -87,7 +87,7 @@ class ReferenceFrontier:
 
     def grow(self, logprobs: mx.array, width: int) -> None:
         depths = self.step.depths[:, None]
-        indices, best_logprobs = best_of(logprobs, self._children)
+        indices, best_logprobs = largest_k(logprobs, self._children)
         # A child at the greatest depth has no candidates of its own, so it is never open.
         has_candidates = depths + 1 < self._pool_ids.shape[0]
         scores = mx.where(has_candidates, self._step_scores[:, None] + best_logprobs, -mx.inf)
@@ -102,7 +102,7 @@ class ReferenceFrontier:
         node_count = self._origins.size
         child_count = self._open_scores.size
         padded_scores = mx.pad(self._open_scores, (0, max(0, width - child_count)), constant_values=-mx.inf)
-        chosen, self._step_scores = best_of(padded_scores, width)
+        chosen, self._step_scores = largest_k(padded_scores, width)
         chosen = mx.minimum(chosen, child_count - 1)  # A padding node needs a valid index too.
         is_real = self._step_scores > -mx.inf
 
@@ -137,11 +137,11 @@ class TableFrontier:
     def __init__(self, root: int, pool_ids: mx.array, children: int, capacity: int) -> None:
         self.step = _root_step(root)
         self._pool_ids = pool_ids
-        self._known = 0  # The number of nodes whose children have been recorded.
+        self._expanded_count = 0  # The number of nodes whose children have been recorded.
         table = np.zeros((capacity, 1 + children, 3), np.int32)
         table[0, 0, 0] = -1  # The root has no origin.
         self._table = mx.array(table)
 
     def read(self) -> Expansions:
-        table = np.array(self._table)[: self._known]
+        table = np.array(self._table)[: self._expanded_count]
         return Expansions(origins=table[:, 0, 0], tokens=table[:, 1:, 0], logprobs=table.view(np.float32)[:, 1:, 1])

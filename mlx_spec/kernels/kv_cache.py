@@ -76,7 +76,7 @@ class ReferenceKVCache:
             return rows
         return [mx.concatenate([old[:, :earlier], new], axis=1) for old, new in zip(self._pending, rows, strict=True)]
 
-    def hold(self, pending: list[mx.array]) -> None:
+    def set_pending(self, pending: list[mx.array]) -> None:
         """Make these keys and values the pending rows, without writing them to the buffers."""
         self._pending = pending
         self._pending_is_in_buffers = False

@@ -66,7 +66,7 @@ class TreeLayout:
         """Whether the rows are known to be a tree without branches."""
         return len(self.parents) == self.height + 1
 
-    def windows(self, width: int) -> mx.array:
+    def conv_indices(self, width: int) -> mx.array:
         """Return the indices of each node's inputs to a causal convolution of this width, as `[rows, width]`.
 
         A node's inputs are its nearest ancestors, oldest first, and then the node itself. The indices point into an

@@ -46,7 +46,7 @@ class Matrix:
     output_signs: mx.array | None = None
 
     @classmethod
-    def of(cls, module: nn.Module) -> "Matrix":
+    def from_module(cls, module: nn.Module) -> "Matrix":
         """Return the weights of one of MLX's linear or embedding modules, quantized or not, without copying them."""
         if "scales" not in module:
             return cls(module["weight"], module.get("bias"))

@@ -11,7 +11,7 @@ import mlx.core as mx
 from mlx_spec.kernels.linear import Linear
 from mlx_spec.kernels.matrix import Matrix, Norm
 
-RUN = 32  # The number of consecutive channels that one Hadamard matrix mixes.
+HADAMARD_SIZE = 32  # The number of consecutive channels that one Hadamard matrix mixes.
 
 
 def rotate(x: mx.array, signs: mx.array, signs_first: bool) -> mx.array:
@@ -19,11 +19,11 @@ def rotate(x: mx.array, signs: mx.array, signs_first: bool) -> mx.array:
     x = x.astype(mx.float32)
     if signs_first:
         x = x * signs
-    y = mx.hadamard_transform(x.reshape(-1, RUN)).reshape(x.shape)
+    y = mx.hadamard_transform(x.reshape(-1, HADAMARD_SIZE)).reshape(x.shape)
     return y if signs_first else y * signs
 
 
-class Steps(Protocol):
+class RotationOps(Protocol):
     """The part of `Backend` that a rotated layer uses."""
 
     dtype: mx.Dtype
@@ -41,7 +41,7 @@ class RotatedLinear:
     `Backend.with_rotations` describes the arguments.
     """
 
-    def __init__(self, backend: Steps, inner: Linear, matrix: Matrix, gated: bool) -> None:
+    def __init__(self, backend: RotationOps, inner: Linear, matrix: Matrix, gated: bool) -> None:
         assert matrix.input_signs is not None and matrix.output_signs is not None
         self._backend = backend
         self._inner = inner

@@ -58,7 +58,7 @@ def argmax(logits: mx.array) -> mx.array:
     return mx.argmax(logits, axis=-1).astype(mx.int32)
 
 
-def filtered(logits: mx.array, sampling: SamplingParams) -> mx.array:
+def filter_logits(logits: mx.array, sampling: SamplingParams) -> mx.array:
     """Subtract each row's maximum, and set the tokens outside top-p, top-k or min-p to minus infinity, in float32."""
     x = logits.astype(mx.float32)
     x = x - x.max(axis=-1, keepdims=True)
@@ -79,10 +79,10 @@ def sample(logits: mx.array, sampling: SamplingParams, keys: mx.array) -> mx.arr
     """Sample a token for each row of `logits [rows, vocabulary]`, among the tokens that pass the filters."""
     all_tokens = mx.arange(logits.shape[-1])[None]
     noise = sampling.temperature * gumbel(all_tokens, keys)
-    return argmax(filtered(logits, sampling) + noise)
+    return argmax(filter_logits(logits, sampling) + noise)
 
 
-def best_of(scores: mx.array, k: int) -> tuple[mx.array, mx.array]:
+def largest_k(scores: mx.array, k: int) -> tuple[mx.array, mx.array]:
     """Return the indices and the values of each row's `k` largest scores, largest first."""
     indices = mx.argpartition(-scores, k - 1, axis=-1)[..., :k]
     indices = mx.sort(indices, axis=-1)  # The next sort is stable, so equal scores stay in the order of their indices.
@@ -99,4 +99,4 @@ def log_softmax(logits: mx.array) -> mx.array:
 
 def top_k(logits: mx.array, k: int) -> tuple[mx.array, mx.array]:
     """Return each row's `k` likeliest tokens, likeliest first, and their log-probabilities over the whole row."""
-    return best_of(log_softmax(logits), k)
+    return largest_k(log_softmax(logits), k)

@@ -71,5 +71,5 @@ def select_backend(name: str, dtype: mx.Dtype, precise: bool) -> Backend:
         return Backend(dtype, precise)
     backend = Backend(mx.float32, precise)
     # On a CPU, MLX's built-in operations take as long for each extra row as for the first, so drafting cannot pay.
-    backend.tree_size = 1
+    backend.first_draft_budget = 1
     return backend

@@ -87,7 +87,9 @@ def _first_that_works(loader: DrafterLoader, pairings: list[Pairing]) -> Model:
 def _load_and_probe(loader: DrafterLoader, pairing: Pairing) -> Model:
     """Return the model with this drafter, or raise if the target accepts too little of what it drafts."""
     files = loader.fetch(pairing)
-    if loader.model.target.backend.tree_size == 1:  # This backend drafts only when told to, and a probe takes minutes.
+    if (
+        loader.model.target.backend.first_draft_budget == 1
+    ):  # This backend drafts only when told to, and a probe takes minutes.
         return loader.load(pairing, files)
     model = None  # A drafter that is known to fail is never loaded.
     best = 0.0

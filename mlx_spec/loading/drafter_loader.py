@@ -23,7 +23,7 @@ from mlx_spec.loading.options import AUTO, DrafterOptions, LoadOptions
 from mlx_spec.loading.target import open_model
 from mlx_spec.model import Model
 from mlx_spec.zoo.cards import Pairing, all_cards
-from mlx_spec.zoo.hub import MODEL_FILES, Source, fetch, peek_config, shards_with
+from mlx_spec.zoo.hub import MODEL_FILES, Source, fetch, fetch_json, shards_with
 from mlx_spec.zoo.targets import locate_target
 
 DRAFTER_BITS = 4
@@ -73,7 +73,7 @@ class DrafterLoader:
 
     def _file_patterns(self, source: Source) -> tuple[str, ...]:
         """Return the files to download. Of a language model that has an MTP head for this target, that head will do."""
-        config = peek_config(source)
+        config = fetch_json(source)
         if not checkpoints.is_language_model(config):
             return checkpoints.DRAFTER_FILES
         if config.get("text_config", config).get("hidden_size") == self.target.hidden_size:
@@ -83,8 +83,8 @@ class DrafterLoader:
         return MODEL_FILES
 
     def _download(self, source: Source, patterns: tuple[str, ...]) -> Path:
-        share_in_memory = 1 if self.options.precise else DRAFTER_BITS / STORED_BITS
-        return fetch(source, patterns, share_in_memory, inner=checkpoints.BUNDLE_FOLDER)
+        memory_fraction = 1 if self.options.precise else DRAFTER_BITS / STORED_BITS
+        return fetch(source, patterns, memory_fraction, subfolder=checkpoints.BUNDLE_FOLDER)
 
     def load(self, pairing: Pairing, files: DrafterFiles) -> Model:
         """Return the model with the drafter in `files`."""
@@ -93,7 +93,7 @@ class DrafterLoader:
             mx.clear_cache()
         return replace(
             self.model,
-            speculator=drafter,
+            trained_drafter=drafter,
             drafter=pairing.name,
             weaver=files.weaver_name,
             drafter_path=files.drafter,
@@ -102,7 +102,7 @@ class DrafterLoader:
 
     def _build(self, name: str, files: DrafterFiles) -> Drafter:
         """Tell the kind of drafter from its files, and build it. A new kind of drafter gets a branch here."""
-        config = peek_config(Source(str(files.drafter)))
+        config = fetch_json(Source(str(files.drafter)))
         if not checkpoints.is_language_model(config):
             return self._build_dflash(files)
         if files.weaver is not None or self.options.names_weaver:

@@ -28,8 +28,8 @@ def warm_up(model: Model) -> None:
     if not model.target.backend.compiles_kernels:
         return
     targets = [model.target]
-    if isinstance(model.speculator, SmallModelDrafter):
-        targets.append(model.speculator.model)
+    if isinstance(model.trained_drafter, SmallModelDrafter):
+        targets.append(model.trained_drafter.model)
     with engine_stream():
         for target in targets:
             with target.backend.warming_up():

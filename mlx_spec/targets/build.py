@@ -77,7 +77,7 @@ def _self_test(mlx_lm_layers: Sequence[nn.Module], backend: Backend) -> None:
     """Raise `NotNative` unless our version of the first layer of each kind matches mlx-lm's."""
     first_of_each_kind = {_layer_kind(layer): layer for layer in reversed(mlx_lm_layers)}
     for layer in first_of_each_kind.values():
-        if not any(_matches(layer, backend.for_check(), seed) for seed in SELF_TEST_SEEDS):
+        if not any(_layer_matches_mlx_lm(layer, backend.for_check(), seed) for seed in SELF_TEST_SEEDS):
             logger.warning("Our layers failed their check against mlx-lm's, so this model runs on mlx-lm's layers.")
             raise NotNative("the self-test failed")
 
@@ -88,7 +88,7 @@ def _layer_kind(layer: nn.Module) -> tuple[object, ...]:
     return submodules, getattr(layer, "use_sliding", False)
 
 
-def _matches(mlx_lm_layer: nn.Module, backend: Backend, seed: int) -> bool:
+def _layer_matches_mlx_lm(mlx_lm_layer: nn.Module, backend: Backend, seed: int) -> bool:
     """Return whether our version of a layer gives mlx-lm's outputs on four random rows.
 
     Our layer verifies a tree in which row 0 has the children 1 and 2, commits rows 0 and 2, and goes on with row 3.

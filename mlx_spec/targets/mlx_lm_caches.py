@@ -15,19 +15,19 @@ MlxLmCache: TypeAlias = Any
 KeysOrValues: TypeAlias = mx.array | tuple[mx.array, mx.array, mx.array]
 
 
-def leaves(caches: Iterable[MlxLmCache]) -> list[MlxLmCache]:
+def flatten_caches(caches: Iterable[MlxLmCache]) -> list[MlxLmCache]:
     """Flatten a prompt cache, in which a layer may have one cache, a `CacheList` of several, or None."""
     flat = []
     for cache in caches:
         if isinstance(cache, CacheList):
-            flat.extend(leaves(cache.caches))
+            flat.extend(flatten_caches(cache.caches))
         elif cache is not None:
             flat.append(cache)
     return flat
 
 
 def nest_like(template: Iterable[MlxLmCache], flat: Iterator[MlxLmCache]) -> list[MlxLmCache]:
-    """Undo `leaves`: arrange the caches of `flat` as those of the prompt cache `template` are arranged."""
+    """Undo `flatten_caches`: arrange the caches of `flat` as those of the prompt cache `template` are arranged."""
     nested = []
     for cache in template:
         if isinstance(cache, CacheList):
@@ -41,13 +41,13 @@ def nest_like(template: Iterable[MlxLmCache], flat: Iterator[MlxLmCache]) -> lis
 
 def cached_length(prompt_cache: list[MlxLmCache]) -> int:
     """Return how many positions a prompt cache has seen, or 0 if none of its layers counts them."""
-    return max((getattr(cache, "offset", 0) for cache in leaves(prompt_cache)), default=0)
+    return max((getattr(cache, "offset", 0) for cache in flatten_caches(prompt_cache)), default=0)
 
 
-def check_kinds(prompt_cache: list[MlxLmCache], own: list[MlxLmCache]) -> None:
+def check_cache_kinds(prompt_cache: list[MlxLmCache], own: list[MlxLmCache]) -> None:
     """Raise `ArgumentError` unless a caller's `prompt_cache` has the same kinds of caches as the model's `own`."""
-    given_kinds = [_cache_kind(cache) for cache in leaves(prompt_cache)]
-    own_kinds = [_cache_kind(cache) for cache in leaves(own)]
+    given_kinds = [_cache_kind(cache) for cache in flatten_caches(prompt_cache)]
+    own_kinds = [_cache_kind(cache) for cache in flatten_caches(own)]
     if given_kinds != own_kinds:
         raise ArgumentError(
             "This prompt_cache was made for another model, or with max_kv_size. Make one with model.make_cache()."
@@ -63,7 +63,7 @@ def _cache_kind(cache: MlxLmCache) -> object:
     return type(cache)
 
 
-def copied(cache: MlxLmCache) -> MlxLmCache:
+def copy_cache(cache: MlxLmCache) -> MlxLmCache:
     """Return an independent copy of a cache, without copying its data.
 
     MLX writes an array in place only if nothing else refers to it, so a new reference is as good as a copy.

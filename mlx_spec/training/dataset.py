@@ -123,7 +123,7 @@ class ReplyWriter:
             temperature: That of the replies. They are sampled with the seed 0.
         """
         # Without a context length, a follow-up task that has grown too long cannot end a whole run with an error.
-        self._model = replace(model, speculator=Recorder(target_layer_ids), lookup=False, context_length=None)
+        self._model = replace(model, trained_drafter=Recorder(target_layer_ids), lookup=False, context_length=None)
         self._tokenizer = tokenizer
         self._max_tokens = max_tokens
         self._seed = seed

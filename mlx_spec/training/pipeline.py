@@ -145,8 +145,10 @@ class _Work:
         return corpus
 
     def _trainer(self, held: Corpus) -> Trainer:
-        config, speculator = self._pair.dflash, self._model.speculator
-        frozen = speculator.dflash if isinstance(speculator, DFlashDrafter) and self._job.weaver_only else None
+        config, trained_drafter = self._pair.dflash, self._model.trained_drafter
+        frozen = (
+            trained_drafter.dflash if isinstance(trained_drafter, DFlashDrafter) and self._job.weaver_only else None
+        )
         scales = feature_scales(held.paths, len(config.target_layer_ids) * config.hidden_size)
         is_tuning = bool(self._model.weaver if self._job.weaver_only else self._model.drafter)
         return Trainer(self._pair, Batcher(self._target, config, scales, frozen), is_tuning, self._job.seed)
@@ -184,7 +186,7 @@ class _Work:
         if tokens := _commonest(trainer.counts, earlier):
             write_vocabulary(out, tokens)
         choice = DrafterOptions(str(model.drafter_path if self._job.weaver_only else out), str(out), False, precise)
-        trained, scores = add_drafter(replace(model, speculator=None), self._tokenizer, [], choice), []
+        trained, scores = add_drafter(replace(model, trained_drafter=None), self._tokenizer, [], choice), []
         for name, is_given in self._bar.track((("yours", True), ("the model's own", False)), description="Scoring"):
             paths = reply_paths(self._held_folder, [task for task in self._held if bool(task.messages) == is_given])
             before, after = (tokens_per_pass(m, paths, TREE_SIZE) for m in (model, trained))

@@ -28,7 +28,7 @@ def tokens_per_pass(
     Returns:
         None if the model has no trained drafter, or if no reply is longer than one token.
     """
-    if model.speculator is None or not isinstance(model.target, TreeTarget):
+    if model.trained_drafter is None or not isinstance(model.target, TreeTarget):
         return None
     replies = [reply for reply in map(StoredReply.read, paths) if len(reply.label_ids) > 1]
     if not all(map(_loops, replies)):
@@ -39,7 +39,7 @@ def tokens_per_pass(
     while replies:
         reply = replies.pop()  # Its hidden states are freed after its turn.
         tokens += len(reply.label_ids) - 1
-        passes += _count_passes(model.speculator, model.target, reply, request)
+        passes += _count_passes(model.trained_drafter, model.target, reply, request)
     return tokens / passes if passes else None
 
 

@@ -15,7 +15,7 @@ from mlx_spec.training.run import TrainingJob
 
 def first_pair(model: Model, tokenizer: Any, shape: TargetShape, job: TrainingJob, layers: int) -> TrainablePair:
     """Parameters that come from files are read when they are first used."""
-    dflash = model.speculator.dflash if isinstance(model.speculator, DFlashDrafter) else None
+    dflash = model.trained_drafter.dflash if isinstance(model.trained_drafter, DFlashDrafter) else None
     if not dflash or model.drafter_path is None:
         if job.weaver_only or model.drafter:
             raise MlxSpecError("There is no DFlash drafter to start from. Name one with --drafter.")

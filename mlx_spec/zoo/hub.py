@@ -70,7 +70,7 @@ class Source:
         return [self.path] if names_a_file else [f"{self.path}/*"]
 
 
-def on_disk(source: Source, files: tuple[str, ...]) -> Path | None:
+def find_on_disk(source: Source, files: tuple[str, ...]) -> Path | None:
     """Return the folder or file of `source` if it is local or completely downloaded. This never uses the network.
 
     Args:
@@ -113,7 +113,7 @@ def _has_all_weights(folder: Path) -> bool:
     return shards_found >= shards_expected
 
 
-def fetch(source: Source, files: tuple[str, ...], kept: float = 1.0, inner: str | None = None) -> Path:
+def fetch(source: Source, files: tuple[str, ...], memory_fraction: float = 1.0, subfolder: str | None = None) -> Path:
     """Return the folder or file of `source`, and download it if necessary.
 
     A complete copy on disk is used without asking the hub, unless the revision names a branch or a tag.
@@ -121,13 +121,13 @@ def fetch(source: Source, files: tuple[str, ...], kept: float = 1.0, inner: str 
     Args:
         source: The model or drafter to get.
         files: The patterns of the files that are needed.
-        kept: The memory that the loaded weights will take, as a fraction of their size on disk. A download is refused
-            if that will not fit in this machine's memory.
-        inner: A subfolder to use in place of the root, if the source has it.
+        memory_fraction: The memory of the loaded weights, as a fraction of their size on disk. A download
+            is refused if that will not fit in this machine's memory.
+        subfolder: A subfolder to use in place of the root, if the source has it.
     """
     candidates = [source]
-    if inner and not source.path:
-        candidates = [replace(source, path=inner), source]
+    if subfolder and not source.path:
+        candidates = [replace(source, path=subfolder), source]
     cached = _first_on_disk(candidates, files)
     may_have_moved = source.revision is not None and not source.is_pinned and not constants.HF_HUB_OFFLINE
     if cached is not None and not may_have_moved:
@@ -138,7 +138,7 @@ def fetch(source: Source, files: tuple[str, ...], kept: float = 1.0, inner: str 
     fallback = cached if cached is not None else _other_revision_on_disk(source, candidates, files)
     timeout = TIMEOUT_SECONDS if fallback is None else SHORT_TIMEOUT_SECONDS
     try:
-        return _download(candidates, files, kept, timeout)
+        return _download(candidates, files, memory_fraction, timeout)
     except HUB_ERRORS as error:
         if fallback is None:
             raise MlxSpecError(_explain_failure(source, error)) from error
@@ -153,7 +153,7 @@ def _is_hub_id(location: str) -> bool:
 
 def _first_on_disk(sources: list[Source], files: tuple[str, ...]) -> Path | None:
     for source in sources:
-        path = on_disk(source, files)
+        path = find_on_disk(source, files)
         if path is not None:
             return path
     return None
@@ -187,7 +187,7 @@ def _fallback_commits(source: Source) -> list[str]:
     return [snapshot.name for snapshot in snapshots if snapshot.name not in other_branches_commits]
 
 
-def _download(candidates: list[Source], files: tuple[str, ...], kept: float, timeout: float) -> Path:
+def _download(candidates: list[Source], files: tuple[str, ...], memory_fraction: float, timeout: float) -> Path:
     """Download the first candidate if the repository has a config in its folder, and otherwise the last."""
     first = candidates[0]
     info = model_info(first.location, revision=first.revision, files_metadata=True, timeout=timeout)
@@ -197,7 +197,7 @@ def _download(candidates: list[Source], files: tuple[str, ...], kept: float, tim
     needed = [name for name in sizes if _matches_any(name, patterns)]
     if not any(name.endswith((".safetensors", ".pth")) for name in needed):
         raise MlxSpecError(f"{source} has no weights of the kind that is needed here. Check the name.")
-    check_fits(str(source), kept * sum(sizes[name] for name in needed))
+    check_fits(str(source), memory_fraction * sum(sizes[name] for name in needed))
     with showing_download(source.location) as bar:
         root = snapshot_download(source.location, revision=source.revision, allow_patterns=patterns, tqdm_class=bar)
     return Path(root) / source.path
@@ -220,7 +220,7 @@ def _explain_failure(source: Source, error: Exception) -> str:
     return f"Cannot download {name} ({first_line(error)}). Check the network and the free space, then run this again."
 
 
-def peek_config(source: Source, name: str = "config.json") -> dict[str, Any]:
+def fetch_json(source: Source, name: str = "config.json") -> dict[str, Any]:
     """Return one parsed JSON file of `source`, without downloading the rest.
 
     The result is empty if the file is missing or cannot be downloaded. A later `fetch` explains any such failure.
@@ -238,7 +238,7 @@ def peek_config(source: Source, name: str = "config.json") -> dict[str, Any]:
         return read_json(Path(cached))
     try:
         # The hub is not asked about a source whose weights are all on disk.
-        if cached is None and on_disk(source, ("*",)) is None:
+        if cached is None and find_on_disk(source, ("*",)) is None:
             with showing_download(source.location) as bar:
                 downloaded = hf_hub_download(source.location, file, revision=source.revision, tqdm_class=bar)
                 return read_json(Path(downloaded))
@@ -252,6 +252,6 @@ def shards_with(source: Source, is_wanted: Callable[[str], bool]) -> tuple[str, 
 
     The result is empty if the model has no index of its shards.
     """
-    shard_of_tensor = peek_config(source, "model.safetensors.index.json").get("weight_map", {})
+    shard_of_tensor = fetch_json(source, "model.safetensors.index.json").get("weight_map", {})
     shards = {shard for tensor, shard in shard_of_tensor.items() if is_wanted(tensor)}
     return tuple(sorted(shards))

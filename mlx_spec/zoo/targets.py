@@ -9,7 +9,7 @@ from mlx_spec.errors import ArgumentError, MlxSpecError
 from mlx_spec.files import files_identity
 from mlx_spec.zoo.cards import Card, all_cards, default_card, matching_cards
 from mlx_spec.zoo.convert import convert_once, converted_folder
-from mlx_spec.zoo.hub import MODEL_FILES, Source, fetch, on_disk
+from mlx_spec.zoo.hub import MODEL_FILES, Source, fetch, find_on_disk
 from mlx_spec.zoo.machine import GB, check_fits
 
 UNQUANTIZED_BITS = 16
@@ -83,13 +83,13 @@ def _unknown_name_error(name: str) -> MlxSpecError:
 def _fetch_and_quantize(source: Source, bits: int | None, trust_remote_code: bool, ranks: int) -> Path:
     """Return the folder of the model at this width, or of the model as it is stored if `bits` is None."""
     if bits is None:
-        return fetch(source, MODEL_FILES, kept=1 / ranks)
+        return fetch(source, MODEL_FILES, memory_fraction=1 / ranks)
     # This comes before the download, so that a user may delete the original once it has been quantized.
     if source.is_pinned and _pinned_conversion_folder(source, bits).is_dir():
         return _pinned_conversion_folder(source, bits)
 
     quantized_fraction = (bits + QUANTIZATION_OVERHEAD_BITS) / UNQUANTIZED_BITS
-    folder = fetch(source, MODEL_FILES, kept=quantized_fraction / ranks)
+    folder = fetch(source, MODEL_FILES, memory_fraction=quantized_fraction / ranks)
     config = read_target_config(folder)
     stored_quantization = config.get("quantization") or config.get("quantization_config")
     if stored_quantization:
@@ -113,4 +113,4 @@ def is_on_disk(card: Card) -> bool:
     """Return whether a card's target can be loaded without a download."""
     if card.quantize and _pinned_conversion_folder(card.target, card.quantize).is_dir():
         return True
-    return on_disk(card.target, MODEL_FILES) is not None
+    return find_on_disk(card.target, MODEL_FILES) is not None

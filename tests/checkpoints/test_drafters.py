@@ -103,7 +103,7 @@ def test_an_older_speculators_config_tells_its_first_row_by_its_number_of_propos
 def test_the_defaults_of_a_speculators_dflash2():
     unset = dict.fromkeys(("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k"))
     config = parse(FIXTURES / "speculators_dflash2/config.json", **unset)
-    assert {(layer.conv_taps, layer.conv_group) for layer in config.layers} == {(2, 16)}
+    assert {(layer.conv_kernel_size, layer.conv_group_size) for layer in config.layers} == {(2, 16)}
     assert (config.selector_rank, config.selector_top_k) == (256, 16)
 
 
@@ -143,9 +143,9 @@ def test_defaults_and_overrides():
 
 def test_scales_and_the_soft_cap(drafter):
     hidden = mx.random.normal((2, 128), key=mx.random.key(0))
-    unscaled = load(HYBRID, drafter=drafter)[0].speculator.dflash.logits(hidden)
+    unscaled = load(HYBRID, drafter=drafter)[0].trained_drafter.dflash.logits(hidden)
     edit_json(drafter / "config.json", output_multiplier=3.0, final_logit_softcapping=2.0)
-    assert_close(load(HYBRID, drafter=drafter)[0].speculator.dflash.logits(hidden), 2 * mx.tanh(1.5 * unscaled))
+    assert_close(load(HYBRID, drafter=drafter)[0].trained_drafter.dflash.logits(hidden), 2 * mx.tanh(1.5 * unscaled))
 
 
 @settings(max_examples=150)

@@ -12,7 +12,15 @@ from mlx_spec.checkpoints.mtp import MTP_FILE, has_mtp, is_mtp_tensor, read_mtp
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.layout import TreeLayout
 from mlx_spec.kernels.sampling import log_softmax
-from tests.support.models import FIXTURES, HYBRID, assert_close, assert_same_bits, edit_json, stock_model, tuned_target
+from tests.support.models import (
+    FIXTURES,
+    HYBRID,
+    assert_close,
+    assert_same_bits,
+    edit_json,
+    load_mlx_lm_model,
+    native_target,
+)
 
 SPLIT = FIXTURES / "qwen3_5_mtp_split"
 SPLIT_4BIT = FIXTURES / "qwen3_5_mtp_split_4bit"
@@ -67,8 +75,8 @@ def quantized(head, options):
 
 
 def hidden_states(folder, backend=None, target=HYBRID, bits=None):
-    backend = (backend or Backend()).with_precision()
-    head = read_mtp(folder, tuned_target(target, backend), backend, bits)
+    backend = (backend or Backend()).as_precise()
+    head = read_mtp(folder, native_target(target, backend), backend, bits)
     kv_cache = head.layer.mixer.new_state()
     return head(GOLDEN["token_ids"][:ROWS], GOLDEN["target_hidden"], kv_cache, TreeLayout.chain(0, ROWS))
 
@@ -108,7 +116,7 @@ def test_a_standalone_heads_norms_are_taken_as_they_are_even_if_small(tmp_path):
 @pytest.mark.parametrize("added", [0, 1], ids=["as stored", "with the 1 added to its norms"])
 @pytest.mark.parametrize("prefix", ["mtp.", "language_model.mtp.", "model.language_model.mtp."])
 def test_a_model_drafts_with_its_own_head_under_any_prefix(prefix, added, tmp_path):
-    target = dict(tree_flatten(stock_model(HYBRID).parameters()))
+    target = dict(tree_flatten(load_mlx_lm_model(HYBRID).parameters()))
     folder = write(tmp_path / "model", HYBRID, target | prefixed(original_head(added), prefix))
     model, _ = load(folder, drafter=folder, precise=True)
     assert_drafts_as_published(model)
@@ -122,7 +130,9 @@ def test_a_head_among_a_converted_models_tensors_leaves_its_logits_alone(tiny, k
     with_head = write(tmp_path / "model", without_head, arrays_of(without_head) | prefixed(head, "language_model.mtp."))
     assert has_mtp(with_head, 128)
     assert not has_mtp(without_head, 128)
-    assert_same_bits(stock_model(with_head)(mx.array([PROMPT])), stock_model(without_head)(mx.array([PROMPT])))
+    assert_same_bits(
+        load_mlx_lm_model(with_head)(mx.array([PROMPT])), load_mlx_lm_model(without_head)(mx.array([PROMPT]))
+    )
 
 
 @pytest.mark.parametrize("prefix", ["mtp.", "language_model.mtp."])
@@ -177,7 +187,7 @@ def fused_experts(head):
 def test_quantized_experts_give_what_their_dequantized_weights_do(tiny, name, arrange, tmp_path):
     target = tiny("qwen3_5_moe", 0)
     head = {key: array for key, array in original_head(added=1).items() if not key.startswith("layers.")}
-    head |= prefixed(dict(tree_flatten(stock_model(target).layers[1].parameters())), "layers.0.")
+    head |= prefixed(dict(tree_flatten(load_mlx_lm_model(target).layers[1].parameters())), "layers.0.")
     packed, dense = quantized(head, FORMATS[name])
     folder = write(tmp_path / "packed", target, prefixed(arrange(packed), "language_model.mtp."))
     reference = write(tmp_path / "dense", target, prefixed(dense, "mtp."))

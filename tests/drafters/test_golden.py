@@ -17,7 +17,7 @@ from mlx_spec.kernels.frontier import ExpansionStep
 from mlx_spec.kernels.layout import TreeLayout
 from mlx_spec.kernels.matrix import Matrix
 from mlx_spec.kernels.sampling import log_softmax
-from tests.support.models import FIXTURES, HYBRID, assert_close, edit_json, stock_model, tuned_target
+from tests.support.models import FIXTURES, HYBRID, assert_close, edit_json, load_mlx_lm_model, native_target
 from tests.support.trees import path_to
 
 SHAPE = TargetShape(128, 512, 8)
@@ -40,8 +40,10 @@ def folder(name):
 
 
 def tables(backend):
-    text = stock_model(HYBRID).language_model
-    return backend.embedding_table(Matrix.of(text.model.embed_tokens)), backend.embedding_table(Matrix.of(text.lm_head))
+    text = load_mlx_lm_model(HYBRID).language_model
+    return backend.embedding_table(Matrix.from_module(text.model.embed_tokens)), backend.embedding_table(
+        Matrix.from_module(text.lm_head)
+    )
 
 
 def blocks(dflash, name, scale=1):
@@ -68,7 +70,7 @@ def blocks(dflash, name, scale=1):
     ],
 )
 def test_dflash(backend, name):
-    backend = backend.with_precision()
+    backend = backend.as_precise()
     dflash = DFlash(read_drafter(folder(name), SHAPE, None), backend, *tables(backend))
     for hidden, values in blocks(dflash, name):
         assert_close(hidden, values["draft_hidden"])
@@ -79,7 +81,7 @@ def test_dflash(backend, name):
 
 @pytest.mark.parametrize(("name", "path"), [("dflash2", "sampled_ids"), ("speculators_dflash2", "selected_ids")])
 def test_dflash2s_selector(backend, name, path):
-    backend = backend.with_precision()
+    backend = backend.as_precise()
     dflash = DFlash(read_drafter(folder(name), SHAPE, None), backend, *tables(backend))
     for hidden, values in blocks(dflash, name):
         assert dflash.selector.top_k == values["candidate_ids"].shape[1]
@@ -104,7 +106,7 @@ def test_a_speculators_dflash2s_window_is_not_causal_unless_its_config_says_so(t
 
 
 def test_dsparks_heads(backend):
-    backend = backend.with_precision()
+    backend = backend.as_precise()
     dflash = DFlash(read_drafter(folder("dspark"), SHAPE, None), backend, *tables(backend))
     for hidden, values in blocks(dflash, "dspark"):
         assert_close(dflash.logits(hidden) + dflash.markov.bias(values["previous_ids"]), values["markov_logits"])
@@ -116,8 +118,8 @@ def test_mtp(backend, added, tmp_path):
     arrays = {name: array.astype(mx.float32) + added * ("norm" in name) for name, array in mtp_arrays(HYBRID).items()}
     mx.save_safetensors(str(tmp_path / "model.safetensors"), arrays)
     shutil.copy(HYBRID / "config.json", tmp_path)
-    backend, values = backend.with_precision(), golden("qwen3_5_mtp")
-    head = read_mtp(tmp_path, tuned_target(HYBRID, backend), backend, None)
+    backend, values = backend.as_precise(), golden("qwen3_5_mtp")
+    head = read_mtp(tmp_path, native_target(HYBRID, backend), backend, None)
     store, hidden, states = head.layer.mixer.new_state(), values["target_hidden"], []
     for rows in (slice(21), slice(21, 22), slice(22, 23)):
         states.append(head(values["token_ids"][rows], hidden, store, TreeLayout.chain(store.length, hidden.shape[0])))
@@ -139,7 +141,7 @@ def test_quantised_in_16_bits_with_features_beyond_float16(name):
 
 @pytest.mark.parametrize("name", ["weaver_v1", "weaver_v2", "uzu_bundle", "uzu_bundle_old", "uzu_bundle_conv"])
 def test_weaver(backend, name):
-    backend = backend.with_precision()
+    backend = backend.as_precise()
     weaver = Weaver(read_weaver(folder(name), SHAPE, None), backend, *tables(backend))
     for values, drafted in zip(rounds(name), rounds(name if "uzu" in name else "dflash"), strict=True):
         pools = values["candidate_ids"], values["candidate_logits"]

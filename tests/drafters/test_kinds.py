@@ -22,7 +22,7 @@ from mlx_spec.targets import build
 from mlx_spec.training.export import export_pair
 from mlx_spec.training.run import TrainingJob
 from mlx_spec.training.starting_point import first_pair
-from tests.support.models import FIXTURES, HYBRID, assert_close, edit_json, stock_model, write_model
+from tests.support.models import FIXTURES, HYBRID, assert_close, edit_json, load_mlx_lm_model, write_model
 from tests.support.trees import path_to
 
 PROMPT = list(range(40, 60))
@@ -90,7 +90,7 @@ def test_the_same_model_at_fewer_bits_is_a_drafter_that_is_often_right(tiny, kin
 
 def test_a_moe_mtp_head_reads_alike_whether_its_experts_are_fused_or_not(tiny, tmp_path):
     folder, rng = tiny("qwen3_5_moe", 0), np.random.default_rng(0)
-    layer = dict(tree_flatten(stock_model(folder).layers[1].parameters()))
+    layer = dict(tree_flatten(load_mlx_lm_model(folder).layers[1].parameters()))
     gate, up, down = (layer.pop(f"mlp.switch_mlp.{name}_proj.weight") for name in ("gate", "up", "down"))
     apart = {
         f"mlp.experts.{n}.{name}_proj.weight": w[n]
@@ -112,7 +112,7 @@ def test_a_moe_mtp_head_reads_alike_whether_its_experts_are_fused_or_not(tiny, t
 def test_a_small_models_nodes_carry_its_probabilities_along_each_path(tiny):
     tree, stock = (
         draft(load(tiny(), drafter=tiny("qwen3", 0, sharpness=5), precise=True)[0], PROMPT, 40),
-        stock_model(tiny("qwen3", 0, sharpness=5)),
+        load_mlx_lm_model(tiny("qwen3", 0, sharpness=5)),
     )
     assert max(tree.depths) > 1 and len(tree.children(0)) > 1
     for node in range(1, len(tree)):
@@ -145,7 +145,7 @@ def test_a_block_drafter_reads_a_wrapped_target_as_it_reads_the_tuned_one(monkey
     trees = []
     for is_tuned in (True, False):
         if not is_tuned:
-            monkeypatch.setattr(build, "_matches", lambda *_: False)
+            monkeypatch.setattr(build, "_layer_matches_mlx_lm", lambda *_: False)
         model, _ = load(HYBRID, drafter=FIXTURES / "dflash", weaver=FIXTURES / "weaver_v2", precise=True)
         trees.append(draft(model, PROMPT, 2))
     assert type(model.target).__name__ == "WrappedTarget"
@@ -157,15 +157,15 @@ def test_gemma_4s_drafters_get_the_scaled_embedding_unless_they_say_otherwise(ti
 
     model, tokenizer = load(tiny("gemma4", 0))
     export_pair(tmp_path, first_pair(model, tokenizer, TargetShape.of(model.target), TrainingJob(""), 1), None)
-    assert load(tiny("gemma4", 0), drafter=tmp_path)[0].speculator.dflash.config.embedding_scale == 1
+    assert load(tiny("gemma4", 0), drafter=tmp_path)[0].trained_drafter.dflash.config.embedding_scale == 1
     edit_json(tmp_path / "config.json", dflash_config={"mask_token_id": 4, "target_layer_ids": [1]})
     loaded = load(tiny("gemma4", 0), drafter=tmp_path)
-    assert loaded[0].speculator.dflash.config.embedding_scale == 8
+    assert loaded[0].trained_drafter.dflash.config.embedding_scale == 8
     assert reply(loaded, tree_size=8)[0] == reply(loaded, tree_size=1)[0]
 
 
 def test_a_shortlist_scores_its_tokens_and_the_texts_as_the_whole_head_does(llama):
-    backend, hidden = llama[0].target.backend.with_precision(), mx.random.normal((3, 128), key=mx.random.key(0))
+    backend, hidden = llama[0].target.backend.as_precise(), mx.random.normal((3, 128), key=mx.random.key(0))
     table = backend.embedding_table(Matrix(llama[0].target.head.rows(mx.arange(512))))
     head = DraftVocabularyHead(DraftVocabulary(range(100, 200), table, backend, None))
     head.update([150, 7, 300, 7])
@@ -206,7 +206,7 @@ def test_rejection_sampling_gives_the_targets_distribution_of_pairs_of_tokens(ti
     """The first token is forced, so the second is the first that a draft decides, and the third follows it."""
     loaded, stock = (
         load(tiny("llama", 0), drafter=tiny("llama", 3), lookup=False, precise=True),
-        stock_model(tiny("llama", 0)),
+        load_mlx_lm_model(tiny("llama", 0)),
     )
 
     def force_first(tokens, logits):

@@ -12,7 +12,7 @@ from mlx_spec.engine.sequence import Sequence
 from mlx_spec.engine.settings import SequenceSettings
 from mlx_spec.engine.state import SequenceState
 from mlx_spec.kernels.sampling import SamplingParams
-from tests.support.models import FIXTURES, HYBRID, assert_close, stock_model
+from tests.support.models import FIXTURES, HYBRID, assert_close, load_mlx_lm_model
 from tests.support.trees import Oracle, with_oracle
 
 PROMPT = list(range(70, 83))
@@ -56,7 +56,7 @@ def test_with_the_real_drafter_code(weaver, backend_name, options):
 @pytest.mark.parametrize("backend_name", ["auto", "mlx"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_text_and_state_are_stock_mlx_lms_wherever_a_reply_stops(tiny, kind, backend_name):
-    (model, tokenizer), stock = load(tiny(kind), backend=backend_name, precise=True), stock_model(tiny(kind))
+    (model, tokenizer), stock = load(tiny(kind), backend=backend_name, precise=True), load_mlx_lm_model(tiny(kind))
     expected = tokens_of(mlx_lm.stream_generate(stock, tokenizer, PROMPT, 14))
     drafting, inside_a_path = with_oracle(model, PROMPT + expected), 0
     for count in range(1, 15):
@@ -89,7 +89,7 @@ def test_a_prompt_cache_goes_on_where_it_stopped(tiny, kind):
 
 
 def test_a_callers_functions_see_what_plain_decoding_shows_them(tiny):
-    (model, tokenizer), stock = load(tiny(), precise=True), stock_model(tiny())
+    (model, tokenizer), stock = load(tiny(), precise=True), load_mlx_lm_model(tiny())
 
     def run(stream, model, **options):
         histories, shown = [], []

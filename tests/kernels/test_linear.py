@@ -28,7 +28,7 @@ def test_a_linear_layer_matches_the_reference(cpu, format, outputs, rows):
     residual = normal(rows, outputs)
     norm = cpu.norm(1 + 0.1 * normal(256), 1e-5, 0.1 * normal(256))
     expected = Backend().linear(weights)(x, norm, residual)
-    assert_close(cpu.with_precision().linear(weights)(x, norm, residual), expected, 2e-5)
+    assert_close(cpu.as_precise().linear(weights)(x, norm, residual), expected, 2e-5)
     assert_close(cpu.linear(weights)(x, norm, residual), expected, 0.04 if format[0] == 4 else 2e-5)
 
 
@@ -39,7 +39,7 @@ def test_a_gated_layer_computes_swiglu(backend, outputs, up_bits):
     up = matrix(outputs, 128, up_bits, seed=1)
     x = normal(3, 128)
     g, u = (x @ m.dense().T + m.bias for m in (gate, up))
-    assert_close(backend.with_precision().gated_linear(gate, up)(x), g * mx.sigmoid(g) * u, 2e-5)
+    assert_close(backend.as_precise().gated_linear(gate, up)(x), g * mx.sigmoid(g) * u, 2e-5)
 
 
 @pytest.mark.parametrize("sign", [1, -1])
@@ -80,7 +80,7 @@ def test_rotated_matrix_is_its_dense_equivalent(backend):
     signs = {"input_signs": mx.sign(normal(128)), "output_signs": mx.sign(normal(64))}
     before, after = (mx.array(np.kron(np.eye(n // 32), scipy.linalg.hadamard(32)) / 32**0.5) for n in (128, 64))
     dense = signs["output_signs"][:, None] * (after @ plain.dense() @ before) * signs["input_signs"]
-    assert_close(backend.with_precision().linear(plain.with_arrays(signs))(x), x @ dense.T + plain.bias, 2e-5)
+    assert_close(backend.as_precise().linear(plain.with_arrays(signs))(x), x @ dense.T + plain.bias, 2e-5)
 
 
 @pytest.mark.parametrize("rows", [1, 30])
@@ -93,4 +93,4 @@ def test_experts_match_a_dense_computation(backend, bits, rows):
     chosen = mx.argsort(normal(rows, 5), axis=1)[:, :3].astype(mx.int32)
     g, u = (mx.einsum("rkoi,ri->rko", m.dense()[chosen], x) for m in (gate, up))
     expected = mx.einsum("rkoi,rki,rk->ro", down.dense()[chosen], g * mx.sigmoid(g) * u, weights)
-    assert_close(backend.with_precision().experts(gate, up, down)(x, chosen, weights), expected, 5e-5)
+    assert_close(backend.as_precise().experts(gate, up, down)(x, chosen, weights), expected, 5e-5)

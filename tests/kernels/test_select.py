@@ -28,7 +28,7 @@ def test_without_a_build_the_reference_implementations_run_with_a_warning(tiny, 
     library._launcher.cache_clear()
     monkeypatch.setattr(library, "_compiled", lambda name: None)
     model, tokenizer = load(tiny())
-    assert (model.backend, model.target.backend.tree_size) == ("mlx", 1)
+    assert (model.backend, model.target.backend.first_draft_budget) == ("mlx", 1)
     assert "install g++" in caplog.text
     assert generate(model, tokenizer, "abc", max_tokens=8) == expected
     with pytest.raises(MlxSpecError, match="were not built"):

@@ -60,12 +60,12 @@ def test_chat_from_an_empty_cache_and_then_offline(hub):
     offline = hub.run(*GENERATE, HF_HUB_OFFLINE="1")
     assert (succeeded(offline)["drafter"], succeeded(offline)["weaver"], offline.stderr) == (BUNDLE, BUNDLE, "")
     listed = {entry["name"]: entry for entry in succeeded(hub.run("models", "--json"))["models"]}
-    assert [entry["on_disk"] for entry in (listed["qwen3.5-9b"], *listed["qwen3.5-9b"]["drafters"])] == [
+    assert [entry["find_on_disk"] for entry in (listed["qwen3.5-9b"], *listed["qwen3.5-9b"]["drafters"])] == [
         True,
         True,
         False,
     ]
-    assert not listed["qwen3.5-4b"]["on_disk"]
+    assert not listed["qwen3.5-4b"]["find_on_disk"]
     assert (hub.requests, verdict.stat().st_mtime_ns) == ([], written)
 
     hub.repositories.clear()  # as good as no network
@@ -139,7 +139,7 @@ def test_revisions(hub):
 
 def test_a_model_too_large_is_refused_before_it_is_downloaded(hub):
     hub.publish("someone/huge", files_of(HYBRID))
-    hub.claimed_size = 10**13
+    hub.listed_size = 10**13
     assert_refused(hub.run("generate", "--model", "someone/huge", "-p", "hello"), "GB of memory")
     assert hub.downloads == []
 

@@ -218,7 +218,7 @@ def test_tensor_operations_need_m5_and_a_recent_macos(monkeypatch, architecture,
     monkeypatch.setattr(platform, "mac_ver", lambda: (macos, ("", "", ""), "arm64"))
     backend = make_autotuner(chip=Chip.detect()).backend(mx.bfloat16)
     assert backend.matmul_source == source
-    assert backend.tree_size == (16 if source == "matmul_tensor" else 8)
+    assert backend.first_draft_budget == (16 if source == "matmul_tensor" else 8)
 
 
 def test_precise_on_an_m5_keeps_float32_away_from_the_tensor_operations():

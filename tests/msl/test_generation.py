@@ -12,7 +12,7 @@ from mlx_spec.kernels.metal.backend import MetalBackend
 from mlx_spec.kernels.metal.library import MetalLibrary
 from mlx_spec.loading import load as loading
 from tests.msl.read_backs import recording_read_backs
-from tests.support.metal import CHIPS, AdmitAll, compiler, use_autotuner
+from tests.support.metal import CHIPS, UseEveryKernel, compiler, use_autotuner
 from tests.support.models import FIXTURES, HYBRID
 from tests.support.trees import with_oracle
 
@@ -35,7 +35,7 @@ def on_metal(monkeypatch):
             return compile_kernel(**source)
 
         def backend(dtype, precise):
-            return MetalBackend(MetalLibrary(recording), AdmitAll(), chip, dtype, precise)
+            return MetalBackend(MetalLibrary(recording), UseEveryKernel(), chip, dtype, precise)
 
         with monkeypatch.context() as patch:
             use_autotuner(patch, SimpleNamespace(backend=backend))
@@ -73,7 +73,7 @@ def test_a_llama(on_metal, tiny, chip):
         model, tokenizer, used = on_metal(chip, tiny())
     expected = tokens(*load(tiny(), backend="mlx"), 24, tree_size=1)
     oracle = with_oracle(model, PROMPT + expected, 0.3)
-    size = model.target.backend.tree_size
+    size = model.target.backend.first_draft_budget
     assert tokens(oracle, tokenizer, 8) == expected[:8]  # at the sizes that the timings choose
     drafted = list(stream_generate(oracle, tokenizer, PROMPT, 24, tree_size=size))
     assert [response.token for response in drafted] == expected
@@ -95,7 +95,7 @@ def test_each_kind_of_drafter_proposes_what_it_does_without_the_kernels(on_metal
 def test_a_wrapped_model_in_bfloat16_gets_our_matmul(on_metal, tiny):
     model, tokenizer, used = on_metal(CHIPS[0], tiny("gemma3_text", dtype=mx.bfloat16, sharpness=4))
     expected = tokens(model, tokenizer, 6, tree_size=1)
-    assert model.target.takes_trees and "matmul_simd" in used
+    assert model.target.verifies_trees and "matmul_simd" in used
     assert tokens(with_oracle(model, PROMPT + expected), tokenizer, 6, tree_size=5)[:3] == expected[:3]
 
 

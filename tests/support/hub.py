@@ -30,7 +30,7 @@ class Hub(ThreadingHTTPServer):
         self.repositories = {}  # name -> revision -> (commit, {file: content})
         self.gated = set()  # repositories whose files can be listed but not downloaded
         self.cut_short = set()  # files, as "owner/name/file", of which only half is sent
-        self.claimed_size = None  # If set, the listing gives this as the size of every file.
+        self.listed_size = None  # If set, the listing gives this as the size of every file.
         self.requests = []  # the path of every request
         self.downloads = []  # every file that was asked for, as "owner/name/file"
         self.may_send_weights = threading.Event()  # Clear it to stall the download of safetensors files.
@@ -101,7 +101,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _send_model_info(self, name, commit, files):
         hub = self.server
-        siblings = [{"rfilename": file, "size": hub.claimed_size or len(content)} for file, content in files.items()]
+        siblings = [{"rfilename": file, "size": hub.listed_size or len(content)} for file, content in files.items()]
         self._send(200, json.dumps({"id": name, "sha": commit, "siblings": siblings}).encode(), {})
 
     def _send_file(self, name, commit, files, file):

@@ -13,7 +13,7 @@ from tests.support.mac import M2, M5, ON_MAC, SMALL_WORKLOADS, fixed_timer
 CHIPS = [M2] if ON_MAC and not Chip.detect().has_tensor_operations else [M2, M5]
 
 
-class AdmitAll:
+class UseEveryKernel:
     """A kernel selector that uses every kernel, and raises an error where the autotuner would fall back."""
 
     def should_use(self, case):
@@ -34,7 +34,7 @@ def compiler():
 
 def metal_backend(dtype=mx.float32, chip=M2, compile_kernel=None):
     """Return a backend that uses every kernel."""
-    return MetalBackend(MetalLibrary(compile_kernel or compiler()), AdmitAll(), chip, dtype)
+    return MetalBackend(MetalLibrary(compile_kernel or compiler()), UseEveryKernel(), chip, dtype)
 
 
 def make_autotuner(edit=lambda source: source, kernel_seconds=1.0, chip=M2, compile_kernel=None):

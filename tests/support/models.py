@@ -85,15 +85,15 @@ def write_model(folder, kind, bits, dtype=mx.float32, mode="affine", **overrides
     return folder
 
 
-def stock_model(folder):
+def load_mlx_lm_model(folder):
     """mlx-lm's own, in float32."""
     model, _ = read_target(folder)
     model.set_dtype(mx.float32)
     return model
 
 
-def tuned_target(folder, backend):
-    return build_target(stock_model(folder), backend)
+def native_target(folder, backend):
+    return build_target(load_mlx_lm_model(folder), backend)
 
 
 def edit_json(path, **changes):

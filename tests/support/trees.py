@@ -54,4 +54,4 @@ class Oracle:
 
 
 def with_oracle(model, text, accuracy=0.6):
-    return replace(model, speculator=Oracle(text, accuracy), lookup=False)
+    return replace(model, trained_drafter=Oracle(text, accuracy), lookup=False)

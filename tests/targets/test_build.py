@@ -15,7 +15,7 @@ from mlx_spec.targets.native import from_mlx_lm
 from mlx_spec.targets.native.decoder import NativeTarget
 from mlx_spec.targets.wrapped.target import WrappedTarget
 from tests.support.arrays import normal
-from tests.support.models import FIXTURES, HYBRID, edit_json, stock_model, write_model
+from tests.support.models import FIXTURES, HYBRID, edit_json, load_mlx_lm_model, write_model
 from tests.support.trees import with_oracle
 
 PROMPT = [5, 9, 200, 31, 7, 77, 140, 8, 9]
@@ -44,7 +44,7 @@ def test_each_quantization(tiny, name, kind, bits, mode):
 
 @KINDS
 def test_mixed_bits_in_shards(tmp_path, name, kind):
-    model = stock_model(write_model(tmp_path, name, 0))
+    model = load_mlx_lm_model(write_model(tmp_path, name, 0))
     special = {f"model.layers.0.{part}": {"bits": 6, "group_size": 32} for part in ("self_attn.v_proj", "mlp.up_proj")}
     nn.quantize(model, 64, 4, class_predicate=lambda path, module: special.get(path, hasattr(module, "to_quantized")))
     edit_json(tmp_path / "config.json", quantization={"bits": 4, "group_size": 64, **special})
@@ -88,7 +88,7 @@ def test_a_tokenizer_that_is_only_a_sentencepiece_model(tmp_path):
 def test_an_adapter_on_only_the_last_layer_or_the_head(tiny, tmp_path, name, key, kind):
     parameters = {"rank": 2, "scale": 0.5, "dropout": 0.0, "keys": [key]}
     (tmp_path / "adapter_config.json").write_text(json.dumps({"num_layers": 1, "lora_parameters": parameters}))
-    path, module = next(pair for pair in stock_model(tiny(name)).named_modules() if pair[0].endswith(key))
+    path, module = next(pair for pair in load_mlx_lm_model(tiny(name)).named_modules() if pair[0].endswith(key))
     outputs, inputs = from_mlx_lm.read_matrix(module).shape
     weights = {f"{path}.lora_a": normal(inputs, 2), f"{path}.lora_b": normal(2, outputs)}
     mx.save_safetensors(str(tmp_path / "adapters.safetensors"), weights)

@@ -10,7 +10,7 @@ from mlx_spec.engine.tree import Tree
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.select import select_backend
 from mlx_spec.targets.native.decoder import NativeTarget
-from tests.support.models import HYBRID, assert_close, assert_same_bits, stock_model, tuned_target
+from tests.support.models import HYBRID, assert_close, assert_same_bits, load_mlx_lm_model, native_target
 from tests.support.trees import parent_lists, path_to
 
 PROMPT = list(range(40, 61))
@@ -63,24 +63,24 @@ def tree_of(parents):
 def test_a_tree_and_its_commit_match_mlx_lm(tiny, name, backend_name):
     kind, bits, overrides = MODELS[name]
     folder = tiny(kind, bits, **overrides)
-    target = tuned_target(folder, select_backend(backend_name, mx.float32, precise=True))
-    mlx_lm_model = stock_model(folder)
+    target = native_target(folder, select_backend(backend_name, mx.float32, precise=True))
+    mlx_lm_model = load_mlx_lm_model(folder)
     assert isinstance(target, NativeTarget)
     cache = after_prompt(target)
     tree = tree_of([-1, 0, 0, 1, 2, 2, 5, 6, 7])
     logits = run(target, cache, tree, path=[0, 2, 5])
     for leaf in (3, 4, 8):
         path = path_to(tree.parents, leaf)
-        expected = mlx_lm_model(mx.array([PROMPT + [tree.tokens[node] for node in path]]))[0, len(PROMPT) :]
+        expected = load_mlx_lm_model(mx.array([PROMPT + [tree.tokens[node] for node in path]]))[0, len(PROMPT) :]
         assert_close(logits[mx.array(path)], expected)
     committed = PROMPT + [tree.tokens[node] for node in (0, 2, 5)]
-    assert_close(run(target, cache, Tree.chain([9]))[0], mlx_lm_model(mx.array([[*committed, 9]]))[0, -1])
+    assert_close(run(target, cache, Tree.chain([9]))[0], load_mlx_lm_model(mx.array([[*committed, 9]]))[0, -1])
 
 
 @pytest.fixture(scope="module", params=["llama", "windows", "qwen3", "qwen3.5", "qwen3.5 moe"])
 def int8_target(request, tiny, cpu):
     kind, bits, overrides = MODELS[request.param]
-    return tuned_target(tiny(kind, bits, **overrides), cpu)
+    return native_target(tiny(kind, bits, **overrides), cpu)
 
 
 @settings(max_examples=5)
@@ -119,12 +119,12 @@ def test_prefill_and_batching_change_no_bit(int8_target):
 @pytest.mark.parametrize("name", ["3 bits", "odd heads"])
 def test_int8_is_off_when_a_reference_implementation_takes_part(tiny, cpu, name):
     kind, bits, overrides = MODELS[name]
-    assert tuned_target(tiny(kind, bits, **overrides), cpu).backend.precise
+    assert native_target(tiny(kind, bits, **overrides), cpu).backend.precise
 
 
 def test_the_hybrid_fixture_matches_transformers(backend):
     golden = mx.load(str(HYBRID / "expected.safetensors"))
-    target = tuned_target(HYBRID, backend)
+    target = native_target(HYBRID, backend)
     tokens = golden["input_ids"].tolist()
     (verified,) = target.verify(
         [VerifyInput(target.make_cache(), Tree.chain(tokens), len(tokens), target_layer_ids=range(7))]
@@ -139,8 +139,8 @@ def test_the_hybrid_fixture_matches_transformers(backend):
 def test_sixteen_bit_activations_as_on_a_gpu(tiny, kind, dtype):
     tree = tree_of([-1, 0, 0, 2, 3])
     folder = tiny(kind, 4, dtype=dtype)
-    narrow = tuned_target(folder, Backend(dtype))
-    wide = tuned_target(folder, Backend(mx.float32))
+    narrow = native_target(folder, Backend(dtype))
+    wide = native_target(folder, Backend(mx.float32))
     logits = run(narrow, after_prompt(narrow), tree, [0, 2])
     assert logits.dtype == dtype
     error = mx.abs(logits - run(wide, after_prompt(wide), tree, [0, 2])).mean()

@@ -52,7 +52,7 @@ def assert_tree_matches(mlx_lm_model, mlx_lm_cache, target, cache, tokens, paren
     cache_after = {-1: mlx_lm_cache}
     for node, parent in enumerate(parents):
         cache_after[node] = copy.deepcopy(cache_after[parent])
-        expected = np.array(mlx_lm_model(mx.array([[tokens[node]]]), cache=cache_after[node])[0, 0])
+        expected = np.array(load_mlx_lm_model(mx.array([[tokens[node]]]), cache=cache_after[node])[0, 0])
         np.testing.assert_allclose(np.array(verified.logits[node]), expected, atol=2e-3 * expected.std())
     return cache_after
 
@@ -64,7 +64,7 @@ def assert_rounds_match(mlx_lm_model, target, parents, accepted_paths):
     prompt = rng.integers(0, 500, 4).tolist()
     target.verify([VerifyInput(cache, Tree.chain(prompt), scored=0)])
     cache.commit(range(4))
-    mlx_lm_model(mx.array([prompt]), cache=mlx_lm_cache)
+    load_mlx_lm_model(mx.array([prompt]), cache=mlx_lm_cache)
     for path in accepted_paths:
         tokens = rng.permutation(500)[: len(parents)].tolist()
         cache_after = assert_tree_matches(mlx_lm_model, mlx_lm_cache, target, cache, tokens, parents)
@@ -75,14 +75,14 @@ def assert_rounds_match(mlx_lm_model, target, parents, accepted_paths):
 @pytest.mark.parametrize("kind", sorted({*TREES, *REQUIRED}))
 def test_trees_are_verified_and_committed_beyond_a_full_window(kind):
     mlx_lm_model, target = model_and_target(kind)
-    assert isinstance(target, WrappedTarget) and target.takes_trees
+    assert isinstance(target, WrappedTarget) and target.verifies_trees
     assert_rounds_match(mlx_lm_model, target, PARENTS, PATHS)
 
 
 @pytest.mark.parametrize("kind", CHAINS)
 def test_the_others_verify_chains_roll_back_and_say_why(kind, caplog):
     mlx_lm_model, target = model_and_target(kind)
-    assert isinstance(target, WrappedTarget) and not target.takes_trees
+    assert isinstance(target, WrappedTarget) and not target.verifies_trees
     assert ("fails its check" if kind.startswith("gpt") else "chains and not trees") in caplog.text
     assert_rounds_match(mlx_lm_model, target, [-1, 0, 1, 2], [[0, 1], [0], [0, 1, 2, 3], [0, 1, 2]])
 
@@ -106,7 +106,7 @@ def test_the_self_test_gives_the_same_result_in_16_bits(kind, dtype):
     model.set_dtype(dtype)
     # On a CPU, MLX multiplies experts in 16 bits only if they are quantized.
     nn.quantize(model, 32, 8, class_predicate=holds_experts)
-    assert build_target(model, Backend(dtype)).takes_trees == (kind in TREES)
+    assert build_target(model, Backend(dtype)).verifies_trees == (kind in TREES)
 
 
 @pytest.mark.parametrize(("length", "is_exact"), [(4080, True), (4090, False), (4096, True)])
@@ -147,4 +147,4 @@ def test_no_class_or_global_of_mlx_lm_is_changed():
     mlx_lm_model, target = model_and_target("gpt_oss")
     assert_rounds_match(mlx_lm_model, target, PARENTS, PATHS[:1])
     assert everything() == before
-    assert mx.array_equal(mlx_lm_model(tokens), expected)
+    assert mx.array_equal(load_mlx_lm_model(tokens), expected)

@@ -97,7 +97,10 @@ def test_training_and_inference_give_the_same_logits(drafter, weaver_only, tmp_p
     ReplyWriter(model, tokenizer, config.target_layer_ids, 30, 0).write(tasks, tmp_path, lambda: None)
     corpus = Corpus(reply_paths(tmp_path, tasks), 512)
     batcher = Batcher(
-        target, config, mx.ones(128 * len(config.target_layer_ids)), model.speculator.dflash if weaver_only else None
+        target,
+        config,
+        mx.ones(128 * len(config.target_layer_ids)),
+        model.trained_drafter.dflash if weaver_only else None,
     )
     batch = batcher.batch(corpus, [0, 1], rng)._replace(head=target.head.rows(mx.arange(512)), logit_bias=mx.zeros(512))
     network = Network(start._replace(parameters=shaken), target.backend.training_ops())
@@ -105,17 +108,17 @@ def test_training_and_inference_give_the_same_logits(drafter, weaver_only, tmp_p
 
     export_pair(tmp_path, network.pair, None)
     names = {"drafter": FIXTURES / drafter if weaver_only else tmp_path, "weaver": tmp_path}
-    speculator = load(HYBRID, precise=True, **names)[0].speculator
+    trained_drafter = load(HYBRID, precise=True, **names)[0].trained_drafter
     reply, anchors = StoredReply.read(corpus.paths[1]), batch.inputs.anchors[1]
     skipped = reply.first - anchors.min()
     index = int(np.flatnonzero(anchors == anchors.min() + 18)[0])
     anchor, states = reply.first + 18, reply.states.astype(mx.float32)
-    stores = speculator.dflash.make_caches()
-    speculator.dflash.extend(stores, states[int(skipped) : anchor, :-128])
-    hidden = speculator.dflash.block(stores, int(reply.tokens[anchor]), depth + 1)[1:]
-    assert_close(logits := speculator.dflash.logits(hidden), drafted[index], 1e-3)
+    stores = trained_drafter.dflash.make_caches()
+    trained_drafter.dflash.extend(stores, states[int(skipped) : anchor, :-128])
+    hidden = trained_drafter.dflash.block(stores, int(reply.tokens[anchor]), depth + 1)[1:]
+    assert_close(logits := trained_drafter.dflash.logits(hidden), drafted[index], 1e-3)
     pools, chain = mx.tile(mx.arange(512), (depth, 1)), TreeLayout.chain(0, depth)
-    score = speculator.weaver.scorer(states[anchor - 1 : anchor, -128:], hidden, pools, logits)
+    score = trained_drafter.weaver.scorer(states[anchor - 1 : anchor, -128:], hidden, pools, logits)
     wave = ExpansionStep(mx.array(reply.tokens[anchor : anchor + depth]), chain.depths, chain.mask)
     assert_close(score(wave), log_softmax(woven[index]), 1e-3)
 

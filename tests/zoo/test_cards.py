@@ -5,7 +5,7 @@ from mlx_spec import MlxSpecError, load
 from mlx_spec.engine.settings import checked_sampling
 from mlx_spec.zoo import cards, machine
 from mlx_spec.zoo.cards import all_cards, default_card, matching_cards
-from mlx_spec.zoo.hub import MODEL_FILES, Source, on_disk
+from mlx_spec.zoo.hub import MODEL_FILES, Source, find_on_disk
 
 
 def qwen(hidden, layers, **extra):
@@ -72,6 +72,6 @@ def test_a_snapshot_that_lacks_a_shard_is_not_on_disk(tmp_path, monkeypatch):
     snapshot = tmp_path / "models--a--b/snapshots" / commit
     snapshot.mkdir(parents=True)
     for name in ("config.json", "model-00002-of-00002.safetensors", "model-00001-of-00002.safetensors"):
-        assert on_disk(source, MODEL_FILES) is None
+        assert find_on_disk(source, MODEL_FILES) is None
         (snapshot / name).touch()
-    assert on_disk(source, MODEL_FILES) == snapshot
+    assert find_on_disk(source, MODEL_FILES) == snapshot

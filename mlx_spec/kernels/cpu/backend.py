@@ -6,7 +6,7 @@ from typing import Self
 import mlx.core as mx
 
 from mlx_spec.kernels.attention import Attention, AttentionSpec
-from mlx_spec.kernels.backend import Backend, Part
+from mlx_spec.kernels.backend import Backend, ModelPart
 from mlx_spec.kernels.cpu.attention import CpuAttention, can_attend
 from mlx_spec.kernels.cpu.delta import CpuDeltaNet, can_run_delta_net
 from mlx_spec.kernels.cpu.experts import CpuExperts, can_pack_experts
@@ -23,7 +23,7 @@ from mlx_spec.kernels.matrix import Matrix, Norm
 from mlx_spec.kernels.sampling import SamplingParams
 
 
-def _has_kernel(part: Part) -> bool:
+def _has_kernel(part: ModelPart) -> bool:
     if isinstance(part, Matrix):
         return can_pack(part)
     if isinstance(part, AttentionSpec):
@@ -41,22 +41,22 @@ class CpuBackend(Backend):
     """
 
     name = "cpu"
-    tree_size = 4
+    first_draft_budget = 4
 
     def __init__(self, library: CpuLibrary, precise: bool = False) -> None:
         super().__init__(mx.float32, precise)
         self.library = library
 
-    def for_target(self, parts: Iterable[Part]) -> Self:
+    def for_target(self, parts: Iterable[ModelPart]) -> Self:
         # The rounding errors of MLX's built-in operations depend on the number of rows in a pass. Quantizing their
         # results to int8 would magnify such a difference enough to change a token.
         if all(_has_kernel(part) for part in parts):
             return self
-        return self.with_precision()
+        return self.as_precise()
 
     def for_wrapped_target(self) -> Self:
         # A wrapped model always runs some of MLX's built-in operations: see `for_target`.
-        return self.with_precision()
+        return self.as_precise()
 
     def embedding_table(self, matrix: Matrix) -> EmbeddingTable:
         if not can_pack(matrix):

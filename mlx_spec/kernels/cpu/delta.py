@@ -30,7 +30,7 @@ class CpuDeltaState:
     def __init__(self, library: CpuLibrary, spec: DeltaSpec) -> None:
         self._commit_kernel = library["delta_commit"]
         self._spec = spec
-        self.window = mx.zeros((spec.taps - 1, spec.channels))
+        self.window = mx.zeros((spec.conv_width - 1, spec.channels))
         self.strips = mx.zeros((spec.value_heads, spec.value_dim // STRIP, spec.key_dim, STRIP))
         # The last pass's inputs, and the steps that it computed from them. A commit replays the accepted ones.
         self.pending: tuple[mx.array, mx.array] | None = None
@@ -76,9 +76,9 @@ class CpuDeltaNet:
         spec = self._spec
         rows = x.shape[0]
         (steps,) = self._library["delta_steps"](
-            [x, state.window, spec.conv, spec.a_log, spec.dt_bias, layout.windows(spec.taps)],
+            [x, state.window, spec.conv, spec.a_log, spec.dt_bias, layout.conv_indices(spec.conv_width)],
             [((rows, spec.channels + 2 * spec.value_heads), mx.float32)],
-            (*_head_sizes(spec), rows, spec.taps, L2_EPS),
+            (*_head_sizes(spec), rows, spec.conv_width, L2_EPS),
             READS_INPUTS_ONLY,
         )
         # This kernel only reads the strips. Declaring them as written makes MLX run the commit after this read.

@@ -15,14 +15,14 @@ class CpuFrontier(TableFrontier):
         self._children = children
 
     def grow(self, logprobs: mx.array, width: int) -> None:
-        first_node = self._known
+        first_node = self._expanded_count
         node_count = logprobs.shape[0]
-        self._known += node_count
+        self._expanded_count += node_count
         inputs = [logprobs, self._pool_ids, self._table]
         numbers = (first_node, node_count, width, self._children, *self._pool_ids.shape)
         if not width:
             (self._table,) = self._kernel(inputs, [], numbers, WRITES_LAST_INPUT)
             return
-        outputs = [((width,), mx.int32), ((width,), mx.int32), ((width, self._known + width), mx.bool_)]
+        outputs = [((width,), mx.int32), ((width,), mx.int32), ((width, self._expanded_count + width), mx.bool_)]
         tokens, depths, mask, self._table = self._kernel(inputs, outputs, numbers, WRITES_LAST_INPUT)
         self.step = ExpansionStep(tokens, depths, mask)

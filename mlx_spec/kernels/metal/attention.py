@@ -4,7 +4,8 @@ import math
 
 import mlx.core as mx
 
-from mlx_spec.kernels.attention import AttentionSpec, ReferenceAttention, ReferenceKVCache
+from mlx_spec.kernels.attention import AttentionSpec, ReferenceAttention
+from mlx_spec.kernels.kv_cache import ReferenceKVCache
 from mlx_spec.kernels.layout import MAX_NODES, TreeLayout
 from mlx_spec.kernels.metal.dispatcher import Dispatcher, KernelCase, row_bucket
 from mlx_spec.kernels.metal.library import MAX_THREADGROUP, SIMD_WIDTH, Template
@@ -108,7 +109,7 @@ class MetalAttention(ReferenceAttention):
         new_kv = [heads[first_key_head:first_value_head], heads[first_value_head:]]
         pending_kv = cache.pending_with(new_kv, pending - rows)
         output = self._merge_splits(self._attend_to_splits(heads, cache, pending_kv, layout), qkv)
-        cache.hold(pending_kv)
+        cache.set_pending(pending_kv)
         return output
 
     def _prepare_heads(self, qkv: mx.array, layout: TreeLayout) -> mx.array:

@@ -51,7 +51,7 @@ class MetalBackend(Backend):
         self._stalls = StallDetector()
         self._is_warming_up = False
         # Without the neural accelerators, a pass of 16 rows is bound by arithmetic and no longer by memory.
-        self.tree_size = 16 if chip.has_tensor_operations else 8
+        self.first_draft_budget = 16 if chip.has_tensor_operations else 8
 
     @property
     def _dispatcher(self) -> Dispatcher:

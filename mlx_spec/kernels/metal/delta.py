@@ -13,7 +13,7 @@ from mlx_spec.kernels.metal.library import MAX_THREADGROUP, SIMD_WIDTH, Template
 def supports_delta_net(spec: DeltaSpec) -> bool:
     """Return whether the kernels can run a layer with these head sizes and this convolution width."""
     heads_fit = all(dim % SIMD_WIDTH == 0 and dim <= MAX_THREADGROUP for dim in (spec.key_dim, spec.value_dim))
-    return heads_fit and spec.taps > 1
+    return heads_fit and spec.conv_width > 1
 
 
 class MetalDeltaNet(ReferenceDeltaNet):
@@ -28,7 +28,7 @@ class MetalDeltaNet(ReferenceDeltaNet):
             "value_heads": spec.value_heads,
             "key_dim": spec.key_dim,
             "value_dim": spec.value_dim,
-            "taps": spec.taps,  # the convolution width, under its name in the stored results and the Metal sources
+            "taps": spec.conv_width,  # under its name in the stored results and the Metal sources
         }
         sizes = [(name.upper(), size) for name, size in self._shape.items()]
         self._template: Template = [("T", dispatcher.dtype), *sizes]
@@ -50,7 +50,7 @@ class MetalDeltaNet(ReferenceDeltaNet):
         rows = x.shape[0]
         (steps,) = self._library.launch(
             "delta_steps",
-            inputs=[x, state.window, spec.conv, spec.a_log, spec.dt_bias, layout.windows(spec.taps), L2_EPS],
+            inputs=[x, state.window, spec.conv, spec.a_log, spec.dt_bias, layout.conv_indices(spec.conv_width), L2_EPS],
             template=self._template,
             grid=(SIMD_WIDTH, 2 * spec.key_heads + spec.value_heads, rows),
             threadgroup=(SIMD_WIDTH, 1, 1),

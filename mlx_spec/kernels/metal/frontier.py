@@ -33,11 +33,11 @@ class MetalFrontier(TableFrontier):
         return super().read() if self._reference is None else self._reference.read()
 
     def _launch(self, logprobs: mx.array, width: int) -> None:
-        expanded = self._known + logprobs.shape[0]
+        expanded = self._expanded_count + logprobs.shape[0]
         rows = max(width, 1)  # the last step has a width of 0, and gets one row that nothing reads
         self._table, tokens, depths, mask = self._dispatcher.library.launch(
             "grow",
-            inputs=[logprobs, self._pool_ids, self._table, mx.array([self._known, width])],
+            inputs=[logprobs, self._pool_ids, self._table, mx.array([self._expanded_count, width])],
             template=[],
             grid=(SIMD_WIDTH, 1, 1),
             threadgroup=(SIMD_WIDTH, 1, 1),
@@ -48,7 +48,7 @@ class MetalFrontier(TableFrontier):
                 ((rows, expanded + width), mx.bool_),
             ],
         )
-        self._known = expanded
+        self._expanded_count = expanded
         self.step = ExpansionStep(tokens, depths, mask)
 
     def _replay(self) -> None:

@@ -11,13 +11,13 @@ from mlx_spec.kernels.linear import Linear
 from mlx_spec.kernels.matrix import Matrix, Norm
 from mlx_spec.kernels.metal.dispatcher import Dispatcher, KernelCase, coarse_row_bucket
 from mlx_spec.kernels.metal.library import SIMD_WIDTH
-from mlx_spec.kernels.rotation import RotatedLinear, Steps
+from mlx_spec.kernels.rotation import RotatedLinear, RotationOps
 
 
 class MetalRotatedLinear(RotatedLinear):
     """A rotated layer with one kernel for all that comes before its matmul, and one for all that comes after."""
 
-    def __init__(self, dispatcher: Dispatcher, steps: Steps, inner: Linear, matrix: Matrix, gated: bool) -> None:
+    def __init__(self, dispatcher: Dispatcher, steps: RotationOps, inner: Linear, matrix: Matrix, gated: bool) -> None:
         super().__init__(steps, inner, matrix, gated)
         self._dispatcher = dispatcher
         self._cases_by_rows: dict[int, KernelCase] = {}

@@ -10,7 +10,13 @@ from mlx_spec.errors import ArgumentError
 from mlx_spec.kernels.attention import AttentionSpec
 from mlx_spec.kernels.quantized_cache import QuantizedReferenceKVCache
 from mlx_spec.targets.caches import PerLayerCache
-from mlx_spec.targets.mlx_lm_caches import MlxLmCache, cached_length, check_kinds, fill_kv_cache, read_keys_and_values
+from mlx_spec.targets.mlx_lm_caches import (
+    MlxLmCache,
+    cached_length,
+    check_cache_kinds,
+    fill_kv_cache,
+    read_keys_and_values,
+)
 from mlx_spec.targets.native.layers import DecoderLayer, MixerState, SelfAttention
 
 
@@ -39,7 +45,7 @@ class NativeCache(PerLayerCache[MixerState]):
                 self.states[index] = QuantizedReferenceKVCache.of(keys, values, group_size, bits)
 
     def copy_from(self, prompt_cache: list[MlxLmCache]) -> None:
-        check_kinds(prompt_cache, [make_mlx_lm_cache(layer) for layer in self.layers])
+        check_cache_kinds(prompt_cache, [make_mlx_lm_cache(layer) for layer in self.layers])
         self.length = cached_length(prompt_cache)
         for index, (layer, cache) in enumerate(zip(self.layers, prompt_cache, strict=True)):
             if cache.empty():

@@ -38,7 +38,7 @@ class NativeTarget:
         return self.norm.weight.size
 
     @property
-    def depth(self) -> int:
+    def num_layers(self) -> int:
         return len(self.layers)
 
     def make_cache(self) -> NativeCache:

@@ -12,7 +12,7 @@ from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 from mlx_lm.tuner.lora import LoRALinear
 
 from mlx_spec.kernels.attention import AttentionSpec, Rope
-from mlx_spec.kernels.backend import Backend, Part
+from mlx_spec.kernels.backend import Backend, ModelPart
 from mlx_spec.kernels.delta import DeltaSpec
 from mlx_spec.kernels.linear import JoinedLinear, Linear
 from mlx_spec.kernels.matrix import Matrix, Norm
@@ -67,7 +67,7 @@ def _check_matrix(module: nn.Module) -> None:
 def read_matrix(module: nn.Module) -> Matrix:
     """Return the weights of a linear, embedding or expert module, without evaluating them."""
     _check_matrix(module)
-    return Matrix.of(module)
+    return Matrix.from_module(module)
 
 
 def read_norm(module: nn.Module, backend: Backend) -> Norm:
@@ -142,7 +142,7 @@ def read_experts(module: nn.Module) -> tuple[Matrix, Matrix, Matrix]:
     return read_matrix(module.gate_proj), read_matrix(module.up_proj), read_matrix(module.down_proj)
 
 
-def read_parts(text_model: nn.Module, backend: Backend) -> Iterator[Part]:
+def read_parts(text_model: nn.Module, backend: Backend) -> Iterator[ModelPart]:
     """Yield everything that a backend has to run for this model, without evaluating any large weight."""
     for _, module in text_model.named_modules():
         is_matrix = hasattr(module, "to_quantized") or "scales" in module

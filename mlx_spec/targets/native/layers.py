@@ -11,10 +11,11 @@ from typing import Any, Protocol
 
 import mlx.core as mx
 
-from mlx_spec.kernels.attention import Attention, AttentionSpec, LayerKVCache, ReferenceAttention
+from mlx_spec.kernels.attention import Attention, AttentionSpec, ReferenceAttention
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.delta import DeltaNet, DeltaState
 from mlx_spec.kernels.experts import Experts
+from mlx_spec.kernels.kv_cache import LayerKVCache
 from mlx_spec.kernels.layout import TreeLayout
 from mlx_spec.kernels.linear import Linear
 from mlx_spec.kernels.matrix import Norm

@@ -10,7 +10,7 @@ from mlx_lm.models.base import create_causal_mask
 from mlx_lm.models.cache import KVCache, QuantizedKVCache, RotatingKVCache
 
 from mlx_spec.kernels.layout import TreeLayout
-from mlx_spec.targets.mlx_lm_caches import KeysOrValues, MlxLmCache, copied, fill_kv_cache, read_keys_and_values
+from mlx_spec.targets.mlx_lm_caches import KeysOrValues, MlxLmCache, copy_cache, fill_kv_cache, read_keys_and_values
 
 # A sliding-window layer may hold this many positions beyond its window, so that it seldom has to move the rest.
 WINDOW_SLACK = 256
@@ -28,7 +28,7 @@ class KVView:
     def __init__(self, cache: MlxLmCache) -> None:
         self.max_size = cache.max_size if isinstance(cache, RotatingKVCache) else None  # the sliding window
         self.layout: TreeLayout | None = None  # the current pass's, if it verifies a draft
-        self._cache = copied(cache) if self.max_size is None else KVCache()
+        self._cache = copy_cache(cache) if self.max_size is None else KVCache()
         self._pending: tuple[mx.array, mx.array] | None = None  # the keys and values of the last pass
         if self.max_size is not None and not cache.empty():
             keys, values = read_keys_and_values(cache)
@@ -125,7 +125,7 @@ class KVView:
 
     def fork(self) -> "KVView":
         other = copy.copy(self)
-        other._cache = copied(self._cache)
+        other._cache = copy_cache(self._cache)
         return other
 
     def quantize(self, group_size: int, bits: int) -> None:
@@ -170,7 +170,7 @@ class RollbackView:
     can_rewind = False
 
     def __init__(self, cache: MlxLmCache) -> None:
-        self.cache = copied(cache)
+        self.cache = copy_cache(cache)
         self._before_pass: MlxLmCache | None = None
 
     @property
@@ -180,7 +180,7 @@ class RollbackView:
 
     def begin_pass(self) -> None:
         """Save the present state, so that the coming pass can be undone."""
-        self._before_pass = copied(self.cache)
+        self._before_pass = copy_cache(self.cache)
 
     def commit(self, path: Sequence[int]) -> None:
         """Keep the last pass if `path` holds all of its rows, or undo it if `path` is empty. Nothing else is valid."""
@@ -199,7 +199,7 @@ class RollbackView:
 
     def export(self, destination: MlxLmCache) -> MlxLmCache:
         """Fill one of mlx-lm's caches with what is committed, and return it."""
-        destination.state = copied(self.cache).state
+        destination.state = copy_cache(self.cache).state
         mx.eval(destination.state)
         return destination
 

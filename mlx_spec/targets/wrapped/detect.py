@@ -65,7 +65,7 @@ def wrap(model: nn.Module, backend: Backend, agree: Callable[[bool], bool] = boo
         head=head.table,
         vocab_size=vocab_size,
         hidden_size=hidden_size,
-        depth=len(layers),
+        num_layers=len(layers),
         embedding_scale=_embedding_scale(model, hidden_size),
     )
     return _choose_target(chain_target, agree)
@@ -109,7 +109,7 @@ def _embedding_scale(model: nn.Module, hidden_size: int) -> float:
 def _choose_target(chain_target: WrappedTarget, agree: Callable[[bool], bool]) -> WrappedTarget | FallbackTarget:
     """Try trees, then chains, and fall back to plain decoding if both fail."""
     if all(isinstance(view, KVView) for view in chain_target.make_cache().states):
-        tree_target = replace(chain_target, takes_trees=True)
+        tree_target = replace(chain_target, verifies_trees=True)
         tree_failure = _self_test(tree_target, agree)
         if tree_failure is None:
             return tree_target
@@ -130,7 +130,7 @@ def _fall_back(model: nn.Module, backend: Backend, reason: str) -> FallbackTarge
 
 def _self_test(target: WrappedTarget, agree: Callable[[bool], bool]) -> str | None:
     """Return the reason why the target cannot be trusted, or None if it can."""
-    draft_kind = "a tree" if target.takes_trees else "a chain that is cut short"
+    draft_kind = "a tree" if target.verifies_trees else "a chain that is cut short"
     try:
         if any(agree(_matches_plain_decoding(target, seed)) for seed in SELF_TEST_SEEDS):
             return None
@@ -149,7 +149,7 @@ def _matches_plain_decoding(target: WrappedTarget, seed: int) -> bool:
     accepted = tokens[2:5]
     next_token = tokens[5]
     rejected = tokens[6:]
-    draft, accepted_nodes = _self_test_draft(accepted, rejected, target.takes_trees)
+    draft, accepted_nodes = _self_test_draft(accepted, rejected, target.verifies_trees)
     passes = [(Tree.chain(prompt), [0, 1]), (draft, accepted_nodes), (Tree.chain([next_token]), [0])]
 
     cache = target.make_cache()

@@ -15,7 +15,7 @@ from mlx_lm.models.cache import KVCache, make_prompt_cache
 
 from mlx_spec.engine.protocols import CacheCheckpoint, VerifyInput, VerifyOutput
 from mlx_spec.kernels.backend import Backend
-from mlx_spec.targets.mlx_lm_caches import MlxLmCache, cached_length, check_kinds, leaves
+from mlx_spec.targets.mlx_lm_caches import MlxLmCache, cached_length, check_cache_kinds, flatten_caches
 
 
 @dataclass
@@ -28,7 +28,7 @@ class FallbackCache:
 
     @property
     def nbytes(self) -> int:
-        return sum(cache.nbytes for cache in leaves(self.layers))
+        return sum(cache.nbytes for cache in flatten_caches(self.layers))
 
     def may_branch(self, nodes: int) -> bool:
         return False
@@ -53,13 +53,13 @@ class FallbackCache:
         ]
 
     def copy_from(self, prompt_cache: list[MlxLmCache]) -> None:
-        check_kinds(prompt_cache, self.layers)
+        check_cache_kinds(prompt_cache, self.layers)
         self.layers = list(prompt_cache)
         self.length = cached_length(prompt_cache)
 
     def copy_to(self, prompt_cache: list[MlxLmCache]) -> None:
         prompt_cache[:] = self.layers
-        mx.eval([cache.state for cache in leaves(prompt_cache)])
+        mx.eval([cache.state for cache in flatten_caches(prompt_cache)])
 
 
 @dataclass
@@ -87,7 +87,7 @@ class FallbackTarget:
         if unscored:
             # Only the caches are evaluated, so the head never runs on these rows.
             self.model(tokens[:, :unscored], cache=prompt_cache)
-            mx.eval([cache.state for cache in leaves(prompt_cache)])
+            mx.eval([cache.state for cache in flatten_caches(prompt_cache)])
         if not part.scored:
             return mx.zeros((0,))
         return self.model(tokens[:, unscored:], cache=prompt_cache)[0]

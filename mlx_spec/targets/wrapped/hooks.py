@@ -189,7 +189,7 @@ def attach_hooks(model: nn.Module, layers: Sequence[nn.Module], hooks: Hooks) ->
     modules_by_id = {id(module): module for module in model.modules()}  # a shared module is hooked only once
     for module in modules_by_id.values():
         if type(module) in MATRIX_MODULES and module.get("global_scale") is None:
-            _attach(module, _MatrixHook, hooks=hooks, matrix_state=MatrixState(Matrix.of(module).shape))
+            _attach(module, _MatrixHook, hooks=hooks, matrix_state=MatrixState(Matrix.from_module(module).shape))
             matrix_modules.append(module)
         elif re.search("rope$|rotary", type(module).__name__, re.IGNORECASE):
             _attach(module, _RopeHook, hooks=hooks)
@@ -216,7 +216,7 @@ def pack_matrices(
         if state not in called:
             state.uses_builtin = True
         if state in shared_with_drafter or not state.uses_builtin:
-            state.table = hooks.backend.embedding_table(Matrix.of(module))
+            state.table = hooks.backend.embedding_table(Matrix.from_module(module))
         if not state.uses_builtin:
             for name in WEIGHT_NAMES:
                 module.pop(name, None)

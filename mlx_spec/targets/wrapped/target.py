@@ -14,7 +14,7 @@ from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.layout import TreeLayout
 from mlx_spec.kernels.linear import EmbeddingTable
 from mlx_spec.targets.caches import PerLayerCache
-from mlx_spec.targets.mlx_lm_caches import MlxLmCache, cached_length, check_kinds, leaves, nest_like
+from mlx_spec.targets.mlx_lm_caches import MlxLmCache, cached_length, check_cache_kinds, flatten_caches, nest_like
 from mlx_spec.targets.wrapped.cache_views import CacheView, KVView, RollbackView, view_of
 from mlx_spec.targets.wrapped.hooks import Hooks, PassContext
 
@@ -28,13 +28,13 @@ class WrappedCache(PerLayerCache[CacheView]):
     """The `TargetCache` of a wrapped model. It has a view for each of the model's own caches."""
 
     template: list[MlxLmCache] = field(default_factory=list)  # an empty prompt cache, for its kinds and nesting
-    takes_trees: bool = False
+    verifies_trees: bool = False
     replay: Callable[[int], None] | None = None  # runs the first so many rows of the last pass again
     last_pass_rows: int = 0
 
     def may_branch(self, nodes: int) -> bool:
         crosses_a_step = self.length // QUERY_SCALE_INTERVAL != (self.length + nodes) // QUERY_SCALE_INTERVAL
-        return self.takes_trees and not crosses_a_step
+        return self.verifies_trees and not crosses_a_step
 
     def begin_pass(self, layout: TreeLayout | None) -> list[MlxLmCache]:
         """Prepare the views for a pass, and return the `cache` argument for the model."""
@@ -63,12 +63,12 @@ class WrappedCache(PerLayerCache[CacheView]):
         super().commit(path)
 
     def copy_from(self, prompt_cache: list[MlxLmCache]) -> None:
-        check_kinds(prompt_cache, self.template)
-        self.states = [view_of(cache) for cache in leaves(prompt_cache)]
+        check_cache_kinds(prompt_cache, self.template)
+        self.states = [view_of(cache) for cache in flatten_caches(prompt_cache)]
         self.length = cached_length(prompt_cache)
 
     def copy_to(self, prompt_cache: list[MlxLmCache]) -> None:
-        filled = [view.export(cache) for view, cache in zip(self.states, leaves(prompt_cache), strict=True)]
+        filled = [view.export(cache) for view, cache in zip(self.states, flatten_caches(prompt_cache), strict=True)]
         prompt_cache[:] = nest_like(prompt_cache, iter(filled))
 
     def quantize(self, group_size: int, bits: int) -> None:
@@ -87,14 +87,14 @@ class WrappedTarget:
     head: EmbeddingTable
     vocab_size: int
     hidden_size: int
-    depth: int
+    num_layers: int
     embedding_scale: float = 1.0
-    takes_trees: bool = False  # if false, it verifies only chains
+    verifies_trees: bool = False  # if false, it verifies only chains
 
     def make_cache(self) -> WrappedCache:
         template = self.make_prompt_cache()
-        views = [view_of(cache) for cache in leaves(template)]
-        return WrappedCache(states=views, template=template, takes_trees=self.takes_trees)
+        views = [view_of(cache) for cache in flatten_caches(template)]
+        return WrappedCache(states=views, template=template, verifies_trees=self.verifies_trees)
 
     def make_prompt_cache(self) -> list[MlxLmCache]:
         return make_prompt_cache(self.model)
@@ -132,7 +132,7 @@ class WrappedTarget:
 
         They are right for prefill and plain decoding, which pass a chain and need logits for at most its last row.
         """
-        if not self.takes_trees:
+        if not self.verifies_trees:
             return None
         if scored <= 1 and tree.depths[-1] == len(tree) - 1:
             return None
