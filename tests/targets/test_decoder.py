@@ -71,10 +71,10 @@ def test_a_tree_and_its_commit_match_mlx_lm(tiny, name, backend_name):
     logits = run(target, cache, tree, path=[0, 2, 5])
     for leaf in (3, 4, 8):
         path = path_to(tree.parents, leaf)
-        expected = load_mlx_lm_model(mx.array([PROMPT + [tree.tokens[node] for node in path]]))[0, len(PROMPT) :]
+        expected = mlx_lm_model(mx.array([PROMPT + [tree.tokens[node] for node in path]]))[0, len(PROMPT) :]
         assert_close(logits[mx.array(path)], expected)
     committed = PROMPT + [tree.tokens[node] for node in (0, 2, 5)]
-    assert_close(run(target, cache, Tree.chain([9]))[0], load_mlx_lm_model(mx.array([[*committed, 9]]))[0, -1])
+    assert_close(run(target, cache, Tree.chain([9]))[0], mlx_lm_model(mx.array([[*committed, 9]]))[0, -1])
 
 
 @pytest.fixture(scope="module", params=["llama", "windows", "qwen3", "qwen3.5", "qwen3.5 moe"])

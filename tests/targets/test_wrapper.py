@@ -52,7 +52,7 @@ def assert_tree_matches(mlx_lm_model, mlx_lm_cache, target, cache, tokens, paren
     cache_after = {-1: mlx_lm_cache}
     for node, parent in enumerate(parents):
         cache_after[node] = copy.deepcopy(cache_after[parent])
-        expected = np.array(load_mlx_lm_model(mx.array([[tokens[node]]]), cache=cache_after[node])[0, 0])
+        expected = np.array(mlx_lm_model(mx.array([[tokens[node]]]), cache=cache_after[node])[0, 0])
         np.testing.assert_allclose(np.array(verified.logits[node]), expected, atol=2e-3 * expected.std())
     return cache_after
 
@@ -64,7 +64,7 @@ def assert_rounds_match(mlx_lm_model, target, parents, accepted_paths):
     prompt = rng.integers(0, 500, 4).tolist()
     target.verify([VerifyInput(cache, Tree.chain(prompt), scored=0)])
     cache.commit(range(4))
-    load_mlx_lm_model(mx.array([prompt]), cache=mlx_lm_cache)
+    mlx_lm_model(mx.array([prompt]), cache=mlx_lm_cache)
     for path in accepted_paths:
         tokens = rng.permutation(500)[: len(parents)].tolist()
         cache_after = assert_tree_matches(mlx_lm_model, mlx_lm_cache, target, cache, tokens, parents)
@@ -147,4 +147,4 @@ def test_no_class_or_global_of_mlx_lm_is_changed():
     mlx_lm_model, target = model_and_target("gpt_oss")
     assert_rounds_match(mlx_lm_model, target, PARENTS, PATHS[:1])
     assert everything() == before
-    assert mx.array_equal(load_mlx_lm_model(tokens), expected)
+    assert mx.array_equal(mlx_lm_model(tokens), expected)
