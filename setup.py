@@ -56,7 +56,8 @@ def package_folder(name: str) -> Path:
 
 
 def cpu_extensions() -> list[Extension]:
-    mlx, nanobind = package_folder("mlx"), package_folder("nanobind")
+    mlx = package_folder("mlx")
+    nanobind = package_folder("nanobind")
     binding = extension(
         "_binding",
         [SOURCES / "binding.cpp"],

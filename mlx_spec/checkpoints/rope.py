@@ -41,6 +41,9 @@ def read_rope(config: Fields, head_dim: int) -> Rope:
         rope_type = parameters.get("type", str, default="default")
     parameters.require("partial_rotary_factor", 1)
 
+    if base <= 0 or (rope_type == "linear" and parameters.get("factor", float) <= 0):
+        raise config.error("has impossible RoPE settings")
+
     unscaled = Rope.plain(head_dim, base)
     if rope_type == "default":
         return unscaled

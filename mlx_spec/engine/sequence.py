@@ -137,7 +137,7 @@ class Sequence:
         start = len(self.state.tokens)
         boundaries = [*self.settings.checkpoint_lengths, self.prompt_length]
         if self._positions_until_quantized() is not None:
-            # As in mlx-lm, the cache has a chance to be quantized before the prompt's last token runs.
+            # As in mlx-lm, a cache that is long enough is quantized before the prompt's last token runs.
             boundaries.append(self.prompt_length - 1)
         next_boundary = min(boundary for boundary in boundaries if boundary > start)
         end = min(start + self.chunk_size, next_boundary)

@@ -5,7 +5,7 @@ In tree attention, each row attends to the committed positions and to the pendin
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import mlx.core as mx
 from mlx.utils import tree_map
@@ -74,14 +74,13 @@ class AttentionSpec:
 class Attention(Protocol):
     """One attention layer without its projections: the head norms, RoPE, the cache write and the weighted sum.
 
-    Each implementation accepts only the class of cache that its own `make_cache` returns. A caller cannot know that
-    class, which is why the caches below are typed `Any`.
+    Each implementation accepts only the class of cache that its own `make_cache` returns.
     """
 
     def make_cache(self) -> LayerKVCache:
         """Return an empty KV cache for one sequence."""
 
-    def __call__(self, qkv: mx.array, caches: Sequence[Any], layouts: Sequence[TreeLayout]) -> mx.array:
+    def __call__(self, qkv: mx.array, caches: Sequence[LayerKVCache], layouts: Sequence[TreeLayout]) -> mx.array:
         """Attend from the rows of each sequence, and leave their keys and values pending in its cache.
 
         Args:
@@ -94,7 +93,7 @@ class Attention(Protocol):
             `[rows, heads * head_dim]`, the input of the output projection.
         """
 
-    def append(self, kv: mx.array, cache: Any, layout: TreeLayout) -> None:
+    def append(self, kv: mx.array, cache: LayerKVCache, layout: TreeLayout) -> None:
         """Commit the keys and values `kv [rows, keys + values]` of a chain of rows that have no queries."""
 
 
@@ -108,16 +107,18 @@ class ReferenceAttention:
     def make_cache(self) -> ReferenceKVCache:
         return ReferenceKVCache(self._spec.kv_heads, self._spec.head_dim, self._dtype)
 
-    def __call__(self, qkv: mx.array, caches: Sequence[ReferenceKVCache], layouts: Sequence[TreeLayout]) -> mx.array:
+    def __call__(self, qkv: mx.array, caches: Sequence[LayerKVCache], layouts: Sequence[TreeLayout]) -> mx.array:
         outputs = []
         start = 0
         for cache, layout in zip(caches, layouts, strict=True):
+            assert isinstance(cache, ReferenceKVCache)
             end = start + layout.depths.size
             outputs.append(self._attend(qkv[start:end], cache, layout))
             start = end
         return outputs[0] if len(outputs) == 1 else mx.concatenate(outputs)
 
-    def append(self, kv: mx.array, cache: ReferenceKVCache, layout: TreeLayout) -> None:
+    def append(self, kv: mx.array, cache: LayerKVCache, layout: TreeLayout) -> None:
+        assert isinstance(cache, ReferenceKVCache)
         self._write(kv, cache, layout)
         cache.commit(range(kv.shape[0]))
 

@@ -13,7 +13,7 @@ the input projection. The code uses these letters, as mlx-lm does.
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import mlx.core as mx
 from mlx_lm.models.gated_delta import gated_delta_update, normalize_qk
@@ -80,14 +80,13 @@ class DeltaState(Protocol):
 class DeltaNet(Protocol):
     """One Gated DeltaNet layer without its projections.
 
-    Each implementation accepts only the class of state that its own `new_state` returns. A caller cannot know that
-    class, which is why the state below is typed `Any`.
+    Each implementation accepts only the class of state that its own `new_state` returns.
     """
 
     def new_state(self) -> DeltaState:
         """Return the state of a sequence that has no tokens yet."""
 
-    def __call__(self, x: mx.array, state: Any, layout: TreeLayout) -> mx.array:
+    def __call__(self, x: mx.array, state: DeltaState, layout: TreeLayout) -> mx.array:
         """Run the rows of one sequence, each from the state that its ancestors lead to.
 
         Args:
@@ -202,7 +201,8 @@ class ReferenceDeltaNet:
     def new_state(self) -> ReferenceDeltaState:
         return ReferenceDeltaState(self._spec, self._dtype)
 
-    def __call__(self, x: mx.array, state: ReferenceDeltaState, layout: TreeLayout) -> mx.array:
+    def __call__(self, x: mx.array, state: DeltaState, layout: TreeLayout) -> mx.array:
+        assert isinstance(state, ReferenceDeltaState)
         spec = self._spec
         rows, width = x.shape
         qkv, z, b, a = mx.split(x, [spec.channels, width - 2 * spec.value_heads, width - spec.value_heads], axis=1)

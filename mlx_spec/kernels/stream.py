@@ -23,7 +23,7 @@ def _stream(device_type: mx.DeviceType) -> mx.Stream:
 def engine_stream() -> Iterator[None]:
     """Take the lock, and make the shared stream MLX's default within the block.
 
-    Other threads wait meanwhile, so hold it for one round at most, and never across a `yield`.
+    Other threads wait meanwhile, so generation holds it for one round at most. Never hold it across a `yield`.
     """
     with _lock, mx.stream(_stream(mx.default_device().type)):
         yield

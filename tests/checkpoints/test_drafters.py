@@ -127,6 +127,12 @@ def test_deepseeks_flat_dspark_drafts_as_the_same_weights_do_in_the_speculators_
     assert drafted_tokens(tmp_path) == drafted_tokens(FIXTURES / "dspark")
 
 
+@pytest.mark.parametrize("parameters", [{"rope_theta": -5.0}, {"rope_type": "linear", "factor": 0}], ids=str)
+def test_impossible_rope_settings_are_refused(parameters):
+    with pytest.raises(MlxSpecError, match="impossible RoPE"):
+        parse(FIXTURES / "dflash/config.json", rope_parameters=parameters)
+
+
 @pytest.mark.parametrize("changes", [{"rope_theta": 1}, {"factor": 0}, {"beta_fast": 0}, {"beta_slow": -1}], ids=str)
 def test_impossible_yarn_settings_are_refused(changes):
     yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}

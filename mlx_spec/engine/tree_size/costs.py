@@ -12,6 +12,8 @@ SHORTEST_TIME = 1e-9  # seconds; avoids dividing by zero
 
 @dataclass
 class _Measurement:
+    """What is known about the cost of one size."""
+
     cost: float  # in units of the common scale
     timings: int
     last_round: int

@@ -12,7 +12,7 @@
 constexpr int SLOTS = PANEL;
 
 // A view of one sequence's KV cache. CpuKVCache in attention.py owns the memory.
-struct Store {
+struct KvCache {
   float* data;
   int kv_heads, dim;
 
@@ -29,7 +29,7 @@ struct Sequence {
   int start;              // The position of a row at depth 0.
   const int32_t* depths;  // [rows]
   const bool* visible;    // [rows, pending]
-  Store store;
+  KvCache cache;
 };
 
 // The arguments of one launch. AttentionSpec in ../attention.py describes the layer's settings.
@@ -60,7 +60,7 @@ struct AttentionJob {
            args.buffer<bool>(), {}};
       rows += s.rows;
     }
-    for (auto& s : sequences) s.store = {args.buffer<float>(), kv_heads, dim};
+    for (auto& s : sequences) s.cache = {args.buffer<float>(), kv_heads, dim};
     out = args.buffer_if<float>(heads);
     static thread_local std::vector<float> scratch;
     queries = at_least(scratch, size_t(rows) * heads * dim);
@@ -99,9 +99,9 @@ struct AttentionJob {
     int slot = s.length + s.pending - s.rows + row;
     for (int h = 0; h < kv_heads; h++) {
       norm_and_rotate(x + h * dim, k_norm, cos, sin, key);
-      float* column = s.store.key(slot, h);
+      float* column = s.cache.key(slot, h);
       for (int i = 0; i < dim; i++) column[i * SLOTS] = key[i];
-      std::copy_n(x + (kv_heads + h) * dim, dim, s.store.value(slot, h));
+      std::copy_n(x + (kv_heads + h) * dim, dim, s.cache.value(slot, h));
     }
   }
 
@@ -161,16 +161,16 @@ struct AttentionJob {
       std::fill(scores + i * stride + first_block * SLOTS, scores + (i + 1) * stride, 0.0f);
     }
     for (int b = first_block; b < end_block; b++) {
-      prefetch(b + 1 < end_block ? s.store.keys(b + 1, kv_head) : s.store.values(first_block, kv_head));
-      add_product<COUNT>(scores + b * SLOTS, stride, q, dim, s.store.keys(b, kv_head), SLOTS, dim);
+      prefetch(b + 1 < end_block ? s.cache.keys(b + 1, kv_head) : s.cache.values(first_block, kv_head));
+      add_product<COUNT>(scores + b * SLOTS, stride, q, dim, s.cache.keys(b, kv_head), SLOTS, dim);
     }
     for (int i = 0; i < COUNT; i++)
       sums[i] = weigh(s, row_of(i), scores + i * stride, first_block * SLOTS, end, stride);
     std::fill_n(mixed, COUNT * dim, 0.0f);
     for (int b = first_block; b < end_block; b++) {
-      if (b + 1 < end_block) prefetch(s.store.values(b + 1, kv_head));
+      if (b + 1 < end_block) prefetch(s.cache.values(b + 1, kv_head));
       for (int d = 0; d < dim; d += PANEL)
-        add_product<COUNT>(mixed + d, dim, scores + b * SLOTS, stride, s.store.values(b, kv_head) + d, dim,
+        add_product<COUNT>(mixed + d, dim, scores + b * SLOTS, stride, s.cache.values(b, kv_head) + d, dim,
                            std::min(SLOTS, end - b * SLOTS));
     }
     for (int i = 0; i < COUNT; i++) {
@@ -205,15 +205,15 @@ KERNEL(attention) {
 
 // Moves pending slot path[i] to pending slot i. A path ascends, so no source is overwritten before it has been moved.
 KERNEL(commit) {
-  Store store{args.buffer<float>(), args.integer(), args.integer()};
+  KvCache cache{args.buffer<float>(), args.integer(), args.integer()};
   int length = args.integer(), count = args.integer();
   for (int i = 0; i < count; i++) {
     int from = length + args.integer(), to = length + i;
-    for (int h = 0; from != to && h < store.kv_heads; h++) {
-      const float* source = store.key(from, h);
-      float* target = store.key(to, h);
-      for (int d = 0; d < store.dim; d++) target[d * SLOTS] = source[d * SLOTS];
-      std::copy_n(store.value(from, h), store.dim, store.value(to, h));
+    for (int h = 0; from != to && h < cache.kv_heads; h++) {
+      const float* source = cache.key(from, h);
+      float* target = cache.key(to, h);
+      for (int d = 0; d < cache.dim; d++) target[d * SLOTS] = source[d * SLOTS];
+      std::copy_n(cache.value(from, h), cache.dim, cache.value(to, h));
     }
   }
 }

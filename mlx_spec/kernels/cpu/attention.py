@@ -2,12 +2,13 @@
 
 import copy
 from collections.abc import Sequence
+from typing import cast
 
 import mlx.core as mx
 
 from mlx_spec.kernels.attention import AttentionSpec
 from mlx_spec.kernels.cpu.library import WRITES_LAST_INPUT, CpuLibrary
-from mlx_spec.kernels.kv_cache import grown_capacity
+from mlx_spec.kernels.kv_cache import LayerKVCache, grown_capacity
 from mlx_spec.kernels.layout import TreeLayout
 
 SLOTS = 16  # The number of positions in one block of the cache, as in attention.h.
@@ -127,10 +128,12 @@ class CpuAttention:
     def make_cache(self) -> CpuKVCache:
         return CpuKVCache(self._library, self._spec.kv_heads, self._spec.head_dim)
 
-    def __call__(self, qkv: mx.array, caches: Sequence[CpuKVCache], layouts: Sequence[TreeLayout]) -> mx.array:
-        return self._launch(qkv, caches, layouts, query_heads=self._spec.heads)[0]
+    def __call__(self, qkv: mx.array, caches: Sequence[LayerKVCache], layouts: Sequence[TreeLayout]) -> mx.array:
+        own_caches = cast("Sequence[CpuKVCache]", caches)
+        return self._launch(qkv, own_caches, layouts, query_heads=self._spec.heads)[0]
 
-    def append(self, kv: mx.array, cache: CpuKVCache, layout: TreeLayout) -> None:
+    def append(self, kv: mx.array, cache: LayerKVCache, layout: TreeLayout) -> None:
+        assert isinstance(cache, CpuKVCache)
         self._launch(kv, [cache], [layout], query_heads=0)
         cache.commit(range(kv.shape[0]))
 

@@ -48,10 +48,10 @@ struct DeltaShape {
 };
 
 // Computes each node's q, k, v, beta and g: the convolution over the node's own window, SiLU, the L2 norms of q and k,
-// and the two gates. `taps` is the convolution width.
+// and the two gates.
 KERNEL(delta_steps) {
   DeltaShape shape(args);
-  int rows = args.integer(), taps = args.integer(), channels = shape.channels();
+  int rows = args.integer(), conv_width = args.integer(), channels = shape.channels();
   float eps = args.real();
   const float *x = args.buffer<float>(), *saved = args.buffer<float>(), *conv = args.buffer<float>();
   const float *a_log = args.buffer<float>(), *dt_bias = args.buffer<float>();
@@ -60,10 +60,11 @@ KERNEL(delta_steps) {
   parallel_for(rows, [&](int row) {
     float* out = steps + row * shape.step_size();
     std::fill_n(out, channels, 0.0f);
-    for (int tap = 0; tap < taps; tap++) {
-      int index = windows[row * taps + tap];
-      const float* source = index < taps - 1 ? saved + index * channels : x + (index - taps + 1) * shape.input_size();
-      for (int c = 0; c < channels; c++) out[c] += source[c] * conv[tap * channels + c];
+    for (int offset = 0; offset < conv_width; offset++) {
+      int index = windows[row * conv_width + offset];
+      int node = index - (conv_width - 1);  // negative for a saved row
+      const float* source = node < 0 ? saved + index * channels : x + node * shape.input_size();
+      for (int c = 0; c < channels; c++) out[c] += source[c] * conv[offset * channels + c];
     }
     for (int c = 0; c < channels; c += LANES) {
       Floats value = load_some(out + c, channels - c);

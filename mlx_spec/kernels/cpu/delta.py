@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import mlx.core as mx
 
 from mlx_spec.kernels.cpu.library import READS_INPUTS_ONLY, WRITES_LAST_INPUT, CpuLibrary
-from mlx_spec.kernels.delta import L2_EPS, DeltaSpec, window_after
+from mlx_spec.kernels.delta import L2_EPS, DeltaSpec, DeltaState, window_after
 from mlx_spec.kernels.layout import TreeLayout
 
 STRIP = 32  # The kernels work on a state matrix in independent strips of this many value channels.
@@ -72,7 +72,8 @@ class CpuDeltaNet:
     def new_state(self) -> CpuDeltaState:
         return CpuDeltaState(self._library, self._spec)
 
-    def __call__(self, x: mx.array, state: CpuDeltaState, layout: TreeLayout) -> mx.array:
+    def __call__(self, x: mx.array, state: DeltaState, layout: TreeLayout) -> mx.array:
+        assert isinstance(state, CpuDeltaState)
         spec = self._spec
         rows = x.shape[0]
         (steps,) = self._library["delta_steps"](

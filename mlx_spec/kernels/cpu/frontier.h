@@ -15,8 +15,8 @@ KERNEL(rescore) {
     size_t first = size_t(depths[node]) * pool;
     for (int i = 0; i < pool; i++)
       scores[i] = logits[first + i] + dot(queries + size_t(node) * size, vectors + (first + i) * size, size);
-    float normaliser = log_sum_exp(scores, pool);
-    for (int i = 0; i < pool; i++) scores[i] -= normaliser;
+    float normalizer = log_sum_exp(scores, pool);
+    for (int i = 0; i < pool; i++) scores[i] -= normalizer;
   }, pool * size > 1 << 17);
 }
 

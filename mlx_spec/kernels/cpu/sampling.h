@@ -151,8 +151,8 @@ KERNEL(top_k) {
   parallel_for(rows, [&](int row) {
     const float* x = logits + size_t(row) * size;
     const auto& entries = best_entries(x, size, k);
-    float normaliser = entries[0].value + std::log(sum_exp(x, size, entries[0].value));
+    float normalizer = entries[0].value + std::log(sum_exp(x, size, entries[0].value));
     for (int i = 0; i < k; i++)
-      ids[row * k + i] = entries[i].index, logprobs[row * k + i] = entries[i].value - normaliser;
+      ids[row * k + i] = entries[i].index, logprobs[row * k + i] = entries[i].value - normalizer;
   });
 }

@@ -125,20 +125,23 @@ class Autotuner:
         return {**self._results, **failures}
 
     def _autotune(self, case: KernelCase) -> AutotuneResult:
-        """Build the case's workload with the kernel and without it, and compare the two."""
-        build_workload = WORKLOADS[case.kernel]
-        shape = dict(case.shape)
-        kernel_backend = MetalBackend(self.library, _SingleKernelSelector(case.kernel), self.chip, case.dtype)
         try:
             with spinner(f"Autotuning the {case.kernel} kernel (once for this Mac)"):
-                kernel = build_workload(kernel_backend, self._limits, **shape)
-                reference = build_workload(Backend(case.dtype), self._limits, **shape)
-                return compare(kernel, reference, case.dtype, self._timer)
+                return self._compare_workloads(case)
         except RuntimeError as error:
             # The error did not come from a kernel's first launch. For example, there was no memory for the inputs.
             raise KernelFailed("autotuning", error) from error
         finally:
             mx.clear_cache()
+
+    def _compare_workloads(self, case: KernelCase) -> AutotuneResult:
+        """Build the case's workload with the kernel and without it, and compare the two. Both are freed on return."""
+        build_workload = WORKLOADS[case.kernel]
+        shape = dict(case.shape)
+        kernel_backend = MetalBackend(self.library, _SingleKernelSelector(case.kernel), self.chip, case.dtype)
+        kernel = build_workload(kernel_backend, self._limits, **shape)
+        reference = build_workload(Backend(case.dtype), self._limits, **shape)
+        return compare(kernel, reference, case.dtype, self._timer)
 
     def _add_result(self, case: KernelCase, result: AutotuneResult) -> None:
         self._results[case] = result

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import mlx.core as mx
 
-from mlx_spec.kernels.delta import L2_EPS, DeltaSpec, ReferenceDeltaNet, ReferenceDeltaState
+from mlx_spec.kernels.delta import L2_EPS, DeltaSpec, DeltaState, ReferenceDeltaNet, ReferenceDeltaState
 from mlx_spec.kernels.layout import MAX_NODES, TreeLayout
 from mlx_spec.kernels.metal.dispatcher import Dispatcher, KernelCase, row_bucket
 from mlx_spec.kernels.metal.library import MAX_THREADGROUP, SIMD_WIDTH, Template
@@ -33,7 +33,8 @@ class MetalDeltaNet(ReferenceDeltaNet):
         sizes = [(name.upper(), size) for name, size in self._shape.items()]
         self._template: Template = [("T", dispatcher.dtype), *sizes]
 
-    def __call__(self, x: mx.array, state: ReferenceDeltaState, layout: TreeLayout) -> mx.array:
+    def __call__(self, x: mx.array, state: DeltaState, layout: TreeLayout) -> mx.array:
+        assert isinstance(state, ReferenceDeltaState)
         reference = super().__call__
         rows = x.shape[0]
         if rows > MAX_NODES:

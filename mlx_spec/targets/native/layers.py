@@ -7,7 +7,7 @@ stream `x`, of shape `[rows, hidden_size]`, applies its own input norm, and retu
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any, Protocol
+from typing import Protocol, cast
 
 import mlx.core as mx
 
@@ -29,7 +29,7 @@ class Mixer(Protocol):
 
     def new_state(self) -> MixerState: ...
 
-    def __call__(self, x: mx.array, states: Sequence[Any], layouts: Sequence[TreeLayout]) -> mx.array:
+    def __call__(self, x: mx.array, states: Sequence[MixerState], layouts: Sequence[TreeLayout]) -> mx.array:
         """Run the rows of several sequences, each with its layout and a state of the kind that `new_state` makes."""
 
 
@@ -69,7 +69,8 @@ class SelfAttention:
     def new_state(self) -> LayerKVCache:
         return self.attention.make_cache()
 
-    def __call__(self, x: mx.array, states: Sequence[LayerKVCache], layouts: Sequence[TreeLayout]) -> mx.array:
+    def __call__(self, x: mx.array, states: Sequence[MixerState], layouts: Sequence[TreeLayout]) -> mx.array:
+        states = cast("Sequence[LayerKVCache]", states)
         qkv = self.qkv_proj(x, self.norm)
         if any(isinstance(state, QuantizedReferenceKVCache) for state in states):
             mixed = self._attend_separately(qkv, states, layouts)
@@ -103,7 +104,8 @@ class LinearAttention:
     def new_state(self) -> DeltaState:
         return self.delta_net.new_state()
 
-    def __call__(self, x: mx.array, states: Sequence[DeltaState], layouts: Sequence[TreeLayout]) -> mx.array:
+    def __call__(self, x: mx.array, states: Sequence[MixerState], layouts: Sequence[TreeLayout]) -> mx.array:
+        states = cast("Sequence[DeltaState]", states)
         projected = self.in_proj(x, self.norm)
         outputs = list(map(self.delta_net, _split_by_sequence(projected, layouts), states, layouts))
         mixed = mx.concatenate(outputs) if len(outputs) > 1 else outputs[0]
