@@ -15,10 +15,10 @@ from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from mlx_spec.server.answers import Answer
 from mlx_spec.server.errors import APIError
+from mlx_spec.server.formatter import Answer
 from mlx_spec.server.guard import Access, Guard
-from mlx_spec.server.requests import ChatCompletion
+from mlx_spec.server.schemas import ChatCompletion
 from mlx_spec.server.service import Service
 from mlx_spec.server.worker import Event, Job
 

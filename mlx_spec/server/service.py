@@ -12,7 +12,7 @@ from mlx_spec.errors import ContextLengthError, MlxSpecError
 from mlx_spec.generation.request import Request
 from mlx_spec.model import Model
 from mlx_spec.server.errors import APIError
-from mlx_spec.server.requests import ChatCompletion, TextCompletion
+from mlx_spec.server.schemas import ChatCompletion, TextCompletion
 from mlx_spec.server.worker import Worker
 from mlx_spec.zoo.cards import RecommendedSampling
 

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from mlx_spec import Chat, load, stream_generate
 from mlx_spec.generation.output_parser import ToolCall
-from mlx_spec.server.answers import Answer
+from mlx_spec.server.formatter import Answer
 from mlx_spec.server.worker import Event
 from tests.support.models import EOS
 from tests.support.scripted import WEATHER, write_thinker
