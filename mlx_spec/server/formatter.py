@@ -1,89 +1,165 @@
-"""A reply's events in OpenAI's format, whole or as the chunks of a stream."""
+"""Writes a reply's tokens in OpenAI's format, either whole or as the chunks of a stream."""
 
 import json
 import time
 import uuid
 from collections.abc import Sequence
-from typing import Any
 
-from mlx_spec.server.worker import Event
+from mlx_lm.tokenizer_utils import TokenizerWrapper
 
-LEAST_LOGPROB = -9999.0  # JSON has no infinity
+from mlx_spec.generation.output_parser import ToolCall
+from mlx_spec.server.worker import TokenEvent, TokenLogprob
+
+MIN_LOGPROB = -9999.0  # This stands in for minus infinity and NaN, which JSON lacks.
+REPLACEMENT_CHARACTER = "\ufffd"  # A token that holds only part of a character decodes to this.
+
+JsonObject = dict[str, object]
 
 
-class Answer:
-    def __init__(self, model: str, tokenizer: Any, prompt_tokens: int, is_chat: bool) -> None:
-        self._tokenizer, self._prompt_tokens, self._is_chat = tokenizer, prompt_tokens, is_chat
-        name = f"{'chatcmpl' if is_chat else 'cmpl'}-{uuid.uuid4().hex}"
-        self._head = {"id": name, "created": int(time.time()), "model": model}
-        self._tokens = self._drafted = self._reasoned = self._cached = self._calls = self._offset = 0
+class CompletionFormatter:
+    """Formats one reply, and counts its usage. Call `whole` once, or else `chunk` for each round in order."""
 
-    def whole(self, events: Sequence[Event]) -> dict[str, Any]:
-        choice = self._choice(events, "message")
-        kind = "chat.completion" if self._is_chat else "text_completion"
-        return {**self._head, "object": kind, "choices": [choice], "usage": self._usage()}
+    def __init__(self, model_name: str, tokenizer: TokenizerWrapper, prompt_tokens: int, is_chat: bool) -> None:
+        self._tokenizer = tokenizer
+        self._is_chat = is_chat
+        id_prefix = "chatcmpl" if is_chat else "cmpl"
+        self._common_fields = {
+            "id": f"{id_prefix}-{uuid.uuid4().hex}",
+            "created": int(time.time()),
+            "model": model_name,
+        }
+        self._prompt_tokens = prompt_tokens
+        self._cached_tokens = 0
+        # These count what has been formatted so far.
+        self._completion_tokens = 0
+        self._accepted_draft_tokens = 0
+        self._reasoning_tokens = 0
+        self._tool_call_count = 0
+        self._text_offset = 0
 
-    def chunk(self, events: Sequence[Event] | None) -> dict[str, Any]:
-        """Of these events, or else the last chunk, with the usage."""
-        head = {**self._head, "object": "chat.completion.chunk" if self._is_chat else "text_completion"}
-        if events is None:
-            return {**head, "choices": [], "usage": self._usage()}
-        return {**head, "choices": [self._choice(events, "delta")]}
+    def whole(self, events: Sequence[TokenEvent]) -> JsonObject:
+        """Return the response for all the events of a reply that is not streamed."""
+        choice = self._choice(events, is_delta=False)
+        object_type = "chat.completion" if self._is_chat else "text_completion"
+        return {**self._common_fields, "object": object_type, "choices": [choice], "usage": self._usage()}
 
-    def _usage(self) -> dict[str, Any]:
+    def chunk(self, events: Sequence[TokenEvent]) -> JsonObject:
+        """Return the stream's chunk for the events of one round."""
+        return {**self._chunk_fields(), "choices": [self._choice(events, is_delta=True)]}
+
+    def usage_chunk(self) -> JsonObject:
+        """Return the stream's last chunk, which has the usage and no choices."""
+        return {**self._chunk_fields(), "choices": [], "usage": self._usage()}
+
+    def _chunk_fields(self) -> JsonObject:
+        object_type = "chat.completion.chunk" if self._is_chat else "text_completion"
+        return {**self._common_fields, "object": object_type}
+
+    def _usage(self) -> JsonObject:
         return {
             "prompt_tokens": self._prompt_tokens,
-            "completion_tokens": self._tokens,
-            "total_tokens": self._prompt_tokens + self._tokens,
-            "prompt_tokens_details": {"cached_tokens": self._cached},
+            "completion_tokens": self._completion_tokens,
+            "total_tokens": self._prompt_tokens + self._completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
             "completion_tokens_details": {
-                "accepted_prediction_tokens": self._drafted,
-                "reasoning_tokens": self._reasoned,
+                "accepted_prediction_tokens": self._accepted_draft_tokens,
+                "reasoning_tokens": self._reasoning_tokens,
             },
         }
 
-    def _choice(self, events: Sequence[Event], key: str) -> dict[str, Any]:
-        text = (
-            {key: self._message(events, key == "delta")} if self._is_chat else {"text": "".join(e.text for e in events)}
-        )
-        self._tokens, self._cached = self._tokens + len(events), events[-1].cached_tokens
-        self._drafted += sum(event.from_draft for event in events)
-        self._reasoned += sum(bool(event.reasoning) for event in events)
-        reason = "tool_calls" if self._calls and events[-1].finish_reason == "stop" else events[-1].finish_reason
-        return {"index": 0, **text, "logprobs": self._logprobs(events), "finish_reason": reason}
+    def _choice(self, events: Sequence[TokenEvent], is_delta: bool) -> JsonObject:
+        """Return the entry of `choices` for `events`, and add them to the usage."""
+        choice: JsonObject = {"index": 0}
+        if self._is_chat:
+            key = "delta" if is_delta else "message"
+            choice[key] = self._message(events, is_delta)
+        else:
+            choice["text"] = "".join(event.text for event in events)
+        choice["logprobs"] = self._logprobs(events)
+        finish_reason = events[-1].finish_reason
+        if finish_reason == "stop" and self._tool_call_count > 0:
+            finish_reason = "tool_calls"
+        choice["finish_reason"] = finish_reason
+        self._add_to_usage(events)
+        return choice
 
-    def _message(self, events: Sequence[Event], is_delta: bool) -> dict[str, Any]:
-        message: dict[str, Any] = {"role": "assistant"} if not self._tokens else {}
-        message["content"] = "".join(event.answer for event in events)
-        if reasoning := "".join(event.reasoning for event in events):
-            message |= {"reasoning": reasoning, "reasoning_content": reasoning}  # clients know one name or the other
-        for call in (call for event in events for call in event.tool_calls):
-            function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
-            place = {"index": self._calls} if is_delta else {}
-            message.setdefault("tool_calls", []).append(
-                {**place, "id": call.id, "type": "function", "function": function}
-            )
-            message["content"], self._calls = message["content"] or None, self._calls + 1
+    def _add_to_usage(self, events: Sequence[TokenEvent]) -> None:
+        self._cached_tokens = events[-1].cached_tokens
+        self._completion_tokens += len(events)
+        for event in events:
+            if event.from_draft:
+                self._accepted_draft_tokens += 1
+            if event.reasoning:
+                self._reasoning_tokens += 1
+
+    def _message(self, events: Sequence[TokenEvent], is_delta: bool) -> JsonObject:
+        """Return the assistant's message, or in a stream the part of it that `events` add."""
+        message: JsonObject = {}
+        if self._completion_tokens == 0:  # In a stream, only the first chunk names the role.
+            message["role"] = "assistant"
+        content = "".join(event.answer for event in events)
+        message["content"] = content
+        reasoning = "".join(event.reasoning for event in events)
+        if reasoning:  # Some clients know one of these names, and some the other.
+            message["reasoning"] = reasoning
+            message["reasoning_content"] = reasoning
+        tool_calls = []
+        for event in events:
+            for call in event.tool_calls:
+                tool_calls.append(self._next_tool_call(call, is_delta))
+        if tool_calls:
+            message["tool_calls"] = tool_calls
+            if not content:
+                message["content"] = None
         return message
 
-    def _entry(self, token: int, logprob: float) -> dict[str, Any]:
-        text = self._tokenizer.decode([token])
-        whole = None if "\ufffd" in text else list(text.encode())
-        return {"token": text, "logprob": logprob if logprob > LEAST_LOGPROB else LEAST_LOGPROB, "bytes": whole}
+    def _next_tool_call(self, call: ToolCall, is_delta: bool) -> JsonObject:
+        """Return the entry of `tool_calls` for `call`. In a stream it has the call's index within the whole reply."""
+        function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+        entry: JsonObject = {"id": call.id, "type": "function", "function": function}
+        if is_delta:
+            entry = {"index": self._tool_call_count, **entry}
+        self._tool_call_count += 1
+        return entry
 
-    def _logprobs(self, events: Sequence[Event]) -> dict[str, Any] | None:
+    def _logprobs(self, events: Sequence[TokenEvent]) -> JsonObject | None:
         if not events[0].logprobs:
             return None
-        rows = [[self._entry(*pair) for pair in event.logprobs] for event in events]
-        if self._is_chat:
-            return {"content": [{**own, "top_logprobs": best} for own, *best in rows]}
-        offsets = []
+        return self._chat_logprobs(events) if self._is_chat else self._text_logprobs(events)
+
+    def _chat_logprobs(self, events: Sequence[TokenEvent]) -> JsonObject:
+        content = []
         for event in events:
-            offsets.append(self._offset)
-            self._offset += len(event.text)
+            sampled, *likeliest = [self._chat_logprob(entry) for entry in event.logprobs]
+            content.append({**sampled, "top_logprobs": likeliest})
+        return {"content": content}
+
+    def _chat_logprob(self, entry: TokenLogprob) -> JsonObject:
+        text = self._tokenizer.decode([entry.token])
+        text_bytes = None if REPLACEMENT_CHARACTER in text else list(text.encode())
+        return {"token": text, "logprob": _finite(entry.logprob), "bytes": text_bytes}
+
+    def _text_logprobs(self, events: Sequence[TokenEvent]) -> JsonObject:
+        """Return the log-probabilities in the format of `/v1/completions`, whose top ones include the sampled token."""
+        tokens = []
+        token_logprobs = []
+        top_logprobs = []
+        text_offsets = []
+        for event in events:
+            decoded = [(self._tokenizer.decode([token]), _finite(logprob)) for token, logprob in event.logprobs]
+            sampled_text, sampled_logprob = decoded[0]
+            tokens.append(sampled_text)
+            token_logprobs.append(sampled_logprob)
+            top_logprobs.append(dict(reversed(decoded)))  # Of two tokens with the same text, the earlier one is kept.
+            text_offsets.append(self._text_offset)
+            self._text_offset += len(event.text)
         return {
-            "tokens": [row[0]["token"] for row in rows],
-            "token_logprobs": [row[0]["logprob"] for row in rows],
-            "top_logprobs": [{entry["token"]: entry["logprob"] for entry in reversed(row)} for row in rows],
-            "text_offset": offsets,
+            "tokens": tokens,
+            "token_logprobs": token_logprobs,
+            "top_logprobs": top_logprobs,
+            "text_offset": text_offsets,
         }
+
+
+def _finite(logprob: float) -> float:
+    return logprob if logprob > MIN_LOGPROB else MIN_LOGPROB

@@ -1,4 +1,8 @@
-"""Who may talk to the server. The checks of Host and Origin keep a web page from using it."""
+"""Decides who may use the server.
+
+Any web page that the user visits can make the browser send requests to this machine. The checks of the Host and
+Origin headers refuse those.
+"""
 
 import ipaddress
 import re
@@ -12,47 +16,82 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from mlx_spec.server.errors import APIError
 
 
-def _address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
-    try:
-        return ipaddress.ip_address(name.strip("[]"))
-    except ValueError:
-        return None
-
-
-def _listed(text: str) -> frozenset[str]:
-    return frozenset(filter(None, (item.strip().lower().rstrip("/") for item in text.split(","))))
-
-
 @dataclass(frozen=True)
 class Access:
-    is_local: bool  # it listens on a loopback address
+    """The rules that the headers of an HTTP request must meet.
+
+    Attributes:
+        is_local: Whether the server listens on a loopback address.
+        key: The API key that clients must send, if there is one.
+        origins: The origins of the web pages that may call the server, in lower case. "*" allows all.
+        names: The host names that the server answers to, in lower case.
+    """
+
+    is_local: bool
     key: str | None
     origins: frozenset[str]
     names: frozenset[str]
 
     @classmethod
     def of(cls, listening: socket.socket, host: str, key: str | None, origins: str, names: str) -> "Access":
-        is_local, own = ipaddress.ip_address(listening.getsockname()[0]).is_loopback, socket.gethostname()
-        known = f"localhost,{host},{names}" + ("" if is_local else f",{own},{own.partition('.')[0]}.local")
-        return cls(is_local, key, _listed(origins), _listed(known))
+        """Return the rules for a server with these flags.
+
+        Args:
+            listening: The server's socket. Its address decides whether the server is local.
+            host: The value of `--host`.
+            key: The value of `--api-key`.
+            origins: The value of `--allowed-origins`, a list separated by commas.
+            names: The value of `--allowed-hosts`, a list separated by commas.
+        """
+        is_local = ipaddress.ip_address(listening.getsockname()[0]).is_loopback
+        all_names = f"localhost,{host},{names}"
+        if not is_local:
+            machine_name = socket.gethostname()
+            bonjour_name = machine_name.partition(".")[0] + ".local"
+            all_names += f",{machine_name},{bonjour_name}"
+        return cls(is_local, key, _parse_list(origins), _parse_list(all_names))
 
     def check(self, headers: Headers, needs_key: bool) -> None:
-        # A page can point a name of its own at this machine, but cannot make the browser send a bare address.
+        """Raise an `APIError` unless a request with these headers may be served."""
+        self._check_host(headers)
+        self._check_origin(headers)
+        if needs_key:
+            self._check_key(headers)
+
+    def _check_host(self, headers: Headers) -> None:
+        """Refuse unknown host names, to prevent DNS rebinding.
+
+        A web page can point a name of its own at this machine, but it cannot make the browser send an IP address in
+        place of that name. So IP addresses need not be listed. A local server accepts only loopback addresses.
+        """
         name = re.sub(r":\d+$", "", headers.get("host", "")).lower()
-        address = _address(name)
-        if name not in self.names and (address is None or (self.is_local and not address.is_loopback)):
+        if name in self.names:
+            return
+        address = _parse_ip_address(name)
+        if address is None or (self.is_local and not address.is_loopback):
             raise APIError(403, f"This server does not answer to the name {name!r}. Start it with --allowed-hosts.")
+
+    def _check_origin(self, headers: Headers) -> None:
         origin = headers.get("origin")
-        if origin is not None and not {origin.lower(), "*"} & self.origins:
+        if origin is None:
+            return
+        if origin.lower() not in self.origins and "*" not in self.origins:
             raise APIError(403, f"Pages from {origin} may not use this server. Start it with --allowed-origins.")
+
+    def _check_key(self, headers: Headers) -> None:
+        if self.key is None:
+            return
         scheme, _, token = headers.get("authorization", "").partition(" ")
+        # Starlette decodes headers as Latin-1, so this gives back the bytes that the client sent.
         given = token.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
-        if needs_key and self.key is not None and not secrets.compare_digest(given, self.key.encode()):
+        if not secrets.compare_digest(given, self.key.encode()):
             raise APIError(401, "The API key is missing or wrong. Send it as a bearer token.", code="invalid_api_key")
 
 
 @dataclass
 class Guard:
+    """The ASGI middleware that applies `access` to every HTTP request. Only `/health` needs no key."""
+
     app: ASGIApp
     access: Access
 
@@ -61,6 +100,20 @@ class Guard:
         if scope["type"] == "http":
             try:
                 self.access.check(Headers(scope=scope), needs_key=scope["path"] != "/health")
-            except APIError as refusal:
-                app = refusal.response()
+            except APIError as error:
+                app = error.response()  # A response is an ASGI application too.
         await app(scope, receive, send)
+
+
+def _parse_ip_address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    """Return the IP address that `name` spells, or None if it spells none. An IPv6 address may be in brackets."""
+    try:
+        return ipaddress.ip_address(name.strip("[]"))
+    except ValueError:
+        return None
+
+
+def _parse_list(text: str) -> frozenset[str]:
+    """Return the items between the commas of `text`, in lower case and without a final slash."""
+    items = [item.strip().lower().rstrip("/") for item in text.split(",")]
+    return frozenset(item for item in items if item)

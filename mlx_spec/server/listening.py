@@ -1,4 +1,4 @@
-"""The socket, and uvicorn on it."""
+"""Opens the server's socket, and runs uvicorn on it."""
 
 import socket
 from collections.abc import Callable
@@ -6,52 +6,87 @@ from types import FrameType
 
 import uvicorn
 from starlette.types import ASGIApp
+from uvicorn.config import LOGGING_CONFIG
 
 from mlx_spec.errors import MlxSpecError
 from mlx_spec.server.worker import Worker
 
-MOST_CONNECTIONS = 1024
-GRACE = 3  # seconds for the last words to reach the clients
+MAX_CONNECTIONS = 1024
+SHUTDOWN_SECONDS = 3  # the time for the last responses to reach their clients
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """Before the model is loaded, so that a port in use is reported at once."""
+    """Return a listening socket. Call this before the model is loaded, so that a port in use is reported at once."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        return socket.create_server((host, port), family=family)
     except (OSError, TypeError) as error:
-        reason = str(getattr(error, "strerror", None) or error).partition(" (")[0]
-        raise MlxSpecError(
-            f"Cannot listen on {host}, port {port}: {reason}. Choose another --host or --port."
-        ) from error
+        message = f"Cannot listen on {host}, port {port}: {_short_reason(error)}. Choose another --host or --port."
+        raise MlxSpecError(message) from error
+
+
+def _short_reason(error: Exception) -> str:
+    """Return the error's text without its number, and without the address that Python adds in parentheses."""
+    text = str(error)
+    if isinstance(error, OSError) and error.strerror:
+        text = error.strerror
+    return text.partition(" (")[0]
 
 
 def run_server(app: ASGIApp, listening: socket.socket, worker: Worker, level: str, ready: Callable[[], None]) -> None:
-    class Server(uvicorn.Server):
-        async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-            await super().startup(sockets)
-            ready()
+    """Serve `app` until Ctrl-C or SIGTERM.
 
-        def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-            self.force_exit, self.should_exit = self.should_exit, True
-            worker.stop()
-
+    Args:
+        app: The application from `make_app`.
+        listening: The socket from `listen`.
+        worker: The application's worker. It is started here, and has ended when this function returns.
+        level: The name of uvicorn's log level, such as "INFO".
+        ready: Called once the server accepts connections.
+    """
     config = uvicorn.Config(
         app,
         log_level=level.lower(),
         ws="none",
         lifespan="off",
-        limit_concurrency=MOST_CONNECTIONS,
-        timeout_graceful_shutdown=GRACE,
-        log_config={**uvicorn.config.LOGGING_CONFIG, "handlers": _to_stderr(uvicorn.config.LOGGING_CONFIG["handlers"])},
+        limit_concurrency=MAX_CONNECTIONS,
+        timeout_graceful_shutdown=SHUTDOWN_SECONDS,
+        log_config=_log_config(),
     )
-    listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Each small chunk of a stream is sent at once.
     worker.start()
     try:
-        Server(config).run([listening])
+        _UvicornServer(config, worker, ready).run([listening])
     finally:
         worker.stop()
         worker.join()
 
 
-def _to_stderr(handlers: dict[str, dict[str, str]]) -> dict[str, dict[str, str]]:
-    return {name: {**handler, "stream": "ext://sys.stderr"} for name, handler in handlers.items()}
+class _UvicornServer(uvicorn.Server):
+    """A uvicorn server that reports when it is ready, and that stops the worker on a signal."""
+
+    def __init__(self, config: uvicorn.Config, worker: Worker, on_ready: Callable[[], None]) -> None:
+        super().__init__(config)
+        self._worker = worker
+        self._on_ready = on_ready
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        self._on_ready()
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """Begin to shut down. After a second signal, uvicorn no longer waits for open connections.
+
+        The inherited method is not called, because uvicorn would then raise the signal again after the shutdown, and
+        the exit status would not be 0.
+        """
+        self.force_exit = self.should_exit
+        self.should_exit = True
+        self._worker.stop()
+
+
+def _log_config() -> dict[str, object]:
+    """Return uvicorn's logging configuration, changed so that the access log goes to stderr like the rest."""
+    handlers = {}
+    for name, handler in LOGGING_CONFIG["handlers"].items():
+        handlers[name] = {**handler, "stream": "ext://sys.stderr"}
+    return {**LOGGING_CONFIG, "handlers": handlers}

@@ -1,164 +1,259 @@
-"""The bodies of requests. A parameter that is not listed here is refused, and none that is listed is ignored."""
+"""The JSON bodies that the two completion routes accept.
+
+A parameter that is not declared here or in `SAMPLING_OPTIONS` is refused, so that none is ignored silently.
+"""
 
 import json
-from typing import Annotated, Any, Literal, Self
+import math
+from typing import Annotated, Any, Literal, Self, TypeVar, cast
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model, model_validator
 
+from mlx_spec.chat.turns import ChatOptions
+from mlx_spec.engine.sampling_options import SAMPLING_OPTIONS, SamplingOption
+from mlx_spec.generation.chat_template import Message
+from mlx_spec.generation.prompts import Prompt
 from mlx_spec.server.errors import APIError
 
-Penalty = Annotated[float, Field(ge=-2, le=2)]
-Count = Annotated[int, Field(ge=0, le=2**31)]
-# These go to `stream_generate` under their own names.
-SAME_NAMES = (
-    *("temperature", "top_p", "top_k", "min_p", "seed", "stop", "logit_bias"),
-    *(f"{kind}_{part}" for kind in ("repetition", "presence", "frequency") for part in ("penalty", "context_size")),
-)
+# The server allows less than the engine in two ways: it keeps to OpenAI's ranges, and it caps counts of tokens.
+OPENAI_RANGES = {"presence_penalty": (-2, 2), "frequency_penalty": (-2, 2)}
+MAX_COUNT = 2**31
+# The declared range of these options is checked when the `Request` is made, and not when the body is parsed. So a
+# body that also names an unknown model gets 404 rather than 400.
+RANGE_CHECKED_BY_REQUEST = frozenset({"repetition_penalty"})
+
+MaxTokens = Annotated[int, Field(ge=1)]
+TopLogprobsCount = Annotated[int, Field(ge=0, le=20)]
+StopString = Annotated[str, Field(max_length=1000)]
+StopStrings = Annotated[list[StopString], Field(max_length=16)]
+LogitBias = Annotated[float, Field(ge=-100, le=100)]
 
 
-class Strict(BaseModel):
+class StrictSchema(BaseModel):
+    """A JSON object that may have no unknown field and no infinite number or NaN. A null field counts as left out."""
+
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     @model_validator(mode="before")
     @classmethod
-    def _without_nulls(cls, content: Any) -> Any:
-        return (
-            {key: value for key, value in content.items() if value is not None}
-            if isinstance(content, dict)
-            else content
-        )
+    def _drop_nulls(cls, content: object) -> object:
+        if not isinstance(content, dict):
+            return content
+        return {key: value for key, value in content.items() if value is not None}
 
     @classmethod
-    def read(cls, body: bytes) -> Self:
+    def parse(cls, raw_body: bytes) -> Self:
+        """Return the parsed JSON, or raise an `APIError` that describes the first problem with it."""
         try:
-            return cls.model_validate_json(body)
+            return cls.model_validate_json(raw_body)
         except ValidationError as error:
             problem = error.errors()[0]
-            place = ".".join(map(str, problem["loc"]))
             reason = "This parameter is not supported" if problem["type"] == "extra_forbidden" else problem["msg"]
-            raise APIError(400, f"{place or 'The body'}: {reason}.", place.partition(".")[0] or None) from error
+            path = ".".join(str(part) for part in problem["loc"])
+            if not path:
+                raise APIError(400, f"The body: {reason}.") from error
+            top_level_field = path.partition(".")[0]
+            raise APIError(400, f"{path}: {reason}.", param=top_level_field or None) from error
 
 
-class StreamOptions(Strict):
+Schema = TypeVar("Schema", bound=StrictSchema)
+
+
+def with_sampling_fields(schema: type[Schema]) -> type[Schema]:
+    """Return a subclass of `schema` that has an optional field for each of `SAMPLING_OPTIONS`."""
+    fields: dict[str, Any] = {}  # Pydantic takes a pair of a type and a `Field` for each name.
+    for name, option in SAMPLING_OPTIONS.items():
+        low, high = _accepted_range(option)
+        field = Field(default=None, ge=_bound_or_none(low), le=_bound_or_none(high))
+        fields[name] = (option.number_type | None, field)
+    return create_model(schema.__name__, __base__=schema, __module__=schema.__module__, **fields)
+
+
+def _accepted_range(option: SamplingOption) -> tuple[float, float]:
+    """Return the least and the greatest value that a body's field for `option` accepts."""
+    if option.name in RANGE_CHECKED_BY_REQUEST:
+        return -math.inf, math.inf
+    low = option.declared.low
+    high = option.declared.high
+    if option.name in OPENAI_RANGES:
+        openai_low, openai_high = OPENAI_RANGES[option.name]
+        low = max(low, openai_low)
+        high = min(high, openai_high)
+    is_count = option.number_type is int and low >= 0  # A seed may be negative, so it is no count, and has no cap.
+    if is_count:
+        high = min(high, MAX_COUNT)
+    return low, high
+
+
+def _bound_or_none(bound: float) -> float | None:
+    return bound if math.isfinite(bound) else None
+
+
+class StreamOptions(StrictSchema):
     include_usage: bool = False
     include_obfuscation: Literal[False] = False
 
 
-class Completion(Strict):
-    """What the two routes share."""
+@with_sampling_fields
+class CompletionBody(StrictSchema):
+    """The fields that the two routes share."""
 
     model: str | None = None
-    max_tokens: Annotated[int, Field(ge=1)] | None = None
+    max_tokens: MaxTokens | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     n: Literal[1] = 1
-    temperature: Annotated[float, Field(ge=0)] | None = None
-    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
-    top_k: Count | None = None
-    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
-    seed: int | None = None
-    stop: (
-        Annotated[str, Field(max_length=1000)]
-        | Annotated[list[Annotated[str, Field(max_length=1000)]], Field(max_length=16)]
-        | None
-    ) = None
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: Penalty | None = None
-    frequency_penalty: Penalty | None = None
-    repetition_context_size: Count | None = None
-    presence_context_size: Count | None = None
-    frequency_context_size: Count | None = None
-    # Labels, which ask for nothing.
+    stop: StopString | StopStrings | None = None
+    logit_bias: dict[int, LogitBias] | None = None
+    # These only label a request. They are accepted, and have no effect.
     user: str | None = None
     safety_identifier: str | None = None
     prompt_cache_key: str | None = None
     metadata: dict[str, str] | None = None
 
-    def options(self) -> dict[str, Any]:
-        return {name: value for name in (*SAME_NAMES, "max_tokens") if (value := getattr(self, name)) is not None}
+    def options(self) -> ChatOptions:
+        """Return the generation keywords that the body sets. Those that it leaves out are absent."""
+        keywords = {*SAMPLING_OPTIONS, "max_tokens", "stop", "logit_bias"}
+        return cast(ChatOptions, {name: value for name, value in self if name in keywords and value is not None})
+
+    def top_logprobs_count(self) -> int | None:
+        """Return how many of the likeliest tokens to report with each token, or None for no log-probabilities."""
+        raise NotImplementedError
+
+    def wants_single_tool_call(self) -> bool:
+        """Return whether the reply must end at its first tool call."""
+        return False
 
 
-class TextCompletion(Completion):
+class TextCompletionBody(CompletionBody):
+    """The body of `/v1/completions`. Its prompt is text or token ids, or a batch of exactly one such prompt."""
+
     prompt: str | list[int] | Annotated[list[str | list[int]], Field(min_length=1, max_length=1)]
-    logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
+    logprobs: TopLogprobsCount | None = None
     echo: Literal[False] = False
     best_of: Literal[1] = 1
 
+    def single_prompt(self) -> Prompt:
+        """Return the prompt, taken out of its batch if it is in one."""
+        match self.prompt:
+            case [str() | list() as only_prompt]:
+                return only_prompt
+        return cast(Prompt, self.prompt)
+
+    def top_logprobs_count(self) -> int | None:
+        return self.logprobs
+
 
 class TextPart(BaseModel):
+    """One part of a message whose content is a list."""
+
     type: Literal["text"]
     text: str
 
 
-class Call(BaseModel):
+class CalledFunction(BaseModel):
+    """The function of a tool call. Its arguments are a JSON object, or the text of one."""
+
     name: str
     arguments: str | dict[str, Any] = ""
 
 
-class PastCall(BaseModel):
+class PastToolCall(BaseModel):
+    """A tool call that the assistant made earlier in the conversation."""
+
     id: str = ""
     type: Literal["function"] = "function"
-    function: Call
+    function: CalledFunction
 
 
-class ChatMessage(Strict):
-    model_config = ConfigDict(extra="ignore")  # clients send back all that their own classes hold
+class ChatMessage(StrictSchema):
+    """One message. Unknown fields are ignored here, because clients send back all that their own classes hold."""
+
+    model_config = ConfigDict(extra="ignore")
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: list[TextPart] | str = ""
     name: str | None = None
     tool_call_id: str | None = None
-    tool_calls: list[PastCall] | None = None
+    tool_calls: list[PastToolCall] | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
 
-    def for_template(self) -> dict[str, Any]:
+    def for_template(self) -> Message:
+        """Return the message in the form that chat templates expect."""
         message = self.model_dump(exclude_none=True, exclude={"reasoning"})
-        message["role"] = "system" if self.role == "developer" else self.role
+        if self.role == "developer":
+            message["role"] = "system"
         if not isinstance(self.content, str):
             message["content"] = "".join(part.text for part in self.content)
         if self.reasoning:
             message.setdefault("reasoning_content", self.reasoning)
-        for function in (call["function"] for call in message.get("tool_calls", ())):
+        for call in message.get("tool_calls", ()):
+            function = call["function"]
             if isinstance(function["arguments"], str):
-                try:
-                    function["arguments"] = json.loads(function["arguments"] or "{}")
-                except (ValueError, RecursionError) as error:
-                    raise APIError(400, "The arguments of a tool call are not valid JSON.", "messages") from error
+                function["arguments"] = _parse_arguments(function["arguments"])
         return message
 
 
-class Function(Strict):
+def _parse_arguments(text: str) -> object:
+    if not text:
+        return {}
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        message = "The arguments of a tool call are not valid JSON. Send them as the text of a JSON object."
+        raise APIError(400, message, param="messages") from error
+
+
+class FunctionDefinition(StrictSchema):
+    """A function that the model may call."""
+
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None
-    strict: Literal[False] | None = None  # arguments are not held to the schema
+    strict: Literal[False] | None = None  # True is refused, because no grammar constrains a call's arguments.
 
 
-class Tool(Strict):
+class ToolDefinition(StrictSchema):
     type: Literal["function"]
-    function: Function
+    function: FunctionDefinition
 
 
-class NamedSchema(Strict):
+class NamedSchema(StrictSchema):
+    """The JSON schema that a reply must follow, with OpenAI's labels for it."""
+
     name: str | None = None
     description: str | None = None
-    strict: bool | None = None  # it always is
+    strict: bool | None = None  # The schema is enforced whatever this says.
     content: dict[str, Any] = Field(alias="schema")
 
 
-class ResponseFormat(Strict):
+class ResponseFormat(StrictSchema):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
 
+    def reply_schema(self) -> dict[str, Any] | None:
+        """Return the JSON schema that the reply must follow, or None if it is free text."""
+        needs_schema = self.type == "json_schema"
+        has_schema = self.json_schema is not None
+        if needs_schema != has_schema:
+            message = "Give a json_schema if the type of response_format is json_schema, and leave it out otherwise."
+            raise APIError(400, message, param="response_format")
+        if self.json_schema is not None:
+            return self.json_schema.content
+        if self.type == "json_object":
+            return {"type": "object"}
+        return None
 
-class ChatCompletion(Completion):
+
+class ChatCompletionBody(CompletionBody):
+    """The body of `/v1/chat/completions`."""
+
     messages: Annotated[list[ChatMessage], Field(min_length=1)]
-    max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
+    max_completion_tokens: MaxTokens | None = None
     logprobs: bool = False
-    top_logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
-    tools: list[Tool] | None = None
+    top_logprobs: TopLogprobsCount | None = None
+    tools: list[ToolDefinition] | None = None
     tool_choice: Literal["auto", "none"] = "auto"
     parallel_tool_calls: bool = True
     response_format: ResponseFormat = ResponseFormat(type="text")
@@ -166,16 +261,24 @@ class ChatCompletion(Completion):
     chat_template_kwargs: dict[str, bool | int | str] = {}
     store: Literal[False] = False
 
-    def options(self) -> dict[str, Any]:
-        options, form = super().options(), self.response_format
+    def options(self) -> ChatOptions:
+        """Return the generation keywords that the body sets, or raise an `APIError` if its fields conflict."""
         if self.top_logprobs is not None and not self.logprobs:
-            raise APIError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
-        if (form.type == "json_schema") != (form.json_schema is not None):
-            raise APIError(400, "A json_schema goes with the type json_schema, and with no other.", "response_format")
+            raise APIError(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
+        options = super().options()
         if self.max_completion_tokens is not None:
             options["max_tokens"] = self.max_completion_tokens
-        if form.type != "text":
-            options["json_schema"] = form.json_schema.content if form.json_schema else {"type": "object"}
+        reply_schema = self.response_format.reply_schema()
+        if reply_schema is not None:
+            options["json_schema"] = reply_schema
         if self.tools and self.tool_choice == "auto":
             options["tools"] = [tool.model_dump(exclude_none=True) for tool in self.tools]
         return options
+
+    def top_logprobs_count(self) -> int | None:
+        if not self.logprobs:
+            return None
+        return 0 if self.top_logprobs is None else self.top_logprobs
+
+    def wants_single_tool_call(self) -> bool:
+        return not self.parallel_tool_calls

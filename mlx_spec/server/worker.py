@@ -1,10 +1,11 @@
-"""The thread that runs the engine. It hands on each round's tokens, and never waits for a client."""
+"""The thread that runs the scheduler. It delivers each round's tokens, and never waits for a client."""
 
 import logging
 import queue
 import threading
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -24,8 +25,17 @@ from mlx_spec.server.errors import APIError
 logger = logging.getLogger(__name__)
 
 
-class Event(NamedTuple):
-    """A response without its arrays, so that those of a client that has stopped reading take little memory."""
+class TokenLogprob(NamedTuple):
+    token: int
+    logprob: float
+
+
+class TokenEvent(NamedTuple):
+    """A `GenerationResponse` without its arrays, so that a client that has stopped reading holds little memory.
+
+    Attributes:
+        logprobs: The sampled token, and then the likeliest tokens. It is empty unless the client asked for them.
+    """
 
     token: int
     text: str
@@ -35,122 +45,207 @@ class Event(NamedTuple):
     from_draft: bool
     finish_reason: str | None
     cached_tokens: int
-    logprobs: list[tuple[int, float]]  # if asked for: the token's own, and then the likeliest
+    logprobs: list[TokenLogprob]
+
+
+Delivery = list[TokenEvent] | APIError  # a request's tokens of one round, or the error that has ended it
 
 
 @dataclass(eq=False)
 class Job:
-    reply: Request | None  # until it has ended
-    deliver: Callable[[list[Event] | APIError], None]  # called on the worker's thread
+    """A request, with the means by which the worker and the request's HTTP handler reach each other.
+
+    Attributes:
+        request: The request. It becomes None when it ends, so that a slow client does not keep its KV cache alive.
+        deliver: Passes a delivery to the handler. It is called on the worker's thread, so it must not block.
+        top_logprobs: How many of the likeliest tokens to report with each token, or None for no log-probabilities.
+        single_tool_call: Whether the first tool call ends the reply.
+        cancelled: The handler sets this to end the request before the next round.
+    """
+
+    request: Request | None
+    deliver: Callable[[Delivery], None]
     top_logprobs: int | None = None
-    one_call: bool = False  # the first tool call ends it
+    single_tool_call: bool = False
     cancelled: threading.Event = field(default_factory=threading.Event)
 
 
 class Worker(threading.Thread):
+    """Runs the requests of all clients on one scheduler.
+
+    A handler first calls `reserve`, and then either `submit` or `release`. Those three and `stop` may be called from
+    any thread. Only the worker's own thread uses the scheduler and changes the prefix cache.
+
+    Attributes:
+        reserved_slots: The number of requests that are being prepared, are waiting or are running.
+    """
+
     def __init__(self, model: Model, prefixes: PrefixCache, size: int, prompts_at_once: int, most_waiting: int) -> None:
+        """Make a worker whose thread has not been started.
+
+        Args:
+            model: The model of all requests.
+            prefixes: The prefix cache, which keeps the states of the requests that have ended.
+            size: How many requests may run at once.
+            prompts_at_once: How many of those may be in their prefill.
+            most_waiting: How many more requests may wait.
+        """
         super().__init__(name="mlx-spec engine", daemon=True)
-        self._model, self._prefixes, self._batch = model, prefixes, Scheduler(model, size, prompts_at_once, self._find)
-        self._arrivals: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
-        self._jobs: dict[Request, Job] = {}
-        self._capacity, self._lock, self._is_stopping = size + most_waiting, threading.Lock(), False
-        self.load = 0  # requests that hold a place
+        self._model = model
+        self._prefix_cache = prefixes
+        self._scheduler = Scheduler(
+            model, max_running=size, max_prefilling=prompts_at_once, find_prefix=self._find_prefix
+        )
+        self._submitted: queue.SimpleQueue[Job | None] = queue.SimpleQueue()  # None only wakes the thread.
+        self._jobs: dict[Request, Job] = {}  # the job of each request in the scheduler
+        self._is_stopping = False
+        self._max_slots = size + most_waiting
+        self._slots_lock = threading.Lock()
+        self.reserved_slots = 0
 
     def reserve(self) -> None:
-        """A place, which `submit` hands on and `release` gives back."""
-        with self._lock:
+        """Reserve a slot for one request, or raise an `APIError` if the server is full or is shutting down."""
+        with self._slots_lock:
             if self._is_stopping:
-                raise _shutting_down()
-            if self.load >= self._capacity:
+                raise _shutdown_error()
+            if self.reserved_slots >= self._max_slots:
                 raise APIError(429, "The server's queue is full. Try again in a moment.", code="rate_limit_exceeded")
-            self.load += 1
+            self.reserved_slots += 1
 
     def release(self) -> None:
-        with self._lock:
-            self.load -= 1
+        """Give back a reserved slot."""
+        with self._slots_lock:
+            self.reserved_slots -= 1
 
     def submit(self, job: Job) -> None:
-        self._arrivals.put(job)
-        if self._is_stopping:
-            job.deliver(_shutting_down())
+        """Queue a job for which a slot has been reserved. The worker releases the slot when the job ends."""
+        self._submitted.put(job)
+        if self._is_stopping:  # The thread may have ended already, and would then never see the job.
+            job.deliver(_shutdown_error())
 
     def stop(self) -> None:
+        """Make the thread end after its current round. The open requests end with an error."""
         self._is_stopping = True
-        self._arrivals.put(None)
+        self._submitted.put(None)
 
     @property
     def cached_bytes(self) -> int:
-        return self._prefixes.nbytes
+        """The size of the states in the prefix cache."""
+        return self._prefix_cache.nbytes
 
     def run(self) -> None:
         while not self._is_stopping:
-            self._take_arrivals()
+            self._add_submitted_jobs()
             try:
-                self._round()
-            except Exception as error:  # noqa: BLE001 - a pass that fails takes its own requests with it, and no more
-                unstarted = [reply for reply in self._batch.running if not reply.has_started]
-                for reply in unstarted or list(self._jobs.keys() - self._batch.waiting or self._jobs):
-                    self._end(reply, _failure(error))
-        for reply in list(self._jobs):
-            self._end(reply, _shutting_down())
+                self._run_round()
+            except Exception as error:  # noqa: BLE001 - a round that fails ends its own requests, and not the server
+                self._end_failed_round(error)
+        for request in list(self._jobs):
+            self._end(request, _shutdown_error())
 
-    def _take_arrivals(self) -> None:
-        if not self._jobs and self._arrivals.empty():
-            mx.clear_cache()
-        while (not self._jobs and not self._is_stopping) or not self._arrivals.empty():
-            if (job := self._arrivals.get()) is not None and job.reply is not None:
-                self._jobs[job.reply] = job
-                self._batch.add(job.reply)
+    def _add_submitted_jobs(self) -> None:
+        """Add the submitted jobs to the scheduler. If there is nothing to run, wait for a job or for `stop`."""
+        if not self._jobs and self._submitted.empty():
+            mx.clear_cache()  # An idle server gives MLX's spare buffers back to the system.
+        while self._is_idle() or not self._submitted.empty():
+            job = self._submitted.get()
+            if job is not None and job.request is not None:
+                self._jobs[job.request] = job
+                self._scheduler.add(job.request)
 
-    def _find(self, reply: Request) -> SequenceState | None:
-        others = (other.sequence for other in self._batch.running if other is not reply)
+    def _is_idle(self) -> bool:
+        return not self._jobs and not self._is_stopping
+
+    def _find_prefix(self, request: Request) -> SequenceState | None:
+        """Return a copy of the kept or running state that saves `request` the most prefill, if there is one."""
+        running_states = [other.sequence.state for other in self._scheduler.running if other.has_valid_state]
         with engine_stream():
-            return self._prefixes.find(reply, (other.state for other in others if other.error is None))
+            return self._prefix_cache.find(request, running_states)
 
-    def _round(self) -> None:
-        for reply in [reply for reply, job in self._jobs.items() if job.cancelled.is_set()]:
-            self._end(reply)
-        events = defaultdict(list)
-        for reply, response in self._batch.step():
-            if response.tool_calls and self._jobs[reply].one_call:
-                reply.stop()
-                response.finish_reason = "stop"
-                del response.tool_calls[1:]
-            events[reply].append(self._event(response, self._jobs[reply].top_logprobs))
-        for reply in list(self._batch.running):
-            job, generation = self._jobs[reply], reply.sequence
-            if generation.finish_reason:  # first, so that a client's next request finds its place and its prefix
-                self._end(reply, None if generation.error is None else _failure(generation.error))
-            if reply in events and generation.error is None:
-                job.deliver(events[reply])
+    def _run_round(self) -> None:
+        """End the cancelled requests, run one round of the others, and deliver its tokens."""
+        for request, job in list(self._jobs.items()):
+            if job.cancelled.is_set():
+                self._end(request)
+        events_by_job = self._step()
+        # A request ends before its last tokens are delivered, so that the client's next request finds the slot free
+        # and the state in the prefix cache.
+        for request in self._scheduler.finished():
+            error = request.sequence.error
+            if error is None:
+                self._end(request)
+            else:
+                events_by_job.pop(self._jobs[request], None)
+                self._end(request, _error_for_client(error))
+        for job, events in events_by_job.items():
+            job.deliver(events)
 
-    def _end(self, reply: Request, refusal: APIError | None = None) -> None:
-        job = self._jobs.pop(reply)
-        if refusal is None and reply in self._batch.running:
-            self._prefixes.keep(reply.sequence.state, reply.prompt)
-        self._batch.remove(reply)
-        job.reply = None
+    def _step(self) -> dict[Job, list[TokenEvent]]:
+        """Step the scheduler, and return the new tokens of each job that has any."""
+        events_by_job = defaultdict(list)
+        with closing(self._scheduler.step()) as responses:
+            for request, response in responses:
+                job = self._jobs[request]
+                if job.single_tool_call and response.tool_calls:
+                    request.stop()
+                    response.finish_reason = "stop"
+                    del response.tool_calls[1:]
+                events_by_job[job].append(self._token_event(response, job.top_logprobs))
+        return events_by_job
+
+    def _end_failed_round(self, error: Exception) -> None:
+        """End the requests that `error` concerns, and as few others as possible."""
+        # A request that is running but has no sequence raised the error as it started, before the round began.
+        failed = [request for request in self._scheduler.running if not request.has_started]
+        if not failed:
+            failed = [request for request in self._jobs if request not in self._scheduler.waiting]
+        if not failed:  # Nothing was running, so the same error would come again in every round.
+            failed = list(self._jobs)
+        for request in failed:
+            self._end(request, _error_for_client(error))
+
+    def _end(self, request: Request, error: APIError | None = None) -> None:
+        """Remove `request` and release its slot. Deliver `error` if there is one, or else keep the state for reuse."""
+        job = self._jobs.pop(request)
+        if error is None and request.has_valid_state:
+            self._prefix_cache.keep(request.sequence.state, request.prompt)
+        self._scheduler.remove(request)
+        job.request = None
         self.release()
-        if refusal is not None:
-            job.deliver(refusal)
+        if error is not None:
+            job.deliver(error)
 
-    def _event(self, response: GenerationResponse, top: int | None) -> Event:
-        logprobs = []
-        if top is not None:
-            with engine_stream():
-                ids, values = self._model.target.backend.top_k(response.logprobs[None], max(top, 1))
-                best = list(zip(map(int, ids[0]), map(float, values[0]), strict=True))[:top]
-                logprobs = [(response.token, float(response.logprobs[response.token])), *best]
-        parts = response.text, response.answer, response.reasoning, response.tool_calls
-        ending = response.from_draft, response.finish_reason, response.stats.cached_tokens
-        return Event(response.token, *parts, *ending, logprobs)
+    def _token_event(self, response: GenerationResponse, top_logprobs: int | None) -> TokenEvent:
+        return TokenEvent(
+            token=response.token,
+            text=response.text,
+            answer=response.answer,
+            reasoning=response.reasoning,
+            tool_calls=response.tool_calls,
+            from_draft=response.from_draft,
+            finish_reason=response.finish_reason,
+            cached_tokens=response.stats.cached_tokens,
+            logprobs=[] if top_logprobs is None else self._logprobs(response, top_logprobs),
+        )
+
+    def _logprobs(self, response: GenerationResponse, count: int) -> list[TokenLogprob]:
+        """Return the log-probability of the sampled token, and then those of the `count` likeliest tokens."""
+        with engine_stream():
+            # The backend's `top_k` takes a batch of rows, and gives at least one token for each.
+            tokens, logprobs = self._model.target.backend.top_k(response.logprobs[None], max(count, 1))
+            likeliest = []
+            for token, logprob in zip(tokens[0], logprobs[0], strict=True):
+                likeliest.append(TokenLogprob(int(token), float(logprob)))
+            sampled = TokenLogprob(response.token, float(response.logprobs[response.token]))
+        return [sampled, *likeliest[:count]]
 
 
-def _shutting_down() -> APIError:
-    return APIError(503, "The server is shutting down.")
+def _shutdown_error() -> APIError:
+    return APIError(503, "The server is shutting down. Send the request again once it has restarted.")
 
 
-def _failure(error: Exception) -> APIError:
+def _error_for_client(error: Exception) -> APIError:
+    """Return what the client is told about `error`. An unexpected error is logged, and its text is not sent."""
     if isinstance(error, MlxSpecError):
         return APIError(400, str(error))
     logger.error(f"A request failed: {error!r}")

@@ -1,4 +1,4 @@
-"""What the server does about a setting that a request leaves out."""
+"""The defaults for the options that a body leaves out."""
 
 import json
 
@@ -29,7 +29,7 @@ def loaded(reciter):
 
 
 @pytest.mark.parametrize(
-    ("flags", "request_fields", "expected"),
+    ("flags", "body", "expected"),
     [
         ({}, {"messages": HELLO}, (1.0, 0.95, 20)),
         ({}, {"messages": HELLO, "reasoning_effort": "none"}, (0.7, 0.8, 20)),
@@ -40,8 +40,9 @@ def loaded(reciter):
     ],
     ids=str,
 )
-def test_the_request_wins_over_a_flag_and_a_flag_over_the_card(loaded, flags, request_fields, expected):
-    service = Service(*loaded, None, all_cards()["qwen3.5-9b"].sampling, flags, {})
-    _, reply = service.prepare(json.dumps(request_fields).encode(), is_chat="messages" in request_fields)
-    sampling = reply.settings.sampling
+def test_the_body_wins_over_a_flag_and_a_flag_over_the_card(loaded, flags, body, expected):
+    recommended = all_cards()["qwen3.5-9b"].sampling
+    service = Service(*loaded, worker=None, sampling=recommended, defaults=flags, variables={})
+    _, request = service.prepare(json.dumps(body).encode(), is_chat="messages" in body)
+    sampling = request.settings.sampling
     assert (sampling.temperature, sampling.top_p, sampling.top_k) == expected

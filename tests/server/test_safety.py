@@ -1,3 +1,5 @@
+"""Access checks, limits, shutdown, and the isolation of requests from each other."""
+
 import queue
 import signal
 import socket
@@ -15,9 +17,10 @@ from mlx_spec.server.listening import listen
 from mlx_spec.server.worker import Job, Worker
 from tests.support.serving import Server
 
-KEY, PAGE = "secret", "https://editor.example"
+KEY = "secret"
+PAGE = "https://editor.example"
 BEARER = {"Authorization": f"Bearer {KEY}"}
-ENDLESS = {"prompt": "a", "max_tokens": 10**6, "logit_bias": {511: -100}}
+ENDLESS = {"prompt": "a", "max_tokens": 10**6, "logit_bias": {511: -100}}  # The bias bans the EOS token.
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +30,7 @@ def folder(tiny):
 
 @pytest.fixture(scope="module")
 def server(folder):
-    limits = "--decode-concurrency", 2, "--max-queue", 1
+    limits = ["--decode-concurrency", 2, "--max-queue", 1]
     with Server("--model", folder, "--api-key", KEY, "--allowed-origins", PAGE, "--temp", 0, *limits) as server:
         yield server
 
@@ -48,13 +51,13 @@ def server(folder):
     ids=str,
 )
 def test_key_host_and_origin(server, headers, status):
-    got, content = server.ask("/v1/completions", {"prompt": "a", "max_tokens": 1}, **headers)
-    assert (got, "error" in content) == (status, status != 200)
+    actual_status, content = server.ask("/v1/completions", {"prompt": "a", "max_tokens": 1}, **headers)
+    assert (actual_status, "error" in content) == (status, status != 200)
 
 
 def test_beyond_the_loopback_address_it_answers_to_addresses_and_its_own_names():
-    with socket.socket() as unbound:  # its address is 0.0.0.0, and it never listens
-        access = Access.of(unbound, "0.0.0.0", None, "", "studio.lan")
+    with socket.socket() as unbound:  # Its address is 0.0.0.0, and it never listens.
+        access = Access.of(unbound, "0.0.0.0", key=None, origins="", names="studio.lan")
     assert not access.is_local
     for name in ("192.0.2.7:8080", "studio.lan", socket.gethostname()):
         access.check(Headers({"host": name}), needs_key=True)
@@ -74,75 +77,88 @@ def test_a_body_over_the_limit(server):
 
 
 @pytest.mark.parametrize("stream", [True, False])
-def test_a_full_queue_gives_429_and_a_client_that_leaves_frees_its_place(server, folder, stream):
+def test_a_full_queue_gives_429_and_a_client_that_leaves_frees_its_slot(server, folder, stream):
     """None of these clients reads, and the last request is served beside one of them."""
     silent = [server.open({**ENDLESS, "stream": stream}, KEY) for _ in range(3)]
     server.wait_for(3)
     with pytest.raises(openai.RateLimitError):
         server.client(KEY).completions.create(model="default_model", prompt="a")
-    for left in (2, 1):
+    for remaining in (2, 1):
         silent.pop().close()
-        server.wait_for(left)
-    answer = server.client(KEY).completions.create(model="default_model", prompt="one", max_tokens=9)
-    assert answer.choices[0].text == generate(*load(folder), "one", max_tokens=9)
+        server.wait_for(remaining)
+    completion = server.client(KEY).completions.create(model="default_model", prompt="one", max_tokens=9)
+    assert completion.choices[0].text == generate(*load(folder), "one", max_tokens=9)
     silent.pop().close()
     server.wait_for(0)
 
 
-def test_it_shuts_down_cleanly_in_mid_reply(server):
-    """The last test of this server."""
-    chunks = server.client(KEY).completions.create(model="default_model", stream=True, **ENDLESS)
-    next(chunks)
-    server.process.send_signal(signal.SIGTERM)
-    with pytest.raises(openai.APIError, match="shutting down"):
-        list(chunks)
-    assert (server.process.wait(30), server.process.stderr.read()) == (0, "")
+def test_it_shuts_down_cleanly_in_mid_reply(folder):
+    with Server("--model", folder, "--temp", 0) as server:  # The test ends this server, so it cannot be the shared one.
+        chunks = server.client().completions.create(model="default_model", stream=True, **ENDLESS)
+        next(chunks)
+        server.process.send_signal(signal.SIGTERM)
+        with pytest.raises(openai.APIError, match="shutting down"):
+            list(chunks)
+        assert server.process.wait(timeout=30) == 0
+        assert server.process.stderr.read() == ""
 
 
-def serve_in_turn(worker, *replies):
-    """What each reply's client gets."""
-    outcomes = [[] for _ in replies]
-    for reply, outcome in zip(replies, outcomes, strict=True):
+def make_worker(model, prefix_cache):
+    return Worker(model, prefix_cache, size=4, prompts_at_once=4, most_waiting=0)
+
+
+def serve_on_this_thread(worker, *requests):
+    """Run the requests to their ends, and return the list of deliveries of each."""
+    all_deliveries = []
+    for request in requests:
+        deliveries = []
+        all_deliveries.append(deliveries)
         worker.reserve()
-        worker.submit(Job(reply, outcome.append))
-    worker._take_arrivals()
-    while worker.load:
-        worker._round()
-    return outcomes
+        worker.submit(Job(request, deliveries.append))
+    worker._add_submitted_jobs()
+    while worker.reserved_slots:
+        worker._run_round()
+    return all_deliveries
 
 
 def test_a_request_that_fails_harms_no_other(llama):
     def fail(tokens, logits):
         return logits if tokens.size < 5 else 1 / 0
 
-    failing, other = Request(*llama, "a", options={"logits_processors": [fail]}), Request(*llama, "b", 9)
-    failed, served = serve_in_turn(Worker(llama[0], PrefixCache(4, 10**9), 4, 4, 0), failing, other)
+    failing = Request(*llama, "a", options={"logits_processors": [fail]})
+    other = Request(*llama, "b", max_tokens=9)
+    worker = make_worker(llama[0], PrefixCache(max_entries=4, max_bytes=10**9))
+    failed, served = serve_on_this_thread(worker, failing, other)
     assert failed[-1].status == 500
     assert "".join(event.text for events in served for event in events) == generate(*llama, "b", max_tokens=9)
 
 
-def test_nor_does_one_that_cannot_start(llama):
-    worker, outcomes = Worker(llama[0], PrefixCache(0, 0), 4, 4, 0), queue.SimpleQueue()
-    other, failing = Request(*llama, "b", 30), Request(*llama, "a")
+def test_a_request_that_cannot_start_harms_no_other(llama):
+    worker = make_worker(llama[0], PrefixCache(max_entries=0, max_bytes=0))
+    deliveries = queue.SimpleQueue()
+    other = Request(*llama, "b", max_tokens=30)
+    failing = Request(*llama, "a")
     failing.start = lambda *_, **__: 1 / 0
-    for reply in (other, failing):
+    for request in (other, failing):
         worker.reserve()
-        worker.submit(Job(reply, outcomes.put))
+        worker.submit(Job(request, deliveries.put))
     worker.start()
-    assert outcomes.get(timeout=30).status == 500
-    while not (last := outcomes.get(timeout=30)[-1]).finish_reason:
-        pass
+    assert deliveries.get(timeout=30).status == 500
+    finish_reason = None
+    while finish_reason is None:
+        finish_reason = deliveries.get(timeout=30)[-1].finish_reason
     worker.stop()
-    assert last.finish_reason == "length"
+    assert finish_reason == "length"
 
 
-def test_kept_prefixes_stay_within_their_budget_and_the_oldest_goes_first(llama):
-    prefixes = PrefixCache(10, 500_000)
-    worker = Worker(llama[0], prefixes, 4, 4, 0)
+def test_the_prefix_cache_stays_within_its_budget_and_evicts_the_least_recently_used(llama):
+    prefix_cache = PrefixCache(max_entries=10, max_bytes=500_000)
+    worker = make_worker(llama[0], prefix_cache)
 
-    def cached(token):
-        ((events,),) = serve_in_turn(worker, Request(*llama, [token] * 100, 1))
-        assert 0 < prefixes.nbytes <= 500_000
+    def cached_tokens(token):
+        (deliveries,) = serve_on_this_thread(worker, Request(*llama, [token] * 100, max_tokens=1))
+        (events,) = deliveries
+        assert 0 < prefix_cache.nbytes <= 500_000
         return events[0].cached_tokens
 
-    assert [cached(token) for token in (1, 2, 1, 3, 4, 1, 2)] == [0, 0, 99, 0, 0, 99, 0]
+    assert [cached_tokens(token) for token in (1, 2, 1, 3, 4, 1, 2)] == [0, 0, 99, 0, 0, 99, 0]

@@ -1,4 +1,4 @@
-"""`mlx-spec serve` as a process of its own, on a free port of the loopback address."""
+"""Runs `mlx-spec serve` as a process of its own, on a free port of the loopback address."""
 
 import http.client
 import json
@@ -11,16 +11,27 @@ import openai
 
 from tests.support import mac
 
+HOST = "127.0.0.1"
+
 
 class Server:
+    """A server that is started with these command-line arguments. Leaving its `with` block kills it."""
+
     def __init__(self, *arguments):
         command = [*mac.command(), "serve", "--port", "0", "--log-level", "error", *map(str, arguments)]
-        self.process, self.said = subprocess.Popen(command, stderr=subprocess.PIPE, text=True), ""
-        while not (match := re.search(r"at http://[\d.]+:(\d+)/v1", self.said)):
+        self.process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+        self.port = self._read_port()
+
+    def _read_port(self):
+        """Wait until the server prints its address, and return the port."""
+        printed = ""
+        while True:
             line = self.process.stderr.readline()
-            assert line, self.said
-            self.said += line
-        self.port = int(match[1])
+            assert line, printed
+            printed += line
+            match = re.search(r"at http://[\d.]+:(\d+)/v1", printed)
+            if match:
+                return int(match[1])
 
     def __enter__(self):
         return self
@@ -30,32 +41,42 @@ class Server:
         self.process.communicate()
 
     def client(self, key="unused"):
+        """Return OpenAI's client for this server. It never retries, and uses no proxy."""
         direct = openai.DefaultHttpxClient(trust_env=False)
-        return openai.OpenAI(
-            base_url=f"http://127.0.0.1:{self.port}/v1", api_key=key, max_retries=0, http_client=direct
-        )
+        return openai.OpenAI(base_url=f"http://{HOST}:{self.port}/v1", api_key=key, max_retries=0, http_client=direct)
 
     def ask(self, path, body=None, **headers):
-        """The status and the JSON of the answer."""
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
+        """POST `body`, or GET if there is none, and return the response's status and JSON.
+
+        A dict is sent as JSON, and any other body as it is. An underscore in a header's name stands for a hyphen.
+        """
+        method = "GET" if body is None else "POST"
         data = json.dumps(body).encode() if isinstance(body, dict) else body
-        connection.request(
-            "GET" if body is None else "POST", path, data, {k.replace("_", "-"): v for k, v in headers.items()}
-        )
+        headers = {name.replace("_", "-"): value for name, value in headers.items()}
+        connection = http.client.HTTPConnection(HOST, self.port, timeout=120)
+        connection.request(method, path, data, headers)
         with connection.getresponse() as response:
             return response.status, json.loads(response.read())
 
     def open(self, body, key=""):
-        """A connection that has sent a request, and reads nothing."""
-        data, connection = json.dumps(body).encode(), socket.create_connection(("127.0.0.1", self.port))
-        head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {key}"
-        connection.sendall(f"{head}\r\nContent-Length: {len(data)}\r\n\r\n".encode() + data)
+        """Send `body` to `/v1/completions`, and return the open socket without reading from it."""
+        data = json.dumps(body).encode()
+        head = (
+            "POST /v1/completions HTTP/1.1\r\n"
+            "Host: localhost\r\n"
+            f"Authorization: Bearer {key}\r\n"
+            f"Content-Length: {len(data)}\r\n\r\n"
+        )
+        connection = socket.create_connection((HOST, self.port))
+        connection.sendall(head.encode() + data)
         return connection
 
     def wait_for(self, requests):
-        """Until so many requests hold a place."""
+        """Wait until exactly this many requests hold a slot, and return the JSON of `/health`."""
         deadline = time.monotonic() + 60
-        while (health := self.ask("/health")[1])["requests"] != requests:
+        while True:
+            _, health = self.ask("/health")
+            if health["requests"] == requests:
+                return health
             assert time.monotonic() < deadline, health
             time.sleep(0.01)
-        return health
