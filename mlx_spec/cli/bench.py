@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 from typer import Option
 
-from mlx_spec.cli import options
+from mlx_spec.cli import flags as options
 from mlx_spec.cli.loading import load_model
 from mlx_spec.cli.terminal import describe, note, printable
 from mlx_spec.errors import ArgumentError

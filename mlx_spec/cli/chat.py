@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from mlx_spec.cli import options
+from mlx_spec.cli import flags as options
 from mlx_spec.cli.loading import model_on_all_ranks, starting, warn_if_thinking_is_fixed
 
 

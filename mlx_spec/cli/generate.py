@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from mlx_spec.cli import options
+from mlx_spec.cli import flags as options
 from mlx_spec.cli.loading import model_on_all_ranks, starting, warn_if_thinking_is_fixed
 from mlx_spec.cli.terminal import describe, note
 from mlx_spec.errors import ArgumentError

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
-from mlx_spec.cli import options
+from mlx_spec.cli import flags as options
 from mlx_spec.cli.terminal import note, printable
 from mlx_spec.errors import ArgumentError
 from mlx_spec.loading.options import LoadOptions

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from mlx_spec.cli import options
+from mlx_spec.cli import flags as options
 from mlx_spec.cli.loading import load_model, starting, warn_if_thinking_is_fixed
 from mlx_spec.cli.terminal import describe, note, raise_on_interrupt
 from mlx_spec.errors import ArgumentError, MlxSpecError

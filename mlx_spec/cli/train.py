@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from mlx_spec.cli import options
+from mlx_spec.cli import flags as options
 from mlx_spec.cli.loading import load_model
 from mlx_spec.cli.terminal import note
 from mlx_spec.errors import ArgumentError
