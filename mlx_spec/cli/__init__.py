@@ -1,1 +1,5 @@
-"""The `mlx-spec` command. Each subcommand imports the library only when it runs."""
+"""The `mlx-spec` command.
+
+Importing MLX and mlx-lm takes seconds. A subcommand therefore imports the library inside its functions, and `--help`
+and most mistakes in the flags are answered without that wait.
+"""

@@ -1,98 +1,193 @@
-"""`mlx-spec bench`."""
+"""The `mlx-spec bench` command. It compares several ways of decoding, which are called arms."""
 
 import json
 import math
 import os
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 from typer import Option
 
-from mlx_spec.cli import flags as options
-from mlx_spec.cli.loading import load_model
-from mlx_spec.cli.terminal import describe, note, printable
+from mlx_spec.cli.flag_groups import expand_flag_groups
+from mlx_spec.cli.flags import DrafterFlags, JsonFlag, ModelFlags, PromptFilesFlag, parse_tree_size
+from mlx_spec.cli.terminal import describe_model, import_spinner, note, printable
+from mlx_spec.engine.checks import real_number
 from mlx_spec.errors import ArgumentError
+from mlx_spec.loading.options import LoadOptions
+
+if TYPE_CHECKING:
+    from mlx_lm.tokenizer_utils import TokenizerWrapper
+
+    from mlx_spec.benchmark.runners import Arm
+    from mlx_spec.chat.prompt_files import ChatPrompt
+    from mlx_spec.model import Model
 
 ARMS = ("mlx-lm", "lookup", "chain", "tree", "weaver", "drafted")
-BUILT_IN_SECONDS = 165  # after which no further built-in prompt is begun
+BUILT_IN_SECONDS = 165  # No further built-in prompt is begun after this time.
+# The longest titles take two lines, so that the table fits in 80 columns.
+WRAPPED_TITLES = {"tokens/pass": "tokens/\npass", "draft/verify/rest": "draft/verify/\nrest"}
 
 
-@options.taking(options.MODEL, options.DRAFTER)
+@expand_flag_groups
 def bench(
-    prompts: options.Prompts = None,
-    limit: Annotated[int | None, Option(min=1, help="Use only the first so many prompts of each file.")] = None,
-    max_tokens: Annotated[int, Option("--max-tokens", "-m", min=2, help="The longest reply.")] = 256,
-    temp: Annotated[float, Option(help="Temperature; 0 is greedy.")] = 0.0,
-    seed: Annotated[int, Option(help="Of the sampling.")] = 0,
-    context: Annotated[int, Option(min=0, max=10**6, help="Tokens of an earlier turn before each prompt.")] = 0,
-    arms: Annotated[str, Option(help="Those to measure beside plain decoding.")] = ",".join(ARMS),
+    *,
+    prompts: PromptFilesFlag = None,
+    limit: Annotated[
+        int | None,
+        Option(min=1, help="Use only this many prompts from the start of each file, or of the built-in set."),
+    ] = None,
+    max_tokens: Annotated[
+        int, Option("--max-tokens", "-m", min=2, help="Cut each reply after this many tokens.")
+    ] = 256,
+    temp: Annotated[float, Option(help="Sample at this temperature. 0 is greedy decoding.")] = 0.0,
+    seed: Annotated[int, Option(help="Use this random seed for sampling, if --temp is above 0.")] = 0,
+    context: Annotated[
+        int, Option(min=0, max=10**6, help="Put an earlier turn of this many tokens before each prompt.")
+    ] = 0,
+    arms: Annotated[
+        str, Option(help="Compare these ways of decoding with plain decoding. Separate them with commas.")
+    ] = ",".join(ARMS),
     mlx_lm: Annotated[bool, Option(help="Measure mlx-lm too, which loads the weights a second time.")] = True,
-    tree_size: Annotated[list[str] | None, Option(help="Of the drafted arms. Repeat it for several sizes.")] = None,
-    out: Annotated[Path | None, Option(help="A folder for bench.json, bench.md and bench.svg.")] = None,
-    as_json: options.Json = False,
-    **flags: Any,
+    tree_size: Annotated[
+        list[str] | None,
+        Option(help="Verify this many tree nodes in each round: 1 to 64, or auto. Repeat it to compare several sizes."),
+    ] = None,
+    out: Annotated[Path | None, Option(help="Also write bench.json, bench.md and bench.svg to this folder.")] = None,
+    as_json: JsonFlag = False,
+    model_flags: ModelFlags,
+    drafter_flags: DrafterFlags,
 ) -> None:
     """Measure mlx-lm, our plain decoding and each way of drafting, side by side."""
-    load, wanted = os.getloadavg()[0], {name.strip() for name in arms.split(",")} - {"plain"}
-    if unknown := wanted - set(ARMS):
-        raise ArgumentError(f"There is no arm {min(unknown)!r}. Choose among: {', '.join(ARMS)}.")
-    import mlx.core as mx
+    load_average = os.getloadavg()[0]  # This is taken before our own work adds to it.
+    arm_names = _parse_arms(arms)
 
-    from mlx_spec.benchmark import report as reports
-    from mlx_spec.benchmark.compare import compare
-    from mlx_spec.benchmark.machine import describe_machine
-    from mlx_spec.benchmark.prompts import BUILT_IN, with_context
-    from mlx_spec.benchmark.runners import PLAIN, Arm, OurArm, StockArm, drafted_arms
-    from mlx_spec.chat.prompt_files import read_prompts
-    from mlx_spec.engine.checks import real_number
-    from mlx_spec.files import check_writable
+    with import_spinner(model_flags.model):
+        import mlx.core as mx
 
-    sampling = {"temperature": real_number("--temp", temp, 0), "seed": seed}
-    sizes = dict.fromkeys(map(options.parse_tree_size, tree_size or ["auto"]))
-    chosen = [prompt for path in prompts or () for prompt in read_prompts(path)[:limit]] or BUILT_IN[:limit]
+        from mlx_spec.benchmark.compare import compare
+        from mlx_spec.benchmark.machine import describe_machine
+        from mlx_spec.benchmark.prompts import with_context
+        from mlx_spec.benchmark.report import FORMAT_VERSION, write_report
+        from mlx_spec.benchmark.runners import PLAIN, OurArm, drafted_arms
+        from mlx_spec.cli.loading import load_model, load_options
+        from mlx_spec.files import check_writable
+
+    sampling = {"temperature": real_number("--temp", temp, low=0), "seed": seed}
+    sizes = _parse_tree_sizes(tree_size)
+    chosen_prompts = _choose_prompts(prompts, limit)
     if out is not None:
         check_writable(out)
-    model, tokenizer = load_model({**flags, "draft_model": None})
-    weights, small = mx.get_active_memory(), None
-    if flags["draft_model"]:
-        plainly = {"adapter_path": None, "revision": None, "bits": None, "drafter": "none", "draft_model": None}
-        small, _ = load_model({**flags, **plainly, "model": flags["draft_model"]})
-    plain = OurArm(PLAIN, model, tokenizer, 1, sampling, weights, keeps_context=context > 0)
-    others: list[Arm] = [*drafted_arms(plain, wanted, list(sizes), small)]
-    if mlx_lm and "mlx-lm" in wanted:
-        reading = {name: flags[name] for name in ("adapter_path", "trust_remote_code")}
-        others.append(StockArm("mlx-lm", [model], tokenizer, temp, **reading))
-        others += [StockArm("mlx-lm, draft model", [model, small], tokenizer, temp, **reading)] if small else []
-    note(describe(model))
-    chosen = with_context(chosen, tokenizer, context) if context else chosen
+
+    # Here --draft-model does not replace the model's drafter. It is loaded separately, and measured as one more arm.
+    options = load_options(model_flags, replace(drafter_flags, draft_model=None))
+    model, tokenizer = load_model(options)
+    weight_bytes = mx.get_active_memory()
+    draft_model = None
+    if drafter_flags.draft_model:
+        draft_model = _load_draft_model(drafter_flags.draft_model, options)
+
+    plain = OurArm(
+        PLAIN, model, tokenizer, tree_size=1, options=sampling, weights=weight_bytes, keeps_context=context > 0
+    )
+    others: list[Arm] = [*drafted_arms(plain, arm_names, sizes, draft_model)]
+    if mlx_lm and "mlx-lm" in arm_names:
+        others += _mlx_lm_arms(model, draft_model, tokenizer, temp, model_flags)
+    note(describe_model(model))
+    if context > 0:
+        chosen_prompts = with_context(chosen_prompts, tokenizer, context)
+    seconds = math.inf if prompts else BUILT_IN_SECONDS
     report = {
-        "format_version": reports.FORMAT_VERSION,
-        "machine": describe_machine(model, load),
+        "format_version": FORMAT_VERSION,
+        "machine": describe_machine(model, load_average),
         "model": model.name,
-        **{name: getattr(model, name) for name in ("drafter", "weaver", "backend")},
-        **{"max_tokens": max_tokens, "temperature": temp, "context": context},
-        **compare(plain, others, chosen, max_tokens, math.inf if prompts else BUILT_IN_SECONDS),
+        "drafter": model.drafter,
+        "weaver": model.weaver,
+        "backend": model.backend,
+        "max_tokens": max_tokens,
+        "temperature": temp,
+        "context": context,
+        **compare(plain, others, chosen_prompts, max_tokens, seconds),
     }
     if as_json:
         print(json.dumps(report))
     else:
-        _print_tables(report)
+        _print_report(report)
     if out is not None:
-        reports.write_report(out, report)
+        write_report(out, report)
 
 
-def _print_tables(report: dict[str, Any]) -> None:
+def _parse_arms(text: str) -> set[str]:
+    """Return the names in --arms. "plain" is allowed and left out, because plain decoding is always measured."""
+    names = {name.strip() for name in text.split(",")} - {"plain"}
+    unknown = names - set(ARMS)
+    if unknown:
+        raise ArgumentError(f"There is no arm {min(unknown)!r}. Choose among: {', '.join(ARMS)}.")
+    return names
+
+
+def _parse_tree_sizes(texts: list[str] | None) -> list[int | str]:
+    """Return the distinct values of --tree-size in the order in which they were given."""
+    if not texts:
+        return ["auto"]
+    return list(dict.fromkeys(parse_tree_size(text) for text in texts))
+
+
+def _choose_prompts(files: list[Path] | None, limit: int | None) -> list["ChatPrompt"]:
+    """Return the first `limit` prompts of each file, or of the built-in set if there is no file."""
+    from mlx_spec.benchmark.prompts import BUILT_IN
+    from mlx_spec.chat.prompt_files import read_prompts
+
+    if not files:
+        return BUILT_IN[:limit]
+    prompts = []
+    for path in files:
+        prompts += read_prompts(path)[:limit]
+    return prompts
+
+
+def _load_draft_model(name: str, target_options: LoadOptions) -> "Model":
+    """Load the small model `name` like the target, but without the options that name the target's own files."""
+    from mlx_spec.cli.loading import load_model
+
+    options = replace(target_options, name=name, adapter_path=None, revision=None, bits=None, drafter=None, weaver=None)
+    model, _ = load_model(options)
+    return model
+
+
+def _mlx_lm_arms(
+    model: "Model", draft_model: "Model | None", tokenizer: "TokenizerWrapper", temperature: float, flags: ModelFlags
+) -> list["Arm"]:
+    """Return the arm for mlx-lm's plain decoding, and one for its speculative decoding if there is a draft model."""
+    from mlx_spec.benchmark.runners import StockArm
+
+    def arm(name: str, models: list["Model"]) -> "Arm":
+        return StockArm(
+            name,
+            models,
+            tokenizer,
+            temperature,
+            adapter_path=flags.adapter_path,
+            trust_remote_code=flags.trust_remote_code,
+        )
+
+    arms = [arm("mlx-lm", [model])]
+    if draft_model is not None:
+        arms.append(arm("mlx-lm, draft model", [model, draft_model]))
+    return arms
+
+
+def _print_report(report: dict[str, Any]) -> None:
+    """Print the report's table to stdout, and its remarks to stderr."""
     from mlx_spec.benchmark.report import TITLES, by_category, cells, remarks
 
     table = Table(box=None, pad_edge=False, collapse_padding=True)
     for title in TITLES:
         table.add_column(
-            title.replace("s/p", "s/\np").replace("y/", "y/\n"),
-            justify="left" if title == "arm" else "right",
-            overflow="fold",
+            WRAPPED_TITLES.get(title, title), justify="left" if title == "arm" else "right", overflow="fold"
         )
     for category, rows in by_category(report).items():
         table.add_row(Text(printable(category), "bold"))

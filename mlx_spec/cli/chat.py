@@ -1,23 +1,51 @@
-"""`mlx-spec chat`."""
+"""The `mlx-spec chat` command, which loads a model and hands it to the chat's loop in `repl.py`."""
 
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
-from mlx_spec.cli import flags as options
-from mlx_spec.cli.loading import model_on_all_ranks, starting, warn_if_thinking_is_fixed
+from mlx_spec.cli.flag_groups import expand_flag_groups
+from mlx_spec.cli.flags import (
+    DrafterFlags,
+    GenerationFlags,
+    MaxTokensFlag,
+    ModelFlags,
+    SystemPromptFlag,
+    TraceFlags,
+    token_limit,
+)
+from mlx_spec.cli.terminal import import_spinner
+from mlx_spec.engine.sampling_options import SamplingOptions
+
+if TYPE_CHECKING:
+    from mlx_spec.chat.turns import ChatOptions
 
 
-@options.taking(options.MODEL, options.DRAFTER, options.REPLY, options.TRACE)
-def chat(system_prompt: options.SystemPrompt = None, max_tokens: options.MaxTokens = None, **flags: Any) -> None:
+@expand_flag_groups
+def chat(
+    *,
+    system_prompt: SystemPromptFlag = None,
+    max_tokens: MaxTokensFlag = None,
+    model_flags: ModelFlags,
+    drafter_flags: DrafterFlags,
+    generation_flags: GenerationFlags,
+    trace_flags: TraceFlags,
+) -> None:
     """Talk with a model."""
-    variables = options.template_variables(flags)
-    with starting(flags):
-        from_flags = options.reply_options(flags, max_tokens)
-    with model_on_all_ranks(flags, variables) as (model, tokenizer):
+    variables = generation_flags.template_variables()
+    with import_spinner(model_flags.model):
         from mlx_spec.chat.thinking import is_thinking
+        from mlx_spec.cli.loading import load_on_all_ranks, load_options, warn_if_thinking_is_fixed
         from mlx_spec.cli.repl import Repl
         from mlx_spec.zoo.sampling import recommended_sampling
 
-        warn_if_thinking_is_fixed(flags, model.name, tokenizer)
+    from_flags = generation_flags.options()
+    limit = token_limit(max_tokens)
+    with load_on_all_ranks(load_options(model_flags, drafter_flags, variables)) as (model, tokenizer):
+        warn_if_thinking_is_fixed(generation_flags, model, tokenizer)
         recommended = recommended_sampling(model.name, model.folder).for_mode(is_thinking(tokenizer, variables))
-        settings = {**recommended, **from_flags, "chat_template_args": variables}
-        Repl(model, tokenizer, system_prompt, settings, {**flags, "max_tokens": max_tokens}).run()
+        options: ChatOptions = {
+            **cast(SamplingOptions, recommended),
+            **from_flags,
+            "max_tokens": limit,
+            "chat_template_args": variables,
+        }
+        Repl(model, tokenizer, system_prompt, options, trace_flags, max_tokens).run()

@@ -1,32 +1,37 @@
-"""How a reply is shown as it comes: as it is, as Markdown, or traced."""
+"""Shows a reply while it is generated: as plain text, as Markdown, or as a trace."""
 
 import sys
 from collections.abc import Callable, Iterable
-from typing import Any, Protocol, Self
+from typing import Protocol, Self
 
+from mlx_lm.tokenizer_utils import TokenizerWrapper
 from rich.console import Console
 
+from mlx_spec.cli.flags import TraceFlags
 from mlx_spec.cli.markdown import MarkdownStream
 from mlx_spec.cli.reasoning import ReasoningPrinter
 from mlx_spec.cli.terminal import printable
-from mlx_spec.cli.trace import Trace
+from mlx_spec.cli.trace import TraceDisplay
 from mlx_spec.generation.response import GenerationResponse
 from mlx_spec.progress import progress_bar
 
 
 class Display(Protocol):
-    def show(self, response: GenerationResponse) -> None: ...
+    """A way of showing one reply."""
+
+    def show(self, response: GenerationResponse) -> None:
+        """Show the reply's next token."""
 
     def close(self) -> None:
-        """End the last line."""
+        """Show whatever is still held back, and end the last line."""
 
 
 class PrefillBar:
-    """A `prompt_progress_callback` that shows a bar until the prompt has been read, or until the `with` block ends."""
+    """A `prompt_progress_callback` that shows a bar until the prefill is done, or until the `with` block ends."""
 
     def __init__(self, model_name: str) -> None:
         self._bar = progress_bar()
-        self._task = self._bar.add_task(printable(f"{model_name} is reading the prompt"), total=None)
+        self._task = self._bar.add_task(printable(f"{model_name} is prefilling the prompt"), total=None)
 
     def __enter__(self) -> Self:
         self._bar.start()
@@ -41,22 +46,26 @@ class PrefillBar:
             self._bar.stop()
 
 
-class Verbatim:
+class PlainDisplay:
     """Prints the answer to stdout and the reasoning to stderr. With `is_raw`, all the text goes to stdout as it is.
 
-    Only a pipe that is fed by `generate` gets the model's control characters.
+    The model's control characters are removed, except when `generate` writes to a pipe or a file.
     """
 
     def __init__(self, is_chat: bool, is_raw: bool) -> None:
         self._is_raw = is_raw
-        self._is_filtered = is_chat or sys.stdout.isatty()
+        self._removes_controls = is_chat or sys.stdout.isatty()
         self._reasoning = ReasoningPrinter()
 
     def show(self, response: GenerationResponse) -> None:
-        if not self._is_raw:
+        if self._is_raw:
+            text = response.text
+        else:
             self._reasoning.show(response)
-        text = response.text if self._is_raw else response.answer
-        print(printable(text) if self._is_filtered else text, end="", flush=True)
+            text = response.answer
+        if self._removes_controls:
+            text = printable(text)
+        print(text, end="", flush=True)
 
     def close(self) -> None:
         self._reasoning.close()
@@ -64,39 +73,52 @@ class Verbatim:
 
 
 class Rendered:
+    """Renders a chat's reply as Markdown, with the reasoning dimmed and a blank line between it and the answer."""
+
     def __init__(self, console: Console) -> None:
-        self._console, self._stream = console, MarkdownStream(console)
+        self._console = console
+        self._stream = MarkdownStream(console)
 
     def show(self, response: GenerationResponse) -> None:
-        for text, style in ((response.reasoning, "dim"), (response.text, "")):
-            if text and style != self._stream.style:
-                if self._stream.close():
-                    self._console.print()
-                self._stream = MarkdownStream(self._console, style)
-            self._stream.write(printable(text))
+        self._write(response.reasoning, style="dim")
+        self._write(response.text, style="")  # In a chat, `text` holds the answer alone.
 
     def close(self) -> None:
         self._stream.close()
 
+    def _write(self, text: str, style: str) -> None:
+        if text and style != self._stream.style:
+            self._stream.close()
+            if self._stream.has_output:
+                self._console.print()
+            self._stream = MarkdownStream(self._console, style)
+        self._stream.write(printable(text))
 
-def choose_display(tokenizer: Any, flags: dict[str, Any], is_chat: bool, is_raw: bool = False) -> Display:
-    """With `is_raw`, the text is not divided into reasoning and answer."""
+
+def choose_display(
+    tokenizer: TokenizerWrapper, trace_flags: TraceFlags, is_chat: bool, is_raw: bool = False
+) -> Display:
+    """Return the display that suits the flags and stdout. With `is_raw`, reasoning is not separated from the answer."""
     console = Console(highlight=False, markup=False, emoji=False)
-    is_capable = console.is_terminal and not console.is_dumb_terminal
-    if flags["trace"] or flags["trace_trees"]:
-        return Trace(console, tokenizer, draws_trees=flags["trace_trees"] or not is_capable, is_raw=is_raw)
-    return Rendered(console) if is_chat and is_capable else Verbatim(is_chat, is_raw)
+    has_styles = console.is_terminal and not console.is_dumb_terminal
+    if trace_flags.is_tracing:
+        # Without styles the text cannot show where its tokens came from, so --trace draws the trees too.
+        draws_trees = trace_flags.trace_trees or not has_styles
+        return TraceDisplay(console, tokenizer, draws_trees, is_raw)
+    if is_chat and has_styles:
+        return Rendered(console)
+    return PlainDisplay(is_chat, is_raw)
 
 
 def show_reply(
-    responses: Iterable[GenerationResponse], display: Display, check: Callable[[], None] = lambda: None
+    responses: Iterable[GenerationResponse], display: Display, after_each: Callable[[], None] = lambda: None
 ) -> GenerationResponse | None:
-    """Returns the last response. `check` is called after each, and may raise."""
+    """Show all responses, and return the last one. `after_each` may raise an exception to stop the reply."""
     last = None
     try:
         for last in responses:
             display.show(last)
-            check()
+            after_each()
     finally:
         display.close()
     return last

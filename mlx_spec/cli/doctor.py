@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
-from mlx_spec.cli import flags as options
+from mlx_spec.cli.flags import JsonFlag
 from mlx_spec.cli.terminal import note
 from mlx_spec.errors import ArgumentError
 
@@ -41,7 +41,7 @@ def doctor(
     strict: Annotated[
         bool, Option("--strict", help="Exit with status 1 if a kernel fails or is wrong, or if no kernel can run.")
     ] = False,
-    as_json: options.Json = False,
+    as_json: JsonFlag = False,
 ) -> None:
     """Check and time the kernels on this machine, and print a summary for a bug report."""
     from mlx_spec.kernels import select

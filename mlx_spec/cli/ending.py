@@ -11,10 +11,11 @@ from mlx_spec.generation.response import GenerationResponse
 Responses = Generator[GenerationResponse, None, None]
 
 
-class Ending:
-    """Follows one reply to its end. `max_tokens` is the flag's value, or None if it was not given."""
+class ReplyMonitor:
+    """Follows one reply to its end, and remembers how it ended."""
 
     def __init__(self, max_tokens: int | None, is_chat: bool) -> None:
+        """`max_tokens` is the value of --max-tokens, or None without that flag. `is_chat` selects the advice."""
         self._max_tokens = max_tokens
         self._is_chat = is_chat
         self._last: GenerationResponse | None = None
@@ -36,7 +37,7 @@ class Ending:
                 if self._has_looped:
                     return
 
-    def explain(self) -> None:
+    def explain_if_cut(self) -> None:
         """If the reply was cut short, say why and what to try."""
         if self._last is not None and self._last.finish_reason == "length":
             note(self._explanation(), "yellow")

@@ -1,174 +1,251 @@
-"""The flags that several commands share. Where mlx-lm has one for the same thing, it is spelled the same."""
+"""The flags that several commands share. Where mlx-lm has a flag for the same thing, ours is spelled the same.
 
-import inspect
+Each dataclass is a group of flags, which a command takes as one parameter: see `expand_flag_groups`.
+"""
+
 import json
-from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal, cast
 
 from typer import Option
 
+from mlx_spec.cli.sampling_flags import SamplingFlags
+from mlx_spec.engine.checks import whole_number
 from mlx_spec.errors import ArgumentError
 
-Flags = dict[str, tuple[Any, Any]]  # by name: the annotation and the default
+if TYPE_CHECKING:
+    from mlx_spec.engine.settings import TreeSize
+    from mlx_spec.generation.options import GenerationOptions
 
+NO_LIMIT = -1
 
-def _panel(title: str, **flags: tuple[Any, Any, str] | tuple[Any, Any, str, list[str]]) -> Flags:
-    """Each flag is its type, its default, its help and perhaps its spellings."""
-    return {
-        name: (Annotated[kind, Option(*(more[0] if more else ()), help=text, rich_help_panel=title)], default)
-        for name, (kind, default, text, *more) in flags.items()
-    }
+# Each of these declares a flag in one panel of the help.
+_model_flag = partial(Option, rich_help_panel="Model")
+_drafting_flag = partial(Option, rich_help_panel="Drafting")
+_prompt_flag = partial(Option, rich_help_panel="Prompt and cache")
 
-
-MODEL = _panel(
-    "Model",
-    model=(str | None, None, "A zoo name, hub id or folder. By default, the best for this machine."),
-    adapter_path=(str | None, None, "A folder with LoRA adapters for the model."),
-    revision=(str | None, None, "A branch, tag or commit of the model on the hub."),
-    bits=(int | None, None, "Quantise an unquantised model to 4 or 8 bits, once."),
-    backend=(str, "auto", "auto, metal, cpu or mlx."),
-    precise=(bool, False, "Float32 activations and an unquantised drafter.", ["--precise"]),
-    trust_remote_code=(bool, False, "Run code that the model's folder holds.", ["--trust-remote-code"]),
-)
-DRAFTER = _panel(
-    "Drafting",
-    drafter=(str, "auto", "The hub id or folder of a drafter or a small model, auto or none."),
-    weaver=(str, "auto", "A hub id, folder or file, auto or none."),
-    lookup=(bool, True, "Also propose text copied from the context."),
-    draft_model=(str | None, None, "A small model as the drafter."),
-)
-REPLY = {
-    **_panel(
-        "Drafting",
-        tree_size=(str, "auto", "Nodes in a round: 1 (plain decoding) to 64, or auto."),
-        num_draft_tokens=(int | None, None, "The same, without the root."),
-        acceptance=(str, "exact", "exact, or rejection for Leviathan's rule on a chain."),
-    ),
-    **_panel(
-        "Sampling",
-        temp=(
-            float | None,
-            None,
-            "Temperature; 0 is greedy. By default generate is greedy, and chat and serve sample as the model's "
-            "publisher recommends.",
-        ),
-        top_p=(float | None, None, "Keep the likeliest tokens up to this mass."),
-        top_k=(int | None, None, "Keep this many tokens; 0 keeps all."),
-        min_p=(float | None, None, "Keep tokens this likely, relative to the best."),
-        seed=(int | None, None, "The same seed gives the same text."),
-        repetition_penalty=(float | None, None, "Above 1, recent tokens become less likely."),
-    ),
-    **_panel(
-        "Prompt and cache",
-        think=(
-            bool | None,
-            None,
-            "Let the model think before it answers. By default generate does not, and chat and serve do.",
-            ["--think/--no-think"],
-        ),
-        chat_template_args=(
-            str | None,
-            None,
-            """Variables for the chat template, as JSON: '{"reasoning_effort": "low"}'.""",
-            ["--chat-template-args", "--chat-template-config"],
-        ),
-        prefill_step_size=(int, 512, "Prompt tokens that are read in one pass."),
-        kv_bits=(int | None, None, "Quantise the cache to 2, 4 or 8 bits."),
-        kv_group_size=(int, 64, "Its group size."),
-        quantized_kv_start=(int, 5000, "The length from which it is quantised."),
-    ),
-}
-TRACE = _panel(
-    "Drafting",
-    trace=(bool, False, "Colour the text by where each token came from.", ["--trace"]),
-    trace_trees=(bool, False, "Draw each round's tree, with the accepted path.", ["--trace-trees"]),
-)
-MaxTokens = Annotated[
+JsonFlag = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+MaxTokensFlag = Annotated[
     int | None,
     Option(
-        "--max-tokens", "-m", help="The longest reply; -1 for no limit.", show_default="until the reply ends or loops"
+        "--max-tokens",
+        "-m",
+        help="Cut a reply after this many tokens. -1 sets no limit, and also lets a reply that loops go on.",
+        show_default="until the reply ends or loops",
     ),
 ]
-SAMPLING_KEYWORDS = {"temp": "temperature", "top_p": "top_p", "top_k": "top_k", "min_p": "min_p"}  # by flag
-SystemPrompt = Annotated[str | None, Option(help="The system message.")]
-Prompts = Annotated[list[Path] | None, Option(help="A JSON Lines or text file of prompts. May be repeated.")]
-Json = Annotated[bool, Option("--json", help="Print JSON.")]
+PromptFilesFlag = Annotated[
+    list[Path] | None, Option(help="Take the prompts from this text, JSON or JSON Lines file. May be repeated.")
+]
+SystemPromptFlag = Annotated[str | None, Option(help="Start the conversation with this system message.")]
 
 
-def taking(*groups: Flags) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Shows Typer these flags in place of a command's `**flags`."""
+@dataclass(frozen=True)
+class ModelFlags:
+    """The flags that say which target model to load, and how."""
 
-    def extend(command: Any) -> Callable[..., None]:
-        *own, _ = inspect.signature(command).parameters.values()
-        own += (
-            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, annotation=annotation, default=default)
-            for group in groups
-            for name, (annotation, default) in group.items()
-        )
-        command.__signature__, command.__annotations__ = inspect.Signature(own), {p.name: p.annotation for p in own}
-        return command
+    model: Annotated[
+        str | None,
+        _model_flag(
+            help="Load this model: a name from `mlx-spec models`, a Hugging Face id or a folder. "
+            "The default is the best one for this machine."
+        ),
+    ] = None
+    adapter_path: Annotated[str | None, _model_flag(help="Apply the LoRA adapters in this folder to the model.")] = None
+    revision: Annotated[
+        str | None, _model_flag(help="Load this branch, tag or commit of the model from Hugging Face.")
+    ] = None
+    bits: Annotated[
+        int | None, _model_flag(help="Quantize an unquantized model to 4 or 8 bits, and keep the result for next time.")
+    ] = None
+    backend: Annotated[
+        str,
+        _model_flag(
+            help="Run on our kernels (metal or cpu), on MLX's built-in ones (mlx), or on the best here (auto)."
+        ),
+    ] = "auto"
+    precise: Annotated[
+        bool, _model_flag("--precise", help="Keep activations in float32, and leave the drafter unquantized.")
+    ] = False
+    trust_remote_code: Annotated[
+        bool, _model_flag("--trust-remote-code", help="Allow Python code in the model's folder to run.")
+    ] = False
 
-    return extend
+
+@dataclass(frozen=True)
+class DrafterFlags:
+    """The flags that say what proposes the draft tokens."""
+
+    drafter: Annotated[
+        str,
+        _drafting_flag(
+            help="Draft with this drafter or small model: a Hugging Face id, a folder, auto for the model's own, "
+            "or none."
+        ),
+    ] = "auto"
+    weaver: Annotated[
+        str,
+        _drafting_flag(
+            help="Grow the drafts into trees with this Weaver adapter: a Hugging Face id, a folder, a file, "
+            "auto for the drafter's own, or none."
+        ),
+    ] = "auto"
+    lookup: Annotated[
+        bool, _drafting_flag(help="Also draft by prompt lookup, which copies text from earlier in the context.")
+    ] = True
+    draft_model: Annotated[
+        str | None, _drafting_flag(help="Draft with this small model, which must share the model's vocabulary.")
+    ] = None
 
 
-def parse_tree_size(text: str) -> int | str:
+@dataclass(frozen=True, kw_only=True)
+class GenerationFlags:
+    """The flags that apply to each reply of `generate`, `chat` and `serve`."""
+
+    tree_size: Annotated[
+        str,
+        _drafting_flag(
+            help="Verify this many tree nodes in each round, the root included: from 1 (plain decoding) to 64. "
+            "auto chooses the fastest size in each round."
+        ),
+    ] = "auto"
+    num_draft_tokens: Annotated[
+        int | None,
+        _drafting_flag(
+            help="Verify this many draft tokens in each round. The root does not count, so N means --tree-size N+1. "
+            "The Python keyword num_draft_tokens differs: it is a depth."
+        ),
+    ] = None
+    acceptance: Annotated[
+        str,
+        _drafting_flag(
+            help="Accept a draft token if the model samples that very token (exact), "
+            "or draft chains and accept them by rejection sampling (rejection)."
+        ),
+    ] = "exact"
+    sampling: SamplingFlags
+    think: Annotated[
+        bool | None,
+        _prompt_flag(
+            "--think/--no-think",
+            help="Let the model think before it answers. By default generate does not, and chat and serve do.",
+        ),
+    ] = None
+    chat_template_args: Annotated[
+        str | None,
+        _prompt_flag(
+            "--chat-template-args",
+            "--chat-template-config",
+            help="""Set variables of the chat template with a JSON object, such as '{"reasoning_effort": "low"}'.""",
+        ),
+    ] = None
+    prefill_step_size: Annotated[int, _prompt_flag(help="Prefill at most this many prompt tokens in one pass.")] = 512
+    kv_bits: Annotated[int | None, _prompt_flag(help="Quantize the KV cache to 2, 4 or 8 bits.")] = None
+    kv_group_size: Annotated[
+        int, _prompt_flag(help="With --kv-bits, quantize the KV cache in groups of this many values.")
+    ] = 64
+    quantized_kv_start: Annotated[
+        int, _prompt_flag(help="With --kv-bits, quantize the KV cache once it holds this many tokens.")
+    ] = 5000
+
+    @property
+    def think_flag(self) -> str:
+        """The spelling in which the thinking flag was given, for use in messages."""
+        return "--think" if self.think else "--no-think"
+
+    def options(self) -> "GenerationOptions":
+        """Return the keywords for `stream_generate`. They hold only those sampling options that a flag sets.
+
+        The sampling options and the tree size are checked here, so that a mistake is reported before a model loads.
+        """
+        return {
+            **self.sampling.options(),
+            "tree_size": self._requested_tree_size(),
+            "acceptance": cast(Literal["exact", "rejection"], self.acceptance),  # The request checks it.
+            "prefill_step_size": self.prefill_step_size,
+            "kv_bits": self.kv_bits,
+            "kv_group_size": self.kv_group_size,
+            "quantized_kv_start": self.quantized_kv_start,
+        }
+
+    def template_variables(self, think_by_default: bool | None = None) -> dict[str, Any]:
+        """Return the chat template's variables. `think_by_default` applies if no flag switches thinking on or off."""
+        from mlx_spec.chat.thinking import requested_thinking
+
+        variables = {}
+        if self.chat_template_args:
+            variables = parse_json_object("--chat-template-args", self.chat_template_args)
+        requested = requested_thinking(variables)
+        if requested is not None:
+            if self.think is not None and self.think != requested:
+                raise ArgumentError(f"{self.think_flag} contradicts --chat-template-args. Leave out one of them.")
+            return variables
+        think = think_by_default if self.think is None else self.think
+        if think is not None:
+            variables["enable_thinking"] = think
+        return variables
+
+    def _requested_tree_size(self) -> "TreeSize":
+        from mlx_spec.kernels.layout import MAX_NODES
+
+        if self.num_draft_tokens is None:
+            return parse_tree_size(self.tree_size)
+        if self.tree_size != "auto":
+            raise ArgumentError("--num-draft-tokens and --tree-size both set the size of a round. Give one of them.")
+        # The tree has one more node than it has draft tokens: its root.
+        return whole_number("--num-draft-tokens", self.num_draft_tokens, 0, MAX_NODES - 1) + 1
+
+
+@dataclass(frozen=True)
+class TraceFlags:
+    """The flags that show how a reply was drafted."""
+
+    trace: Annotated[
+        bool, _drafting_flag("--trace", help="Color each token by what proposed it: the drafter, lookup or a grammar.")
+    ] = False
+    trace_trees: Annotated[
+        bool, _drafting_flag("--trace-trees", help="Draw each round's draft tree, with the accepted path.")
+    ] = False
+
+    @property
+    def is_tracing(self) -> bool:
+        return self.trace or self.trace_trees
+
+
+def token_limit(max_tokens: int | None) -> int:
+    """Check --max-tokens, and return it as the `max_tokens` keyword. Without the flag there is no limit."""
+    from mlx_spec.engine.settings import checked_max_tokens
+
+    return NO_LIMIT if max_tokens is None else checked_max_tokens(max_tokens)
+
+
+def parse_tree_size(text: str) -> "TreeSize":
+    """Check --tree-size, and return it as the `tree_size` keyword."""
     from mlx_spec.engine.settings import checked_tree_size
 
+    if text == "auto":
+        return "auto"
     size = int(text) if text.isdecimal() else text
-    checked_tree_size(size, auto=1)
-    return size
+    return checked_tree_size(size, auto=1)
 
 
 def parse_json_object(flag: str, text: str) -> dict[str, Any]:
-    """`text` is the JSON, or the name of a file that holds it."""
+    """Return the JSON object that `flag` was given. `text` is the JSON itself, or the name of a file that holds it."""
+    is_inline = text.lstrip().startswith(("{", "["))
     try:
-        content = json.loads(text if text.lstrip().startswith(("{", "[")) else Path(text).expanduser().read_bytes())
+        source = text if is_inline else Path(text).expanduser().read_bytes()
+        content = json.loads(source)
     except OSError as error:
-        raise ArgumentError(f"{flag} is not JSON, and cannot be read as a file: {error.strerror}.") from error
+        raise ArgumentError(
+            f"{flag} is not JSON, and cannot be read as a file: {error.strerror}. "
+            "Give a JSON object in braces, or the path of a file that holds one."
+        ) from error
     except (ValueError, RecursionError) as error:
-        raise ArgumentError(f"{flag} is not valid JSON ({error}). Mend it.") from error
+        raise ArgumentError(
+            f"{flag} is not valid JSON ({error}). Check its brackets, and put double quotes around names and strings."
+        ) from error
     if not isinstance(content, dict):
         raise ArgumentError(f"{flag} must be a JSON object, in braces.")
     return content
-
-
-def template_variables(flags: dict[str, Any], think_by_default: bool | None = None) -> dict[str, Any]:
-    """Return the chat template's variables. `think_by_default` applies if no flag switches thinking on or off."""
-    from mlx_spec.chat.thinking import requested_thinking
-
-    text = flags["chat_template_args"]
-    variables = parse_json_object("--chat-template-args", text) if text else {}
-    requested = requested_thinking(variables)
-    if requested is not None:
-        if flags["think"] not in (None, requested):
-            raise ArgumentError(f"{think_flag(flags)} contradicts --chat-template-args. Leave out one of them.")
-        return variables
-    think = think_by_default if flags["think"] is None else flags["think"]
-    return variables if think is None else {**variables, "enable_thinking": think}
-
-
-def think_flag(flags: dict[str, Any]) -> str:
-    return "--think" if flags["think"] else "--no-think"
-
-
-def reply_options(flags: dict[str, Any], max_tokens: int | None) -> dict[str, Any]:
-    """Return the keywords of `stream_generate`. They hold only the sampling settings that a flag names.
-
-    As far as possible, they are checked here, before a model is loaded for them.
-    """
-    from mlx_spec.engine.settings import checked_max_tokens, checked_sampling
-
-    sampling = {keyword: flags[flag] for flag, keyword in SAMPLING_KEYWORDS.items() if flags[flag] is not None}
-    checked_sampling({**sampling, "seed": flags["seed"]})
-    if flags["num_draft_tokens"] is not None and flags["tree_size"] != "auto":
-        raise ArgumentError("--num-draft-tokens and --tree-size both set the size of a round. Give one of them.")
-    size = flags["tree_size"] if flags["num_draft_tokens"] is None else str(flags["num_draft_tokens"] + 1)
-    same = ("acceptance", "repetition_penalty", "prefill_step_size", "kv_bits", "kv_group_size", "quantized_kv_start")
-    return {
-        **sampling,
-        "seed": flags["seed"],
-        "max_tokens": -1 if max_tokens is None else checked_max_tokens(max_tokens),
-        "tree_size": parse_tree_size(size),
-        **{name: flags[name] for name in same},
-    }

@@ -1,15 +1,25 @@
-"""`mlx-spec generate`."""
+"""The `mlx-spec generate` command, which answers one prompt."""
 
 import json
 import sys
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from mlx_spec.cli import flags as options
-from mlx_spec.cli.loading import model_on_all_ranks, starting, warn_if_thinking_is_fixed
-from mlx_spec.cli.terminal import describe, note
+from mlx_spec.cli.flag_groups import expand_flag_groups
+from mlx_spec.cli.flags import (
+    DrafterFlags,
+    GenerationFlags,
+    JsonFlag,
+    MaxTokensFlag,
+    ModelFlags,
+    SystemPromptFlag,
+    TraceFlags,
+    parse_json_object,
+    token_limit,
+)
+from mlx_spec.cli.terminal import decode_input, describe_model, import_spinner, note
 from mlx_spec.errors import ArgumentError
 
 if TYPE_CHECKING:
@@ -17,72 +27,115 @@ if TYPE_CHECKING:
     from mlx_spec.model import Model
 
 
-@options.taking(options.MODEL, options.DRAFTER, options.REPLY, options.TRACE)
+@expand_flag_groups
 def generate(
-    prompt: Annotated[str, Option("--prompt", "-p", help="The user's message; - reads it from standard input.")],
-    system_prompt: options.SystemPrompt = None,
-    max_tokens: options.MaxTokens = None,
+    *,
+    prompt: Annotated[str, Option("--prompt", "-p", help="Answer this message. Give - to take it from stdin.")],
+    system_prompt: SystemPromptFlag = None,
+    max_tokens: MaxTokensFlag = None,
     stop: Annotated[list[str] | None, Option(help="End the reply before this text. May be repeated.")] = None,
-    json_schema: Annotated[str | None, Option(help="A JSON schema for the answer, or a file that holds one.")] = None,
+    json_schema: Annotated[
+        str | None, Option(help="Make the answer follow this JSON schema, or the schema in this file.")
+    ] = None,
     ignore_chat_template: Annotated[
-        bool, Option("--ignore-chat-template", help="Continue the prompt as it is.")
+        bool, Option("--ignore-chat-template", help="Continue the prompt as it is, without the chat template.")
     ] = False,
-    as_json: options.Json = False,
-    **flags: Any,
+    as_json: JsonFlag = False,
+    model_flags: ModelFlags,
+    drafter_flags: DrafterFlags,
+    generation_flags: GenerationFlags,
+    trace_flags: TraceFlags,
 ) -> None:
     """Answer one prompt."""
-    from mlx_spec.generation.chat_template import check_text, prompt_tokens, user_turn
+    prompt = _prompt_text(prompt)
+    if ignore_chat_template:
+        _refuse_template_flags(system_prompt, generation_flags)
+    if stop is not None and "" in stop:
+        raise ArgumentError("--stop is empty. Give it some text.")
+    if as_json and trace_flags.is_tracing:
+        raise ArgumentError("--json prints no text to trace. Leave out one of the two flags.")
+    variables = generation_flags.template_variables(think_by_default=False)
+
+    with import_spinner(model_flags.model):
+        from mlx_spec.cli.display import PrefillBar, choose_display, show_reply
+        from mlx_spec.cli.ending import ReplyMonitor
+        from mlx_spec.cli.loading import load_on_all_ranks, load_options, warn_if_thinking_is_fixed
+        from mlx_spec.generation.api import stream_generate
+        from mlx_spec.generation.chat_template import prompt_tokens, user_turn
+
+    options = generation_flags.options()
+    options["stop"] = stop
+    limit = token_limit(max_tokens)
+    if json_schema is not None:
+        options["json_schema"] = parse_json_object("--json-schema", json_schema)
+
+    with load_on_all_ranks(load_options(model_flags, drafter_flags, variables)) as (model, tokenizer):
+        warn_if_thinking_is_fixed(generation_flags, model, tokenizer)
+        model_input: str | list[int] = prompt
+        if not ignore_chat_template:
+            model_input = prompt_tokens(tokenizer, user_turn(prompt, system_prompt), **variables)
+        monitor = ReplyMonitor(max_tokens, is_chat=False)
+        with PrefillBar(model.name) as bar:
+            options["prompt_progress_callback"] = bar
+            responses = monitor.follow(stream_generate(model, tokenizer, model_input, limit, **options))
+            if as_json:
+                print(json.dumps(_json_result(model, responses)))
+            else:
+                display = choose_display(tokenizer, trace_flags, is_chat=False, is_raw=ignore_chat_template)
+                last = show_reply(responses, display)
+                if last is not None:
+                    note(f"{last.summary()}; {describe_model(model)}")
+        # A script that has set the limit itself reads `finish_reason`, and needs no explanation.
+        if not (as_json and monitor.reached_max_tokens):
+            monitor.explain_if_cut()
+
+
+def _prompt_text(prompt: str) -> str:
+    """Return the checked text of --prompt, which comes from stdin if the flag is "-"."""
+    from mlx_spec.generation.chat_template import check_text
 
     if prompt == "-":
-        prompt = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
+        prompt = decode_input(sys.stdin.buffer.read())
     if not check_text(prompt).strip():
         raise ArgumentError("The prompt is empty. Give -p some text.")
-    if ignore_chat_template and (system_prompt or flags["chat_template_args"]):
-        raise ArgumentError("--system-prompt and --chat-template-args need the chat template. Leave out one flag.")
-    if ignore_chat_template and flags["think"] is not None:
-        raise ArgumentError(f"{options.think_flag(flags)} needs the chat template. Leave out one of the two flags.")
-    if "" in (stop or ()):
-        raise ArgumentError("--stop is empty. Give it some text.")
-    if as_json and (flags["trace"] or flags["trace_trees"]):
-        raise ArgumentError("--json prints no text to trace. Leave out one of the two flags.")
-    variables = options.template_variables(flags, think_by_default=False)
-    with starting(flags):
-        settings = options.reply_options(flags, max_tokens)
-    if json_schema is not None:
-        settings["json_schema"] = options.parse_json_object("--json-schema", json_schema)
-    with model_on_all_ranks(flags, variables) as (model, tokenizer):
-        from mlx_spec.cli.display import PrefillBar, choose_display, show_reply
-        from mlx_spec.cli.ending import Ending
-        from mlx_spec.generation.api import stream_generate
-
-        warn_if_thinking_is_fixed(flags, model.name, tokenizer)
-        messages = user_turn(prompt, system_prompt)
-        tokens = prompt if ignore_chat_template else prompt_tokens(tokenizer, messages, **variables)
-        ending = Ending(max_tokens, is_chat=False)
-        with PrefillBar(model.name) as bar:
-            stream = stream_generate(model, tokenizer, tokens, stop=stop, prompt_progress_callback=bar, **settings)
-            responses = ending.follow(stream)
-            if as_json:
-                print(json.dumps(_as_json(model, responses)))
-            elif last := show_reply(responses, choose_display(tokenizer, flags, False, is_raw=ignore_chat_template)):
-                note(f"{last.summary()}; {describe(model)}")
-        if not (as_json and ending.reached_max_tokens):  # a script that sets the limit reads finish_reason
-            ending.explain()
+    return prompt
 
 
-def _as_json(model: "Model", responses: Iterable["GenerationResponse"]) -> dict[str, Any]:
-    texts = {"text": "", "answer": "", "reasoning": ""}
-    ids = []
-    for last in responses:
-        for name in texts:
-            texts[name] += getattr(last, name)
-        ids.append(last.token)
+def _refuse_template_flags(system_prompt: str | None, flags: GenerationFlags) -> None:
+    """Refuse the flags that would have no effect without the chat template."""
+    advice = "Leave out that flag or --ignore-chat-template."
+    if system_prompt:
+        raise ArgumentError(f"--system-prompt needs the chat template. {advice}")
+    if flags.chat_template_args:
+        raise ArgumentError(f"--chat-template-args needs the chat template. {advice}")
+    if flags.think is not None:
+        raise ArgumentError(f"{flags.think_flag} needs the chat template. {advice}")
+
+
+def _json_result(model: "Model", responses: Iterable["GenerationResponse"]) -> dict[str, object]:
+    """Run the reply to its end, and return the object that --json prints."""
+    text = ""
+    answer = ""
+    reasoning = ""
+    tokens = []
+    # The responses are not collected in a list, because each of them keeps its pass's logits alive.
+    for response in responses:
+        text += response.text
+        answer += response.answer
+        reasoning += response.reasoning
+        tokens.append(response.token)
     return {
-        **texts,
-        "tokens": ids,
-        **{name: getattr(last, name) for name in ("finish_reason", "prompt_tokens", "generation_tps")},
-        "passes": last.stats.passes,
-        "tokens_per_pass": last.stats.tokens_per_pass,
+        "text": text,
+        "answer": answer,
+        "reasoning": reasoning,
+        "tokens": tokens,
+        "finish_reason": response.finish_reason,
+        "prompt_tokens": response.prompt_tokens,
+        "generation_tps": response.generation_tps,
+        "passes": response.stats.passes,
+        "tokens_per_pass": response.stats.tokens_per_pass,
         "model": model.name,
-        **{name: getattr(model, name) for name in ("drafter", "weaver", "backend")},
+        "drafter": model.drafter,
+        "weaver": model.weaver,
+        "backend": model.backend,
     }

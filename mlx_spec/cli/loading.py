@@ -1,68 +1,82 @@
-"""Loads the model that the flags name, with a spinner that says so."""
+"""Loads the model that the flags name, and shows a spinner meanwhile.
+
+This module imports the library, so a command imports it under `import_spinner`.
+"""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
-from mlx_spec.cli import flags as options
+from mlx_lm.tokenizer_utils import TokenizerWrapper
+
+from mlx_spec.chat.thinking import has_thinking_switch
+from mlx_spec.cli.flags import DrafterFlags, GenerationFlags, ModelFlags
 from mlx_spec.cli.terminal import note, printable
+from mlx_spec.distributed.launch import launched_group, sharded
+from mlx_spec.distributed.watchdog import open_sockets, watching
 from mlx_spec.errors import ArgumentError
+from mlx_spec.loading.load import finish_loading, load_target
 from mlx_spec.loading.options import LoadOptions
+from mlx_spec.model import Model
 from mlx_spec.progress import spinner
+from mlx_spec.zoo.cards import default_card
 
 
-def starting(flags: dict[str, Any]) -> AbstractContextManager[None]:
-    """Return a spinner for the first imports of MLX and mlx-lm, which take seconds."""
-    return spinner(printable(f"Loading {flags['model'] or 'the default model'}"))
+def load_options(
+    model_flags: ModelFlags, drafter_flags: DrafterFlags, template_variables: dict[str, Any] | None = None
+) -> LoadOptions:
+    """Return what the flags ask `load` for. A drafter is probed under `template_variables`, if they are known."""
+    drafter = drafter_flags.drafter
+    if drafter_flags.draft_model:
+        if drafter != "auto":
+            raise ArgumentError("--draft-model and --drafter both name the drafter. Give one of them.")
+        drafter = drafter_flags.draft_model
+    return LoadOptions(
+        name=model_flags.model,
+        adapter_path=model_flags.adapter_path,
+        revision=model_flags.revision,
+        bits=model_flags.bits,
+        backend=model_flags.backend,
+        precise=model_flags.precise,
+        trust_remote_code=model_flags.trust_remote_code,
+        drafter=_name_or_none(drafter),
+        weaver=_name_or_none(drafter_flags.weaver),
+        lookup=drafter_flags.lookup,
+        template_variables=template_variables,
+    )
 
 
-def load_model(flags: dict[str, Any], template_variables: dict[str, Any] | None = None) -> tuple[Any, Any]:
-    """Return the model and its tokenizer. A drafter is probed under `template_variables`, if they are known."""
-    keywords = _keywords(flags, template_variables)
-    with starting(flags):
-        from mlx_spec.loading.load import finish_loading, load_target
-    with _loading(flags):
-        load_options = LoadOptions(name=flags["model"], **keywords)
-        return finish_loading(load_target(load_options), load_options)
+def load_model(options: LoadOptions) -> tuple[Model, TokenizerWrapper]:
+    """Return the model and its tokenizer."""
+    with _load_spinner(options.name):
+        return finish_loading(load_target(options), options)
 
 
 @contextmanager
-def model_on_all_ranks(flags: dict[str, Any], template_variables: dict[str, Any]) -> Iterator[tuple[Any, Any]]:
-    """Do what `load_model` does. Under mlx.launch the model is split, and only rank 0 enters."""
-    with starting(flags):
-        from mlx_spec.distributed.launch import launched_group, sharded
-        from mlx_spec.distributed.watchdog import open_sockets, watching
-
-    before = open_sockets()
-    if (group := launched_group()) is None:
-        yield load_model(flags, template_variables)
+def load_on_all_ranks(options: LoadOptions) -> Iterator[tuple[Model, TokenizerWrapper]]:
+    """Give the block the model and its tokenizer. Under `mlx.launch` the model is sharded, and only rank 0 enters."""
+    earlier_sockets = open_sockets()
+    group = launched_group()
+    if group is None:
+        yield load_model(options)
         return
-    with watching(open_sockets() - before), ExitStack() as stack:
-        with _loading(flags) if group.rank() == 0 else nullcontext():
-            loaded = stack.enter_context(
-                sharded(group, LoadOptions(name=flags["model"], **_keywords(flags, template_variables)))
-            )
+    ring_sockets = open_sockets() - earlier_sockets
+    with watching(ring_sockets), ExitStack() as stack:
+        # The other ranks stay inside `sharded` until they exit, so their spinner would never end.
+        with _load_spinner(options.name) if group.rank() == 0 else nullcontext():
+            loaded = stack.enter_context(sharded(group, options))
         yield loaded
 
 
-def warn_if_thinking_is_fixed(flags: dict[str, Any], name: str, tokenizer: Any) -> None:
-    """Say so if --think or --no-think asks for something that the model's chat template cannot do."""
-    from mlx_spec.chat.thinking import has_thinking_switch
-
-    if flags["think"] is not None and not has_thinking_switch(tokenizer):
-        note(f"{options.think_flag(flags)} has no effect: the chat template of {name} has no such switch.", "yellow")
+def warn_if_thinking_is_fixed(flags: GenerationFlags, model: Model, tokenizer: TokenizerWrapper) -> None:
+    """Warn if --think or --no-think was given, and the model's chat template has no such switch."""
+    if flags.think is not None and not has_thinking_switch(tokenizer):
+        note(f"{flags.think_flag} has no effect: the chat template of {model.name} has no such switch.", "yellow")
 
 
-def _loading(flags: dict[str, Any]) -> AbstractContextManager[None]:
-    from mlx_spec.zoo.cards import default_card
-
-    return spinner(printable(f"Loading {flags['model'] or default_card().name}"))
+def _load_spinner(name: str | None) -> AbstractContextManager[None]:
+    return spinner(printable(f"Loading {name or default_card().name}"))
 
 
-def _keywords(flags: dict[str, Any], template_variables: dict[str, Any] | None) -> dict[str, Any]:
-    if flags.get("draft_model") and flags["drafter"] != "auto":
-        raise ArgumentError("--draft-model and --drafter both name the drafter. Give one of them.")
-    keywords = {name: flags[name] for name in (*options.MODEL, "lookup") if name != "model"}
-    names = {"drafter": flags.get("draft_model") or flags["drafter"], "weaver": flags["weaver"]}
-    keywords |= {key: None if name.lower() == "none" else name for key, name in names.items()}
-    return {**keywords, "template_variables": template_variables}
+def _name_or_none(name: str) -> str | None:
+    return None if name.lower() == "none" else name

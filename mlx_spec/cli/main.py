@@ -1,5 +1,6 @@
-"""The entry point: a user's mistake gives one line and exit status 2."""
+"""The entry point of the command. A user's mistake gives one line on stderr and exit status 2."""
 
+import io
 import logging
 import os
 import sys
@@ -18,6 +19,8 @@ from mlx_spec.cli.terminal import exit_on_interrupt, note
 from mlx_spec.cli.train import train
 from mlx_spec.errors import MlxSpecError
 
+ERROR_EXIT_STATUS = 2
+
 app = typer.Typer(
     add_completion=False, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
 )
@@ -26,10 +29,10 @@ for command in (generate, chat, bench, train, serve, models, doctor):
 
 
 @app.callback(invoke_without_command=True)
-def _top(
+def _top_level(
     context: typer.Context, show_version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False
 ) -> None:
-    """Faster local language models, with every token still the model's own choice."""
+    """Run local language models faster by speculative decoding. Every token is still the model's own choice."""
     if show_version:
         print(f"mlx-spec {version('mlx-spec')}")
         raise typer.Exit
@@ -37,31 +40,40 @@ def _top(
         print(context.get_help())
 
 
-class _Warnings(logging.Handler):
+class _WarningPrinter(logging.Handler):
+    """Prints the library's warnings through the console that also draws the progress bars."""
+
     def emit(self, record: logging.LogRecord) -> None:
         note(record.getMessage(), "yellow")
 
 
 def run(arguments: list[str]) -> int:
-    logger, handler = logging.getLogger("mlx_spec"), _Warnings()
+    """Run the command with these arguments, and return its exit status."""
+    logger = logging.getLogger("mlx_spec")
+    handler = _WarningPrinter()
     logger.addHandler(handler)
     try:
-        return app(arguments, prog_name="mlx-spec", standalone_mode=False) or 0
+        status = app(arguments, prog_name="mlx-spec", standalone_mode=False)
+        return 0 if status is None else status
     except MlxSpecError as error:
         note(f"Error: {error}", "red")
     except typer.TyperException as error:
-        note(f"Error: {' '.join(error.format_message().split()).rstrip('.')}. See --help.", "red")
+        one_line = " ".join(error.format_message().split())
+        note(f"Error: {one_line.rstrip('.')}. See --help.", "red")
     finally:
         logger.removeHandler(handler)
-    return 2
+    return ERROR_EXIT_STATUS
 
 
 def main() -> None:
+    """Set up the process, run the command on `sys.argv`, and exit."""
     exit_on_interrupt()
-    # Transformers is here for its tokenizers, so its advice to install PyTorch is beside the point.
+    # Transformers is used only for its tokenizers, so its advice to install PyTorch would mislead.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # it logs each retry, and our one line gives the outcome
+    # The hub's client logs each retry, whereas our own error gives the outcome in one line.
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # A model can write characters that the encoding lacks.
     sys.exit(run(sys.argv[1:]))

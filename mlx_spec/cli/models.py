@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from rich.console import Console
 from rich.table import Table
 
-from mlx_spec.cli import flags as options
+from mlx_spec.cli.flags import JsonFlag
 from mlx_spec.cli.terminal import note
 
 if TYPE_CHECKING:
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 CHECKED_LEGEND = '"tiny stand-ins only" means tested with small random checkpoints, and never with the real weights.'
 
 
-def models(as_json: options.Json = False) -> None:
+def models(as_json: JsonFlag = False) -> None:
     """List the models that can be loaded by a short name, which of them are on disk, and which fit this machine."""
     from mlx_spec.zoo.cards import all_cards
     from mlx_spec.zoo.machine import GB, memory_bytes

@@ -8,18 +8,22 @@ from mlx_spec.progress import stderr_console
 
 
 class ReasoningPrinter:
+    """Prints the reasoning of one reply as it arrives."""
+
     def __init__(self) -> None:
-        self._is_in_line = False
+        self._has_open_line = False
 
     def show(self, response: GenerationResponse, style: str = "dim") -> None:
         """Print the response's reasoning, and end its last line once the answer begins."""
-        if text := printable(response.reasoning):
+        text = printable(response.reasoning)
+        if text:
             stderr_console.print(Text(text, style), end="", soft_wrap=True)
-            self._is_in_line = not text.endswith("\n")
+            self._has_open_line = not text.endswith("\n")
         if response.answer:
             self.close()
 
     def close(self) -> None:
-        if self._is_in_line:
+        """End the last line, if it is still open."""
+        if self._has_open_line:
             stderr_console.print()
-        self._is_in_line = False
+        self._has_open_line = False

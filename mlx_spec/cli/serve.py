@@ -1,87 +1,145 @@
-"""`mlx-spec serve`."""
+"""The `mlx-spec serve` command, which puts the server together from its flags and runs it."""
 
 import logging
 import re
-from typing import Annotated, Any
+from dataclasses import dataclass
+from functools import partial
+from typing import Annotated
 
 from typer import Option
 
-from mlx_spec.cli import flags as options
-from mlx_spec.cli.loading import load_model, starting, warn_if_thinking_is_fixed
-from mlx_spec.cli.terminal import describe, note, raise_on_interrupt
+from mlx_spec.cli.flag_groups import expand_flag_groups
+from mlx_spec.cli.flags import NO_LIMIT, DrafterFlags, GenerationFlags, ModelFlags, token_limit
+from mlx_spec.cli.terminal import describe_model, import_spinner, note, raise_on_interrupt
 from mlx_spec.errors import ArgumentError, MlxSpecError
+from mlx_spec.zoo.machine import memory_bytes
 
-ACCESS, LOAD = "Access", "Load"
+BYTE_SIZE = re.compile(r"(?P<number>\d+(?:\.\d+)?) ?(?P<prefix>[KMG]?)B?")
+BYTES_BY_PREFIX = {"": 1, "K": 1000, "M": 1000**2, "G": 1000**3}
+
+_access_flag = partial(Option, rich_help_panel="Access")
+_load_flag = partial(Option, rich_help_panel="Load")
 
 
-@options.taking(options.MODEL, options.DRAFTER, options.REPLY)
-def serve(
-    host: Annotated[str, Option(help="The address to listen on.", rich_help_panel=ACCESS)] = "127.0.0.1",
-    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.", rich_help_panel=ACCESS)] = 8080,
-    api_key: Annotated[str | None, Option(help="Require this bearer token.", rich_help_panel=ACCESS)] = None,
+@dataclass(frozen=True)
+class AccessFlags:
+    """The flags that say where the server listens, and who may use it."""
+
+    host: Annotated[str, _access_flag(help="Listen on this address.")] = "127.0.0.1"
+    port: Annotated[int, _access_flag(min=0, max=65535, help="Listen on this port. 0 takes any free port.")] = 8080
+    api_key: Annotated[str | None, _access_flag(help="Require clients to send this key as a bearer token.")] = None
     allowed_origins: Annotated[
-        str, Option(help="Web pages that may call it, separated by commas.", rich_help_panel=ACCESS)
-    ] = "",
-    allowed_hosts: Annotated[str, Option(help="Further names that it answers to.", rich_help_panel=ACCESS)] = "",
-    decode_concurrency: Annotated[int, Option(min=1, help="Replies that share a round.", rich_help_panel=LOAD)] = 32,
-    prompt_concurrency: Annotated[int, Option(min=1, help="Prompts being read at once.", rich_help_panel=LOAD)] = 8,
-    max_queue: Annotated[int, Option(min=0, help="Requests that may wait besides.", rich_help_panel=LOAD)] = 64,
-    prompt_cache_size: Annotated[int, Option(min=0, help="Prompts kept for reuse.", rich_help_panel=LOAD)] = 10,
+        str, _access_flag(help="Let web pages from these origins call the server. Separate them with commas.")
+    ] = ""
+    allowed_hosts: Annotated[
+        str, _access_flag(help="Also answer requests that are sent to these host names. Separate them with commas.")
+    ] = ""
+
+
+@dataclass(frozen=True)
+class CapacityFlags:
+    """The flags that bound how much work and memory the server takes on."""
+
+    decode_concurrency: Annotated[int, _load_flag(min=1, help="Run at most this many requests at once.")] = 32
+    prompt_concurrency: Annotated[int, _load_flag(min=1, help="Prefill at most this many prompts at once.")] = 8
+    max_queue: Annotated[
+        int, _load_flag(min=0, help="Let this many more requests wait for their turn, and refuse the rest.")
+    ] = 64
+    prompt_cache_size: Annotated[
+        int, _load_flag(min=0, help="Keep at most this many earlier prompts in the prefix cache.")
+    ] = 10
     prompt_cache_bytes: Annotated[
         str | None,
-        Option(help="Their memory, such as 4GB.", show_default="an eighth of the machine's", rich_help_panel=LOAD),
+        _load_flag(
+            help="Let the prefix cache use at most this much memory, such as 4GB.",
+            show_default="an eighth of the machine's",
+        ),
+    ] = None
+
+    def prefix_cache_bytes(self) -> int:
+        if self.prompt_cache_bytes is None:
+            return memory_bytes() // 8
+        return parse_bytes("--prompt-cache-bytes", self.prompt_cache_bytes)
+
+
+@expand_flag_groups
+def serve(
+    *,
+    access_flags: AccessFlags,
+    capacity: CapacityFlags,
+    max_tokens: Annotated[
+        int, Option(help="Cut a reply after this many tokens, unless its request sets a limit. -1 sets no limit.")
+    ] = NO_LIMIT,
+    chat_template: Annotated[
+        str | None, Option(help="Use this Jinja text as the chat template, in place of the model's own.")
     ] = None,
-    max_tokens: Annotated[int, Option(help="The longest reply, if a request does not say; -1 for no limit.")] = -1,
-    chat_template: Annotated[str | None, Option(help="A Jinja template in place of the model's.")] = None,
-    log_level: Annotated[str, Option(help="DEBUG, INFO, WARNING, ERROR or CRITICAL.")] = "INFO",
-    **flags: Any,
+    log_level: Annotated[
+        str, Option(help="Log messages of this level and above: DEBUG, INFO, WARNING, ERROR or CRITICAL.")
+    ] = "INFO",
+    model_flags: ModelFlags,
+    drafter_flags: DrafterFlags,
+    generation_flags: GenerationFlags,
 ) -> None:
-    """Serve a model over OpenAI's protocol."""
+    """Serve a model over OpenAI's HTTP API."""
     try:
-        with starting(flags):
+        with import_spinner(model_flags.model):
+            from mlx_spec.cli.loading import load_model, load_options, warn_if_thinking_is_fixed
+            from mlx_spec.generation.prefix_cache import PrefixCache
             from mlx_spec.server.app import make_app
             from mlx_spec.server.guard import Access
             from mlx_spec.server.listening import listen, run_server
+            from mlx_spec.server.service import Service
+            from mlx_spec.server.worker import Worker
+            from mlx_spec.zoo.sampling import recommended_sampling
     except ModuleNotFoundError as error:
         advice = "Install mlx-spec again with its serve extra, as the README shows"
         raise MlxSpecError(f"The server needs {error.name}. {advice}.") from error
-    from mlx_spec.generation.prefix_cache import PrefixCache
-    from mlx_spec.server.service import Service
-    from mlx_spec.server.worker import Worker
-    from mlx_spec.zoo.sampling import recommended_sampling
 
+    host = access_flags.host
+    api_key = access_flags.api_key
     if log_level.upper() not in logging.getLevelNamesMapping():
         raise ArgumentError(f"--log-level must be DEBUG, INFO, WARNING, ERROR or CRITICAL, not {log_level!r}.")
     if api_key is not None and not api_key.strip():
         raise ArgumentError("--api-key is empty. Give a key, or leave the flag out.")
-    defaults, variables = options.reply_options(flags, max_tokens), options.template_variables(flags)
-    prefixes = PrefixCache(prompt_cache_size, parse_bytes(prompt_cache_bytes))
-    with listen(host, port) as socket:
-        access = Access.of(socket, host, api_key, allowed_origins, allowed_hosts)
+    defaults = {**generation_flags.options(), "max_tokens": token_limit(max_tokens)}
+    variables = generation_flags.template_variables()
+    prefix_cache = PrefixCache(capacity.prompt_cache_size, capacity.prefix_cache_bytes())
+
+    with listen(host, access_flags.port) as socket:
+        access = Access.of(socket, host, api_key, access_flags.allowed_origins, access_flags.allowed_hosts)
         if not access.is_local and api_key is None:
             note(f"Anyone who can reach {host} can use this server. Add --api-key to prevent that.", "yellow")
-        model, tokenizer = load_model(flags, variables or None)  # without any, each request chooses whether to think
+
+        # If no flag sets a variable, each request chooses whether to think, so the variables are not known yet.
+        known_variables = variables if variables else None
+        model, tokenizer = load_model(load_options(model_flags, drafter_flags, known_variables))
         if chat_template:
-            tokenizer.chat_template, tokenizer.has_chat_template = chat_template, True
-        warn_if_thinking_is_fixed(flags, model.name, tokenizer)
-        worker = Worker(model, prefixes, decode_concurrency, prompt_concurrency, max_queue)
-        service = Service(model, tokenizer, worker, recommended_sampling(model.name, model.folder), defaults, variables)
-        address = f"http://{f'[{host}]' if ':' in host else host}:{socket.getsockname()[1]}/v1"
-        raise_on_interrupt()
-        run_server(
-            make_app(service, access),
-            socket,
-            worker,
-            log_level,
-            lambda: note(f"{describe(model)}, at {address}", "none"),
+            tokenizer.chat_template = chat_template
+            tokenizer.has_chat_template = True
+        warn_if_thinking_is_fixed(generation_flags, model, tokenizer)
+
+        worker = Worker(
+            model, prefix_cache, capacity.decode_concurrency, capacity.prompt_concurrency, capacity.max_queue
         )
+        service = Service(model, tokenizer, worker, recommended_sampling(model.name, model.folder), defaults, variables)
+        url = _base_url(host, port=socket.getsockname()[1])
+
+        def announce() -> None:
+            note(f"{describe_model(model)}, at {url}", style="none")
+
+        raise_on_interrupt()
+        run_server(make_app(service, access), socket, worker, log_level, announce)
 
 
-def parse_bytes(text: str | None) -> int:
-    from mlx_spec.zoo.machine import memory_bytes
+def parse_bytes(flag: str, text: str) -> int:
+    """Return the number of bytes in a size such as "500MB", "1.5 g" or "4096". The prefixes are powers of 1000."""
+    size = BYTE_SIZE.fullmatch(text.strip().upper())
+    if size is None:
+        raise ArgumentError(f"{flag} must be a size such as 500MB or 4GB, not {text!r}.")
+    return int(float(size["number"]) * BYTES_BY_PREFIX[size["prefix"]])
 
-    if text is None:
-        return memory_bytes() // 8
-    if (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMG]?)B?", text.strip().upper())) is None:
-        raise ArgumentError(f"--prompt-cache-bytes must be a size such as 500MB or 4GB, not {text!r}.")
-    return int(float(match[1]) * 1000 ** " KMG".index(match[2] or " "))
+
+def _base_url(host: str, port: int) -> str:
+    if ":" in host:  # A URL has an IPv6 address in brackets.
+        host = f"[{host}]"
+    return f"http://{host}:{port}/v1"

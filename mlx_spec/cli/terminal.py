@@ -1,59 +1,84 @@
-"""Output and Ctrl-C. Text goes to stdout, and everything else to stderr."""
+"""Handles text for the terminal, and Ctrl-C. A command's result goes to stdout, and everything else to stderr."""
 
 import os
 import re
 import signal
 import threading
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
-from mlx_spec.progress import stderr_console
+from mlx_spec.progress import spinner, stderr_console
 
 if TYPE_CHECKING:
     from mlx_spec.model import Model
 
-INTERRUPTED = 130
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+INTERRUPTED_EXIT_STATUS = 130  # what a shell reports for a process that SIGINT has ended
+STDERR_DESCRIPTOR = 2
+SHOW_CURSOR = b"\x1b[?25h"
+CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but tab and newline
 
 
 def printable(text: str) -> str:
-    """Without the characters that a terminal would obey."""
-    return _CONTROLS.sub("", text).encode(errors="replace").decode()
+    """Return `text` without the control characters that a terminal would obey. A lone surrogate becomes "?"."""
+    return CONTROL_CHARACTERS.sub("", text).encode(errors="replace").decode()
+
+
+def decode_input(data: bytes) -> str:
+    """Decode bytes from stdin. Invalid UTF-8 is kept as surrogates, which the check of the prompt then reports."""
+    return data.decode("utf-8-sig", errors="surrogateescape")
 
 
 def note(text: str, style: str = "dim") -> None:
+    """Print a line to stderr, above any progress bar. `style` is one of Rich's, and `text` is never read as markup."""
     stderr_console.print(printable(text), style=style, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
-def describe(model: "Model") -> str:
+def import_spinner(name: str | None) -> AbstractContextManager[None]:
+    """Return a spinner for a command's imports of the library, which take seconds. `name` is the value of --model.
+
+    The default model has no name yet, because choosing it takes those very imports.
+    """
+    return spinner(printable(f"Loading {name or 'the default model'}"))
+
+
+def describe_model(model: "Model") -> str:
+    """Return the model's name, backend and ways of drafting, as in "qwen3.5-9b on metal, DFlash + Weaver + lookup"."""
     from mlx_spec.drafters.dflash_drafter import DFlashDrafter
 
-    lookup = model.lookup
-    kind = "DFlash" if isinstance(model.trained_drafter, DFlashDrafter) else f"drafted by {model.drafter}"
-    parts = [name for name, used in ((kind, model.drafter), ("Weaver", model.weaver), ("lookup", lookup)) if used]
-    return f"{model.name} on {model.backend}, {' + '.join(parts) or 'no drafter'}"
+    parts = []
+    if model.drafter:
+        is_dflash = isinstance(model.trained_drafter, DFlashDrafter)
+        parts.append("DFlash" if is_dflash else f"drafted by {model.drafter}")
+    if model.weaver:
+        parts.append("Weaver")
+    if model.lookup:
+        parts.append("lookup")
+    drafting = " + ".join(parts) if parts else "no drafter"
+    return f"{model.name} on {model.backend}, {drafting}"
 
 
 def exit_on_interrupt() -> None:
     """Make Ctrl-C end the process at once, even inside a long evaluation or a download.
 
-    Python would wait for those to return. Whatever we write is written atomically, so nothing is lost.
+    A Python signal handler would run only after such a call returns. The signal's number is written to the wakeup
+    pipe immediately, however, so a thread waits for it there. All our files are written atomically, so nothing is lost.
     """
     reader, writer = os.pipe()
     os.set_blocking(writer, False)
 
-    def watch() -> None:
+    def exit_at_sigint() -> None:
         while os.read(reader, 1) != bytes([signal.SIGINT]):
             pass
-        if os.isatty(2):
-            os.write(2, b"\x1b[?25h\n")  # a progress bar hides the cursor
-        os._exit(INTERRUPTED)
+        if os.isatty(STDERR_DESCRIPTOR):
+            os.write(STDERR_DESCRIPTOR, SHOW_CURSOR + b"\n")  # A progress bar may have hidden the cursor.
+        os._exit(INTERRUPTED_EXIT_STATUS)
 
     signal.signal(signal.SIGINT, lambda *_: None)
     signal.set_wakeup_fd(writer)
-    threading.Thread(target=watch, daemon=True).start()
+    threading.Thread(target=exit_at_sigint, daemon=True).start()
 
 
 def raise_on_interrupt() -> None:
-    """Back to KeyboardInterrupt."""
+    """Make Ctrl-C raise `KeyboardInterrupt` again, as it does by default."""
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGINT, signal.default_int_handler)

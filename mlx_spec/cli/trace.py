@@ -1,9 +1,9 @@
-"""`--trace`: where each token came from, and each round's tree."""
+"""The display for --trace and --trace-trees, which shows what proposed each token, and each round's tree."""
 
 import math
 from collections import Counter
-from typing import Any
 
+from mlx_lm.tokenizer_utils import TokenizerWrapper
 from rich.console import Console
 from rich.text import Text
 from rich.tree import Tree as Drawing
@@ -13,60 +13,93 @@ from mlx_spec.cli.terminal import printable
 from mlx_spec.engine.tree import DRAFTER, GRAMMAR, LOOKUP, TARGET
 from mlx_spec.generation.response import GenerationResponse
 
-COLOURS = {DRAFTER: "green", LOOKUP: "blue", GRAMMAR: "magenta", TARGET: "none"}
-WITHOUT_COLOUR = {DRAFTER: "bold", LOOKUP: "underline", GRAMMAR: "italic", TARGET: "none"}
+ROOT = 0
+STYLES = {DRAFTER: "green", LOOKUP: "blue", GRAMMAR: "magenta", TARGET: "none"}
+STYLES_WITHOUT_COLOR = {DRAFTER: "bold", LOOKUP: "underline", GRAMMAR: "italic", TARGET: "none"}
 
 
-class Trace:
-    def __init__(self, console: Console, tokenizer: Any, draws_trees: bool, is_raw: bool) -> None:
+class TraceDisplay:
+    """Styles each token by its source, and counts the sources.
+
+    With `draws_trees`, each round's tree is drawn on stderr, and the text is held back until the reply ends. With
+    `is_raw`, the reasoning is not separated from the answer.
+    """
+
+    def __init__(self, console: Console, tokenizer: TokenizerWrapper, draws_trees: bool, is_raw: bool) -> None:
+        self._stdout = console
+        self._stderr = Console(stderr=True)
+        self._tokenizer = tokenizer
+        self._draws_trees = draws_trees
         self._is_raw = is_raw
+        self._styles = STYLES_WITHOUT_COLOR if console.no_color else STYLES
         self._reasoning = ReasoningPrinter()
-        self._console, self._notes, self._tokenizer = console, Console(stderr=True), tokenizer
-        self._styles, self._draws_trees = WITHOUT_COLOUR if console.no_color else COLOURS, draws_trees
-        self._counts, self._text = Counter[str](), Text()
-        self._round: list[GenerationResponse] = []
+        self._tokens_by_source = Counter[str]()
+        self._pending_text = Text()
+        self._round: list[GenerationResponse] = []  # the responses of the current round so far
 
     def show(self, response: GenerationResponse) -> None:
-        self._counts[response.source] += 1
+        self._tokens_by_source[response.source] += 1
         style = self._styles[response.source]
-        if not self._is_raw:
+        if self._is_raw:
+            text = response.text
+        else:
             self._reasoning.show(response, style)
-        self._text.append(printable(response.text if self._is_raw else response.answer), style)
-        if not self._draws_trees:
-            self._flush()
-            return
-        self._round.append(response)
-        if response.source == TARGET or response.finish_reason:
-            if response.stats.passes:
-                self._reasoning.close()
-                self._notes.print(self._drawing())
-            self._round = []
+            text = response.answer
+        self._pending_text.append(printable(text), style)
+        if self._draws_trees:
+            self._add_to_round(response)
+        else:
+            self._print_pending_text()
 
     def close(self) -> None:
-        """With trees, the text comes whole after them."""
         self._reasoning.close()
-        self._text.append("\n")
-        self._flush()
-        counts = (
-            Text(f"{self._counts[name]} {name}", style) for name, style in self._styles.items() if self._counts[name]
-        )
-        self._notes.print(Text("Tokens by source: ") + Text(", ").join(counts))
+        self._pending_text.append("\n")
+        self._print_pending_text()
+        counts = []
+        for source, style in self._styles.items():
+            if self._tokens_by_source[source]:
+                counts.append(Text(f"{self._tokens_by_source[source]} {source}", style))
+        self._stderr.print(Text("Tokens by source: ") + Text(", ").join(counts))
 
-    def _flush(self) -> None:
-        self._console.print(self._text, end="", soft_wrap=True)
-        self._text = Text()
+    def _print_pending_text(self) -> None:
+        self._stdout.print(self._pending_text, end="", soft_wrap=True)
+        self._pending_text = Text()
 
-    def _word(self, token: int) -> str:
-        return repr(self._tokenizer.decode([token]))
+    def _add_to_round(self, response: GenerationResponse) -> None:
+        """Collect a response, and draw the tree if it ends a round: with the target's own token, or with the reply."""
+        self._round.append(response)
+        if response.source != TARGET and response.finish_reason is None:
+            return
+        if response.stats.passes > 0:  # The reply's first token comes from the prefill, which has no tree.
+            self._reasoning.close()
+            self._stderr.print(self._draw_round())
+        self._round = []
 
-    def _drawing(self) -> Drawing:
+    def _draw_round(self) -> Drawing:
+        """Return the round's tree, with each node's draft probability and source, and the accepted path checked."""
         last = self._round[-1]
-        tree, path = last._sampled.tree, [0, *(r._sampled.node for r in self._round if r._sampled.node is not None)]
-        nodes = [Drawing(Text(f"Round {last.stats.passes}: {self._word(tree.tokens[0])}"), guide_style="dim")]
+        tree = last._sampled.tree
+        path = self._accepted_path()
+        title = f"Round {last.stats.passes}: {self._quoted(tree.tokens[ROOT])}"
+        drawings = [Drawing(Text(title), guide_style="dim")]  # one for each node, in the order of the nodes
         for node in range(1, len(tree)):
-            source, mark = tree.origin(node).source, "✓" if node in path else "✗"
-            label = f"{mark} {self._word(tree.tokens[node])} {math.exp(tree.logprobs[node]):.0%} {source}"
-            nodes.append(nodes[tree.parents[node]].add(Text(label, self._styles[source] if node in path else "dim")))
+            source = tree.origin(node).source
+            symbol = "✓" if node in path else "✗"
+            style = self._styles[source] if node in path else "dim"
+            probability = math.exp(tree.logprobs[node])
+            label = Text(f"{symbol} {self._quoted(tree.tokens[node])} {probability:.0%} {source}", style)
+            parent = drawings[tree.parents[node]]
+            drawings.append(parent.add(label))
         if last.source == TARGET:
-            nodes[path[-1]].add(Text(f"→ {self._word(last.token)} {TARGET}"))
-        return nodes[0]
+            drawings[path[-1]].add(Text(f"→ {self._quoted(last.token)} {TARGET}"))
+        return drawings[ROOT]
+
+    def _accepted_path(self) -> list[int]:
+        path = [ROOT]
+        for response in self._round:
+            if response._sampled.node is not None:
+                path.append(response._sampled.node)
+        return path
+
+    def _quoted(self, token: int) -> str:
+        return repr(self._tokenizer.decode([token]))

@@ -1,77 +1,161 @@
-"""`mlx-spec train`."""
+"""The `mlx-spec train` command, which trains a pair: a DFlash drafter and its Weaver."""
 
 import math
 import shlex
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from mlx_spec.cli import flags as options
-from mlx_spec.cli.loading import load_model
-from mlx_spec.cli.terminal import note
+from mlx_spec.cli.flag_groups import expand_flag_groups
+from mlx_spec.cli.flags import DrafterFlags, ModelFlags, PromptFilesFlag
+from mlx_spec.cli.terminal import import_spinner, note
 from mlx_spec.errors import ArgumentError
 
-START, SIZE = "Where to start", "Size of the run"
+if TYPE_CHECKING:
+    from mlx_spec.model import Model
+
+_start_flag = partial(Option, rich_help_panel="Where to start")
+_size_flag = partial(Option, rich_help_panel="Size of the run")
 
 
-@options.taking(options.MODEL)
-def train(
-    out: Annotated[Path, Option(help="A new folder for the result, or that of a run to resume.")],
-    prompts: options.Prompts = None,
+@dataclass(frozen=True)
+class StartFlags:
+    """The flags that say which weights the training starts from."""
+
     drafter: Annotated[
         str | None,
-        Option(help="Tune this pair: a hub id, a folder or auto.", show_default="a new pair", rich_help_panel=START),
-    ] = None,
-    weaver: Annotated[str, Option(help="That drafter's Weaver; none for a new one.", rich_help_panel=START)] = "auto",
+        _start_flag(
+            help="Fine-tune this drafter and its Weaver: a Hugging Face id, a folder, or auto for the model's own.",
+            show_default="a new pair",
+        ),
+    ] = None
+    weaver: Annotated[
+        str, _start_flag(help="Start from this Weaver. auto takes the drafter's own, and none makes a new one.")
+    ] = "auto"
     weaver_only: Annotated[
-        bool, Option("--weaver-only", help="Leave the drafter as it is.", rich_help_panel=START)
-    ] = False,
-    minutes: Annotated[float, Option(help="About how long to run.", rich_help_panel=SIZE)] = 60,
-    replies: Annotated[int | None, Option(min=2, help="Replies to learn from.", rich_help_panel=SIZE)] = None,
-    steps: Annotated[int | None, Option(min=1, help="Training steps.", rich_help_panel=SIZE)] = None,
-    max_disk: Annotated[float, Option(help="GB that the folder never exceeds.", rich_help_panel=SIZE)] = 16,
-    max_tokens: Annotated[int, Option("--max-tokens", "-m", min=2, help="The longest reply.")] = 256,
+        bool, _start_flag("--weaver-only", help="Train only the Weaver, and leave the drafter as it is.")
+    ] = False
+
+    def drafter_to_load(self, out: Path) -> str:
+        """Return the drafter that the run in the folder `out` starts from, as a value of --drafter."""
+        from mlx_spec.zoo.retired import retired_pair_of
+
+        drafter = self.drafter
+        if not drafter:
+            drafter = "auto" if self.weaver_only else "none"
+        if drafter == "auto":
+            # A run that began with an earlier bundled pair can only be resumed with that pair.
+            retired = retired_pair_of(out)
+            if retired:
+                return retired
+        return drafter
+
+
+@dataclass(frozen=True)
+class BudgetFlags:
+    """The flags that bound the time, data and disk space of a run."""
+
+    minutes: Annotated[float, _size_flag(help="Plan the run to take about this many minutes.")] = 60
+    replies: Annotated[
+        int | None, _size_flag(min=2, help="Train on this many of the model's replies. By default --minutes decides.")
+    ] = None
+    steps: Annotated[
+        int | None, _size_flag(min=1, help="Take this many training steps. By default --minutes decides.")
+    ] = None
+    max_disk: Annotated[float, _size_flag(help="Never let the --out folder grow beyond this many GB.")] = 16
+
+    def check(self) -> None:
+        for flag, value in (("--minutes", self.minutes), ("--max-disk", self.max_disk)):
+            if not 0 < value < math.inf:
+                raise ArgumentError(f"{flag} must be a number above 0, not {value}.")
+
+
+@expand_flag_groups
+def train(
+    *,
+    out: Annotated[Path, Option(help="Write the result to this new folder, or resume the run that it holds.")],
+    prompts: PromptFilesFlag = None,
+    start: StartFlags,
+    budget_flags: BudgetFlags,
+    max_tokens: Annotated[
+        int, Option("--max-tokens", "-m", min=2, help="Cut each reply that is trained on after this many tokens.")
+    ] = 256,
     block_size: Annotated[
-        int | None, Option(min=2, max=32, help="Rows of a draft, the anchor included.", show_default="8")
+        int | None,
+        Option(
+            min=2,
+            max=32,
+            help="Give the drafter a block of this many tokens: the last committed one, and those that it drafts.",
+            show_default="8",
+        ),
     ] = None,
-    seed: Annotated[int, Option(min=0, help="Decides the prompts, their order and the first weights.")] = 0,
-    drafter_bits: Annotated[int | None, Option(help="Store the result at 4 or 8 bits, not in bfloat16.")] = None,
-    **flags: Any,
+    seed: Annotated[
+        int, Option(min=0, help="Use this random seed for the prompts, their order and the initial weights.")
+    ] = 0,
+    drafter_bits: Annotated[
+        int | None, Option(help="Save the result quantized to 4 or 8 bits, and not in bfloat16.")
+    ] = None,
+    model_flags: ModelFlags,
 ) -> None:
-    """Train or tune a DFlash drafter and a Weaver on a model's own replies. The same command resumes."""
-    flags |= {"drafter": drafter or ("auto" if weaver_only else "none"), "weaver": weaver, "lookup": False}
+    """Train or fine-tune a DFlash drafter and a Weaver on a model's own replies. Repeat the command to resume."""
     if drafter_bits not in (None, 4, 8):
         raise ArgumentError(f"--drafter-bits must be 4 or 8, not {drafter_bits}.")
-    for name, value in (("--minutes", minutes), ("--max-disk", max_disk)):
-        if not 0 < value < math.inf:
-            raise ArgumentError(f"{name} must be a number above 0, not {value}.")
-    from mlx_spec.chat.prompt_files import read_prompts
-    from mlx_spec.files import weights_digest
-    from mlx_spec.training.model_card import TREE_SIZE
-    from mlx_spec.training.pipeline import train_pair
-    from mlx_spec.training.plan import Budget
-    from mlx_spec.training.run import TrainingJob, TrainingRun, prompts_digest
-    from mlx_spec.zoo.retired import retired_pair_of
+    budget_flags.check()
 
-    given = [prompt for path in prompts or () for prompt in read_prompts(path)]
-    if flags["drafter"] == "auto":
-        flags["drafter"] = retired_pair_of(out) or "auto"
-    loaded, tokenizer = load_model(flags)
-    if flags["drafter"] == "auto" and loaded.drafter is None:
-        raise ArgumentError(f"{loaded.name} has no drafter of its own to start from. Name one with --drafter.")
-    kept = {
-        "--model": loaded.name,
-        **{f"--{n.replace('_', '-')}": flags[n] for n in ("revision", "bits", "adapter_path")},
-    }
-    variant = " ".join(str(part) for part in kept.values() if part)
-    start = weights_digest([loaded.drafter_path, loaded.weaver_path])
-    run = TrainingRun(
-        out, TrainingJob(variant, start, weaver_only, prompts_digest(given), max_tokens, block_size, seed)
+    with import_spinner(model_flags.model):
+        from mlx_spec.chat.prompt_files import read_prompts
+        from mlx_spec.cli.loading import load_model, load_options
+        from mlx_spec.files import weights_digest
+        from mlx_spec.training.model_card import TREE_SIZE
+        from mlx_spec.training.pipeline import train_pair
+        from mlx_spec.training.plan import Budget
+        from mlx_spec.training.run import TrainingJob, TrainingRun, prompts_digest
+
+    given_prompts = []
+    for path in prompts or ():
+        given_prompts += read_prompts(path)
+    drafter = start.drafter_to_load(out)
+    drafter_flags = DrafterFlags(drafter=drafter, weaver=start.weaver, lookup=False)
+    model, tokenizer = load_model(load_options(model_flags, drafter_flags))
+    if drafter == "auto" and model.drafter is None:
+        raise ArgumentError(f"{model.name} has no drafter of its own to start from. Name one with --drafter.")
+
+    target_flags = _target_flags(model, model_flags)
+    job = TrainingJob(
+        model=" ".join(target_flags.values()),
+        drafter=weights_digest([model.drafter_path, model.weaver_path]),
+        weaver_only=start.weaver_only,
+        prompts=prompts_digest(given_prompts),
+        max_tokens=max_tokens,
+        block_size=block_size,
+        seed=seed,
     )
-    scores = train_pair(loaded, tokenizer, given, run, Budget(minutes, replies, steps, max_disk), drafter_bits, note)
+    budget = Budget(budget_flags.minutes, budget_flags.replies, budget_flags.steps, budget_flags.max_disk)
+    scores = train_pair(model, tokenizer, given_prompts, TrainingRun(out, job), budget, drafter_bits, note)
+
     print(f"Tokens per pass on held-out prompts, with {TREE_SIZE} nodes:")
     for score in scores:
         print(f"  {score.prompts}: {score.before:.2f} before, {score.after:.2f} after")
-    kept |= {"--drafter": flags["drafter"], "--weaver": out} if weaver_only else {"--drafter": out}
-    print(f"Use it with: {shlex.join(str(word) for flag in kept.items() if flag[1] for word in flag)}")
+    result_flags = {"--drafter": drafter, "--weaver": str(out)} if start.weaver_only else {"--drafter": str(out)}
+    print(f"Use it with: {_command_line(target_flags | result_flags)}")
+
+
+def _target_flags(model: "Model", flags: ModelFlags) -> dict[str, str]:
+    """Return the flags that select the very target that was loaded, with their values.
+
+    A run's folder records these values in this order, and is resumed only if they are the same.
+    """
+    values = {
+        "--model": model.name,
+        "--revision": flags.revision,
+        "--bits": flags.bits,
+        "--adapter-path": flags.adapter_path,
+    }
+    return {flag: str(value) for flag, value in values.items() if value}
+
+
+def _command_line(flags: dict[str, str]) -> str:
+    return " ".join(shlex.join([flag, value]) for flag, value in flags.items())

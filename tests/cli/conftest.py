@@ -1,4 +1,5 @@
 import io
+import signal
 import sys
 
 import pytest
@@ -9,7 +10,7 @@ from mlx_spec.cli.main import run
 
 @pytest.fixture
 def command(tiny, capsys, monkeypatch):
-    """Runs a command in this process, by default on a tiny Llama. Gives its status, stdout and stderr."""
+    """Run a command in this process, by default on a tiny Llama, and return its status, stdout and stderr."""
 
     def command(name, *arguments, stdin=""):
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin.encode())))
@@ -18,4 +19,6 @@ def command(tiny, capsys, monkeypatch):
         status = run([name, "--model", str(tiny()), *map(str, arguments)])
         return status, *capsys.readouterr()
 
-    return command
+    on_interrupt = signal.getsignal(signal.SIGINT)
+    yield command
+    signal.signal(signal.SIGINT, on_interrupt)  # A chat installs its own handler.

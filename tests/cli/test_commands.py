@@ -1,4 +1,5 @@
 import json
+import math
 import signal
 import subprocess
 from xml.etree import ElementTree
@@ -6,6 +7,7 @@ from xml.etree import ElementTree
 import pytest
 
 from mlx_spec import Chat, generate
+from mlx_spec.benchmark import runners
 from mlx_spec.cli.main import run
 from mlx_spec.cli.terminal import printable
 from mlx_spec.generation.chat_template import prompt_tokens, user_turn
@@ -17,13 +19,8 @@ from tests.support.models import FIXTURES, HYBRID
 def test_generate_streams_text_and_ends_with_statistics(command, llama):
     prompt = prompt_tokens(llama[1], user_turn("Hi", "Be [bold]"))
     expected = generate(*llama, prompt, max_tokens=9, temperature=0.8, top_k=9, seed=3)
-    status, out, err = command(
-        "generate",
-        *["-p", "-", "-m", "9", "--temp", "0.8", "--top-k", "9", "--seed", "3"],
-        "--system-prompt",
-        "Be [bold]",
-        stdin="Hi",
-    )
+    sampling = "--temp", 0.8, "--top-k", 9, "--seed", 3
+    status, out, err = command("generate", "-p", "-", "-m", 9, *sampling, "--system-prompt", "Be [bold]", stdin="Hi")
     assert (status, out) == (0, expected + "\n")
     statistics, ending = err.splitlines()
     assert statistics.startswith("9 tokens at")
@@ -56,6 +53,10 @@ def test_generate_json(command, llama):
         (["generate", "-p", "a", "-m", "0"], "max_tokens"),
         (["generate", "-p", "a", "--tree-size", "65"], "1 to 64"),
         (["generate", "-p", "a", "--tree-size", "-3"], "1 to 64"),
+        (["generate", "-p", "a", "--num-draft-tokens", "64"], "--num-draft-tokens must be a whole number from 0 to 63"),
+        (["generate", "-p", "a", "--num-draft-tokens", "3", "--tree-size", "4"], "Give one of them"),
+        (["generate", "-p", "a", "--draft-model", "a", "--drafter", "b"], "Give one of them"),
+        (["generate", "-p", "a", "--system-prompt", "b", "--ignore-chat-template"], "--system-prompt needs"),
         (["generate", "-p", "a", "--nonsense"], "--nonsense"),
         (["generate", "-p", "a", "--model", "[/nope]"], "[/nope]"),
         (["generate", "-p", "a", "--drafter", FIXTURES / "dflash"], "another model"),
@@ -83,37 +84,37 @@ def test_a_mistake_gives_one_line_and_status_2(command, arguments, words):
 
 def test_chat_keeps_the_conversation_until_it_is_reset(command, llama):
     reference = Chat(*llama)
-    first, second = (reference.send("Hi", max_tokens=4).text for _ in range(2))
+    first = reference.send("Hi", max_tokens=4).text
+    second = reference.send("Hi", max_tokens=4).text
     status, out, err = command("chat", "-m", 4, "--temp", 0, stdin=f"Hi\n\n{'X' * 500}\nHi\n/reset\nHi\n/quit\nHi\n")
     assert (status, out) == (0, printable(f"{first}\n{second}\n{first}\n"))
     assert "context length" in err
 
 
 def test_the_chats_commands(command, llama, tmp_path):
-    reference, file = Chat(*llama, system="Be terse"), tmp_path / "my chat.json"
+    reference = Chat(*llama, system="Be terse")
+    file = tmp_path / "my chat.json"
     first = reference.send("Hi", max_tokens=4).text
     del reference.messages[-1]
-    warm, after = (reference.send(text, max_tokens=4, temperature=2, seed=1).text for text in (None, "More"))
+    retried = reference.send(None, max_tokens=4, temperature=2, seed=1).text
+    after = reference.send("More", max_tokens=4, temperature=2, seed=1).text
     lines = ["/retry", "/system Be terse", "Hi", "/temp hot", "/temp 2", "/retry", f"/save {file}", "/reset", "/nope"]
-    status, out, err = command(
-        "chat",
-        "-m",
-        4,
-        "--seed",
-        1,
-        "--temp",
-        0,
-        "--top-p",
-        1,
-        stdin="\n".join([*lines, "/load", f"/load {file}", "More"]),
-    )
-    assert (status, out) == (0, printable(f"{first}\n{warm}\n{after}\n"))
+    lines += ["/load", f"/load {file}", "More"]
+    status, out, err = command("chat", "-m", 4, "--seed", 1, "--temp", 0, "--top-p", 1, stdin="\n".join(lines))
+    assert (status, out) == (0, printable(f"{first}\n{retried}\n{after}\n"))
     assert [line.split()[1:4] for line in err.splitlines() if line.startswith("Error")] == [
         ["There", "is", "no"],
         ["The", "temperature", "must"],
         ["There", "is", "no"],
         ["/load", "needs", "a"],
     ]
+
+
+def test_the_system_prompt_is_set_replaced_and_removed(command):
+    _, _, err = command("chat", stdin="/system\n/system One\n/system Two\n/reset\n/system\n/system -\n")
+    shown = [line for line in err.splitlines() if "system prompt" in line.lower()]
+    none = "There is no system prompt."
+    assert shown == [none, "System prompt: One", "System prompt: Two", "System prompt: Two", none]
 
 
 def test_a_trace_draws_each_round_and_leaves_the_text_alone(command):
@@ -123,6 +124,14 @@ def test_a_trace_draws_each_round_and_leaves_the_text_alone(command):
     assert "Round 1:" in err and "✓" in err and "grammar" in err.partition("Tokens by source:")[2]
 
 
+@pytest.fixture
+def no_time_limits(monkeypatch):
+    """On a busy machine, the benchmark would otherwise cut mlx-lm's replies short or skip them."""
+    monkeypatch.setattr(runners, "STOCK_SECONDS_A_REPLY", math.inf)
+    monkeypatch.setattr(runners, "STOCK_SECONDS_IN_ALL", math.inf)
+
+
+@pytest.mark.usefixtures("no_time_limits")
 @pytest.mark.parametrize("backend_name", ["auto", "mlx"])
 def test_bench_has_every_arm_on_the_same_text(command, tiny, tmp_path, backend_name):
     (tmp_path / "a<b.txt").write_text("One\nTwo\n")
@@ -139,6 +148,7 @@ def test_bench_has_every_arm_on_the_same_text(command, tiny, tmp_path, backend_n
     assert len(ElementTree.parse(tmp_path / "bench.svg").findall("{*}rect")) == 1 + 7
 
 
+@pytest.mark.usefixtures("no_time_limits")
 def test_bench_with_a_draft_model_a_temperature_and_a_context(command, tiny):
     common = "bench", "--limit", 1, "-m", 9, "--tree-size", 3, "--precise", "--draft-model", tiny("llama", 8)
     rows = json.loads(command(*common, "--context", 50, "--json")[1])["rows"]
@@ -150,15 +160,23 @@ def test_bench_with_a_draft_model_a_temperature_and_a_context(command, tiny):
     assert "drafted, 3" in command(*common, "--temp", 0.7)[1]
 
 
+def test_bench_does_not_give_the_targets_weaver_to_the_draft_model(command):
+    pair = "--model", HYBRID, "--drafter", FIXTURES / "dflash", "--weaver", FIXTURES / "weaver_v2"
+    status, out, err = command(
+        "bench", *pair, "--draft-model", HYBRID, "--arms", "plain", "--limit", 1, "-m", 3, "--json"
+    )
+    assert status == 0, err
+    assert [row["arm"] for row in json.loads(out)["rows"]] == ["plain", "draft model"]
+
+
 @pytest.mark.parametrize("backend_name", ["auto", "mlx"])
 def test_train_with_no_data_names_the_flag_that_uses_it(command, tmp_path, backend_name):
     status, out, _ = command(
         "train", "--out", tmp_path, "--replies", 3, "--steps", 1, "-m", 6, "--backend", backend_name
     )
     assert (status, out.split()[-2:]) == (0, ["--drafter", str(tmp_path)])
-    assert json.loads(command("generate", "-p", "a", "-m", 3, "--json", "--drafter", tmp_path)[1])["weaver"] == str(
-        tmp_path
-    )
+    _, out, _ = command("generate", "-p", "a", "-m", 3, "--json", "--drafter", tmp_path)
+    assert json.loads(out)["weaver"] == str(tmp_path)
 
 
 def test_models_lists_every_card(capsys):
@@ -177,6 +195,6 @@ def test_ctrl_c_ends_the_process_without_a_traceback(tiny):
         assert (process.communicate(timeout=60)[1], process.returncode) == (b"", 130)
 
 
-def test_doctor_names_the_back_end_that_load_chooses(capsys, llama):
+def test_doctor_names_the_backend_that_load_chooses(capsys, llama):
     assert run(["doctor", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["backend"] == llama[0].backend

@@ -21,7 +21,7 @@ ARGUMENTS = shlex.split(FIRST_COMMAND.rpartition("mlx-spec ")[2])
 
 @pytest.fixture
 def hub(tmp_path, reciter):
-    """It has each default model for Macs, since the choice depends on this machine's memory."""
+    """Serve each default model for Macs, because the choice depends on this machine's memory."""
     with Hub(tmp_path) as hub:
         for card in all_cards().values():
             if card.default.get("device") == "gpu":
@@ -34,7 +34,7 @@ def hub(tmp_path, reciter):
         hub.shutdown()
 
 
-def test_it_prints_the_whole_answer_and_no_thought(hub):
+def test_the_first_command_prints_the_whole_answer_and_no_reasoning(hub):
     assert "-e" not in shlex.split(FIRST_COMMAND)
     result = hub.run(*ARGUMENTS, chip="m5")
     assert (result.returncode, result.stdout) == (0, "".join(script.ANSWER) + "\n"), result.stderr
@@ -54,7 +54,7 @@ def test_in_a_terminal_each_wait_names_the_model(hub):
     child.expect_exact(f"Loading {card.name}")
     child.expect_exact(f"Downloading {card.target.location}")
     hub.may_send_weights.set()
-    child.expect_exact(f"{card.name} is reading the prompt")
+    child.expect_exact(f"{card.name} is prefilling the prompt")
     child.expect_exact("".join(script.ANSWER).replace("\n", "\r\n"))  # with no redrawing inside it
     child.expect(pexpect.EOF)
     assert child.wait() == 0

@@ -47,22 +47,18 @@ def lines_of(screen):
 def test_markdown_is_rendered_and_rich_markup_is_not():
     screen = on_screen([REPLY])
     assert lines_of(screen) == [
-        *(
-            "Title",
-            "Some bold text with code,",
-            "[red]markup[/red], <b>tags</b>",
-            "and 日本語 that runs over the",
-            "edge.",
-        ),
-        *(
-            "• an item that is long enough",
-            "  to wrap",
-            "── python",
-            "def f(x):",
-            '    return "a"  # [bold]',
-            "──",
-            "end",
-        ),
+        "Title",
+        "Some bold text with code,",
+        "[red]markup[/red], <b>tags</b>",
+        "and 日本語 that runs over the",
+        "edge.",
+        "• an item that is long enough",
+        "  to wrap",
+        "── python",
+        "def f(x):",
+        '    return "a"  # [bold]',
+        "──",
+        "end",
     ]
     assert (screen.buffer[1][5].bold, screen.buffer[1][0].bold, screen.buffer[2][6].fg) == (True, False, "default")
     assert len({screen.buffer[9][column].fg for column in (4, 12)} - {"default"}) == 2
@@ -83,7 +79,9 @@ def test_escapes_are_not_passed_on_and_a_line_taller_than_the_screen_is_shown_on
 
 @pytest.fixture
 def terminal(tiny):
-    program, *arguments = [*mac.command(), "chat", "--model", str(tiny(max_position_embeddings=10**6)), "-m", "-1"]
+    folder = tiny(max_position_embeddings=10**6)
+    endless = "-m", "-1", "--top-k", "20", "--seed", "1"  # The end token is never among the likeliest.
+    program, *arguments = [*mac.command(), "chat", "--model", str(folder), *endless]
     environment = {**os.environ, "TERM": "xterm", "NO_COLOR": "1", "PROMPT_TOOLKIT_NO_CPR": "1"}
     child = pexpect.spawn(program, arguments, env=environment, dimensions=(20, 40), encoding="utf-8", timeout=60)
     child.logfile_read = io.StringIO()
@@ -98,6 +96,9 @@ def test_paste_new_lines_history_and_ctrl_c(terminal, tmp_path):
         terminal.expect(r"\x1b\[\?2004l")
 
     def stop_the_reply():
+        # The prefill's bar hides the cursor until it ends. On a busy machine, its redraws would pass for the reply.
+        terminal.expect_exact("\x1b[?25l")
+        terminal.expect_exact("\x1b[?25h")
         terminal.expect(r"(?s).{400}")
         terminal.sendintr()
         terminal.expect("Stopped.")
