@@ -71,4 +71,5 @@ def test_a_weaver_that_was_trained_on_the_retired_dflash_is_loaded_with_it(tmp_p
     (out / "weaver").mkdir()
     shutil.copy(retired / "weaver.safetensors", out / "weaver")
     model, _ = load("smollm2-360m", weaver=out)
-    assert (model.drafter_path, Path(model.weaver)) == (retired, out)
+    assert model.drafter_path == retired
+    assert Path(model.weaver) == out

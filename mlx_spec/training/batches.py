@@ -1,4 +1,8 @@
-"""From the saved replies to the inputs and labels of a training step."""
+"""Turns stored replies into the inputs and labels of a training step.
+
+An anchor is a token of a reply from which the drafter predicts a block. Each reply in a batch gives many anchors.
+In shapes, `H` is the target's hidden size, and `depth` is the number of tokens that a block predicts.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,124 +16,188 @@ from mlx_spec.drafters.dflash import DFlash, DFlashConfig
 from mlx_spec.engine.protocols import TreeTarget
 from mlx_spec.files import check_safetensors
 from mlx_spec.training.dataset import StoredReply
-from mlx_spec.training.network import Inputs
+from mlx_spec.training.network import NetworkInputs
 
-ROWS = 320  # of all the blocks in one sequence
-SAMPLED_VOCABULARY = 3072
+BLOCK_ROWS_PER_REPLY = 320  # the number of anchors times the block size
+SAMPLED_VOCABULARY = 3072  # The loss is a softmax over about this many tokens, since the whole head is too slow.
 LABEL_TEMPERATURE = 0.7
-HARD_LABEL_SHARE = 0.3
+HARD_LABEL_SHARE = 0.3  # of the label weight goes to the target's own token, and the rest to its distribution
 
 
 class TrainingBatch(NamedTuple):
-    inputs: Inputs
-    head: mx.array  # [sampled vocabulary, H]
-    logit_bias: mx.array  # [sampled vocabulary]: makes up for the tokens that were left out
-    labels: mx.array  # [all anchors * (block - 1), soft labels]: rows of `head`, the target's own pick first
-    shares: mx.array  # like `labels`; each row sums to 1
-    present: mx.array  # [all anchors, block - 1]: false past the end of a reply
+    """All that the loss needs for a few replies."""
+
+    inputs: NetworkInputs
+    head: mx.array  # [sampled vocabulary, H]: rows of the target's LM head
+    logit_bias: mx.array  # [sampled vocabulary]: makes up for the tokens that were not sampled
+    labels: mx.array  # [all anchors * depth, soft labels]: indices into `head`, with the target's own token first
+    label_weights: mx.array  # shaped like `labels`; each row sums to 1
+    in_reply: mx.array  # [all anchors, depth]: false for positions past the end of the reply
 
 
 class Corpus:
-    """Replies are read when a step needs them, so memory does not grow with their number."""
+    """An index of stored replies. A reply is read when a step needs it, so memory does not grow with their number.
+
+    Attributes:
+        paths: The files of the replies that are long enough to train on.
+        lengths: The number of tokens in each of those replies.
+        token_mass: `[vocabulary]`, the sum of the probabilities that each token has as a soft label.
+        label_counts: `[vocabulary]`, how often each token is a soft label, whatever its probability.
+    """
 
     def __init__(self, paths: Sequence[Path], vocab_size: int) -> None:
-        self.paths, self.lengths = [], []
-        self.counts = np.zeros(vocab_size)  # how often each token is among the target's likeliest, by its chance
-        self.rivals = np.zeros(vocab_size)  # the same, whatever its chance
+        self.paths: list[Path] = []
+        self.lengths: list[int] = []
+        self.token_mass = np.zeros(vocab_size)
+        self.label_counts = np.zeros(vocab_size)
         for path in paths:
             check_safetensors(path)
             reply = StoredReply.read(path)
-            if len(reply.label_ids) > 1:  # an anchor, and a token to predict
+            if reply.length > 1:  # Training needs an anchor, and a token to predict.
                 self.paths.append(path)
-                self.lengths.append(len(reply.label_ids))
-                np.add.at(self.counts, reply.label_ids, np.exp(reply.label_logprobs))
-                np.add.at(self.rivals, reply.label_ids, 1)
+                self.lengths.append(reply.length)
+                np.add.at(self.token_mass, reply.label_ids, np.exp(reply.label_logprobs))
+                np.add.at(self.label_counts, reply.label_ids, 1)
 
 
-def feature_scales(paths: Sequence[Path], channels: int) -> mx.array:
-    """1 / RMS of each tapped channel, without position 0, whose activations dwarf the rest."""
-    squares, rows = mx.zeros(channels), 0
+def aux_hidden_scales(paths: Sequence[Path], channels: int) -> mx.array:
+    """Return 1 / RMS of each channel of the auxiliary hidden states in these stored replies.
+
+    Position 0 is left out, because its activations are far larger than all others.
+    """
+    sum_of_squares = mx.zeros(channels)
+    rows = 0
     for path in paths:
         states = StoredReply.read(path).states[1:, :channels]
-        squares, rows = squares + states.astype(mx.float32).square().sum(axis=0), rows + states.shape[0]
-        mx.eval(squares)
-    return mx.where(squares > 0, mx.rsqrt(squares / max(rows, 1)), 1.0)
+        sum_of_squares = sum_of_squares + states.astype(mx.float32).square().sum(axis=0)
+        rows += states.shape[0]
+        mx.eval(sum_of_squares)
+    return mx.where(sum_of_squares > 0, mx.rsqrt(sum_of_squares / max(rows, 1)), 1.0)
+
+
+class _Example(NamedTuple):
+    """One reply's part of a batch."""
+
+    anchors: np.ndarray  # [anchors]: positions, counted from the start of `aux_hidden`
+    aux_hidden: mx.array  # [context, target layer ids * H]: up to the last anchor
+    final_hidden: mx.array  # [anchors, H]: the target's state just before each anchor
+    path_tokens: np.ndarray  # [anchors, depth]: the anchor and the tokens that follow it
+    label_ids: np.ndarray  # [anchors * depth, soft labels]
+    label_logprobs: np.ndarray  # shaped like `label_ids`
+    in_reply: np.ndarray  # [anchors, depth]
 
 
 @dataclass(frozen=True)
 class Batcher:
+    """Builds the batches for one target and one shape of drafter."""
+
     target: TreeTarget
     config: DFlashConfig
-    scales: mx.array  # of the features
-    frozen: DFlash | None = None  # a DFlash that stays as it is
+    aux_scales: mx.array  # what `aux_hidden_scales` returned
+    frozen_dflash: DFlash | None = None  # given if only the Weaver is trained
 
     def batch(self, corpus: Corpus, replies: Sequence[int], rng: np.random.Generator) -> TrainingBatch:
-        hidden, depths = self.config.hidden_size, np.arange(self.config.block_size - 1)
-        anchors, features, finals, paths, labels, logprobs, present = [], [], [], [], [], [], []
-        for reply in (StoredReply.read(corpus.paths[number]) for number in replies):
-            first, length = reply.first, len(reply.label_ids)
-            chosen = np.resize(rng.permutation(length - 1), ROWS // self.config.block_size)  # within the reply
-            # Often without the start, which a drafter would come to lean on and which leaves its window.
-            skipped = int(rng.integers(first // 3 + 1)) * int(rng.integers(2))
-            anchors.append(first + chosen - skipped)
-            features.append(reply.states[skipped : first + int(chosen.max()), :-hidden])
-            finals.append(reply.states[mx.array(first + chosen - 1), -hidden:])
-            ahead = np.minimum(chosen[:, None] + depths + 1, length - 1)
-            paths.append(reply.tokens[first + ahead - 1])
-            labels.append(reply.label_ids[ahead].reshape(ahead.size, -1))
-            logprobs.append(reply.label_logprobs[ahead].reshape(ahead.size, -1))
-            present.append(chosen[:, None] + depths + 1 < length)
-
-        def embed(tokens: np.ndarray) -> mx.array:
-            return self.target.embedding.rows(mx.array(tokens.flatten())).astype(mx.float32).reshape(*tokens.shape, -1)
-
-        inputs = Inputs(
-            lengths=[part.shape[0] for part in features],
-            anchors=np.stack(anchors),
-            features=mx.concatenate(features).astype(mx.float32) * self.scales,
-            finals=mx.concatenate(finals).astype(mx.float32),
-            paths=embed(np.concatenate(paths)),
-            mask=embed(np.array(self.config.mask_token)),
-        )
-        if self.frozen is not None:
-            blocks = map(_run_blocks, [self.frozen] * len(replies), features, anchors, paths)
-            inputs = inputs._replace(hidden=mx.concatenate(list(blocks)))
-        vocabulary, bias = _sample_vocabulary(corpus.rivals, np.unique(np.concatenate(labels)), rng)
+        """Return a batch of the replies with these indices in `corpus`. `rng` draws its anchors and its vocabulary."""
+        examples = [self._draw_example(StoredReply.read(corpus.paths[index]), rng) for index in replies]
+        inputs = self._inputs(examples)
+        label_ids = np.concatenate([example.label_ids for example in examples])
+        label_logprobs = np.concatenate([example.label_logprobs for example in examples])
+        in_reply = np.concatenate([example.in_reply for example in examples])
+        vocabulary, logit_bias = _sample_vocabulary(corpus.label_counts, np.unique(label_ids), rng)
         return TrainingBatch(
             inputs,
             head=self.target.head.rows(mx.array(vocabulary)).astype(mx.float32),
-            logit_bias=mx.array(bias, mx.float32),
-            labels=mx.array(np.searchsorted(vocabulary, np.concatenate(labels)), mx.int32),
-            shares=mx.array(_label_shares(np.concatenate(logprobs)), mx.float32),
-            present=mx.array(np.concatenate(present).tolist()),
+            logit_bias=mx.array(logit_bias, mx.float32),
+            labels=mx.array(np.searchsorted(vocabulary, label_ids), mx.int32),
+            label_weights=mx.array(_label_weights(label_logprobs), mx.float32),
+            in_reply=mx.array(in_reply.tolist()),
         )
 
+    def _draw_example(self, reply: StoredReply, rng: np.random.Generator) -> _Example:
+        hidden_size = self.config.hidden_size
+        block_size = self.config.block_size
+        # These are counted from the start of the reply. A short reply repeats its anchors.
+        offsets = np.resize(rng.permutation(reply.length - 1), BLOCK_ROWS_PER_REPLY // block_size)
+        anchors = reply.start + offsets
 
-def _run_blocks(dflash: DFlash, features: mx.array, anchors: np.ndarray, paths: np.ndarray) -> mx.array:
-    """Through the drafter that a user will run, so that the Weaver learns from what it will be given."""
-    stores, hidden = dflash.make_caches(), {}
-    for anchor, token in sorted(set(zip(anchors.tolist(), paths[:, 0].tolist(), strict=True))):
-        dflash.extend(stores, features[stores[0].length : anchor].astype(dflash.dtype))
-        hidden[anchor] = dflash.block(stores, token, dflash.config.block_size)[1:].astype(mx.float32)
-        mx.eval(hidden[anchor])
-    return mx.stack([hidden[anchor] for anchor in anchors.tolist()])
+        # Half of the examples lose up to a third of their prompt. Otherwise the drafter would come to rely on the
+        # start of the text, which leaves its attention window in a long context.
+        skippable = int(rng.integers(reply.start // 3 + 1))
+        skipped = skippable if rng.integers(2) else 0
+
+        predicted = offsets[:, None] + np.arange(1, block_size)
+        in_reply = predicted < reply.length
+        predicted = np.minimum(predicted, reply.length - 1)
+        return _Example(
+            anchors=anchors - skipped,
+            aux_hidden=reply.states[skipped : int(anchors.max()), :-hidden_size],
+            final_hidden=reply.states[mx.array(anchors - 1), -hidden_size:],
+            path_tokens=reply.tokens[reply.start + predicted - 1],
+            label_ids=reply.label_ids[predicted].reshape(predicted.size, -1),
+            label_logprobs=reply.label_logprobs[predicted].reshape(predicted.size, -1),
+            in_reply=in_reply,
+        )
+
+    def _inputs(self, examples: list[_Example]) -> NetworkInputs:
+        inputs = NetworkInputs(
+            context_lengths=[example.aux_hidden.shape[0] for example in examples],
+            anchors=np.stack([example.anchors for example in examples]),
+            aux_hidden=_joined([example.aux_hidden for example in examples]) * self.aux_scales,
+            final_hidden=_joined([example.final_hidden for example in examples]),
+            path_embeddings=self._embed(np.concatenate([example.path_tokens for example in examples])),
+            mask_embedding=self._embed(np.array(self.config.mask_token)),
+        )
+        if self.frozen_dflash is None:
+            return inputs
+        blocks = [_run_frozen_dflash(self.frozen_dflash, example) for example in examples]
+        return inputs._replace(frozen_draft_hidden=mx.concatenate(blocks))
+
+    def _embed(self, tokens: np.ndarray) -> mx.array:
+        rows = self.target.embedding.rows(mx.array(tokens.flatten()))
+        return rows.astype(mx.float32).reshape(*tokens.shape, -1)
 
 
-def _label_shares(logprobs: np.ndarray) -> np.ndarray:
-    shares = np.exp((logprobs - logprobs[:, :1]) / LABEL_TEMPERATURE)
-    shares *= (1 - HARD_LABEL_SHARE) / shares.sum(axis=-1, keepdims=True)
-    shares[:, 0] += HARD_LABEL_SHARE
-    return shares
+def _joined(states: list[mx.array]) -> mx.array:
+    return mx.concatenate(states).astype(mx.float32)
+
+
+def _run_frozen_dflash(dflash: DFlash, example: _Example) -> mx.array:
+    """Return the DFlash's hidden states for each anchor, `[anchors, depth, H]`.
+
+    This runs the inference code, so that the Weaver learns from exactly what it will be given later.
+    """
+    anchors = example.anchors.tolist()
+    token_at = dict(zip(anchors, example.path_tokens[:, 0].tolist(), strict=True))
+    caches = dflash.make_caches()
+    hidden_at = {}
+    for anchor, token in sorted(token_at.items()):
+        dflash.extend(caches, example.aux_hidden[caches[0].length : anchor].astype(dflash.dtype))
+        hidden_at[anchor] = dflash.block(caches, token, dflash.config.block_size)[1:].astype(mx.float32)
+        mx.eval(hidden_at[anchor])
+    return mx.stack([hidden_at[anchor] for anchor in anchors])
+
+
+def _label_weights(logprobs: np.ndarray) -> np.ndarray:
+    """Return a mix of the target's distribution at `LABEL_TEMPERATURE` and of its own token, which is in column 0."""
+    weights = np.exp((logprobs - logprobs[:, :1]) / LABEL_TEMPERATURE)
+    weights *= (1 - HARD_LABEL_SHARE) / weights.sum(axis=-1, keepdims=True)
+    weights[:, 0] += HARD_LABEL_SHARE
+    return weights
 
 
 def _sample_vocabulary(
-    rivals: np.ndarray, labels: np.ndarray, rng: np.random.Generator
+    label_counts: np.ndarray, labels: np.ndarray, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The labels and a sample of other tokens, each of which stands for 1 / (its chance) like it."""
-    chances = np.sqrt(rivals + 0.1)
-    chances[labels] = 0
-    spare = max(SAMPLED_VOCABULARY - len(labels), SAMPLED_VOCABULARY // 4)
-    chances = np.minimum(chances * spare / max(chances.sum(), 1e-9), 1)
-    chances[labels] = 1
-    vocabulary = np.flatnonzero(rng.random(len(chances)) < chances)
-    return vocabulary, -np.log(chances[vocabulary])
+    """Draw the tokens of a sampled softmax: all of `labels`, and others with a preference for the common ones.
+
+    Returns:
+        The token ids in ascending order, and a bias for the logit of each. A token that was drawn with probability `p`
+        stands for `1 / p` tokens like it, so its bias is `-log(p)`.
+    """
+    probabilities = np.sqrt(label_counts + 0.1)  # The constant lets a token be drawn that has never been a label.
+    probabilities[labels] = 0
+    other_tokens = max(SAMPLED_VOCABULARY - len(labels), SAMPLED_VOCABULARY // 4)
+    probabilities = np.minimum(probabilities * other_tokens / max(probabilities.sum(), 1e-9), 1)
+    probabilities[labels] = 1
+    vocabulary = np.flatnonzero(rng.random(len(probabilities)) < probabilities)
+    return vocabulary, -np.log(probabilities[vocabulary])

@@ -1,10 +1,10 @@
-"""The target's own greedy replies, with the hidden states that it had while it wrote them."""
+"""Writes and reads the training data: the target's own replies, with the hidden states that it had meanwhile."""
 
 import random
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
@@ -24,38 +24,63 @@ from mlx_spec.generation.scheduler import Scheduler
 from mlx_spec.model import Model
 from mlx_spec.training.prompts import Task, follow_up, follow_up_name
 
-BATCH, BATCH_BYTES = 32, 1.5e9  # replies that are written at once, and the memory that their caches may take
+BATCH_SIZE = 32  # the most replies that are written at once
+BATCH_BYTES = 1.5e9  # the memory that their KV caches and recorded hidden states may take
 PREFILL_STEP = 128
-SOFT_LABELS = 8
-WRITTEN_PROMPT_TOKENS = 56
-KEPT_PROMPT_TOKENS = 256  # the end of a prompt whose states are stored
+SOFT_LABELS = 8  # So many of the target's likeliest tokens are stored for each position of a reply.
+WRITTEN_PROMPT_TOKENS = 56  # the most that the target adds to an opener when it writes a prompt
+KEPT_PROMPT_TOKENS = 256  # Only the last so many tokens of a prompt are stored.
 
 
 class StoredReply(NamedTuple):
-    tokens: np.ndarray  # [T]: the end of the prompt, and the reply
-    states: mx.array  # [T - 1, (taps + 1) * H]: the taps, and then the final state. It is read when first used.
-    label_ids: np.ndarray  # [reply, SOFT_LABELS]: the target's likeliest tokens, its pick first
-    label_logprobs: np.ndarray
+    """One reply's file. The fields' names are those of its arrays."""
+
+    tokens: np.ndarray  # [T]: the end of the prompt, and then the reply
+    # [T - 1, (target layer ids + 1) * hidden size]: the auxiliary hidden states, and then the final hidden state.
+    # It is loaded from the file when it is first evaluated.
+    states: mx.array
+    label_ids: np.ndarray  # [reply length, SOFT_LABELS]: the target's likeliest tokens, the likeliest first
+    label_logprobs: np.ndarray  # shaped like `label_ids`
 
     @classmethod
     def read(cls, path: Path) -> "StoredReply":
-        arrays: Any = mx.load(str(path))
-        return cls._make(arrays[name] if name == "states" else np.array(arrays[name]) for name in cls._fields)
+        arrays = mx.load(str(path))
+        assert isinstance(arrays, dict)
+        return cls(
+            tokens=np.array(arrays["tokens"]),
+            states=arrays["states"],
+            label_ids=np.array(arrays["label_ids"]),
+            label_logprobs=np.array(arrays["label_logprobs"]),
+        )
 
     @property
-    def first(self) -> int:
-        """Where the reply starts."""
-        return len(self.tokens) - len(self.label_ids)
+    def length(self) -> int:
+        """The number of tokens in the reply, without its prompt."""
+        return len(self.label_ids)
+
+    @property
+    def start(self) -> int:
+        """The index in `tokens` of the reply's first token."""
+        return len(self.tokens) - self.length
 
 
-def most_bytes(taps: int, hidden: int, max_tokens: int) -> int:
-    """The size that no reply's file exceeds."""
-    return 1000 + (KEPT_PROMPT_TOKENS + max_tokens) * (2 * (taps + 1) * hidden + 4 + 8 * SOFT_LABELS)
+def max_reply_bytes(aux_layers: int, hidden_size: int, max_tokens: int) -> int:
+    """Return the size that no reply's file exceeds, if the outputs of `aux_layers` of the target's layers are kept."""
+    header_bytes = 1000
+    state_bytes = 2 * (aux_layers + 1) * hidden_size  # bfloat16
+    token_bytes = 4
+    label_bytes = 8 * SOFT_LABELS  # an id and a log-probability each
+    return header_bytes + (KEPT_PROMPT_TOKENS + max_tokens) * (state_bytes + token_bytes + label_bytes)
 
 
 @dataclass
 class Recorder:
-    """A drafter that proposes nothing and keeps what it is shown."""
+    """A drafter that proposes nothing, and keeps the hidden states that it observes. It is also its own draft state.
+
+    Attributes:
+        states: The hidden states of each pass.
+        labels: The ids and log-probabilities of each generated token's soft labels. `ReplyWriter` appends them.
+    """
 
     target_layer_ids: Sequence[int]
     states: list[mx.array] = field(default_factory=list)
@@ -66,18 +91,20 @@ class Recorder:
 
     @property
     def nbytes(self) -> int:
-        return sum(part.nbytes for part in self.states)
+        return sum(chunk.nbytes for chunk in self.states)
 
     def fork(self) -> "Recorder":
         return Recorder(self.target_layer_ids, list(self.states))
 
     def rewind(self, length: int) -> None:
-        raise NotImplementedError("A recording is never cut short.")
+        raise NotImplementedError("A recording cannot be rewound.")
 
     def observe(self, aux_hidden: mx.array, final_hidden: mx.array) -> None:
         self.states.append(mx.concatenate([aux_hidden, final_hidden], axis=1).astype(mx.bfloat16))
-        if not self.labels[1:] and sum(part.shape[0] for part in self.states[1:]) >= KEPT_PROMPT_TOKENS:
-            del self.states[0]
+        # The prompt's last chunk is observed after the first token's labels have been recorded.
+        is_prompt = len(self.labels) <= 1
+        if is_prompt and sum(chunk.shape[0] for chunk in self.states[1:]) >= KEPT_PROMPT_TOKENS:
+            del self.states[0]  # The later chunks hold all of the prompt that will be stored.
         mx.async_eval(self.states[-1], self.labels[-1:])
 
     def propose(self, tokens: Sequence[int], request: DraftRequest) -> Tree:
@@ -85,7 +112,12 @@ class Recorder:
 
 
 def reply_paths(folder: Path, tasks: Iterable[Task]) -> list[Path]:
-    names = (name for task in tasks for name in (task.name, follow_up_name(task.name))[: 1 + task.followed])
+    """Return the file of each task's reply, and after it that of its follow-up if it has one."""
+    names = []
+    for task in tasks:
+        names.append(task.name)
+        if task.has_follow_up:
+            names.append(follow_up_name(task.name))
     return [folder / f"{name}.safetensors" for name in names]
 
 
@@ -120,7 +152,7 @@ class ReplyWriter:
             target_layer_ids: The layers whose outputs are stored.
             max_tokens: The greatest length of a reply.
             seed: Decides the prompts that the target writes, and the follow-up tasks.
-            temperature: That of the replies. They are sampled with the seed 0.
+            temperature: The replies' sampling temperature. They are sampled with the seed 0.
         """
         # Without a context length, a follow-up task that has grown too long cannot end a whole run with an error.
         self._model = replace(model, trained_drafter=Recorder(target_layer_ids), lookup=False, context_length=None)
@@ -153,7 +185,13 @@ class ReplyWriter:
         """Write the replies to `tasks` that are missing from `folder`, and call `on_reply` after each."""
         waiting = [task for task in reversed(tasks) if not all(map(Path.exists, reply_paths(folder, [task])))]
         # Nobody waits for these replies, so prefill is not rationed.
-        scheduler = Scheduler(self._model, BATCH, BATCH, self._find_prefix, prefill_budget=BATCH * PREFILL_STEP)
+        scheduler = Scheduler(
+            self._model,
+            max_running=BATCH_SIZE,
+            max_prefilling=BATCH_SIZE,
+            find_prefix=self._find_prefix,
+            prefill_budget=BATCH_SIZE * PREFILL_STEP,
+        )
         assignments: dict[Request, _Assignment] = {}
 
         def submit(request: Request, assignment: _Assignment) -> None:
@@ -176,12 +214,12 @@ class ReplyWriter:
                     continue
                 self._save(request, reply_paths(folder, [task])[0])
                 on_reply()
-                if task.followed:
+                if task.has_follow_up:
                     waiting.append(task)
 
     def _has_room(self, requests: list[Request]) -> bool:
         positions = sum(len(request.prompt) + self._max_tokens for request in requests)
-        return len(requests) < BATCH and positions * self.position_bytes < BATCH_BYTES
+        return len(requests) < BATCH_SIZE and positions * self.position_bytes < BATCH_BYTES
 
     def _find_prefix(self, request: Request) -> SequenceState | None:
         """Return a copy of the shared prefix if the prompt starts with all of it. A recording cannot be rewound."""
@@ -198,7 +236,7 @@ class ReplyWriter:
         path = reply_paths(folder, [task])[0]
         if path.exists():
             reply = StoredReply.read(path)
-            prompt = follow_up(self._decode(reply.tokens[reply.first :].tolist()), rng)
+            prompt = follow_up(self._decode(reply.tokens[reply.start :].tolist()), rng)
             return self._reply_request(Task(follow_up_name(task.name)), user_turn(prompt))
         if task.messages is not None:
             return self._reply_request(task, task.messages)

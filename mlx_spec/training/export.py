@@ -2,7 +2,6 @@
 
 import json
 from pathlib import Path
-from typing import Any
 
 import mlx.core as mx
 
@@ -12,41 +11,58 @@ from mlx_spec.checkpoints.tensors import FORMAT_VERSION
 from mlx_spec.drafters.dflash import DFlashConfig
 from mlx_spec.files import write_json, write_safetensors
 from mlx_spec.kernels.matrix import Matrix
-from mlx_spec.training.initialize import WEAVER, Parameters, TrainablePair
+from mlx_spec.training.parameters import WEAVER_PREFIX, Parameters, TrainablePair
 
 
 def export_pair(out: Path, pair: TrainablePair, bits: int | None) -> None:
-    """With `bits`, matrices are stored quantised, which only mlx-spec reads."""
-    weaver = {name.removeprefix(WEAVER): value for name, value in pair.parameters.items() if name.startswith(WEAVER)}
-    dflash = {name: value for name, value in pair.parameters.items() if not name.startswith(WEAVER)}
+    """Write the files of a pair.
+
+    Args:
+        out: The folder to write into.
+        pair: The pair. If it has no DFlash parameters, only the Weaver is written.
+        bits: The width to quantize the matrices to, or None for bfloat16. Only mlx-spec reads a quantized pair.
+    """
+    weaver = {}
+    dflash = {}
+    for name, value in pair.parameters.items():
+        if name.startswith(WEAVER_PREFIX):
+            weaver[name.removeprefix(WEAVER_PREFIX)] = value
+        else:
+            dflash[name] = value
     metadata = {"mlx_spec_format": str(FORMAT_VERSION), "weaver_config": json.dumps(_weaver_config(pair))}
-    write_safetensors(out / WEAVER_FILE, _stored(weaver, bits), metadata)
+    write_safetensors(out / WEAVER_FILE, _stored_tensors(weaver, bits), metadata)
     if dflash:
-        write_safetensors(out / "model.safetensors", _stored(dflash, bits), {"format": "pt"})
-        write_json(out / "config.json", _dflash_config(pair.dflash, "layers.0.self_attn.q_proj.bias" in dflash))
+        write_safetensors(out / "model.safetensors", _stored_tensors(dflash, bits), {"format": "pt"})
+        attention_bias = "layers.0.self_attn.q_proj.bias" in dflash
+        write_json(out / "config.json", _dflash_config(pair.dflash, attention_bias))
 
 
-def fits_layout(config: DFlashConfig) -> bool:
-    """Whether z-lab's config can say all that `config` does."""
-    written = zlab.parse_config(_dflash_config(config, False), Path())
-    return {**vars(written), "rope": None} == {**vars(config), "rope": None}
+def fits_zlab_layout(config: DFlashConfig) -> bool:
+    """Return whether `config` stays the same if it is written in z-lab's layout and read back."""
+    read_back = zlab.parse_config(_dflash_config(config, attention_bias=False), Path())
+    # `rope` holds an array, so it is left out of the comparison. It follows from `rope_fields`, which are compared.
+    return {**vars(read_back), "rope": None} == {**vars(config), "rope": None}
 
 
-def _stored(parameters: Parameters, bits: int | None) -> Parameters:
-    stored = {name: value.astype(mx.bfloat16) for name, value in parameters.items()}
-    for name, value in list(stored.items()):
+def _stored_tensors(parameters: Parameters, bits: int | None) -> Parameters:
+    tensors = {name: value.astype(mx.bfloat16) for name, value in parameters.items()}
+    for name, value in list(tensors.items()):
         if bits is not None and value.ndim == 2:
-            arrays = Matrix(value).quantized(bits).arrays
-            stored |= {f"{name.removesuffix('.weight')}.{part}": array for part, array in arrays.items()}
-    return stored
+            module = name.removesuffix(".weight")
+            for kind, array in Matrix(value).quantized(bits).arrays.items():
+                tensors[f"{module}.{kind}"] = array
+    return tensors
 
 
-def _dflash_config(config: DFlashConfig, biased: bool) -> dict[str, Any]:
-    layer, causal = config.layers[0], {layer.causal for layer in config.layers}
+def _dflash_config(config: DFlashConfig, attention_bias: bool) -> dict[str, object]:
+    first_layer = config.layers[0]
     window = max(layer.window for layer in config.layers)
+    causal_field = {}
+    if all(layer.causal == first_layer.causal for layer in config.layers):
+        causal_field = {"is_causal": first_layer.causal}
     return {
         "architectures": ["DFlashDraftModel"],
-        "attention_bias": biased,
+        "attention_bias": attention_bias,
         "block_size": config.block_size,
         "dflash_config": {
             "block_size": config.block_size,
@@ -57,17 +73,17 @@ def _dflash_config(config: DFlashConfig, biased: bool) -> dict[str, Any]:
             "target_layer_ids": list(config.target_layer_ids),
         },
         "dtype": "bfloat16",
-        "head_dim": layer.head_dim,
+        "head_dim": first_layer.head_dim,
         "hidden_act": "silu",
         "hidden_size": config.hidden_size,
         "intermediate_size": config.intermediate_size,
-        **({"is_causal": layer.causal} if len(causal) == 1 else {}),
+        **causal_field,
         "layer_types": ["sliding_attention" if layer.window else "full_attention" for layer in config.layers],
         "mlx_spec_format": FORMAT_VERSION,
         "model_type": "qwen3",
-        "num_attention_heads": layer.heads,
+        "num_attention_heads": first_layer.heads,
         "num_hidden_layers": len(config.layers),
-        "num_key_value_heads": layer.kv_heads,
+        "num_key_value_heads": first_layer.kv_heads,
         "num_target_layers": config.target_layers,
         "rms_norm_eps": config.eps,
         **config.rope_fields,
@@ -77,7 +93,7 @@ def _dflash_config(config: DFlashConfig, biased: bool) -> dict[str, Any]:
     }
 
 
-def _weaver_config(pair: TrainablePair) -> dict[str, Any]:
+def _weaver_config(pair: TrainablePair) -> dict[str, object]:
     config = pair.weaver
     return {
         "K": config.max_depth,
@@ -86,7 +102,7 @@ def _weaver_config(pair: TrainablePair) -> dict[str, Any]:
         "d_embed": config.hidden_size,
         "d_model": config.hidden_size,
         "d_rank": config.rank,
-        "mlp_dim": pair.parameters[WEAVER + "blocks.0.down_proj.weight"].shape[1],
+        "mlp_dim": pair.weaver_intermediate_size,
         "num_heads": config.heads,
         "num_layers": 1,
         "rope_base": config.rope_base,

@@ -1,42 +1,67 @@
-"""What a pair is trained to do: to have long paths accepted."""
+"""The training loss, which rewards a pair for having long paths accepted, and the measure used for validation."""
 
 import mlx.core as mx
 
 from mlx_spec.training.batches import TrainingBatch
-from mlx_spec.training.initialize import WEAVER
 from mlx_spec.training.network import Network
+from mlx_spec.training.parameters import WEAVER_PREFIX
 
-LEAST_CHANCE = 0.5  # credited to each proposal, so that those after a wrong one still learn
-
-
-def pair_logits(network: Network, batch: TrainingBatch, nearness: float = 0.0) -> tuple[mx.array, mx.array]:
-    """DFlash's logits and the Weaver's, each `[all anchors * (block - 1), sampled vocabulary]`."""
-    hidden = network.draft_hidden(batch.inputs, nearness)
-    drafted = network.pair.dflash.finish_logits(hidden.flatten(0, 1) @ batch.head.T) + batch.logit_bias
-    narrow_head = batch.head @ network.pair.parameters[WEAVER + "lm_head_query_in.weight"]
-    corrections = network.weaver_states(batch.inputs, hidden).flatten(0, 1) @ narrow_head.T
-    return drafted, mx.stop_gradient(drafted) + corrections
+# Every draft token is counted as at least this likely to be accepted, so that the positions after a wrong one learn.
+MIN_ACCEPTANCE = 0.5
 
 
-def pair_loss(network: Network, batch: TrainingBatch, nearness: float) -> tuple[mx.array, mx.array]:
-    """The loss to descend, and the Weaver's part of it."""
-    logits = pair_logits(network, batch, nearness)
-    drafted, woven = (network.ops.cross_entropy(x, batch.labels, batch.shares) for x in logits)
-    labelled = mx.take_along_axis(logits[1], batch.labels, axis=-1)
-    normaliser = woven + (batch.shares * labelled).sum(axis=-1)
-    weights = _weights(mx.stop_gradient(mx.exp(labelled[:, 0] - normaliser)), batch.present)
-    return (weights * (drafted + woven)).sum(), (weights * woven).sum()
+def pair_logits(network: Network, batch: TrainingBatch, locality_bias: float = 0.0) -> tuple[mx.array, mx.array]:
+    """Return DFlash's logits and the Weaver's, each `[all anchors * depth, sampled vocabulary]`.
+
+    The Weaver's gradient reaches DFlash through the hidden states, but not through the logits that it corrects.
+    `Network.draft_hidden` explains `locality_bias`.
+    """
+    hidden = network.draft_hidden(batch.inputs, locality_bias)
+    dflash_logits = network.pair.dflash.finish_logits(hidden.flatten(0, 1) @ batch.head.T) + batch.logit_bias
+    # It is cheaper to project the head down to the Weaver's rank than to project each query up to the hidden size.
+    projected_head = batch.head @ network.pair.parameters[WEAVER_PREFIX + "lm_head_query_in.weight"]
+    corrections = network.weaver_hidden(batch.inputs, hidden).flatten(0, 1) @ projected_head.T
+    return dflash_logits, mx.stop_gradient(dflash_logits) + corrections
 
 
-def _weights(chances: mx.array, present: mx.array) -> mx.array:
-    """A proposal counts for the tokens that are expected to be accepted from it on."""
-    reach = mx.cumprod(LEAST_CHANCE + (1 - LEAST_CHANCE) * chances.reshape(present.shape), axis=1) * present
-    weights = mx.cumsum(reach, axis=1, reverse=True).flatten()
+def pair_loss(network: Network, batch: TrainingBatch, locality_bias: float) -> tuple[mx.array, mx.array]:
+    """Return the loss to minimize, which is the sum of DFlash's and the Weaver's, and then the Weaver's alone."""
+    dflash_logits, weaver_logits = pair_logits(network, batch, locality_bias)
+    dflash_losses = network.ops.cross_entropy(dflash_logits, batch.labels, batch.label_weights)
+    weaver_losses = network.ops.cross_entropy(weaver_logits, batch.labels, batch.label_weights)
+
+    # The cross-entropy is the log-sum-exp less the weighted logits of the labels, so no second softmax is needed.
+    label_logits = mx.take_along_axis(weaver_logits, batch.labels, axis=-1)
+    log_sum_exp = weaver_losses + (batch.label_weights * label_logits).sum(axis=-1)
+    correct_probabilities = mx.stop_gradient(mx.exp(label_logits[:, 0] - log_sum_exp))
+
+    weights = _position_weights(correct_probabilities, batch.in_reply)
+    return (weights * (dflash_losses + weaver_losses)).sum(), (weights * weaver_losses).sum()
+
+
+def _position_weights(correct_probabilities: mx.array, in_reply: mx.array) -> mx.array:
+    """Weight each position of a block by the tokens that are expected to be accepted at it and after it.
+
+    Args:
+        correct_probabilities: `[all anchors * depth]`, the probability that the Weaver gives to the target's token.
+        in_reply: `[all anchors, depth]`, as in `TrainingBatch`.
+
+    Returns:
+        `[all anchors * depth]` weights that sum to 1.
+    """
+    acceptance = MIN_ACCEPTANCE + (1 - MIN_ACCEPTANCE) * correct_probabilities.reshape(in_reply.shape)
+    path_acceptance = mx.cumprod(acceptance, axis=1) * in_reply
+    weights = mx.cumsum(path_acceptance, axis=1, reverse=True).flatten()
     return weights / weights.sum()
 
 
-def chain_length(network: Network, batch: TrainingBatch, nearness: float) -> mx.array:
-    """The tokens per pass of the Weaver's best chain, within the sampled vocabulary."""
-    picks = mx.argmax(pair_logits(network, batch, nearness)[1] - batch.logit_bias, axis=-1)
-    right = (picks == batch.labels[:, 0]).reshape(batch.present.shape) & batch.present
-    return 1 + mx.cumprod(right.astype(mx.int32), axis=1).sum(axis=1).mean()
+def chain_tokens_per_pass(network: Network, batch: TrainingBatch, locality_bias: float) -> mx.array:
+    """Return the mean tokens per pass if each draft is the chain of the Weaver's likeliest tokens.
+
+    This is an estimate, because the tokens are chosen from the batch's sampled vocabulary.
+    """
+    _, weaver_logits = pair_logits(network, batch, locality_bias)
+    likeliest = mx.argmax(weaver_logits - batch.logit_bias, axis=-1)
+    is_correct = (likeliest == batch.labels[:, 0]).reshape(batch.in_reply.shape) & batch.in_reply
+    accepted = mx.cumprod(is_correct.astype(mx.int32), axis=1).sum(axis=1)
+    return 1 + accepted.mean()  # Each pass also gives one token of the target's own.

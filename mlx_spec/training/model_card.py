@@ -1,46 +1,43 @@
-"""The model card of a trained pair. It names no local path, since it is meant for the hub."""
+"""Writes the README of a trained pair. It names no local path, because it is meant for the Hugging Face Hub."""
 
 from pathlib import Path
 from typing import NamedTuple
 
 from mlx_spec.files import atomically
 from mlx_spec.model import Model
-from mlx_spec.training.initialize import TrainablePair
+from mlx_spec.training.parameters import TrainablePair
 from mlx_spec.training.plan import Plan
 from mlx_spec.training.run import TrainingJob
 from mlx_spec.zoo.cards import all_cards
 from mlx_spec.zoo.hub import Source
 
-TREE_SIZE = 8  # at which a pair is scored
+TREE_SIZE = 8  # the number of nodes in each draft when a pair is scored
 
 
 class Score(NamedTuple):
-    """Tokens per pass."""
+    """The tokens per pass on one group of held-out prompts, before and after training."""
 
-    prompts: str
+    prompts: str  # the group's name
     before: float
     after: float
 
 
-def _public(name: str) -> str:
-    path = Source(name).local
-    return name.removesuffix(" (bundled)") if path is None else path.resolve().name
-
-
-def write_card(out: Path, model: Model, job: TrainingJob, plan: Plan, pair: TrainablePair, scores: list[Score]) -> None:
-    card, target = all_cards().get(model.name), _public(model.name)
-    base = card.target.location if card else target if "/" in target else None
-    kind, flags = "A DFlash drafter and a Weaver", "--drafter THIS_REPOSITORY"
-    origin = f"Tuned from `{_public(model.drafter)}`" if model.drafter else "Trained"
+def write_model_card(
+    out: Path, model: Model, job: TrainingJob, plan: Plan, pair: TrainablePair, scores: list[Score]
+) -> None:
+    """Write `README.md` into `out`. `model` is the target, with the drafter that the run started from."""
+    target = _public_name(model.name)
+    drafter = _public_name(model.drafter) if model.drafter else ""
     if job.weaver_only:
-        kind, flags = "A Weaver", f"--drafter {_public(model.drafter or '')} --weaver THIS_REPOSITORY"
-        origin = f"Trained for the drafter `{_public(model.drafter or '')}`, and for no other,"
+        kind = "A Weaver"
+        flags = f"--drafter {drafter} --weaver THIS_REPOSITORY"
+        origin = f"Trained for the drafter `{drafter}`, and for no other,"
+    else:
+        kind = "A DFlash drafter and a Weaver"
+        flags = "--drafter THIS_REPOSITORY"
+        origin = f"Tuned from `{drafter}`" if model.drafter else "Trained"
     lines = [
-        "---",
-        "library_name: mlx",
-        *([f"base_model: {base}"] if base else []),
-        "tags: [speculative-decoding, dflash, weaver, mlx-spec]",
-        "---",
+        *_front_matter(model),
         f"# {kind} for {target}",
         "",
         "It proposes tokens that the target then verifies, so it changes the speed of decoding and never the text.",
@@ -50,12 +47,33 @@ def write_card(out: Path, model: Model, job: TrainingJob, plan: Plan, pair: Trai
         "```",
         "",
         f"{origin} with `mlx-spec train`: {plan.steps} steps on {plan.replies} of the target's own greedy replies.",
-        f"It has {sum(value.size for value in pair.parameters.values()) / 1e6:.1f}M trained parameters.",
+        f"It has {pair.parameter_count / 1e6:.1f}M trained parameters.",
         f"Tokens per target pass on held-out prompts, greedy, with {TREE_SIZE} nodes and no lookup:",
         "",
         "| Prompts | Before | After |",
         "|---|---|---|",
-        *(f"| {score.prompts} | {score.before:.2f} | {score.after:.2f} |" for score in scores),
     ]
+    for score in scores:
+        lines.append(f"| {score.prompts} | {score.before:.2f} | {score.after:.2f} |")
     with atomically(out / "README.md") as partial:
         partial.write_text("\n".join(lines) + "\n", encoding="utf-8")
+
+
+def _front_matter(model: Model) -> list[str]:
+    """Return the lines of metadata that the Hub reads. They name the target's repository if that is known."""
+    lines = ["---", "library_name: mlx"]
+    card = all_cards().get(model.name)
+    target = _public_name(model.name)
+    if card is not None:
+        lines.append(f"base_model: {card.target.location}")
+    elif "/" in target:
+        lines.append(f"base_model: {target}")
+    return [*lines, "tags: [speculative-decoding, dflash, weaver, mlx-spec]", "---"]
+
+
+def _public_name(name: str) -> str:
+    """Return the name of a model or drafter as others may see it. Only the last part of a local path is kept."""
+    path = Source(name).local
+    if path is None:
+        return name.removesuffix(" (bundled)")
+    return path.resolve().name

@@ -1,44 +1,87 @@
-"""Muon for matrices and Adam for vectors, as functions of one parameter so that cores can share the work."""
+"""Muon for matrices and Adam for vectors. Each call updates one parameter, so that CPU cores can share the work."""
+
+import math
 
 import mlx.core as mx
 
-MUON_RATE, MOMENTUM = 0.016, 0.92
-ADAM_RATE, ADAM_BETAS = 0.008, (0.9, 0.98)
-# MLX's Muon orthogonalises whole matrices, which on a CPU costs as much as the gradients do.
-BAND_ROWS = 320
-NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+MUON_LEARNING_RATE = 0.016
+MUON_MOMENTUM = 0.92
+ADAM_LEARNING_RATE = 0.008
+ADAM_BETAS = (0.9, 0.98)
+ADAM_EPS = 1e-10
+# MLX's Muon orthogonalizes whole matrices, which on a CPU costs as much as the gradients do. Ours orthogonalizes bands
+# of at most this many rows.
+MAX_BAND_ROWS = 320
+NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
+NEWTON_SCHULZ_ITERATIONS = 4
 
 
 def initial_state(parameter: mx.array) -> mx.array:
-    return mx.zeros(parameter.shape if parameter.ndim == 2 else (2, parameter.size))
-
-
-def update(parameter: mx.array, state: mx.array, gradient: mx.array, step: int, rate: float) -> list[mx.array]:
-    """The parameter and its state after step number `step`, counted from 0, at a fraction `rate` of full speed."""
+    """Return zeros for Muon's momentum, or for Adam's two moments stacked in one array."""
     if parameter.ndim == 2:
-        state = MOMENTUM * state + gradient
-        size = MUON_RATE * rate * max(1, parameter.shape[0] / parameter.shape[1]) ** 0.5
-        return [parameter - size * _orthogonalize(gradient + MOMENTUM * state), state]
+        return mx.zeros(parameter.shape)
+    return mx.zeros((2, parameter.size))
+
+
+def update(
+    parameter: mx.array, state: mx.array, gradient: mx.array, step: int, rate_scale: float
+) -> tuple[mx.array, mx.array]:
+    """Return a parameter and its optimizer state after one step.
+
+    Args:
+        parameter: A matrix or a vector.
+        state: What `initial_state` or the previous update returned for it.
+        gradient: The gradient of the loss.
+        step: The number of steps before this one.
+        rate_scale: The fraction of the full learning rate to use.
+    """
+    if parameter.ndim == 2:
+        return _muon_update(parameter, state, gradient, rate_scale)
+    return _adam_update(parameter, state, gradient, step, rate_scale)
+
+
+def _muon_update(
+    parameter: mx.array, momentum: mx.array, gradient: mx.array, rate_scale: float
+) -> tuple[mx.array, mx.array]:
+    momentum = MUON_MOMENTUM * momentum + gradient
+    outputs, inputs = parameter.shape
+    step_size = MUON_LEARNING_RATE * rate_scale * max(1, outputs / inputs) ** 0.5
+    direction = _orthogonalize(gradient + MUON_MOMENTUM * momentum)  # Nesterov momentum
+    return parameter - step_size * direction, momentum
+
+
+def _adam_update(
+    parameter: mx.array, moments: mx.array, gradient: mx.array, step: int, rate_scale: float
+) -> tuple[mx.array, mx.array]:
     betas = mx.array(ADAM_BETAS)[:, None]
-    state = betas * state + (1 - betas) * mx.stack([gradient, gradient.square()])
-    mean, square = state / (1 - betas ** (step + 1))
-    return [parameter - ADAM_RATE * rate * mean / (square.sqrt() + 1e-10), state]
+    moments = betas * moments + (1 - betas) * mx.stack([gradient, gradient.square()])
+    mean, mean_square = moments / (1 - betas ** (step + 1))
+    return parameter - ADAM_LEARNING_RATE * rate_scale * mean / (mean_square.sqrt() + ADAM_EPS), moments
 
 
 def _orthogonalize(matrix: mx.array) -> mx.array:
-    """Brings the singular values of each band of rows close to 1."""
-    tall = matrix.shape[0] > matrix.shape[1]
-    x = matrix.T if tall else matrix
-    bands = next(n for n in range(-(-x.shape[0] // BAND_ROWS), x.shape[0] + 1) if x.shape[0] % n == 0)
-    x = x.reshape(bands, -1, x.shape[1])
-    a, b, c = NEWTON_SCHULZ
+    """Bring the singular values of each band of rows close to 1, by Newton-Schulz iteration."""
+    is_tall = matrix.shape[0] > matrix.shape[1]
+    x = matrix.T if is_tall else matrix
+    rows, columns = x.shape
+    x = x.reshape(_band_count(rows), -1, columns)
+    a, b, c = NEWTON_SCHULZ_COEFFICIENTS
     identity = mx.eye(x.shape[1])
-    for iteration in range(4):
+    for iteration in range(NEWTON_SCHULZ_ITERATIONS):
         gram = x @ x.swapaxes(1, 2)
         scale = mx.array(1.0)
-        if iteration == 0:  # the Gram matrix's norm bounds the largest singular value closely
+        if iteration == 0:
+            # The singular values must start at 1 or below. The Gram matrix's norm gives a close bound on the largest.
             scale = mx.rsqrt(mx.linalg.norm(gram, axis=[1, 2], keepdims=True) + 1e-24)
             gram = gram * scale.square()
         x = (scale * (a * identity + b * gram + c * (gram @ gram))) @ x
-    x = x.reshape(-1, x.shape[2])
-    return x.T if tall else x
+    x = x.reshape(rows, columns)
+    return x.T if is_tall else x
+
+
+def _band_count(rows: int) -> int:
+    """Return the smallest number of equal bands of at most `MAX_BAND_ROWS` rows."""
+    bands = math.ceil(rows / MAX_BAND_ROWS)
+    while rows % bands != 0:
+        bands += 1
+    return bands

@@ -1,14 +1,22 @@
-"""The whole of `mlx-spec train`: a plan, then replies and steps a lot at a time, then the files and their scores."""
+"""Runs `mlx-spec train` from start to end.
 
+1. Check that the run fits in memory and on disk (`requirements.py`), and decide its size (`plan.py`).
+2. For each shard of the tasks (`prompts.py`), have the target write the replies (`dataset.py`), and train on them
+   (`trainer.py`).
+3. Write the pair (`export.py`), score it on held-out replies (`replay.py`), and write its README (`model_card.py`).
+"""
+
+import math
 import shutil
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
 import mlx.core as mx
 import numpy as np
+from mlx_lm.tokenizer_utils import TokenizerWrapper
 from rich.progress import Progress
 
 from mlx_spec.chat.prompt_files import ChatPrompt
@@ -24,181 +32,286 @@ from mlx_spec.loading.drafter import add_drafter
 from mlx_spec.loading.options import DrafterOptions
 from mlx_spec.model import Model
 from mlx_spec.progress import progress_bar
-from mlx_spec.training import plan as planning
-from mlx_spec.training.batches import Batcher, Corpus, feature_scales
+from mlx_spec.training.batches import Batcher, Corpus, aux_hidden_scales
 from mlx_spec.training.dataset import BATCH_BYTES, ReplyWriter, reply_paths
 from mlx_spec.training.export import export_pair
-from mlx_spec.training.initialize import TrainablePair
-from mlx_spec.training.model_card import TREE_SIZE, Score, write_card
-from mlx_spec.training.plan import Budget, Needs, Plan, Room, Speeds
-from mlx_spec.training.prompts import PromptSet, Task, reply_count, split_into_lots
+from mlx_spec.training.model_card import TREE_SIZE, Score, write_model_card
+from mlx_spec.training.parameters import TrainablePair
+from mlx_spec.training.plan import DEEP_LAYERS, DEFAULT_LAYERS, MIN_STEPS, Budget, Capacity, Plan, Speeds, make_plan
+from mlx_spec.training.prompts import PromptSet, Task, reply_count, split_into_shards
 from mlx_spec.training.replay import tokens_per_pass
+from mlx_spec.training.requirements import MLX_CACHE_LIMIT, Requirements
 from mlx_spec.training.run import TrainingRun
 from mlx_spec.training.starting_point import first_pair
 from mlx_spec.training.trainer import Trainer
 from mlx_spec.zoo.machine import GB, fits_comfortably
 
-SAVE_EVERY = 120  # seconds
-SMALLEST_VOCABULARY, VOCABULARY_SHARE = 8192, 1 / 6
+SECONDS_BETWEEN_CHECKPOINTS = 120
+TIMED_STEPS = 2  # The faster of them counts, since the first has one-time costs.
+MIN_DRAFT_VOCABULARY = 8192  # tokens
+DRAFT_VOCABULARY_SHARE = 1 / 6  # of the target's vocabulary
 
 
 def train_pair(
     model: Model,
-    tokenizer: Any,
+    tokenizer: TokenizerWrapper,
     prompts: Sequence[ChatPrompt],
     run: TrainingRun,
     budget: Budget,
     bits: int | None,
     report: Callable[[str], None],
 ) -> list[Score]:
-    """Goes on from wherever an earlier call for the same job and folder was stopped."""
+    """Train a pair, and write it to the run's folder. If that holds a run that was stopped, resume it.
+
+    Args:
+        model: The target. If it has a DFlash or a Weaver, training starts from them.
+        tokenizer: Its tokenizer.
+        prompts: The user's prompts, if there are any.
+        run: The folder and the job.
+        budget: The time and disk space that the run may use.
+        bits: The width to quantize the result to, or None for bfloat16.
+        report: Called with each line of progress to show.
+
+    Returns:
+        The tokens per pass before and after training, on the user's held-out prompts and on the target's own.
+    """
     if not isinstance(model.target, TreeTarget):
-        raise MlxSpecError(f"{model.name} can only decode plainly, so a drafter would not help it. Choose another.")
-    lengths = [len(checked_tokens(model, prompt_tokens(tokenizer, prompt.messages))) for prompt in prompts]
+        raise MlxSpecError(
+            f"{model.name} supports only plain decoding, so a drafter would not help it. Choose another --model."
+        )
+    prompt_lengths = [len(checked_tokens(model, prompt_tokens(tokenizer, prompt.messages))) for prompt in prompts]
     run.check()
-    mx.set_cache_limit(planning.CACHE_LIMIT)
-    with engine_stream(), progress_bar() as bar:
-        work = _Work(model, model.target, tokenizer, PromptSet(prompts, run.job.seed), run, bar, report)
-        room = work.announce(budget, max(lengths, default=0))
-        with run.claimed():
-            plan = work.plan(budget, room)
-            return work.finish(work.train(plan), plan, bits)
+    # This holds the engine's lock for the whole run, which is an exception to the rule in `kernels/stream.py` (one
+    # round at most). Any other thread that generates waits until the run ends. `mlx-spec train` has no such thread.
+    with engine_stream(), _mlx_cache_limit(MLX_CACHE_LIMIT), progress_bar() as bar:
+        pipeline = _Pipeline(model, model.target, tokenizer, PromptSet(prompts, run.job.seed), run, budget, bar, report)
+        capacity = pipeline.check_requirements(longest_prompt=max(prompt_lengths, default=0))
+        with run.locked():
+            plan = pipeline.plan(capacity)
+            trainer = pipeline.train(plan)
+            return pipeline.finish(trainer, plan, bits)
 
 
-class _Work:
+@contextmanager
+def _mlx_cache_limit(limit: int) -> Iterator[None]:
+    """Limit MLX's cache of freed buffers within the block. The limit applies to the whole process."""
+    previous_limit = mx.set_cache_limit(limit)
+    try:
+        yield
+    finally:
+        mx.set_cache_limit(previous_limit)
+
+
+class _Pipeline:
+    """The stages of a run, and what they share. `train_pair` calls the public methods in order."""
+
     def __init__(
         self,
         model: Model,
         target: TreeTarget,
-        tokenizer: Any,
-        syllabus: PromptSet,
+        tokenizer: TokenizerWrapper,
+        prompt_set: PromptSet,
         run: TrainingRun,
+        budget: Budget,
         bar: Progress,
         report: Callable[[str], None],
     ) -> None:
-        self._model, self._target, self._tokenizer, self._syllabus = model, target, tokenizer, syllabus
-        self._run, self._job, self._bar, self._print = run, run.job, bar, report
-        self._shape, self._loaded = TargetShape.of(target), mx.get_active_memory()
-        self._pair = self._first_pair(planning.LAYERS)
-        self._writer = ReplyWriter(
-            model, tokenizer, self._pair.dflash.target_layer_ids, run.job.max_tokens, run.job.seed
-        )
-        self._held_folder, self._held = run.work / "held-out", list[Task]()
-
-    def _report(self, line: str) -> None:
-        self._bar.stop()  # or the line would land behind the bar
-        self._print(line)
-        self._bar.start()
-
-    def announce(self, budget: Budget, longest_prompt: int) -> Room:
-        """Say what the run needs, before anything is written."""
-        self._held = self._syllabus.held_out(self._run.noted("held_for") or budget.rough_replies)
-        writing = BATCH_BYTES + (longest_prompt + self._job.max_tokens) * self._writer.position_bytes
-        pairs = [self._pair] if self._model.drafter else [self._first_pair(planning.DEEP_LAYERS), self._pair]
-        for pair in pairs:
-            needs = Needs.of(pair, self._job.max_tokens, self._loaded, writing)
-            if fits_comfortably(needs.memory):
-                break
-        advice = "Add --weaver-only" if self._model.drafter and not self._job.weaver_only else "Use a smaller model"
-        room = needs.check(budget, reply_count(self._held), self._run, advice)
-        self._report(f"It needs at most {room.disk / GB:.1f} GB of disk and {needs.memory / GB:.1f} GB of memory.")
-        return room._replace(may_be_deep=pair is not self._pair)
+        self._model = model
+        self._target = target
+        self._tokenizer = tokenizer
+        self._prompt_set = prompt_set
+        self._run = run
+        self._job = run.job
+        self._budget = budget
+        self._bar = bar
+        self._print = report
+        self._shape = TargetShape.of(target)
+        self._loaded_bytes = mx.get_active_memory()
+        self._pair = self._first_pair(DEFAULT_LAYERS)
+        target_layer_ids = self._pair.dflash.target_layer_ids
+        self._writer = ReplyWriter(model, tokenizer, target_layer_ids, run.job.max_tokens, run.job.seed)
+        # A resumed run keeps its held-out tasks, even if its budget has changed.
+        self._nominal_replies = run.get_note("held_for") or budget.nominal_replies
+        self._held_out_tasks = prompt_set.held_out(self._nominal_replies)
+        self._held_out_folder = run.work / "held-out"
 
     def _first_pair(self, layers: int) -> TrainablePair:
         return first_pair(self._model, self._tokenizer, self._shape, self._job, layers)
 
-    def plan(self, budget: Budget, room: Room) -> Plan:
-        run, speeds = self._run, None
-        run.note(held_for=run.noted("held_for") or budget.rough_replies)
-        if budget.replies is None or budget.steps is None:
-            run.note(speeds=run.noted("speeds") or asdict(self._measure()))
-            speeds = Speeds(**run.noted("speeds"))
-        plan = planning.make_plan(budget, speeds, room, run.noted("layers"))
-        run.note(layers=plan.layers)
-        if plan.layers != planning.LAYERS:
+    def _report(self, line: str) -> None:
+        self._bar.stop()  # Otherwise the line would be printed after the bar, on the same row.
+        self._print(line)
+        self._bar.start()
+
+    def check_requirements(self, longest_prompt: int) -> Capacity:
+        """Report what the run needs, or raise an error if it does not fit. Nothing is written yet."""
+        max_tokens = self._job.max_tokens
+        # The last request to join a batch may take it over `BATCH_BYTES`.
+        writing_bytes = BATCH_BYTES + (longest_prompt + max_tokens) * self._writer.position_bytes
+        requirements = Requirements.of(self._pair, max_tokens, self._loaded_bytes, writing_bytes)
+        fits_deep_drafter = False
+        if not self._model.drafter:
+            deep = Requirements.of(self._first_pair(DEEP_LAYERS), max_tokens, self._loaded_bytes, writing_bytes)
+            fits_deep_drafter = fits_comfortably(deep.memory)
+            if fits_deep_drafter:
+                requirements = deep  # The plan may choose the deeper drafter.
+
+        tunes_dflash = self._model.drafter and not self._job.weaver_only
+        requirements.check_memory(advice="Add --weaver-only." if tunes_dflash else "Use a smaller model.")
+        capacity = requirements.check_disk(self._budget, reply_count(self._held_out_tasks), self._run)
+        disk_gigabytes = math.ceil(10 * capacity.disk_bytes / GB) / 10  # It is rounded up, so that it is never 0.0.
+        self._report(
+            f"This run needs at most {requirements.memory / GB:.1f} GB of memory. "
+            f"Its disk use is capped at {disk_gigabytes:.1f} GB, and may be far less."
+        )
+        return capacity._replace(fits_deep_drafter=fits_deep_drafter)
+
+    def plan(self, capacity: Capacity) -> Plan:
+        """Decide the size of the run, and save what a resumed run needs to decide the same."""
+        run = self._run
+        run.save_note("held_for", self._nominal_replies)
+        speeds = None
+        if self._budget.replies is None or self._budget.steps is None:
+            if not run.get_note("speeds"):
+                run.save_note("speeds", asdict(self._measure_speeds()))
+            speeds = Speeds(**run.get_note("speeds"))
+        plan = make_plan(self._budget, speeds, capacity, run.get_note("layers"))
+        run.save_note("layers", plan.layers)
+        if plan.layers != DEFAULT_LAYERS:
             self._pair = self._first_pair(plan.layers)
-        self._report(f"{plan.steps} steps on {plan.replies} replies, with {reply_count(self._held)} more held out.")
+        held_out_replies = reply_count(self._held_out_tasks)
+        self._report(f"{plan.steps} steps on {plan.replies} replies, with {held_out_replies} more held out.")
         return plan
 
-    def _measure(self) -> Speeds:
-        """On the held-out replies. What is learnt from them here is thrown away."""
-        shutil.rmtree(self._held_folder, ignore_errors=True)
+    def _measure_speeds(self) -> Speeds:
+        """Time the writing of the held-out replies, and a few steps on them. What those steps learn is discarded."""
+        shutil.rmtree(self._held_out_folder, ignore_errors=True)
         started = time.monotonic()
-        held = self._gather(self._held, self._held_folder, "Writing held-out replies")
-        written, trainer, seconds = time.monotonic(), self._trainer(held), []
-        for _ in range(2):
-            before = time.monotonic()
-            trainer.train_step(held, planning.FEWEST_STEPS)
-            seconds.append(time.monotonic() - before)
-        return Speeds((written - started) / reply_count(self._held), min(seconds), time.monotonic() - started)
+        held_out = self._held_out_corpus()
+        writing_seconds = time.monotonic() - started
+        trainer = self._new_trainer(held_out)
+        step_seconds = []
+        for _ in range(TIMED_STEPS):
+            step_started = time.monotonic()
+            trainer.train_step(held_out, MIN_STEPS)
+            step_seconds.append(time.monotonic() - step_started)
+        return Speeds(
+            reply=writing_seconds / reply_count(self._held_out_tasks),
+            step=min(step_seconds),
+            spent=time.monotonic() - started,
+        )
 
-    def _gather(self, tasks: list[Task], folder: Path, description: str) -> Corpus:
+    def _held_out_corpus(self) -> Corpus:
+        return self._write_corpus(self._held_out_tasks, self._held_out_folder, "Writing held-out replies")
+
+    def _write_corpus(self, tasks: list[Task], folder: Path, description: str) -> Corpus:
+        """Make `folder` hold exactly the replies to `tasks`: delete all others, and write those that are missing."""
         paths = reply_paths(folder, tasks)
         for stale in set(folder.glob("*")) - set(paths):
             stale.unlink()
-        task = self._bar.add_task(description, total=len(paths), completed=sum(map(Path.exists, paths)))
-        self._writer.write(tasks, folder, lambda: self._bar.advance(task))
-        self._bar.remove_task(task)
+        existing = [path for path in paths if path.exists()]
+        progress = self._bar.add_task(description, total=len(paths), completed=len(existing))
+        self._writer.write(tasks, folder, on_reply=lambda: self._bar.advance(progress))
+        self._bar.remove_task(progress)
         mx.clear_cache()
-        if not (corpus := Corpus(paths, self._shape.vocab_size)).paths:
+        corpus = Corpus(paths, self._shape.vocab_size)
+        if not corpus.paths:
             raise MlxSpecError("The model wrote too little to train on. Give it --prompts, or raise --max-tokens.")
         return corpus
 
-    def _trainer(self, held: Corpus) -> Trainer:
-        config, trained_drafter = self._pair.dflash, self._model.trained_drafter
-        frozen = (
-            trained_drafter.dflash if isinstance(trained_drafter, DFlashDrafter) and self._job.weaver_only else None
-        )
-        scales = feature_scales(held.paths, len(config.target_layer_ids) * config.hidden_size)
-        is_tuning = bool(self._model.weaver if self._job.weaver_only else self._model.drafter)
-        return Trainer(self._pair, Batcher(self._target, config, scales, frozen), is_tuning, self._job.seed)
+    def _new_trainer(self, held_out: Corpus) -> Trainer:
+        config = self._pair.dflash
+        drafter = self._model.trained_drafter
+        frozen_dflash = None
+        if self._job.weaver_only and isinstance(drafter, DFlashDrafter):
+            frozen_dflash = drafter.dflash
+        scales = aux_hidden_scales(held_out.paths, channels=len(config.target_layer_ids) * config.hidden_size)
+        batcher = Batcher(self._target, config, scales, frozen_dflash)
+        starts_from = self._model.weaver if self._job.weaver_only else self._model.drafter
+        return Trainer(self._pair, batcher, is_tuning=bool(starts_from), seed=self._job.seed)
 
     def train(self, plan: Plan) -> Trainer:
-        held = self._gather(self._held, self._held_folder, "Writing held-out replies")
-        trainer, checkpoint = self._trainer(held), self._run.work / "checkpoint.safetensors"
-        self._pair = self._pair._replace(parameters={})  # or they would be held twice
+        """Run the steps that remain, one shard at a time. A checkpoint is saved regularly, and after each shard."""
+        held_out = self._held_out_corpus()
+        trainer = self._new_trainer(held_out)
+        self._pair = self._pair._replace(parameters={})  # Otherwise the initial parameters would stay in memory.
+        checkpoint = self._run.work / "checkpoint.safetensors"
         if checkpoint.exists():
             trainer.restore(checkpoint)
             self._report(f"Resuming at step {trainer.step}.")
-        lots, validation = split_into_lots(self._syllabus.training(plan.replies), plan.lots), ""
-        task = self._bar.add_task("Training", total=plan.steps, completed=trainer.step)
+        shards = split_into_shards(self._prompt_set.training(plan.replies), plan.shards)
+        progress = self._bar.add_task("Training", total=plan.steps, completed=trainer.step)
+        validation = ""
         while trainer.step < plan.steps:
-            lot = plan.lot_at(trainer.step)
-            corpus = self._gather(lots[lot], self._run.work / "replies", f"Writing replies, lot {lot + 1}/{plan.lots}")
+            shard = plan.shard_at(trainer.step)
+            description = f"Writing replies, shard {shard + 1}/{plan.shards}"
+            corpus = self._write_corpus(shards[shard], self._run.work / "replies", description)
             saved_at = time.monotonic()
-            while plan.lot_at(trainer.step) == lot:
+            while plan.shard_at(trainer.step) == shard:
                 loss = trainer.train_step(corpus, plan.steps)
-                if plan.lot_at(trainer.step) != lot or time.monotonic() - saved_at > SAVE_EVERY:
+                is_shard_done = plan.shard_at(trainer.step) != shard
+                if is_shard_done or time.monotonic() - saved_at > SECONDS_BETWEEN_CHECKPOINTS:
                     trainer.save(checkpoint)
-                    saved_at, validation = (
-                        time.monotonic(),
-                        f", held-out chain {trainer.validate(held, plan.steps):.2f}",
-                    )
-                    self._report(f"Step {trainer.step}/{plan.steps}: loss {loss:.2f}{validation}")
-                self._bar.update(task, advance=1, description=f"Training: loss {loss:.2f}{validation}")
-        self._bar.remove_task(task)
+                    saved_at = time.monotonic()
+                    validation = f", about {trainer.validate(held_out, plan.steps):.2f} tokens per pass"
+                    self._report(f"Step {trainer.step}/{plan.steps}: loss {loss:.2f}{validation} on held-out replies")
+                self._bar.update(progress, advance=1, description=f"Training: loss {loss:.2f}{validation}")
+        self._bar.remove_task(progress)
         return trainer
 
     def finish(self, trainer: Trainer, plan: Plan, bits: int | None) -> list[Score]:
-        model, out, precise = self._model, self._run.out, self._target.backend.precise
+        """Write the pair, its draft vocabulary and its model card, and return its scores."""
+        model = self._model
+        out = self._run.out
         export_pair(out, trainer.pair, bits)
-        earlier = read_vocabulary([model.weaver_path, model.drafter_path], self._shape.vocab_size)
-        if tokens := _commonest(trainer.counts, earlier):
-            write_vocabulary(out, tokens)
-        choice = DrafterOptions(str(model.drafter_path if self._job.weaver_only else out), str(out), False, precise)
-        trained, scores = add_drafter(replace(model, trained_drafter=None), self._tokenizer, [], choice), []
-        for name, is_given in self._bar.track((("yours", True), ("the model's own", False)), description="Scoring"):
-            paths = reply_paths(self._held_folder, [task for task in self._held if bool(task.messages) == is_given])
-            before, after = (tokens_per_pass(m, paths, TREE_SIZE) for m in (model, trained))
-            if after:
-                scores.append(Score(name, before or 1.0, after))
-        write_card(out, model, self._job, plan, trainer.pair, scores)
+        earlier_vocabulary = read_vocabulary([model.weaver_path, model.drafter_path], self._shape.vocab_size)
+        vocabulary = _choose_draft_vocabulary(trainer.token_mass, earlier_vocabulary)
+        if vocabulary:
+            write_vocabulary(out, vocabulary)
+        scores = self._score(self._load_result())
+        write_model_card(out, model, self._job, plan, trainer.pair, scores)
+        return scores
+
+    def _load_result(self) -> Model:
+        """Return the target with the pair that was just written, loaded as a user would load it."""
+        out = self._run.out
+        drafter = self._model.drafter_path if self._job.weaver_only else out
+        precise = self._target.backend.precise
+        options = DrafterOptions(drafter=str(drafter), weaver=str(out), lookup=False, precise=precise)
+        return add_drafter(replace(self._model, trained_drafter=None), self._tokenizer, cards=[], options=options)
+
+    def _score(self, trained: Model) -> list[Score]:
+        groups = {
+            "yours": [task for task in self._held_out_tasks if task.messages],
+            "the model's own": [task for task in self._held_out_tasks if not task.messages],
+        }
+        scores = []
+        for name in self._bar.track(list(groups), description="Scoring"):
+            paths = reply_paths(self._held_out_folder, groups[name])
+            before = tokens_per_pass(self._model, paths, TREE_SIZE)
+            if before is None:
+                before = 1.0  # Without a drafter, each pass gives one token.
+            after = tokens_per_pass(trained, paths, TREE_SIZE)
+            if after is not None:
+                scores.append(Score(name, before, after))
         return scores
 
 
-def _commonest(counts: np.ndarray, earlier: list[int]) -> list[int]:
-    """The draft vocabulary, or none if it would be the whole. Of tokens never seen, low ids tend to be commoner."""
-    size, shares = max(SMALLEST_VOCABULARY, int(VOCABULARY_SHARE * len(counts))), counts / counts.sum()
-    shares[earlier] += 0.05 / (10 + np.arange(len(earlier)))  # by Zipf's law, about half of the mass again
-    shares += 0.005 / (100 + np.arange(len(counts)))
-    return np.argsort(-shares, kind="stable")[:size].tolist() if size < len(counts) else []
+def _choose_draft_vocabulary(token_mass: np.ndarray, earlier_vocabulary: list[int]) -> list[int]:
+    """Return the most common tokens in order, or an empty list if the draft vocabulary would be the whole vocabulary.
+
+    Args:
+        token_mass: `[vocabulary]`, how common each token was in this run's replies.
+        earlier_vocabulary: The draft vocabulary of the pair that the run started from, the most common token first.
+    """
+    vocab_size = len(token_mass)
+    size = max(MIN_DRAFT_VOCABULARY, int(DRAFT_VOCABULARY_SHARE * vocab_size))
+    if size >= vocab_size:
+        return []
+    shares = token_mass / token_mass.sum()
+    # Only the order of the earlier vocabulary is known. Zipf's law turns it into shares, which add about half as much
+    # mass again.
+    shares[earlier_vocabulary] += 0.05 / (10 + np.arange(len(earlier_vocabulary)))
+    # Among the tokens that were never seen, those with low ids tend to be more common.
+    shares += 0.005 / (100 + np.arange(vocab_size))
+    return np.argsort(-shares, kind="stable")[:size].tolist()

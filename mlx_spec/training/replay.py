@@ -30,7 +30,7 @@ def tokens_per_pass(
     """
     if model.trained_drafter is None or not isinstance(model.target, TreeTarget):
         return None
-    replies = [reply for reply in map(StoredReply.read, paths) if len(reply.label_ids) > 1]
+    replies = [reply for reply in map(StoredReply.read, paths) if reply.length > 1]
     if not all(map(_loops, replies)):
         replies = [reply for reply in replies if not _loops(reply)]
     request = DraftRequest(tree_size, tree_size - 1, sampling=sampling, chain=model.chains_only)
@@ -38,13 +38,13 @@ def tokens_per_pass(
     passes = 0
     while replies:
         reply = replies.pop()  # Its hidden states are freed after its turn.
-        tokens += len(reply.label_ids) - 1
+        tokens += reply.length - 1
         passes += _count_passes(model.trained_drafter, model.target, reply, request)
     return tokens / passes if passes else None
 
 
 def _loops(reply: StoredReply) -> bool:
-    return is_looping(reply.tokens[reply.first :].tolist())
+    return is_looping(reply.tokens[reply.start :].tolist())
 
 
 def _count_passes(drafter: Drafter, target: TreeTarget, reply: StoredReply, request: DraftRequest) -> int:
@@ -53,7 +53,7 @@ def _count_passes(drafter: Drafter, target: TreeTarget, reply: StoredReply, requ
     mx.eval(states)
     draft_state = drafter.start()
     observed = 0
-    root = reply.first
+    root = reply.start
     passes = 0
     while root < len(tokens) - 1:
         new_states = states[observed:root]

@@ -1,4 +1,4 @@
-"""A training run's folder: what was asked for, and how it is to be done."""
+"""A training run's folder, and the file `run.json` in it, which says what was asked for and what was decided."""
 
 import hashlib
 import json
@@ -15,37 +15,54 @@ from mlx_spec.errors import MlxSpecError
 from mlx_spec.files import read_json, write_record
 
 FORMAT_VERSION = 2
-WORK = "training"
-RUN_FILE = f"{WORK}/run.json"
+WORK_FOLDER = "training"
+RUN_FILE = f"{WORK_FOLDER}/run.json"
+# A folder without a `run.json` counts as empty if it holds only these. A run that is killed at once may leave them.
+IGNORED_NAMES = (WORK_FOLDER, ".partial-run.json", ".DS_Store")
 
 
 @dataclass(frozen=True)
 class TrainingJob:
-    """All that the replies and the shapes depend on, named as the flags are. A folder is resumed only with the same."""
+    """All that a run's replies and shapes depend on. A run can be resumed only with the same job.
+
+    The fields are named after the flags of `mlx-spec train`, and their names are keys of `run.json`.
+    """
 
     model: str
-    drafter: str | None = None  # a digest of its files, and the Weaver's
+    drafter: str | None = None  # a digest of the weights of the drafter and the Weaver that the run starts from
     weaver_only: bool = False
-    prompts: str = ""  # a digest
+    prompts: str = ""  # what `prompts_digest` returned
     max_tokens: int = 256
     block_size: int | None = None
     seed: int = 0
 
 
 def prompts_digest(prompts: Sequence[ChatPrompt]) -> str:
-    return hashlib.sha256(json.dumps([prompt.messages for prompt in prompts]).encode()).hexdigest()[:16]
+    """Return a fingerprint of the prompts' messages and their order."""
+    text = json.dumps([prompt.messages for prompt in prompts])
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 class TrainingRun:
+    """The folder of one run.
+
+    Attributes:
+        out: The folder that gets the trained pair.
+        job: What the user asked for.
+        work: The subfolder for `run.json`, the replies and the checkpoint.
+    """
+
     def __init__(self, out: Path, job: TrainingJob) -> None:
-        self.out, self.job, self.work = out, job, out / WORK
+        self.out = out
+        self.job = job
+        self.work = out / WORK_FOLDER
         self._path = out / RUN_FILE
         self._notes: dict[str, Any] = {}
 
     def check(self) -> None:
-        """Refuse an `out` that holds anything but this job."""
+        """Raise an error unless the folder is missing, empty, or a run of the same job. Read that run's notes."""
         if not self._path.exists():
-            if self.out.exists() and (not self.out.is_dir() or any(map(_is_foreign, self.out.rglob("*")))):
+            if not _is_missing_or_empty(self.out):
                 raise MlxSpecError(
                     f"{self.out} is not empty, and is not a training run. Choose a new folder for --out."
                 )
@@ -53,32 +70,40 @@ class TrainingRun:
         saved = read_json(self._path)
         if saved.get("format_version") != FORMAT_VERSION:
             raise MlxSpecError(f"{self.out} was started by another version of mlx-spec. Choose another --out.")
-        if changed := [name for name, value in asdict(self.job).items() if saved.get(name) != value]:
-            names = ", ".join(f"--{name.replace('_', '-')}" for name in changed)
+        changed = [name for name, value in asdict(self.job).items() if saved.get(name) != value]
+        if changed:
+            flags = ", ".join(f"--{name.replace('_', '-')}" for name in changed)
             raise MlxSpecError(
-                f"{self.out} holds a run with other {names}. Repeat its command, or choose another --out."
+                f"{self.out} holds a run with other {flags}. Repeat its command, or choose another --out."
             )
         self._notes = saved.get("notes", {})
 
     @contextmanager
-    def claimed(self) -> Iterator[None]:
+    def locked(self) -> Iterator[None]:
+        """Create the run if it is new, and keep other runs out of its folder within the block."""
         self.check()
         if not self._path.exists():
-            self.note()
+            self._write()
         try:
             with FileLock(self.work / "lock", timeout=0):
                 yield
         except Timeout:
             raise MlxSpecError(f"Another run is writing to {self.out}. Wait for it, or choose another --out.") from None
 
-    def noted(self, name: str) -> Any:
+    def get_note(self, name: str) -> Any:
+        """Return the JSON value that was saved under `name`, in this process or an earlier one, or None."""
         return self._notes.get(name)
 
-    def note(self, **notes: Any) -> None:
-        """Keep what was measured or decided, for a run that resumes."""
-        self._notes |= notes
+    def save_note(self, name: str, value: object) -> None:
+        """Save something that was measured or decided, so that a resumed run uses the same value."""
+        self._notes[name] = value
+        self._write()
+
+    def _write(self) -> None:
         write_record(self._path, FORMAT_VERSION, {**asdict(self.job), "notes": self._notes})
 
 
-def _is_foreign(path: Path) -> bool:
-    return path.name not in (WORK, ".partial-run.json", ".DS_Store")
+def _is_missing_or_empty(folder: Path) -> bool:
+    if not folder.exists():
+        return True
+    return folder.is_dir() and all(path.name in IGNORED_NAMES for path in folder.rglob("*"))

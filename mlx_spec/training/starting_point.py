@@ -1,48 +1,91 @@
-"""The three jobs differ only in the pair that they start from: a new one, a given one, or a given one's Weaver."""
+"""Builds the pair that a run starts from.
+
+This is all that differs between the three kinds of run: training a new pair, tuning an existing one, and training only
+a Weaver for an existing DFlash.
+"""
 
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
+
+from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from mlx_spec.checkpoints.drafters import TargetShape, read_drafter, read_weaver
+from mlx_spec.drafters.dflash import DFlashConfig
 from mlx_spec.drafters.dflash_drafter import DFlashDrafter
+from mlx_spec.drafters.weaver import WeaverConfig
 from mlx_spec.errors import MlxSpecError
 from mlx_spec.model import Model
-from mlx_spec.training import initialize
-from mlx_spec.training.export import fits_layout
-from mlx_spec.training.initialize import TrainablePair
+from mlx_spec.training.export import fits_zlab_layout
+from mlx_spec.training.initialize import BLOCK_SIZE, new_dflash, new_dflash_config, new_weaver
+from mlx_spec.training.parameters import Parameters, TrainablePair, dflash_parameters, weaver_parameters
 from mlx_spec.training.run import TrainingJob
 
+DEFAULT_CONTEXT_LENGTH = 2**17  # written into the drafter's config if the target's is not known
 
-def first_pair(model: Model, tokenizer: Any, shape: TargetShape, job: TrainingJob, layers: int) -> TrainablePair:
-    """Parameters that come from files are read when they are first used."""
-    dflash = model.trained_drafter.dflash if isinstance(model.trained_drafter, DFlashDrafter) else None
-    if not dflash or model.drafter_path is None:
+
+def first_pair(
+    model: Model, tokenizer: TokenizerWrapper, shape: TargetShape, job: TrainingJob, layers: int
+) -> TrainablePair:
+    """Return the pair before the first training step.
+
+    Args:
+        model: The target. If it has a DFlash or a Weaver, training starts from them.
+        tokenizer: Its tokenizer.
+        shape: Its shape.
+        job: What the user asked for.
+        layers: The number of layers if the DFlash is new.
+
+    Returns:
+        The pair. Parameters that come from files are not evaluated yet.
+    """
+    drafter = model.trained_drafter
+    if not isinstance(drafter, DFlashDrafter) or model.drafter_path is None:
         if job.weaver_only or model.drafter:
             raise MlxSpecError("There is no DFlash drafter to start from. Name one with --drafter.")
-        # Any token that text never holds will do.
-        mask_token = min(max(tokenizer.added_tokens_decoder, default=0), shape.vocab_size - 1)
-        config = initialize.new_dflash_config(shape, layers, job.block_size or initialize.BLOCK_SIZE, mask_token)
-        parameters = initialize.new_dflash(config, job.seed)
+        config = new_dflash_config(shape, layers, job.block_size or BLOCK_SIZE, _mask_token(tokenizer, shape))
+        parameters = new_dflash(config, job.seed)
     elif job.weaver_only:
-        if job.block_size is not None:
-            raise MlxSpecError("--weaver-only leaves the drafter's block as it is. Leave out --block-size.")
-        if dflash.config.draft_vocab_size or dflash.config.markov_rank or not dflash.config.first_row:
-            raise MlxSpecError(f"{model.drafter} has a head of its own, so a Weaver cannot be trained on it.")
-        config, parameters = dflash.config, {}
+        config = drafter.dflash.config
+        _check_takes_weaver(model, config, job)
+        parameters = {}
     else:
-        config = replace(dflash.config, block_size=job.block_size or dflash.config.block_size)
-        config = replace(config, target_layers=shape.layers)
-        if not fits_layout(config):
-            raise MlxSpecError(f"{model.drafter} is not a plain DFlash, so it cannot be tuned. Add --weaver-only.")
-        parameters = initialize.dflash_parameters(read_drafter(model.drafter_path, shape, None))
+        config = _config_for_tuning(model, drafter.dflash.config, shape, job)
+        parameters = dflash_parameters(read_drafter(model.drafter_path, shape, bits=None))
 
-    # The `dflash` package insists on this key.
-    config = replace(
-        config, rope_fields={"max_position_embeddings": model.context_length or 2**17, **config.rope_fields}
-    )
-    weaver, weavers = initialize.new_weaver(shape.hidden_size, config.block_size - 1, job.seed)
-    if model.weaver_path is not None:
-        checkpoint = read_weaver(model.weaver_path, shape, None)
-        if trained := initialize.weaver_parameters(checkpoint):
-            weaver, weavers = replace(checkpoint.config, max_depth=weaver.max_depth), trained
-    return TrainablePair(config, weaver, {**parameters, **weavers})
+    # The `dflash` package cannot load a config without this key.
+    rope_fields = {"max_position_embeddings": model.context_length or DEFAULT_CONTEXT_LENGTH, **config.rope_fields}
+    config = replace(config, rope_fields=rope_fields)
+    weaver_config, weaver_weights = _first_weaver(model.weaver_path, shape, config.block_size - 1, job.seed)
+    return TrainablePair(config, weaver_config, parameters | weaver_weights)
+
+
+def _mask_token(tokenizer: TokenizerWrapper, shape: TargetShape) -> int:
+    """Return the tokenizer's last added token. Any token that does not occur in text would do."""
+    return min(max(tokenizer.added_tokens_decoder, default=0), shape.vocab_size - 1)
+
+
+def _check_takes_weaver(model: Model, config: DFlashConfig, job: TrainingJob) -> None:
+    if job.block_size is not None:
+        raise MlxSpecError("--weaver-only cannot change the drafter's block size. Leave out --block-size.")
+    if config.draft_vocab_size or config.markov_rank or config.first_row == 0:
+        raise MlxSpecError(
+            f"{model.drafter} has a head of its own, so a Weaver cannot be trained on it. "
+            "Name another drafter with --drafter."
+        )
+
+
+def _config_for_tuning(model: Model, config: DFlashConfig, shape: TargetShape, job: TrainingJob) -> DFlashConfig:
+    config = replace(config, block_size=job.block_size or config.block_size, target_layers=shape.layers)
+    if not fits_zlab_layout(config):
+        raise MlxSpecError(f"{model.drafter} is not a plain DFlash, so it cannot be tuned. Add --weaver-only.")
+    return config
+
+
+def _first_weaver(path: Path | None, shape: TargetShape, max_depth: int, seed: int) -> tuple[WeaverConfig, Parameters]:
+    """Return the Weaver at `path` if there is one of the kind that can be trained, and otherwise a new one."""
+    if path is not None:
+        checkpoint = read_weaver(path, shape, bits=None)
+        parameters = weaver_parameters(checkpoint)
+        if parameters is not None:
+            return replace(checkpoint.config, max_depth=max_depth), parameters
+    return new_weaver(shape.hidden_size, max_depth, seed)

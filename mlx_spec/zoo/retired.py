@@ -1,6 +1,7 @@
-"""Keeps what was trained from a bundled pair usable after that pair has been replaced.
+"""Finds the retired pair (a DFlash and Weaver that an earlier release bundled) that a training run started from.
 
-A run can only be resumed from the pair that it started from. A Weaver only suits the DFlash that it was trained on.
+Retired pairs stay in the package for two reasons. A run can be resumed only from the pair that it started from, and a
+Weaver suits only the DFlash that it was trained on.
 """
 
 from importlib.resources import files
@@ -17,10 +18,12 @@ RETIRED_PAIRS = sorted(Path(str(files("mlx_spec.models"))).glob("*-retired"))
 
 def retired_pair_of(run_folder: Path) -> str | None:
     """Return the path of the retired pair that the run in this folder started from, if there is one."""
-    start = read_record(run_folder / RUN_FILE, FORMAT_VERSION).get("drafter")
-    if start is None:
+    start_digest = read_record(run_folder / RUN_FILE, FORMAT_VERSION).get("drafter")
+    if start_digest is None:
         return None
     for pair in RETIRED_PAIRS:
-        if start in (weights_digest([pair, pair]), weights_digest([pair])):  # with the pair's Weaver, or without
+        with_weaver = weights_digest([pair, pair])  # The folder is both the drafter's path and the Weaver's.
+        without_weaver = weights_digest([pair])
+        if start_digest in (with_weaver, without_weaver):
             return str(pair)
     return None

@@ -12,25 +12,26 @@ from mlx_spec.zoo.cards import RecommendedSampling, all_cards, matching_cards
 
 logger = logging.getLogger(__name__)
 
-SETTINGS = ("temperature", "top_p", "top_k", "min_p")
-MILD: dict[str, Any] = {"temperature": 0.7, "top_p": 0.9}
+SETTING_NAMES = ("temperature", "top_p", "top_k", "min_p")
+FALLBACK_SETTINGS: dict[str, Any] = {"temperature": 0.7, "top_p": 0.9}
 
 
 def recommended_sampling(name: str, folder: Path) -> RecommendedSampling:
     """Return the settings for the model `name`, which was loaded from `folder`.
 
     They come from the model's own card, or else from its `generation_config.json`. A fine-tune without that file
-    gets those of the card with the same structure, and any other model gets mild ones.
+    gets those of a card with the same structure, and any other model gets `FALLBACK_SETTINGS`.
     """
     for card in all_cards().values():
         if card.sampling is not None and (card.name == name or card.is_named(name)):
             return card.sampling
-    if settings := _from_generation_config(folder / "generation_config.json"):
+    settings = _from_generation_config(folder / "generation_config.json")
+    if settings:
         return RecommendedSampling(settings, settings)
     for card in matching_cards(name, read_target_config(folder)):
         if card.sampling is not None:
             return card.sampling
-    return RecommendedSampling(MILD, MILD)
+    return RecommendedSampling(FALLBACK_SETTINGS, FALLBACK_SETTINGS)
 
 
 def _from_generation_config(path: Path) -> dict[str, Any]:
@@ -41,7 +42,7 @@ def _from_generation_config(path: Path) -> dict[str, Any]:
         content = read_json(path)
         if content.get("do_sample") is False:
             return {"temperature": 0.0}
-        settings = {name: content[name] for name in SETTINGS if content.get(name) is not None}
+        settings = {name: content[name] for name in SETTING_NAMES if content.get(name) is not None}
         if settings or content.get("do_sample"):
             settings.setdefault("temperature", 1.0)  # Transformers' default
         if settings.get("top_k") == -1:  # vLLM's spelling of "keep all"
