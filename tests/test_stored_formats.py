@@ -12,7 +12,7 @@ from mlx_spec.cli.main import run
 from mlx_spec.kernels.metal.compare import AutotuneResult
 from mlx_spec.kernels.metal.dispatcher import KernelCase
 from mlx_spec.kernels.metal.records import read_results, read_switched_off, results_as_json
-from mlx_spec.loading.probe import remembered
+from mlx_spec.loading.probe import saved_probe
 from mlx_spec.training import pipeline
 from mlx_spec.zoo.cards import all_cards
 from mlx_spec.zoo.retired import RETIRED_PAIRS
@@ -40,7 +40,7 @@ def test_the_records_of_a_kernel_and_of_a_probe():
     assert results == {KernelCase.of("gumbel", mx.float32): AutotuneResult("slower", "", 2.581, 2.036)}
     (released,) = json.loads((RELEASED / "kernel-record.json").read_text())["verdicts"]
     assert results_as_json(results) == {"verdicts": [{**released, "shape": {}}]}
-    assert remembered(RELEASED / "probe-record.json") == 3.7
+    assert saved_probe(RELEASED / "probe-record.json") == 3.7
 
 
 def test_a_converted_model_is_found_under_its_name(empty_cache, monkeypatch):
