@@ -48,10 +48,10 @@ def _table(entries: list[dict[str, Any]]) -> Table:
 
 def _on_disk_cell(entry: dict[str, Any]) -> str:
     """Return "yes", "no", or "target" if the target is on disk and its first drafter is not."""
-    if not entry["find_on_disk"]:
+    if not entry["on_disk"]:
         return "no"
     drafters = entry["drafters"]
-    if drafters and not drafters[0]["find_on_disk"]:
+    if drafters and not drafters[0]["on_disk"]:
         return "target"
     return "yes"
 
@@ -75,7 +75,7 @@ def _model_entry(card: "Card") -> dict[str, Any]:
         "drafters": [_drafter_entry(pairing) for pairing in card.pairings],
         "download_gb": round(download_gb, 2),
         "memory_gb": round(memory_gb, 2),
-        "find_on_disk": is_on_disk(card),
+        "on_disk": is_on_disk(card),
         "fits": fits_comfortably(memory_gb * GB),
         "checked": card.checked,
     }
@@ -91,5 +91,5 @@ def _drafter_entry(pairing: "Pairing") -> dict[str, Any]:
     return {
         "drafter": pairing.name,
         "weaver": None if pairing.weaver is None else str(pairing.weaver),
-        "find_on_disk": is_on_disk,
+        "on_disk": is_on_disk,
     }

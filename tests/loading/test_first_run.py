@@ -60,12 +60,12 @@ def test_chat_from_an_empty_cache_and_then_offline(hub):
     offline = hub.run(*GENERATE, HF_HUB_OFFLINE="1")
     assert (succeeded(offline)["drafter"], succeeded(offline)["weaver"], offline.stderr) == (BUNDLE, BUNDLE, "")
     listed = {entry["name"]: entry for entry in succeeded(hub.run("models", "--json"))["models"]}
-    assert [entry["find_on_disk"] for entry in (listed["qwen3.5-9b"], *listed["qwen3.5-9b"]["drafters"])] == [
+    assert [entry["on_disk"] for entry in (listed["qwen3.5-9b"], *listed["qwen3.5-9b"]["drafters"])] == [
         True,
         True,
         False,
     ]
-    assert not listed["qwen3.5-4b"]["find_on_disk"]
+    assert not listed["qwen3.5-4b"]["on_disk"]
     assert (hub.requests, verdict.stat().st_mtime_ns) == ([], written)
 
     hub.repositories.clear()  # as good as no network
