@@ -1,1 +1,1 @@
-"""Speed against mlx-lm and against our own plain decoding, side by side."""
+"""What `mlx-spec bench` runs: it times mlx-lm, our plain decoding and each way of drafting on the same prompts."""

@@ -1,10 +1,8 @@
-"""The machine that a benchmark ran on."""
+"""Describes the machine that a benchmark runs on."""
 
 import os
 import platform
-from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from mlx_spec.kernels.bandwidth import read_bandwidth
 from mlx_spec.kernels.metal.chip import Chip
@@ -13,24 +11,37 @@ from mlx_spec.model import Model
 from mlx_spec.zoo.machine import GB, memory_bytes
 
 
-def _processor() -> str:
-    if has_metal():
-        return Chip.detect().name
-    with suppress(OSError, StopIteration):
-        lines = Path("/proc/cpuinfo").read_text().splitlines()
-        return next(line for line in lines if line.startswith("model name")).partition(":")[2].strip()
-    return platform.machine()
+def describe_machine(model: Model, load: float) -> dict[str, str | float | None]:
+    """Measure the memory bandwidth, and return the `machine` field of the JSON report.
 
-
-def describe_machine(model: Model, load: float) -> dict[str, Any]:
-    """`load` is from before the model was loaded. The ceiling is for reading all of the weights for each token."""
-    bandwidth, weights = read_bandwidth(), sum(path.stat().st_size for path in model.folder.glob("model*.safetensors"))
+    Args:
+        model: The size of its weights gives a ceiling on the speed of plain decoding, on the assumption that all of
+            them are read for each token.
+        load: The system's load average from before the model was loaded, since loading raises it.
+    """
+    bandwidth = read_bandwidth()
+    weight_bytes = sum(path.stat().st_size for path in model.folder.glob("model*.safetensors"))
     return {
-        "processor": _processor(),
+        "processor": _processor_name(),
         "system": platform.system(),
         "cores": os.cpu_count(),
         "memory_gb": round(memory_bytes() / GB, 1),
         "load_at_start": round(load, 2),
         "bandwidth_gb_per_second": round(bandwidth / GB, 1),
-        "plain_ceiling_tokens_per_second": round(bandwidth / weights, 1),
+        "plain_ceiling_tokens_per_second": round(bandwidth / weight_bytes, 1),
     }
+
+
+def _processor_name() -> str:
+    """Return the name of the chip, or only its architecture if the system does not give a name."""
+    if has_metal():
+        return Chip.detect().name
+    try:
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+    except OSError:
+        return platform.machine()
+    for line in lines:
+        key, _, value = line.partition(":")
+        if key.startswith("model name"):
+            return value.strip()
+    return platform.machine()

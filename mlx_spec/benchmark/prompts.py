@@ -1,13 +1,33 @@
-"""The built-in prompts, for when no file is given, and the text for a long context."""
+"""The prompts that a benchmark uses when it is given no file, and the text for a long context."""
 
+import sysconfig
 from itertools import zip_longest
 from pathlib import Path
-from typing import Any
+
+from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from mlx_spec.chat.prompt_files import ChatPrompt
 from mlx_spec.generation.chat_template import user_turn
 
-_SCRIPT = '''def read_scores(path):
+# A long context is the source of these modules of Python's standard library, in this order. Every machine has them,
+# and they change only with the version of Python.
+CONTEXT_MODULES = (
+    "textwrap",
+    "argparse",
+    "configparser",
+    "difflib",
+    "pprint",
+    "calendar",
+    "fractions",
+    "statistics",
+    "ipaddress",
+    "tarfile",
+    "inspect",
+    "doctest",
+)
+MAX_CHARACTERS_PER_TOKEN = 12  # This generous average saves tokenizing far more text than is needed.
+
+SCRIPT_TO_EDIT = '''def read_scores(path):
     """Each line has a name and a score."""
     scores = {}
     with open(path) as file:
@@ -22,7 +42,7 @@ def best(scores, count=3):
     ranked = sorted(scores, key=scores.get, reverse=True)
     return ranked[:count]
 '''
-_TEXTS = {
+TEXTS_BY_CATEGORY = {
     "code": (
         "Write a Python function that groups a list of words by their first letter.",
         "Write a Python class for a bank account with deposit and withdraw methods.",
@@ -39,24 +59,44 @@ _TEXTS = {
         "Write a short note to a neighbour, asking them to water my plants next week.",
         "What should I think about before I adopt a dog?",
     ),
-    "edit": (f"Rename `best` to `winners` in this file, and return the whole file.\n\n```python\n{_SCRIPT}```",),
+    "edit": (f"Rename `best` to `winners` in this file, and return the whole file.\n\n```python\n{SCRIPT_TO_EDIT}```",),
     "French": ("Explique en quelques phrases pourquoi les feuilles des arbres tombent en automne.",),
 }
 
-# The categories take turns, so that a run which is cut short has some of each.
-BUILT_IN = [
-    ChatPrompt(user_turn(text), category)
-    for texts in zip_longest(*_TEXTS.values())
-    for category, text in zip(_TEXTS, texts, strict=True)
-    if text
-]
+
+def _built_in_prompts() -> list[ChatPrompt]:
+    """Return the prompts with their categories taking turns, so that a run which is cut short has some of each."""
+    prompts = []
+    for one_of_each in zip_longest(*TEXTS_BY_CATEGORY.values()):
+        for category, text in zip(TEXTS_BY_CATEGORY, one_of_each, strict=True):
+            if text is not None:
+                prompts.append(ChatPrompt(user_turn(text), category))
+    return prompts
 
 
-def with_context(prompts: list[ChatPrompt], tokenizer: Any, tokens: int) -> list[ChatPrompt]:
-    """Each prompt comes after a turn in which the user shows so many tokens of our own source code."""
-    source = "\n".join(path.read_text(encoding="utf-8") for path in sorted(Path(__file__).parents[1].glob("*/*.py")))
-    ids = tokenizer.encode(source[: 12 * tokens], add_special_tokens=False)
-    shown = tokenizer.decode((ids * (1 + tokens // len(ids)))[:tokens])
-    turn = [*user_turn(f"Here is a project that I work on.\n\n{shown}"), {"role": "assistant", "content": "Noted."}]
-    systems = ([m for m in prompt.messages[:1] if m["role"] == "system"] for prompt in prompts)
-    return [p._replace(messages=[*s, *turn, *p.messages[len(s) :]]) for p, s in zip(prompts, systems, strict=True)]
+BUILT_IN = _built_in_prompts()
+
+
+def with_context(prompts: list[ChatPrompt], tokenizer: TokenizerWrapper, tokens: int) -> list[ChatPrompt]:
+    """Return the prompts with an earlier turn, in which the user shows `tokens` tokens of source code.
+
+    The turn is the same in all prompts. A system message stays in front of it.
+    """
+    earlier_turn = user_turn(f"Here is a project that I work on.\n\n{_context_text(tokenizer, tokens)}")
+    earlier_turn.append({"role": "assistant", "content": "Noted."})
+    extended = []
+    for prompt in prompts:
+        start = 1 if prompt.messages[0]["role"] == "system" else 0
+        messages = prompt.messages[:start] + earlier_turn + prompt.messages[start:]
+        extended.append(ChatPrompt(messages, prompt.category))
+    return extended
+
+
+def _context_text(tokenizer: TokenizerWrapper, tokens: int) -> str:
+    """Return the first `tokens` tokens of `CONTEXT_MODULES` as text. They are repeated if they are too short."""
+    library = Path(sysconfig.get_path("stdlib"))
+    sources = [(library / f"{name}.py").read_text(encoding="utf-8") for name in CONTEXT_MODULES]
+    text = "\n".join(sources)[: MAX_CHARACTERS_PER_TOKEN * tokens]
+    ids = tokenizer.encode(text, add_special_tokens=False)
+    repeated = ids * (1 + tokens // len(ids))
+    return tokenizer.decode(repeated[:tokens])

@@ -1,158 +1,284 @@
-"""The ways of decoding that are compared. Each turns a prompt into a timed reply."""
+"""The arms of a benchmark. An *arm* is one way of decoding that is compared, and it turns a prompt into a timed run."""
 
+import math
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol, cast
 
 import mlx.core as mx
+import mlx.nn as nn
 import mlx_lm
 from mlx.utils import tree_flatten, tree_map
+from mlx_lm.generate import GenerationResponse as MlxLmResponse
 from mlx_lm.generate import generation_stream
 from mlx_lm.models.cache import ArraysCache
 from mlx_lm.sample_utils import make_sampler
+from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from mlx_spec.checkpoints.target import activation_dtype, read_target
 from mlx_spec.drafters.dflash_drafter import DFlashDrafter
+from mlx_spec.engine.protocols import PromptCache
 from mlx_spec.engine.state import SequenceState
 from mlx_spec.generation.api import generate
+from mlx_spec.generation.options import GenerationOptions
 from mlx_spec.generation.request import Request
+from mlx_spec.generation.response import GenerationResponse
 from mlx_spec.generation.scheduler import run_alone
 from mlx_spec.model import Model
 from mlx_spec.targets.mlx_lm_caches import flatten_caches
 
-PLAIN, DRAFTED = "plain", "drafted"
-# mlx-lm makes a token or two a second on a CPU, so its arms are rationed.
-STOCK_SECONDS_A_REPLY, STOCK_SECONDS_IN_ALL = 10.0, 25.0
+# The names of two arms.
+PLAIN = "plain"
+DRAFTED = "drafted"
+
+# On a CPU, mlx-lm makes only a token or two a second. So each of its arms has limits on its time.
+STOCK_SECONDS_A_REPLY = 10.0
+STOCK_SECONDS_IN_ALL = 25.0
 
 
 class Run(NamedTuple):
+    """One arm's reply to one prompt, with its timings.
+
+    Attributes:
+        tokens: The reply.
+        seconds: The time from the first token to the last.
+        passes: The number of the target's passes after the prefill.
+        first_token_seconds: The time to the first token, or None if the arm did not do its own prefill.
+        draft_seconds: The time spent on drafting, or None if the arm does not report it.
+        verify_seconds: The time spent in the target's passes, or None if the arm does not report it.
+        peak_bytes: The size of this arm's weights, plus the most that the reply added to MLX's memory.
+    """
+
     tokens: list[int]
-    seconds: float  # from the first token to the last
+    seconds: float
     passes: int
     first_token_seconds: float | None = None
     draft_seconds: float | None = None
     verify_seconds: float | None = None
-    peak_bytes: int = 0  # of MLX's memory: this arm's weights, and what the reply added
+    peak_bytes: int = 0
+
+    @property
+    def decoded_tokens(self) -> int:
+        """The number of tokens that came within `seconds`. The first token comes from the prefill, before that."""
+        return len(self.tokens) - 1
 
 
 class Arm(Protocol):
+    """One way of decoding."""
+
     @property
     def name(self) -> str: ...
 
+    @property
+    def is_comparable(self) -> bool:
+        """Whether the arm's text is expected to equal that of our plain decoding."""
+
     def run(self, prompt: list[int], max_tokens: int) -> Run | None:
-        """None if the arm sits this prompt out."""
-
-
-def _timed(responses: Iterable[Any], weights: int, limit: float = float("inf")) -> Run:
-    mx.reset_peak_memory()
-    tokens, times, held, started = [], [], mx.get_active_memory(), time.perf_counter()
-    drafted = 0
-    for response in responses:
-        tokens.append(response.token)
-        times.append(time.perf_counter())
-        drafted += response.from_draft
-        if times[-1] - times[0] > limit and not response.from_draft:
-            break
-    peak = weights + max(0, mx.get_peak_memory() - held)
-    run = Run(tokens, times[-1] - times[0], max(len(tokens) - 1 - drafted, 1), times[0] - started, peak_bytes=peak)
-    if (stats := getattr(response, "stats", None)) is None:
-        return run
-    return run._replace(passes=stats.passes, draft_seconds=stats.draft_seconds, verify_seconds=stats.verify_seconds)
+        """Generate and time a reply. Return None if the arm skips this prompt."""
 
 
 @dataclass
 class OurArm:
+    """An arm that decodes with mlx-spec.
+
+    Attributes:
+        model: The model, with the drafter that this arm uses.
+        tree_size: As in `stream_generate`. A size of 1 is plain decoding.
+        options: Further keywords of `stream_generate`.
+        weights: The size of the weights in bytes, which counts toward the peak memory.
+        keeps_context: Whether each reply reuses the cache of the one before it, so that a context that all prompts
+            start with is prefilled only once.
+    """
+
     name: str
     model: Model
-    tokenizer: Any
+    tokenizer: TokenizerWrapper
     tree_size: int | str
-    options: dict[str, Any] = field(default_factory=dict)
-    weights: int = 0  # bytes
-    keeps_context: bool = False  # so that what all prompts start with is read once
-    _context: SequenceState | None = None
+    options: Mapping[str, object] = field(default_factory=dict)
+    weights: int = 0
+    keeps_context: bool = False
+    _last_state: SequenceState | None = None
+
+    @property
+    def is_comparable(self) -> bool:
+        return True
 
     def run(self, prompt: list[int], max_tokens: int) -> Run:
-        options: Any = {**self.options, "tree_size": self.tree_size}
+        options = cast(GenerationOptions, {**self.options, "tree_size": self.tree_size})  # `Request` checks them.
         request = Request(self.model, self.tokenizer, prompt, max_tokens, options)
-        run = _timed(run_alone(request, (lambda _: self._context) if self.keeps_context else None), self.weights)
-        self._context = request.sequence.state if self.keeps_context else None
+        find_prefix = self._find_prefix if self.keeps_context else None
+        run = _time_reply(run_alone(request, find_prefix), self.weights)
+        self._last_state = request.sequence.state if self.keeps_context else None
         return run
 
+    def _find_prefix(self, request: Request) -> SequenceState | None:
+        return self._last_state
 
-def variants(model: Model) -> dict[str, Model]:
-    """The model with each of its ways of drafting alone, and then as it was loaded."""
+
+def drafted_arms(plain: OurArm, wanted: set[str], sizes: Sequence[int | str], small: Model | None) -> list[OurArm]:
+    """Return our arms that draft.
+
+    Args:
+        plain: The arm for plain decoding. The others get its model, tokenizer and options.
+        wanted: The names of the arms to make. One is left out if the model cannot draft in that way.
+        sizes: The tree sizes. Each arm is made once for each of them.
+        small: A draft model. If one is given, it gets an arm too.
+    """
+    arms = []
+    for name, model in _drafting_variants(plain.model).items():
+        if name in wanted:
+            arms.append(replace(plain, name=name, model=model))
+    if small is not None:
+        without_drafter = replace(plain.model, trained_drafter=None, lookup=False)
+        options = {**plain.options, "draft_model": small}
+        arms.append(replace(plain, name="draft model", model=without_drafter, options=options))
+    return [_with_tree_size(arm, size) for arm in arms for size in sizes]
+
+
+def _with_tree_size(arm: OurArm, size: int | str) -> OurArm:
+    name = arm.name if size == "auto" else f"{arm.name}, {size} nodes"
+    return replace(arm, name=name, tree_size=size)
+
+
+def _drafting_variants(model: Model) -> dict[str, Model]:
+    """Return the model with each of its ways of drafting alone, and last as it was loaded, by the arm's name."""
     if model.default_drafter is None:
         return {}
-    parts = {}
+    variants = {}
     trained = model.trained_drafter
     if model.lookup and trained is not None:
-        parts["lookup"] = replace(model, trained_drafter=None)
+        variants["lookup"] = replace(model, trained_drafter=None)
     if isinstance(trained, DFlashDrafter):
         dflash_alone = replace(model, trained_drafter=replace(trained, weaver=None), lookup=False)
-        parts["chain"] = replace(dflash_alone, chains_only=True)
-        parts["tree"] = dflash_alone
+        variants["chain"] = replace(dflash_alone, chains_only=True)
+        variants["tree"] = dflash_alone
         if trained.weaver is not None and model.lookup:
-            parts["weaver"] = replace(model, lookup=False)
-    return {**parts, DRAFTED: model}
-
-
-def drafted_arms(plain: OurArm, wanted: set[str], sizes: list[int | str], small: Model | None) -> list[OurArm]:
-    arms = [replace(plain, name=name, model=model) for name, model in variants(plain.model).items() if name in wanted]
-    if small is not None:
-        options = {**plain.options, "draft_model": small}
-        arms.append(
-            replace(
-                plain,
-                name="draft model",
-                model=replace(plain.model, trained_drafter=None, lookup=False),
-                options=options,
-            )
-        )
-    return [
-        replace(arm, name=arm.name if size == "auto" else f"{arm.name}, {size} nodes", tree_size=size)
-        for arm in arms
-        for size in sizes
-    ]
+            variants["weaver"] = replace(model, lookup=False)
+    variants[DRAFTED] = model
+    return variants
 
 
 class StockArm:
-    """mlx-lm on the same files. Its weights are read at its first reply, and given up when its time is spent."""
+    """An arm that decodes with mlx-lm, from the same files as ours.
 
-    def __init__(self, name: str, ours: list[Model], tokenizer: Any, temperature: float, **reading: Any) -> None:
-        """`ours` is the model, and perhaps a draft model."""
-        self.name, self._ours, self._tokenizer, self._spent = name, ours, tokenizer, 0.0
-        self._sampler, self._reading, self._stock = make_sampler(temperature), reading, list[Any]()
-        self.is_comparable = temperature == 0  # its noise is not ours
+    It loads its own copy of the weights for its first reply. Once its time is spent, it frees them and skips all
+    further prompts.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        ours: list[Model],
+        tokenizer: TokenizerWrapper,
+        temperature: float,
+        adapter_path: str | None = None,
+        trust_remote_code: bool = False,
+    ) -> None:
+        """`ours` holds our target, and then our draft model if there is one. The last two arguments load the target."""
+        self.name = name
+        self.is_comparable = temperature == 0  # mlx-lm samples with other noise than ours.
+        self._our_models = ours
+        self._tokenizer = tokenizer
+        self._sampler = make_sampler(temperature)
+        self._adapter_path = adapter_path
+        self._trust_remote_code = trust_remote_code
+        self._mlx_lm_models: list[nn.Module] = []  # in the same order as ours
+        self._seconds_spent = 0.0
 
     def run(self, prompt: list[int], max_tokens: int) -> Run | None:
-        if self._spent > STOCK_SECONDS_IN_ALL:
-            self._stock = []
+        if self._seconds_spent > STOCK_SECONDS_IN_ALL:
+            self._mlx_lm_models = []
             return None
-        if not self._stock:
-            self._stock = [read_target(self._ours[0].folder, **self._reading)[0]]
-            self._stock += (read_target(small.folder)[0] for small in self._ours[1:])
-            mx.eval([stock.parameters() for stock in self._stock])
-        options: dict[str, Any] = {"sampler": self._sampler, "draft_model": next(iter(self._stock[1:]), None)}
-        if is_prefilled := self._ours[0].backend == "cpu" and len(prompt) > 2:
-            pairs = zip(self._ours, self._stock, strict=True)
-            options["prompt_cache"] = [layer for pair in pairs for layer in self._prefilled(*pair, prompt[:-1])]
+        if not self._mlx_lm_models:
+            self._mlx_lm_models = self._load_models()
+        target, *draft_models = self._mlx_lm_models
+        options = {"sampler": self._sampler, "draft_model": draft_models[0] if draft_models else None}
+        # On a CPU, mlx-lm's own prefill would take minutes.
+        uses_our_prefill = self._our_models[0].backend == "cpu" and len(prompt) > 2
+        if uses_our_prefill:
+            options["prompt_cache"] = self._prefill(prompt[:-1])
             prompt = prompt[-1:]
-        responses = mlx_lm.stream_generate(self._stock[0], self._tokenizer, prompt, max_tokens, **options)
-        weights = sum(array.nbytes for _, array in tree_flatten([stock.parameters() for stock in self._stock]))
-        run = _timed(responses, weights, STOCK_SECONDS_A_REPLY)
-        responses.close()
-        mx.synchronize(generation_stream)  # it works a token ahead
-        self._spent += run.seconds + (run.first_token_seconds or 0)
-        return run._replace(first_token_seconds=None) if is_prefilled else run
 
-    def _prefilled(self, ours: Model, stock: Any, tokens: list[int]) -> list[Any]:
-        """Its own prefill would take minutes here."""
-        cache, last, dtype = ours.make_cache(), mx.array(tokens[-1:]), activation_dtype(stock)
-        generate(ours, self._tokenizer, tokens[:-1], max_tokens=1, sampler=lambda _: last, prompt_cache=cache)
-        for layer in flatten_caches(cache):
-            if isinstance(layer, ArraysCache):
-                layer[0] = layer[0].astype(dtype)
-            else:
-                layer.state = tree_map(lambda a: a.astype(dtype) if isinstance(a, mx.array) else a, layer.state)
-        return cache
+        responses = mlx_lm.stream_generate(target, self._tokenizer, prompt, max_tokens, **options)
+        run = _time_reply(responses, self._weight_bytes(), STOCK_SECONDS_A_REPLY)
+        responses.close()
+        mx.synchronize(generation_stream)  # mlx-lm works one token ahead, which must not run in the next arm's time.
+        self._seconds_spent += run.seconds
+        if run.first_token_seconds is not None:
+            self._seconds_spent += run.first_token_seconds
+        return run._replace(first_token_seconds=None) if uses_our_prefill else run
+
+    def _load_models(self) -> list[nn.Module]:
+        target_folder, *draft_folders = (model.folder for model in self._our_models)
+        target, _ = read_target(
+            target_folder, adapter_path=self._adapter_path, trust_remote_code=self._trust_remote_code
+        )
+        models = [target]
+        for folder in draft_folders:
+            draft_model, _ = read_target(folder)
+            models.append(draft_model)
+        mx.eval([model.parameters() for model in models])
+        return models
+
+    def _weight_bytes(self) -> int:
+        parameters = tree_flatten([model.parameters() for model in self._mlx_lm_models])
+        return sum(array.nbytes for _, array in parameters)
+
+    def _prefill(self, tokens: list[int]) -> PromptCache:
+        """Prefill `tokens` with our models. Return the target's caches and then the draft model's, as mlx-lm wants."""
+        prompt_cache: PromptCache = []
+        for ours, theirs in zip(self._our_models, self._mlx_lm_models, strict=True):
+            prompt_cache += _prefilled_cache(ours, self._tokenizer, tokens, activation_dtype(theirs))
+        return prompt_cache
+
+
+def _prefilled_cache(model: Model, tokenizer: TokenizerWrapper, tokens: list[int], dtype: mx.Dtype) -> PromptCache:
+    """Return mlx-lm's caches with exactly `tokens` in them, in the `dtype` that mlx-lm computes in."""
+    cache = model.make_cache()
+    # The generated token also ends up in the cache, so the sampler makes it the last of `tokens`.
+    last_token = mx.array(tokens[-1:])
+    generate(model, tokenizer, tokens[:-1], max_tokens=1, sampler=lambda _: last_token, prompt_cache=cache)
+
+    def convert(value: object) -> object:
+        return value.astype(dtype) if isinstance(value, mx.array) else value
+
+    for layer in flatten_caches(cache):
+        if isinstance(layer, ArraysCache):
+            layer[0] = convert(layer[0])  # These are the convolution's inputs. The recurrent state keeps its type.
+        else:
+            layer.state = tree_map(convert, layer.state)
+    return cache
+
+
+def _time_reply(
+    responses: Iterable[GenerationResponse | MlxLmResponse], weight_bytes: int, max_seconds: float = math.inf
+) -> Run:
+    """Consume and time a reply that has not begun yet. After `max_seconds` of decoding, stop at the end of a round."""
+    tokens = []
+    times = []
+    accepted = 0
+    mx.reset_peak_memory()
+    bytes_before = mx.get_active_memory()
+    started = time.perf_counter()
+    for response in responses:
+        tokens.append(response.token)
+        times.append(time.perf_counter())
+        if response.from_draft:
+            accepted += 1
+        elif times[-1] - times[0] > max_seconds:
+            break
+
+    # Other arms' weights are in memory too, so only the growth is this reply's.
+    added_bytes = max(0, mx.get_peak_memory() - bytes_before)
+    run = Run(
+        tokens=tokens,
+        seconds=times[-1] - times[0],
+        passes=max(len(tokens) - 1 - accepted, 1),  # Each pass gives one token that is not from a draft.
+        first_token_seconds=times[0] - started,
+        peak_bytes=weight_bytes + added_bytes,
+    )
+    if not isinstance(response, GenerationResponse):  # mlx-lm's responses have no `stats`.
+        return run
+    stats = response.stats
+    return run._replace(passes=stats.passes, draft_seconds=stats.draft_seconds, verify_seconds=stats.verify_seconds)

@@ -10,24 +10,34 @@ from mlx_spec.generation.chat_template import prompt_tokens
 
 
 @dataclass
-class Scripted:
+class ScriptedArm:
     name = "scripted"
+    is_comparable = True
     tokens: list
 
     def run(self, prompt, max_tokens):
         return Run(self.tokens, seconds=0.5, passes=2)
 
 
-def test_figures_and_the_gap_where_a_text_parts(llama):
-    responses = list(stream_generate(*llama, prompt_tokens(llama[1], BUILT_IN[0].messages), 5))
-    other = Scripted([response.token for response in responses[:4]] + [7])
-    _, row = compare(OurArm("plain", *llama, 1), [other], BUILT_IN[:1], 5)["rows"]
-    assert (row["tokens_per_second"], row["tokens_per_pass"], row["same_text"]) == (8, 2, 0)
-    assert row["largest_logit_gap"] == pytest.approx(
-        (responses[4].logprobs.max() - responses[4].logprobs[7]).item(), abs=1e-3
-    )
+def test_a_row_has_the_speed_and_the_logit_gap_where_the_text_differs(llama):
+    model, tokenizer = llama
+    prompt = prompt_tokens(tokenizer, BUILT_IN[0].messages)
+    responses = list(stream_generate(model, tokenizer, prompt, max_tokens=5))
+    other_token = 7
+    scripted = ScriptedArm([response.token for response in responses[:4]] + [other_token])
+    plain = OurArm("plain", model, tokenizer, tree_size=1)
+
+    _, row = compare(plain, [scripted], BUILT_IN[:1], max_tokens=5)["rows"]
+
+    assert row["tokens_per_second"] == 8
+    assert row["tokens_per_pass"] == 2
+    assert row["same_text"] == 0
+    logprobs = responses[4].logprobs
+    expected_gap = (logprobs.max() - logprobs[other_token]).item()
+    assert row["largest_logit_gap"] == pytest.approx(expected_gap, abs=1e-3)
 
 
 def test_a_reply_that_loops_is_flagged_and_left_out(llama):
-    stuck = OurArm("plain", *llama, 1, {"logit_bias": {7: 100}})
-    assert compare(stuck, [], BUILT_IN[:1], 40) == {"looping_replies": [{"category": "code", "prompt": 1}], "rows": []}
+    looping = OurArm("plain", *llama, tree_size=1, options={"logit_bias": {7: 100}})
+    report = compare(looping, [], BUILT_IN[:1], max_tokens=40)
+    assert report == {"looping_replies": [{"category": "code", "prompt": 1}], "rows": []}
