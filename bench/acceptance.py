@@ -1,50 +1,80 @@
-"""Tokens per pass of smollm2-360m's pair, without lookup. The replies are written once, and each arm replays them.
+"""Measures the tokens per pass of smollm2-360m's drafter and Weaver, without prompt lookup.
 
-Run: python -m bench.acceptance FOLDER EVERY FILE...; it takes one prompt in EVERY, and FOLDER keeps the replies.
+The target writes its replies once for each temperature. Each arm then drafts along those stored replies.
 """
 
-import sys
+import argparse
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
-from mlx_spec import load
+from mlx_lm.tokenizer_utils import TokenizerWrapper
+
+from mlx_spec import Model, load
 from mlx_spec.chat.prompt_files import read_prompts
+from mlx_spec.drafters.dflash_drafter import DFlashDrafter
 from mlx_spec.kernels.sampling import SamplingParams
 from mlx_spec.kernels.stream import engine_stream
 from mlx_spec.training import dataset
 from mlx_spec.training.prompts import Task
 from mlx_spec.training.replay import GREEDY, tokens_per_pass
 
-WARM = SamplingParams(temperature=0.7)
+MAX_TOKENS = 256
 
 
-def main(folder: Path, every: int, files: list[Path]) -> None:
-    model, tokenizer = load("smollm2-360m", lookup=False)
-    dataset.KEPT_PROMPT_TOKENS = model.context_length  # the drafter gets the whole prompt, as in a real reply
-    pair = model
-    alone = replace(model, trained_drafter=replace(model.trained_drafter, weaver=None))
-    arms = {
-        "Weaver, 8": (pair, 8, GREEDY),
-        "Weaver, 16": (pair, 16, GREEDY),
-        "Tree, 8": (alone, 8, GREEDY),
-        "Chain, 8": (replace(alone, chains_only=True), 8, GREEDY),
-        "Weaver, 8, at 0.7": (pair, 8, WARM),
+class ReplayArm(NamedTuple):
+    """One way of drafting to measure."""
+
+    model: Model
+    tree_size: int
+    sampling: SamplingParams = GREEDY
+
+
+def make_arms(model: Model) -> dict[str, ReplayArm]:
+    assert isinstance(model.trained_drafter, DFlashDrafter)
+    without_weaver = replace(model, trained_drafter=replace(model.trained_drafter, weaver=None))
+    return {
+        "Weaver, 8": ReplayArm(model, tree_size=8),
+        "Weaver, 16": ReplayArm(model, tree_size=16),
+        "Tree, 8": ReplayArm(without_weaver, tree_size=8),
+        "Chain, 8": ReplayArm(replace(without_weaver, chains_only=True), tree_size=8),
+        "Weaver, 8, at 0.7": ReplayArm(model, tree_size=8, sampling=SamplingParams(temperature=0.7)),
     }
+
+
+def measure(arm: ReplayArm, tokenizer: TokenizerWrapper, tasks: list[Task], folder: Path) -> float | None:
+    """Write the replies to `tasks` that `folder` lacks, and return the arm's tokens per pass on all of them."""
+    assert arm.model.trained_drafter is not None
+    target_layer_ids = arm.model.trained_drafter.target_layer_ids
+    temperature = arm.sampling.temperature
+    replies = folder / str(temperature)
+    with engine_stream():
+        writer = dataset.ReplyWriter(
+            arm.model, tokenizer, target_layer_ids, MAX_TOKENS, seed=0, temperature=temperature
+        )
+        writer.write(tasks, replies, on_reply=lambda: None)
+        return tokens_per_pass(arm.model, dataset.reply_paths(replies, tasks), arm.tree_size, arm.sampling)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="keeps the replies for the next run")
+    parser.add_argument("every", type=int, help="use one prompt in so many")
+    parser.add_argument("files", type=Path, nargs="+", help="prompt files, each of which gets a row")
+    arguments = parser.parse_args()
+
+    model, tokenizer = load("smollm2-360m", lookup=False)
+    assert model.context_length is not None
+    # Training stores only the end of a prompt. Here the drafter gets all of it, as it does in a real reply.
+    dataset.KEPT_PROMPT_TOKENS = model.context_length
+    arms = make_arms(model)
     print("prompts", *arms, sep=" | ")
-    for file in files:
-        tasks = [Task(f"{file.stem}-{n}", prompt.messages) for n, prompt in enumerate(read_prompts(file))][::every]
-        figures = []
-        for trained_drafter, size, sampling in arms.values():
-            place = folder / str(sampling.temperature)
-            with engine_stream():
-                writer = dataset.ReplyWriter(
-                    model, tokenizer, model.trained_drafter.target_layer_ids, 256, 0, sampling.temperature
-                )
-                writer.write(tasks, place, lambda: None)
-                paths = dataset.reply_paths(place, tasks)
-                figures.append(tokens_per_pass(trained_drafter, paths, size, sampling))
+    for file in arguments.files:
+        tasks = [Task(f"{file.stem}-{index}", prompt.messages) for index, prompt in enumerate(read_prompts(file))]
+        tasks = tasks[:: arguments.every]
+        figures = [measure(arm, tokenizer, tasks, arguments.folder) for arm in arms.values()]
         print(file.stem, *(f"{figure:.2f}" for figure in figures), sep=" | ", flush=True)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]), [Path(name) for name in sys.argv[3:]])
+    main()

@@ -1,16 +1,17 @@
-"""Checks a zoo model's first choice of drafter on its real weights. Run: python -m bench.check_pairing NAME
+"""Checks a zoo model's first choice of drafter on its real weights.
 
 A reader that misunderstands a published file raises no error: the drafter is only slow. So this exits with status 1
 if the first choice was not taken, if it has no Weaver, or if it gives too few tokens per pass on code.
 """
 
+import argparse
 import sys
 
 from mlx_spec import load, stream_generate
 from mlx_spec.generation.chat_template import prompt_tokens, user_turn
 from mlx_spec.zoo.cards import all_cards
 
-LEAST_TOKENS_PER_PASS = 4.0
+MIN_TOKENS_PER_PASS = 4.0
 TREE_SIZE = 16
 MAX_TOKENS = 128
 PROMPTS = [
@@ -34,12 +35,20 @@ def check(name: str, max_tokens: int = MAX_TOKENS) -> str | None:
         prompt = prompt_tokens(tokenizer, user_turn(question), enable_thinking=False)
         *_, last = stream_generate(model, tokenizer, prompt, max_tokens, tree_size=TREE_SIZE)
         print(f"{last.stats.tokens_per_pass:.2f} tokens per pass: {question}", flush=True)
-        tokens += last.generation_tokens - 1  # the prefill gives the first
+        tokens += last.generation_tokens - 1  # The first token comes from the prefill.
         passes += last.stats.passes
-    if tokens < LEAST_TOKENS_PER_PASS * passes:
-        return f"{name} gave {tokens / passes:.2f} tokens per pass, which is under {LEAST_TOKENS_PER_PASS:g}."
+    if tokens < MIN_TOKENS_PER_PASS * passes:
+        return f"{name} gave {tokens / passes:.2f} tokens per pass, which is under {MIN_TOKENS_PER_PASS:g}."
     return None
 
 
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("name", help="the model's name in the zoo")
+    problem = check(parser.parse_args().name)
+    if problem is not None:
+        sys.exit(problem)
+
+
 if __name__ == "__main__":
-    sys.exit(check(sys.argv[1]))
+    main()

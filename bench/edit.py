@@ -1,9 +1,11 @@
-"""Returning a 100-line file with a small edit, plain and drafted. Run: python -m bench.edit"""
+"""Times plain and drafted decoding on a request to return a 100-line file with one small change."""
 
 from difflib import SequenceMatcher
 
-from mlx_spec import load
-from mlx_spec.benchmark.runners import OurArm
+from mlx_lm.tokenizer_utils import TokenizerWrapper
+
+from mlx_spec import Model, load
+from mlx_spec.benchmark.runners import DRAFTED, PLAIN, OurArm
 from mlx_spec.generation.chat_template import prompt_tokens, user_turn
 
 FIELDS = ("name", "price", "weight", "colour", "stock", "supplier", "aisle", "rating", "code", "discount")
@@ -51,24 +53,36 @@ def main():
 
 """
 METHODS = """
-    def get_{0}(self):
-        return self.fields["{0}"]
+    def get_{field}(self):
+        return self.fields["{field}"]
 
-    def set_{0}(self, {0}):
-        self.fields["{0}"] = {0}
+    def set_{field}(self, {field}):
+        self.fields["{field}"] = {field}
 """
 
-if __name__ == "__main__":
+
+def measure_edit(model: Model, tokenizer: TokenizerWrapper, source: str, old: str, new: str) -> None:
+    """Ask for `source` with `old` changed to `new`. Print the speeds, and how close the reply is to the right file."""
+    request = f"```python\n{source}```\nChange {old} to {new} in this file, and return the whole file."
+    edited = source.replace(old, new)
+    # Left to itself, this small model describes the file. So the prompt holds the start of the reply.
+    opening, _, _ = edited.partition("\n\n\n")
+    prompt = prompt_tokens(tokenizer, user_turn(request)) + tokenizer.encode(f"```python\n{opening}")
+    expected = tokenizer.encode(edited.removeprefix(opening))
+
+    plain = OurArm(PLAIN, model, tokenizer, tree_size=1).run(prompt, len(expected))
+    drafted = OurArm(DRAFTED, model, tokenizer, tree_size="auto").run(prompt, len(expected))
+    similarity = SequenceMatcher(a=expected, b=drafted.tokens, autojunk=False).ratio()
+    print(f"{len(plain.tokens)} tokens, {similarity:.0%} like the file; same text: {plain.tokens == drafted.tokens}")
+    print(f"  {len(plain.tokens) / plain.seconds:.1f} tok/s plain, {plain.seconds / drafted.seconds:.2f}x drafted")
+
+
+def main() -> None:
     model, tokenizer = load("smollm2-360m")
-    source = HEAD + "".join(METHODS.format(name) for name in FIELDS) + TAIL
+    source = HEAD + "".join(METHODS.format(field=field) for field in FIELDS) + TAIL
     for old, new in EDITS:
-        request = f"```python\n{source}```\nChange {old} to {new} in this file, and return the whole file."
-        # Left to itself this small model describes the file, so its reply is begun for it.
-        wanted = source.replace(old, new)
-        opening = wanted.partition("\n\n\n")[0]
-        prompt = prompt_tokens(tokenizer, user_turn(request)) + tokenizer.encode(f"```python\n{opening}")
-        rest = tokenizer.encode(wanted.removeprefix(opening))
-        plain, drafted = (OurArm("", model, tokenizer, size).run(prompt, len(rest)) for size in (1, "auto"))
-        likeness = SequenceMatcher(None, rest, drafted.tokens, autojunk=False).ratio()
-        print(f"{len(plain.tokens)} tokens, {likeness:.0%} like the file; same text: {plain.tokens == drafted.tokens}")
-        print(f"  {len(plain.tokens) / plain.seconds:.1f} tok/s plain, {plain.seconds / drafted.seconds:.2f}x drafted")
+        measure_edit(model, tokenizer, source, old, new)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,123 +1,203 @@
-"""What the library's features cost on SmolLM2, each beside its baseline. Run: python -m bench.features [NAME...]"""
+"""Measures what several of the library's features cost on SmolLM2, each beside its baseline."""
 
+import argparse
 import io
-import sys
 import time
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from statistics import harmonic_mean
+from typing import Literal
 from unittest.mock import patch
 
-from mlx_spec import Chat, generate, load, stream_generate  # before MLX, for its BLAS
-
-# isort: split
 import mlx.core as mx
 import mlx_lm
+from mlx_lm.tokenizer_utils import TokenizerWrapper
 from rich.console import Console
 
+from mlx_spec import Chat, Model, generate, load, stream_generate
 from mlx_spec.benchmark.prompts import BUILT_IN, with_context
 from mlx_spec.checkpoints.target import read_target
 from mlx_spec.cli.display import Rendered
-from mlx_spec.generation.chat_template import prompt_tokens, user_turn
+from mlx_spec.engine.sampler import Sampler
+from mlx_spec.generation.chat_template import Message, prompt_tokens, user_turn
+from mlx_spec.targets import build
 from mlx_spec.targets.native.from_mlx_lm import NotNative
 from mlx_spec.zoo.cards import all_cards
 from mlx_spec.zoo.hub import MODEL_FILES, fetch
 
-TEXT = {"type": "string", "maxLength": 80}
-PERSON = {"properties": {"name": TEXT, "city": TEXT, "job": TEXT, "age": {"type": "integer"}}, "type": "object"}
-PERSON["required"] = list(PERSON["properties"])
-PEOPLE = {"type": "array", "items": PERSON, "minItems": 4, "maxItems": 4}
+HISTORY_TOKENS = 2000
+RENDERED_TOKENS = 4000
+SCHEMA_REPEATS = 3
+WRAPPER_REPEATS = 6
+WRAPPER_TOKENS = 24
+
+SHORT_TEXT = {"type": "string", "maxLength": 80}
+PERSON = {
+    "properties": {"name": SHORT_TEXT, "city": SHORT_TEXT, "job": SHORT_TEXT, "age": {"type": "integer"}},
+    "type": "object",
+    "required": ["name", "city", "job", "age"],
+}
+FOUR_PEOPLE = {"type": "array", "items": PERSON, "minItems": 4, "maxItems": 4}
 
 
-def warm_turn(model, tokenizer) -> str:
+def warm_turn(model: Model, tokenizer: TokenizerWrapper) -> str:
+    """Time the first token after a long history: in a new chat, and in its next turn, when the history is cached."""
+    (prompt,) = with_context(BUILT_IN[:1], tokenizer, HISTORY_TOKENS)
+    *history, question = prompt.messages
     chat = Chat(model, tokenizer)
-    *history, question = with_context(BUILT_IN[:1], tokenizer, 2000)[0].messages
-    chat.messages, waits = history, []
-    for content in (question, "Now write it again, with a docstring."):
-        started = time.perf_counter()
-        for response in chat.stream(content, max_tokens=32):
-            waits += [time.perf_counter() - started] * (response.generation_tokens == 1)
-    cold, warm = waits
+    chat.messages = history
+    cold = _first_token_seconds(chat, question)
+    warm = _first_token_seconds(chat, "Now write it again, with a docstring.")
     return f"first token after {cold:.2f} s from cold, and {warm:.2f} s in the next turn: {cold / warm:.0f}x"
 
 
-def schema(model, tokenizer) -> str:
-    """Without the schema, the target's picks are overwritten with the same text, inside the pass."""
+def _first_token_seconds(chat: Chat, content: str | Message) -> float:
+    started = time.perf_counter()
+    arrivals = [time.perf_counter() for _ in chat.stream(content, max_tokens=32)]
+    return arrivals[0] - started
+
+
+def schema(model: Model, tokenizer: TokenizerWrapper) -> str:
+    """Compare the speed with a JSON schema and without one, on the same text.
+
+    Without the schema the model would write another text, so there its sampled tokens are replaced inside the pass.
+    """
     prompt = prompt_tokens(tokenizer, user_turn("Invent four people, as a JSON list with name, city, job and age."))
-    text = [response.token for response in stream_generate(model, tokenizer, prompt, json_schema=PEOPLE)]
-    script, seconds = [0] * len(prompt) + text + [0] * 64, [0.0, 0.0]
+    reply = [response.token for response in stream_generate(model, tokenizer, prompt, json_schema=FOUR_PEOPLE)]
+    padding = [0] * 64  # The last trees reach beyond the end of the reply.
+    token_at_position = prompt + reply + padding
 
-    def scripted(picker, logits, positions):
-        return mx.depends(mx.array([script[position] for position in positions]), [model.target.backend.argmax(logits)])
+    def sample_the_reply(sampler: Sampler, logits: mx.array, positions: Sequence[int]) -> mx.array:
+        tokens = mx.array([token_at_position[position] for position in positions])
+        # The dependency makes the pass and the argmax run as they usually do.
+        return mx.depends(tokens, [model.target.backend.argmax(logits)])
 
-    for _ in range(3):
-        *_, last = stream_generate(model, tokenizer, prompt, json_schema=PEOPLE)
-        seconds[0] += 1 / last.generation_tps
-        with patch("mlx_spec.engine.sampler.Sampler.sample", scripted):
-            *_, last = stream_generate(model, tokenizer, prompt, len(text))
-        seconds[1] += 1 / last.generation_tps
-    return f"{3 / seconds[0]:.1f} tok/s with it and {3 / seconds[1]:.1f} without, on {len(text)} tokens"
+    speeds_with = []
+    speeds_without = []
+    for _ in range(SCHEMA_REPEATS):
+        *_, last = stream_generate(model, tokenizer, prompt, json_schema=FOUR_PEOPLE)
+        speeds_with.append(last.generation_tps)
+        with patch.object(Sampler, "sample", sample_the_reply):
+            responses = list(stream_generate(model, tokenizer, prompt, max_tokens=len(reply)))
+        assert [response.token for response in responses] == reply, "The sampled tokens were not replaced."
+        speeds_without.append(responses[-1].generation_tps)
+    with_schema = harmonic_mean(speeds_with)
+    without_schema = harmonic_mean(speeds_without)
+    return f"{with_schema:.1f} tok/s with it and {without_schema:.1f} without, on {len(reply)} tokens"
 
 
-def rendering(model, tokenizer) -> str:
-    """A reply with code is shown again and again, to 4,000 tokens."""
+def rendering(model: Model, tokenizer: TokenizerWrapper) -> str:
+    """Compare the time to render Markdown with the time to generate it. One reply with code is shown repeatedly."""
     responses = list(Chat(model, tokenizer).stream(BUILT_IN[0].messages))
-    display, shares = Rendered(Console(file=io.StringIO(), force_terminal=True, width=100, height=40)), []
-    for _ in range(4000 // len(responses) + 1):
+    generation_seconds = len(responses) / responses[-1].generation_tps
+    fences = "".join(response.text for response in responses).count("```")
+    # If the reply ends inside a block of code, that block is closed before the next copy.
+    separator = replace(responses[0], text="\n```\n\n" if fences % 2 == 1 else "\n")
+    display = Rendered(Console(file=io.StringIO(), force_terminal=True, width=100, height=40))
+    shares = []
+    for _ in range(RENDERED_TOKENS // len(responses) + 1):
         started = time.perf_counter()
-        for response in [*responses, replace(responses[0], text="\n```\n" * (_open_fence(responses)) + "\n")]:
+        for response in [*responses, separator]:
             display.show(response)
-        shares.append((time.perf_counter() - started) / len(responses) * responses[-1].generation_tps)
+        shares.append((time.perf_counter() - started) / generation_seconds)
     return f"{shares[0]:.1%} of the time at the start, with the lexer's loading, and {shares[-1]:.1%} at the end"
 
 
-def _open_fence(responses) -> int:
-    return "".join(response.text for response in responses).count("```") % 2
+def growth(model: Model, tokenizer: TokenizerWrapper) -> str:
+    """Compare the memory and the times of a usual prompt and reply with those of ten times the length."""
+    usual = _cost_at_length(model, tokenizer, prompt_length=50, reply_length=150)
+    long = _cost_at_length(model, tokenizer, prompt_length=500, reply_length=1500)
+    return f"{usual}; {long}"
 
 
-def growth(model, tokenizer) -> str:
-    """Ten times the usual prompt and reply, at four nodes. No end token is allowed."""
-    lines = []
-    for prompt_length, count in ((50, 150), (500, 1500)):
-        prompt, before = [100 + 7 * i % 3000 for i in range(prompt_length)], mx.get_active_memory()
-        with patch.object(tokenizer, "_eos_token_ids", set()):
-            for response in stream_generate(model, tokenizer, prompt, count, tree_size=4):
-                stats, held = response.stats, (mx.get_active_memory() - before) / (prompt_length + count)
-        verify, draft = (1000 * seconds / stats.passes for seconds in (stats.verify_seconds, stats.draft_seconds))
-        times = f"{verify:.1f} ms a pass, {draft:.1f} ms a draft"
-        lines.append(f"{prompt_length} + {count} tokens: {held / 1000:.0f} kB a position, {times}")
-    return "; ".join(lines)
+def _cost_at_length(model: Model, tokenizer: TokenizerWrapper, prompt_length: int, reply_length: int) -> str:
+    prompt = [100 + 7 * index % 3000 for index in range(prompt_length)]  # Any ids but the special ones will do.
+    bytes_before = mx.get_active_memory()
+    with patch.object(tokenizer, "_eos_token_ids", set()):  # Without end tokens, the reply has its full length.
+        for response in stream_generate(model, tokenizer, prompt, reply_length, tree_size=4):
+            # The memory is read inside the loop, because the caches are freed when it ends.
+            added_bytes = mx.get_active_memory() - bytes_before
+            stats = response.stats
+    kb_per_position = added_bytes / (prompt_length + reply_length) / 1000
+    verify_ms = 1000 * stats.verify_seconds / stats.passes
+    draft_ms = 1000 * stats.draft_seconds / stats.passes
+    return (
+        f"{prompt_length} + {reply_length} tokens: {kb_per_position:.0f} kB a position, "
+        f"{verify_ms:.1f} ms a pass, {draft_ms:.1f} ms a draft"
+    )
 
 
-def rejection(model, tokenizer) -> str:
-    chains, figures = replace(model, lookup=False, chains_only=True), {}
-    for rule in ("exact", "rejection"):
-        lasts = [
-            Chat(chains, tokenizer).send(
-                p.messages, max_tokens=128, temperature=0.7, seed=n, tree_size=4, acceptance=rule
-            )
-            for n, p in enumerate(BUILT_IN)
-        ]
-        figures[rule] = sum(r.generation_tokens - 1 for r in lasts) / sum(r.stats.passes for r in lasts)
-    return ", ".join(f"{rule} {figure:.2f}" for rule, figure in figures.items()) + " tokens per pass"
+def rejection(model: Model, tokenizer: TokenizerWrapper) -> str:
+    """Compare the tokens per pass of the two acceptance rules, on chains of four nodes at temperature 0.7."""
+    chains = replace(model, lookup=False, chains_only=True)
+    by_default = _tokens_per_pass(chains, tokenizer, "exact")
+    by_rejection = _tokens_per_pass(chains, tokenizer, "rejection")
+    return f"exact {by_default:.2f}, rejection {by_rejection:.2f} tokens per pass"
 
 
-def wrapper(*_) -> str:
-    """SmolLM2-135M in float32, where stock MLX is fast enough for the wrapper's own cost to show."""
+def _tokens_per_pass(model: Model, tokenizer: TokenizerWrapper, acceptance: Literal["exact", "rejection"]) -> float:
+    tokens = 0
+    passes = 0
+    for seed, prompt in enumerate(BUILT_IN):
+        reply = Chat(model, tokenizer).send(
+            prompt.messages, max_tokens=128, temperature=0.7, seed=seed, tree_size=4, acceptance=acceptance
+        )
+        tokens += reply.generation_tokens - 1  # The first token comes from the prefill.
+        passes += reply.stats.passes
+    return tokens / passes
+
+
+def wrapper(_model: Model, _tokenizer: TokenizerWrapper) -> str:
+    """Compare plain decoding of a wrapped model with mlx-lm's.
+
+    This loads SmolLM2-135M in float32 instead, for which MLX's built-in operations are fast enough that the wrapper's
+    own cost can show.
+    """
     folder = fetch(all_cards()["smollm2-135m"].target, MODEL_FILES)
-    with patch("mlx_spec.targets.build.language_model", side_effect=NotNative):
-        model, tokenizer = load(folder, backend="mlx", drafter=None, lookup=False)
-    stock, seconds = read_target(folder)[0], [0.0, 0.0]
-    stock.set_dtype(mx.float32)
-    for turn in range(7):
-        for index, (function, arm) in enumerate(((generate, model), (mlx_lm.generate, stock))):
-            started = time.perf_counter()
-            function(arm, tokenizer, "Once upon a time", max_tokens=24)
-            seconds[index] += (time.perf_counter() - started) * bool(turn)
-    ours, theirs = (6 * 24 / spent for spent in seconds)
-    return f"{ours:.1f} tok/s through a {type(model.target).__name__}, and {theirs:.1f} in mlx-lm"
+    with patch.object(build, "language_model", side_effect=NotNative):
+        wrapped, tokenizer = load(folder, backend="mlx", drafter=None, lookup=False)
+    mlx_lm_model, _ = read_target(folder)
+    mlx_lm_model.set_dtype(mx.float32)
+
+    def speed(generate_text: Callable[..., str], model: object) -> float:
+        started = time.perf_counter()
+        generate_text(model, tokenizer, "Once upon a time", max_tokens=WRAPPER_TOKENS)
+        return WRAPPER_TOKENS / (time.perf_counter() - started)
+
+    our_speeds = []
+    their_speeds = []
+    for _ in range(1 + WRAPPER_REPEATS):
+        our_speeds.append(speed(generate, wrapped))
+        their_speeds.append(speed(mlx_lm.generate, mlx_lm_model))
+    # The first turn only warms up.
+    ours = harmonic_mean(our_speeds[1:])
+    theirs = harmonic_mean(their_speeds[1:])
+    return f"{ours:.1f} tok/s through a {type(wrapped.target).__name__}, and {theirs:.1f} in mlx-lm"
+
+
+MEASUREMENTS: dict[str, Callable[[Model, TokenizerWrapper], str]] = {
+    "warm_turn": warm_turn,
+    "schema": schema,
+    "rendering": rendering,
+    "growth": growth,
+    "rejection": rejection,
+    "wrapper": wrapper,
+}
+
+
+def main() -> None:
+    choices = ", ".join(MEASUREMENTS)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=list(MEASUREMENTS), help=f"some of {choices}; by default, all")
+    names = parser.parse_args().names
+    for name in names:
+        if name not in MEASUREMENTS:
+            parser.error(f"There is no measurement {name!r}. Choose among: {choices}.")
+
+    model, tokenizer = load("smollm2-360m")
+    for name in names:
+        print(f"{name}: {MEASUREMENTS[name](model, tokenizer)}", flush=True)
 
 
 if __name__ == "__main__":
-    loaded = load("smollm2-360m")
-    for measure in (warm_turn, schema, rendering, growth, rejection, wrapper):
-        if measure.__name__ in (sys.argv[1:] or [measure.__name__]):
-            print(f"{measure.__name__}: {measure(*loaded)}", flush=True)
+    main()

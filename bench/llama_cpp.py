@@ -1,58 +1,106 @@
-"""llama.cpp beside our plain and drafted decoding, in turns. It needs `pip install cmake gguf` and a C++ compiler.
+"""Times llama.cpp in turns with our own decoding. It needs `pip install cmake gguf` and a C++ compiler."""
 
-Run: python -m bench.llama_cpp FOLDER CODE_PROMPTS [TURNS]. FOLDER keeps the build, which takes ten CPU-minutes.
-"""
-
+import argparse
 import json
 import os
 import subprocess
-import sys
 from collections import defaultdict
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import harmonic_mean
 
 from bench.llama_cpp_build import build_gguf, build_llama_bench
 from mlx_spec import load, stream_generate
-from mlx_spec.benchmark.runners import OurArm
-from mlx_spec.chat.prompt_files import read_prompts
+from mlx_spec.benchmark.runners import DRAFTED, PLAIN, OurArm
+from mlx_spec.chat.prompt_files import ChatPrompt, read_prompts
 from mlx_spec.generation.chat_template import prompt_tokens
 from mlx_spec.generation.repetition import is_looping
 from mlx_spec.zoo.cards import all_cards
 from mlx_spec.zoo.hub import MODEL_FILES, fetch
 
-NAME, PREFILL, DEPTH = "smollm2-360m", 256, 120  # the depth is about that of the middle of a reply
+MODEL_NAME = "smollm2-360m"
+MAX_TOKENS = 256
+PREFILL_TOKENS = 256
+CONTEXT_TOKENS = 120  # llama.cpp decodes after this many tokens, which is about the middle of one of our replies.
 
 
-def theirs(program: str, gguf: Path, threads: int, *test: object) -> float:
-    command = [program, "-m", gguf, "-o", "json", "-ngl", 0, "-t", threads, "-r", 1, *test]
-    return json.loads(subprocess.run(list(map(str, command)), capture_output=True, check=True).stdout)[0]["avg_ts"]
+@dataclass(frozen=True)
+class LlamaBench:
+    """llama.cpp's own benchmark program, with the model file that it runs."""
 
+    program: Path
+    gguf: Path
 
-def main(folder: Path, prompts: Path, turns: int) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    program, gguf = build_llama_bench(folder), folder / f"{NAME}.gguf"
-    if not gguf.exists():
-        build_gguf(fetch(all_cards()[NAME].target, MODEL_FILES), gguf)
-    model, tokenizer = load(NAME)
-    speeds, counts = defaultdict(list), range(1, (os.cpu_count() or 1) + 1)
-    threads = max(counts, key=lambda count: theirs(program, gguf, count, "-p", 0, "-n", 32))
-    for prompt in read_prompts(prompts)[:turns]:
-        tokens = prompt_tokens(tokenizer, prompt.messages)
-        runs = {
-            name: OurArm(name, model, tokenizer, n).run(tokens, 256) for name, n in (("plain", 1), ("drafted", "auto"))
+    def speed(self, threads: int, prefill: int = 0, decode: int = 0, context: int = 0) -> float:
+        """Return the tokens per second of one run on the CPU. Give the number of tokens to `prefill` or to `decode`."""
+        flags = {
+            "-m": self.gguf,
+            "-o": "json",
+            "-ngl": 0,  # layers on the GPU
+            "-t": threads,
+            "-r": 1,  # repetitions
+            "-p": prefill,
+            "-n": decode,
+            "-d": context,
         }
-        if is_looping(runs["plain"].tokens):
+        command = [str(self.program)]
+        for flag, value in flags.items():
+            command += [flag, str(value)]
+        output = subprocess.run(command, capture_output=True, check=True).stdout
+        return json.loads(output)[0]["avg_ts"]
+
+    def fastest_thread_count(self) -> int:
+        cores = os.cpu_count() or 1
+        return max(range(1, cores + 1), key=lambda threads: self.speed(threads, decode=32))
+
+
+def prepare_llama_bench(folder: Path) -> LlamaBench:
+    """Build the program and the model file in `folder`, unless they are already there."""
+    folder.mkdir(parents=True, exist_ok=True)
+    program = build_llama_bench(folder)
+    gguf = folder / f"{MODEL_NAME}.gguf"
+    if not gguf.exists():
+        build_gguf(fetch(all_cards()[MODEL_NAME].target, MODEL_FILES), gguf)
+    return LlamaBench(program, gguf)
+
+
+def measure(llama_bench: LlamaBench, threads: int, prompts: list[ChatPrompt]) -> dict[str, list[float]]:
+    """Give each engine one turn for each prompt whose reply does not loop. Return the speeds of those turns."""
+    model, tokenizer = load(MODEL_NAME)
+    speeds = defaultdict(list)
+    turns = 0
+    for prompt in prompts:
+        tokens = prompt_tokens(tokenizer, prompt.messages)
+        plain = OurArm(PLAIN, model, tokenizer, tree_size=1).run(tokens, MAX_TOKENS)
+        drafted = OurArm(DRAFTED, model, tokenizer, tree_size="auto").run(tokens, MAX_TOKENS)
+        if is_looping(plain.tokens):
             continue
-        for name, run in runs.items():
-            speeds[f"ours, {name}"].append((len(run.tokens) - 1) / run.seconds)
-        speeds["llama.cpp, plain"].append(theirs(program, gguf, threads, "-p", 0, "-n", 64, "-d", DEPTH))
-        if len(speeds["ours, plain"]) % 2:
-            speeds["ours, prefill"].append(next(stream_generate(model, tokenizer, list(range(PREFILL)), 1)).prompt_tps)
-            speeds["llama.cpp, prefill"].append(theirs(program, gguf, threads, "-p", PREFILL, "-n", 0))
+        turns += 1
+        speeds["ours, plain"].append(plain.decoded_tokens / plain.seconds)
+        speeds["ours, drafted"].append(drafted.decoded_tokens / drafted.seconds)
+        speeds["llama.cpp, plain"].append(llama_bench.speed(threads, decode=64, context=CONTEXT_TOKENS))
+        if turns % 2 == 1:  # The prefill is timed in every other turn.
+            (response,) = stream_generate(model, tokenizer, list(range(PREFILL_TOKENS)), max_tokens=1)
+            speeds["ours, prefill"].append(response.prompt_tps)
+            speeds["llama.cpp, prefill"].append(llama_bench.speed(threads, prefill=PREFILL_TOKENS))
+    return speeds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="keeps the build of llama.cpp, which takes ten CPU-minutes")
+    parser.add_argument("prompts", type=Path, help="a file of prompts that ask for code")
+    parser.add_argument("turns", type=int, nargs="?", default=8, help="how many prompts to use; by default, 8")
+    arguments = parser.parse_args()
+
+    prompts = read_prompts(arguments.prompts)[: arguments.turns]
+    llama_bench = prepare_llama_bench(arguments.folder)
+    threads = llama_bench.fastest_thread_count()
+    speeds = measure(llama_bench, threads, prompts)
     print(f"llama.cpp is fastest with {threads} threads")
     for name, values in sorted(speeds.items()):
         print(f"{name:<20} {harmonic_mean(values):7.1f} tok/s over {len(values)} turns")
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3]) if sys.argv[3:] else 8)
+    main()

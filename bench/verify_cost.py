@@ -1,55 +1,76 @@
-"""What a pass costs for each tree size, in plain steps. Run: python -m bench.verify_cost [MODEL]"""
+"""Times the target's pass and the draft for each tree size, and compares them with one step of plain decoding."""
 
+import argparse
 import statistics
-import sys
 import time
 from collections.abc import Callable
+from functools import partial
 
 import mlx.core as mx
 
-from mlx_spec import load
+from mlx_spec import Model, load
 from mlx_spec.engine.loop import prefill
-from mlx_spec.engine.protocols import DraftRequest
+from mlx_spec.engine.protocols import DraftRequest, Target
 from mlx_spec.engine.state import SequenceState
 from mlx_spec.engine.tree import Tree
 from mlx_spec.kernels.stream import engine_stream
-from mlx_spec.model import Model
+
+TREE_SIZES = [1, 2, 4, 6, 8, 16]
+PREFILL_STEP = 256
+
+
+def verify(target: Target, state: SequenceState, tokens: list[int]) -> None:
+    """Run a pass over `tokens` as a binary tree, and then discard all its nodes."""
+    size = len(tokens)
+    parents = [(node - 1) // 2 for node in range(size)]
+    tree = Tree(tokens, parents, logprobs=[0.0] * size)
+    (output,) = target.verify([state.verify_input(tree, scored=size)])
+    mx.eval(target.backend.argmax(output.logits))
+    state.cache.commit([])
 
 
 def measure(model: Model, sizes: list[int], context_tokens: int, repeats: int) -> dict[str, float]:
-    """Median milliseconds to verify and to draft each size, graph building included. The jobs take turns."""
-    target, tokens = model.target, [7 * i % 500 for i in range(context_tokens + 1)]
-    with engine_stream():
-        context = SequenceState(target, model.default_drafter)
-    prefill(target, context, tokens[:-1], 256)
+    """Return the median milliseconds to verify and to draft a tree of each size, with the building of the graph.
 
-    def verify(size: int) -> None:
-        tree = Tree(tokens[:size], [(node - 1) // 2 for node in range(size)], [0.0] * size)
-        (verified,) = target.verify([context.verify_input(tree, size)])
-        mx.eval(target.backend.argmax(verified.logits))
-        context.cache.commit([])
-
-    jobs: dict[str, Callable[[], object]] = {f"verify {size}": lambda size=size: verify(size) for size in sizes}
-    if model.drafter is not None:
-        jobs |= {
-            f"draft {n}": lambda n=n: context.draft_state.propose(tokens, DraftRequest(n, n - 1))
-            for n in sizes
-            if n > 1
-        }
-    times: dict[str, list[float]] = {name: [] for name in jobs}
+    The keys are like "verify 4" and "draft 4". The jobs take turns, so that a change in load affects all alike.
+    """
+    tokens = [7 * index % 500 for index in range(context_tokens + 1)]  # Any ids will do.
     with engine_stream():
-        for _ in range(repeats + 1):
-            for name, job in sorted(jobs.items(), key=lambda item: int(item[0].split()[1])):
+        state = SequenceState(model.target, model.default_drafter)
+    prefill(model.target, state, tokens[:-1], PREFILL_STEP)
+
+    jobs: dict[str, Callable[[], object]] = {}
+    for size in sorted(sizes):
+        jobs[f"verify {size}"] = partial(verify, model.target, state, tokens[:size])
+        if model.drafter is not None and size > 1:
+            assert state.draft_state is not None
+            jobs[f"draft {size}"] = partial(state.draft_state.propose, tokens, DraftRequest(size, max_depth=size - 1))
+
+    seconds: dict[str, list[float]] = {name: [] for name in jobs}
+    with engine_stream():
+        for _ in range(1 + repeats):
+            for name, job in jobs.items():
                 started = time.perf_counter()
                 job()
-                times[name].append(time.perf_counter() - started)
-    return {name: 1000 * statistics.median(values[1:]) for name, values in times.items()}
+                seconds[name].append(time.perf_counter() - started)
+    # The first turn only warms up.
+    return {name: 1000 * statistics.median(values[1:]) for name, values in seconds.items()}
 
 
 def report(milliseconds: dict[str, float]) -> None:
+    """Print the result of `measure`, which must include the size 1."""
+    plain_step = milliseconds["verify 1"]
     for name, value in milliseconds.items():
-        print(f"{name:<10} {value:8.2f} ms {value / milliseconds['verify 1']:6.2f} plain steps")
+        print(f"{name:<10} {value:8.2f} ms {value / plain_step:6.2f} plain steps")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", nargs="?", help="a zoo name, hub id or folder; by default, this machine's default")
+    name = parser.parse_args().model
+    model, _ = load() if name is None else load(name)
+    report(measure(model, TREE_SIZES, context_tokens=200, repeats=60))
 
 
 if __name__ == "__main__":
-    report(measure(load(*sys.argv[1:2])[0], [1, 2, 4, 6, 8, 16], context_tokens=200, repeats=60))
+    main()
