@@ -1,3 +1,5 @@
+"""Threads, batches and async streams may share a model without changing each other's text."""
+
 import asyncio
 import gc
 import threading
@@ -10,6 +12,7 @@ import pytest
 from mlx_spec import Chat, MlxSpecError, astream_generate, batch_generate, generate, load, stream_generate
 from mlx_spec.generation.request import Request
 from mlx_spec.generation.scheduler import PREFILL_BUDGET, Scheduler
+from tests.support.clock import use_steady_clock
 from tests.support.models import FIXTURES, HYBRID
 
 PROMPTS = ["one two one two", "three", "four five six " * 6, "seven eight"]
@@ -21,74 +24,97 @@ def drafted(request, tiny):
     return load(tiny(request.param), drafter=tiny(request.param, 6), precise=True)
 
 
-def alone(loaded):
+def texts_alone(loaded):
     return [generate(*loaded, prompt, tree_size=1, **OPTIONS) for prompt in PROMPTS]
 
 
-def test_calls_from_several_threads_and_a_stream_that_moves_between_them(drafted):
-    stream, pieces = stream_generate(*drafted, PROMPTS[0], tree_size=5, **OPTIONS), []
+def test_calls_from_several_threads_give_the_texts_that_they_give_alone(drafted):
     with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(lambda prompt: generate(*drafted, prompt, **OPTIONS), PROMPTS)) == alone(drafted)
+        texts = list(pool.map(lambda prompt: generate(*drafted, prompt, **OPTIONS), PROMPTS))
+    assert texts == texts_alone(drafted)
+
+
+def test_a_stream_can_be_advanced_by_a_new_thread_for_each_token(drafted):
+    stream = stream_generate(*drafted, PROMPTS[0], tree_size=5, **OPTIONS)
+    responses = []
     for _ in range(OPTIONS["max_tokens"]):
         with ThreadPoolExecutor(1) as pool:
-            pieces.append(pool.submit(next, stream).result())
-    assert "".join(response.text for response in pieces) == alone(drafted)[0]
-    assert pieces[3].logprobs.size == 512
+            responses.append(pool.submit(next, stream).result())
+    assert "".join(response.text for response in responses) == generate(*drafted, PROMPTS[0], tree_size=1, **OPTIONS)
+    assert responses[3].logprobs.size == 512
 
 
-def test_generators_that_are_advanced_in_turn(drafted):
-    rounds = zip(*(stream_generate(*drafted, prompt, tree_size=6, **OPTIONS) for prompt in PROMPTS), strict=True)
-    assert ["".join(r.text for r in responses) for responses in zip(*rounds, strict=True)] == alone(drafted)
+def test_streams_that_are_advanced_in_turn_give_the_texts_that_they_give_alone(drafted):
+    streams = [stream_generate(*drafted, prompt, tree_size=6, **OPTIONS) for prompt in PROMPTS]
+    texts = [""] * len(streams)
+    for responses in zip(*streams, strict=True):
+        for index, response in enumerate(responses):
+            texts[index] += response.text
+    assert texts == texts_alone(drafted)
 
 
 @pytest.mark.parametrize("tree_size", [5, "auto"])
-def test_a_reply_does_not_depend_on_who_else_is_in_the_batch(drafted, tree_size):
+def test_batch_generate_gives_the_texts_that_the_prompts_give_alone(drafted, tree_size):
     result = batch_generate(*drafted, PROMPTS, tree_size=tree_size, completion_batch_size=3, **OPTIONS)
-    assert result.texts == alone(drafted)
+    assert result.texts == texts_alone(drafted)
 
 
-def test_a_long_prompt_does_not_stall_the_others_and_a_failure_harms_none(llama):
+def test_neither_a_long_prompt_nor_a_failing_request_stalls_another_request(llama):
     def fail(tokens, logits):
         raise KeyError("mine")
 
-    batch, short = Scheduler(llama[0], 8, 8), Request(*llama, "one", 20, {"tree_size": 1})
-    long, failing = Request(*llama, [5] * 300, 2), Request(*llama, "two", options={"logits_processors": [fail]})
-    batch.waiting.append(short)
-    pieces = [response.text for _, response in batch.step()]
-    batch.waiting += [long, failing]
-    while not short.sequence.finish_reason:
-        own = [response.text for reply, response in batch.step() if reply is short]
-        pieces += own
-        assert len(own) == 1 and len(long.sequence.state.tokens) <= PREFILL_BUDGET * (len(pieces) - 1)
+    short = Request(*llama, "one", max_tokens=20, options={"tree_size": 1})
+    long = Request(*llama, [5] * 300, max_tokens=2)
+    failing = Request(*llama, "two", options={"logits_processors": [fail]})
+    scheduler = Scheduler(llama[0], max_running=8, max_prefilling=8)
+    scheduler.add(short)
+    pieces = [response.text for _, response in scheduler.step()]
+    scheduler.add(long)
+    scheduler.add(failing)
+    shared_rounds = 0
+    while not short.is_finished:
+        new_pieces = [response.text for request, response in scheduler.step() if request is short]
+        pieces += new_pieces
+        shared_rounds += 1
+        assert len(new_pieces) == 1
+        assert len(long.sequence.state.tokens) <= PREFILL_BUDGET * shared_rounds
     assert "".join(pieces) == generate(*llama, "one", max_tokens=20)
-    assert (long.sequence.finish_reason, type(failing.sequence.error)) == ("length", KeyError)
+    assert long.sequence.finish_reason == "length"
+    assert type(failing.sequence.error) is KeyError
 
 
-def test_the_async_stream_lets_the_event_loop_run_during_a_round(llama):
-    turn = threading.Event()
+def test_an_async_stream_lets_the_event_loop_run_during_a_round(llama):
+    loop_has_run = threading.Event()
 
     def wait_for_the_loop(tokens, logits):
-        assert turn.wait(30)
-        turn.clear()
+        assert loop_has_run.wait(timeout=30)
+        loop_has_run.clear()
         return logits
 
-    async def main():
-        async def tick():
-            while True:
-                turn.set()
-                await asyncio.sleep(0.001)
+    async def keep_signaling():
+        while True:
+            loop_has_run.set()
+            await asyncio.sleep(0.001)
 
-        ticking = asyncio.create_task(tick())
-        text = "".join([r.text async for r in astream_generate(*llama, "a", 6, logits_processors=[wait_for_the_loop])])
-        ticking.cancel()
-        with pytest.raises(MlxSpecError, match="empty"):
-            await anext(astream_generate(*llama, ""))
-        return text
+    async def main():
+        signaling = asyncio.create_task(keep_signaling())
+        stream = astream_generate(*llama, "a", max_tokens=6, logits_processors=[wait_for_the_loop])
+        pieces = [response.text async for response in stream]
+        signaling.cancel()
+        return "".join(pieces)
 
     assert asyncio.run(main()) == generate(*llama, "a", max_tokens=6)
 
 
-def test_closing_an_async_turn_early_leaves_the_chat_usable(drafted):
+def test_an_async_stream_raises_for_a_bad_argument_at_its_first_response(llama):
+    async def main():
+        with pytest.raises(MlxSpecError, match="empty"):
+            await anext(astream_generate(*llama, ""))
+
+    asyncio.run(main())
+
+
+def test_closing_an_async_turn_early_leaves_the_chat_and_its_cache_usable(drafted):
     chat = Chat(*drafted)
 
     async def main():
@@ -98,25 +124,29 @@ def test_closing_an_async_turn_early_leaves_the_chat_usable(drafted):
                     return
 
     asyncio.run(main())
-    cold = Chat(*drafted)
-    cold.messages = list(chat.messages)
-    warm = chat.send("two", max_tokens=6)
-    assert warm.text == cold.send("two", max_tokens=6).text and warm.stats.cached_tokens > 0
+    chat_without_a_cache = Chat(*drafted)
+    chat_without_a_cache.messages = list(chat.messages)
+    reply = chat.send("two", max_tokens=6)
+    assert reply.text == chat_without_a_cache.send("two", max_tokens=6).text
+    assert reply.stats.cached_tokens > 0
 
 
-@pytest.mark.parametrize("kind", ["tuned", "gpt_oss"])
-def test_dropping_a_model_frees_its_memory(tiny, kind):
-    def use():
-        loaded = load(HYBRID, drafter=FIXTURES / "uzu_bundle") if kind == "tuned" else load(tiny(kind, 0))
+@pytest.mark.parametrize("kind", ["native", "wrapped"])
+def test_dropping_a_model_frees_its_memory(tiny, kind, monkeypatch):
+    use_steady_clock(monkeypatch)  # The masks of tree shapes stay cached, so both runs must have the same shapes.
+
+    def memory_while_in_use():
+        loaded = load(HYBRID, drafter=FIXTURES / "uzu_bundle") if kind == "native" else load(tiny("gpt_oss", 0))
         Chat(*loaded).send("one two one two", max_tokens=12, json_schema={"type": "string"})
         return mx.get_active_memory()
 
-    use()
+    memory_while_in_use()
     gc.collect()
     before = mx.get_active_memory()
-    gc.disable()  # an app should not have to wait for the collector
+    gc.disable()  # An application should not have to wait for the garbage collector.
     try:
-        held = use() - before
-        assert held > 200_000 and mx.get_active_memory() - before < held / 10
+        held = memory_while_in_use() - before
+        assert held > 200_000
+        assert mx.get_active_memory() - before < held / 10
     finally:
         gc.enable()

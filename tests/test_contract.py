@@ -1,4 +1,8 @@
-"""Scripts that were written for mlx-lm. Each runs on both libraries, and has to give the same."""
+"""Scripts that were written for mlx-lm. Each runs on both libraries, and has to give the same result."""
+
+import io
+import re
+from contextlib import redirect_stdout
 
 import mlx.core as mx
 import mlx_lm
@@ -26,83 +30,107 @@ def folder(request, tiny):
     return str(tiny(kind, bits, **overrides))
 
 
-def fields(responses):
-    names = "text", "token", "prompt_tokens", "generation_tokens", "finish_reason"
-    return [[getattr(response, name) for name in names] for response in responses]
+def fields_of(responses):
+    rows = []
+    for response in responses:
+        lengths = (response.prompt_tokens, response.generation_tokens)
+        rows.append((response.text, response.token, lengths, response.finish_reason))
+    return rows
 
 
-def streams(library, model, tokenizer):
-    prompts = TEXT, tokenizer.encode(TEXT), mx.array(tokenizer.encode(TEXT))
-    return [fields(library.stream_generate(model, tokenizer, prompt, max_tokens=9)) for prompt in prompts]
+def streams_each_kind_of_prompt(library, model, tokenizer):
+    prompts = [TEXT, tokenizer.encode(TEXT), mx.array(tokenizer.encode(TEXT))]
+    return [fields_of(library.stream_generate(model, tokenizer, prompt, max_tokens=9)) for prompt in prompts]
 
 
 def reads_logprobs(library, model, tokenizer):
     processors = make_logits_processors({3: 2.0}, repetition_penalty=1.5, presence_penalty=0.3, frequency_penalty=0.2)
     responses = library.stream_generate(model, tokenizer._tokenizer, TEXT, max_tokens=9, logits_processors=processors)
-    values = [value for r in responses for value in (r.token, r.logprobs[3].item(), r.logprobs.size)]
+    values = []
+    for response in responses:
+        values += [response.token, response.logprobs[3].item(), response.logprobs.size]
     return pytest.approx(values, abs=2e-3) if library is mlx_lm else values
 
 
-def stops_at_any_end_token(library, model, tokenizer):
-    tokenizer.add_eos_token(str(list(library.stream_generate(model, tokenizer, TEXT, max_tokens=4))[-1].token))
-    return fields(library.stream_generate(model, tokenizer, TEXT, max_tokens=-1))
+def stops_at_an_added_eos_token(library, model, tokenizer):
+    *_, fourth = library.stream_generate(model, tokenizer, TEXT, max_tokens=4)
+    tokenizer.add_eos_token(str(fourth.token))
+    return fields_of(library.stream_generate(model, tokenizer, TEXT, max_tokens=-1))
 
 
 def samples_and_reports_progress(library, model, tokenizer):
-    calls, sampler = [], make_sampler(temp=0.7, top_k=1)
-    options = {"sampler": sampler, "prefill_step_size": 3, "prompt_progress_callback": lambda *c: calls.append(c)}
-    return library.generate(model, tokenizer, TEXT, max_tokens=6, **options), calls[0], calls[-1]
+    calls = []
+    text = library.generate(
+        model,
+        tokenizer,
+        TEXT,
+        max_tokens=6,
+        sampler=make_sampler(temp=0.7, top_k=1),
+        prefill_step_size=3,
+        prompt_progress_callback=lambda processed, total: calls.append((processed, total)),
+    )
+    return text, calls[0], calls[-1]
 
 
-def continues_a_cache_that_it_left_early(library, model, tokenizer):
+def continues_the_cache_of_an_abandoned_stream(library, model, tokenizer):
     cache = make_prompt_cache(model)
     for response in library.stream_generate(model, tokenizer, TEXT, prompt_cache=cache):
         if response.generation_tokens == 5:
             break
     offsets = [getattr(layer, "offset", None) for layer in cache]
     trimmed = trim_prompt_cache(cache, 2)
-    return (
-        offsets,
-        trimmed,
-        [library.generate(model, tokenizer, " one", max_tokens=7, prompt_cache=cache) for _ in "ab"],
-    )
+    texts = [library.generate(model, tokenizer, " one", max_tokens=7, prompt_cache=cache) for _ in range(2)]
+    return offsets, trimmed, texts
 
 
-def batches(library, model, tokenizer):
+def runs_a_batch_and_continues_its_caches(library, model, tokenizer):
     prompts = [tokenizer.encode(text) for text in (TEXT, "two", "three four")]
     first = library.batch_generate(
         model, tokenizer, prompts, max_tokens=[3, 8, 5], return_token_ids=True, return_prompt_caches=True
     )
-    more = [library.batch_generate(model, tokenizer, prompts, first.caches, 4, return_token_ids=True) for _ in "ab"]
-    return first.texts, first.token_ids, first.stats.generation_tokens, [result.token_ids for result in more]
+    continuations = []
+    for _ in range(2):
+        result = library.batch_generate(model, tokenizer, prompts, first.caches, 4, return_token_ids=True)
+        continuations.append(result.token_ids)
+    return first.texts, first.token_ids, first.stats.generation_tokens, continuations
 
 
 def prints_when_verbose(library, model, tokenizer):
-    return library.generate(model, tokenizer, TEXT, True, max_tokens=3, max_kv_size=None)
+    verbose = True  # Scripts pass it by position.
+    with redirect_stdout(io.StringIO()) as output:
+        text = library.generate(model, tokenizer, TEXT, verbose, max_tokens=3, max_kv_size=None)
+    printed = output.getvalue()
+    assert text in printed
+    assert "tokens-per-sec" in printed
+    if library is mlx_spec:  # It prints one more line, after all of mlx-lm's.
+        printed, added_lines = re.subn(r"Tokens per pass: \d+\.\d\d\n\Z", "", printed)
+        assert added_lines == 1
+    return text, re.sub(r"\d+\.\d{3} (tokens-per-sec|GB)", r"<measured> \1", printed)
 
 
-def refuses_what_is_empty(library, model, tokenizer):
-    for prompt, limit in (([], 5), (TEXT, 0)):
+def refuses_an_empty_prompt_and_zero_max_tokens(library, model, tokenizer):
+    for prompt, max_tokens in (([], 5), (TEXT, 0)):
         with pytest.raises(ValueError, match=r"prompt|max_tokens|tokens"):
-            library.generate(model, tokenizer, prompt, max_tokens=limit)
+            library.generate(model, tokenizer, prompt, max_tokens=max_tokens)
 
 
 SCRIPTS = (
-    streams,
+    streams_each_kind_of_prompt,
     reads_logprobs,
-    stops_at_any_end_token,
+    stops_at_an_added_eos_token,
     samples_and_reports_progress,
-    continues_a_cache_that_it_left_early,
-    batches,
+    continues_the_cache_of_an_abandoned_stream,
+    runs_a_batch_and_continues_its_caches,
     prints_when_verbose,
-    refuses_what_is_empty,
+    refuses_an_empty_prompt_and_zero_max_tokens,
 )
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
-def test_a_script_gives_the_same_after_its_import_is_changed(script, folder):
-    ours, theirs = (script(library, *library.load(folder)) for library in (mlx_spec, mlx_lm))
-    assert ours == theirs
+def test_a_script_gives_the_same_result_with_mlx_spec_in_place_of_mlx_lm(script, folder):
+    actual = script(mlx_spec, *mlx_spec.load(folder))
+    expected = script(mlx_lm, *mlx_lm.load(folder))
+    assert actual == expected
 
 
 @pytest.mark.parametrize(
@@ -110,35 +138,53 @@ def test_a_script_gives_the_same_after_its_import_is_changed(script, folder):
     [*((name, {}) for name in MODELS), ("hybrid", {"kv_bits": 8, "kv_group_size": 32, "quantized_kv_start": 0})],
     indirect=["folder"],
 )
-def test_each_library_goes_on_from_a_cache_file_of_the_other(folder, options, tmp_path):
-    texts, file = set(), str(tmp_path / "cache.safetensors")
-    for writer, reader in ((mlx_lm, mlx_lm), (mlx_lm, mlx_spec), (mlx_spec, mlx_lm)):
+def test_each_library_continues_a_cache_file_that_the_other_wrote(folder, options, tmp_path):
+    file = str(tmp_path / "cache.safetensors")
+
+    def continuation(writer, reader):
         model, tokenizer = writer.load(folder)
-        writer.generate(
-            model, tokenizer, TEXT, max_tokens=5, prompt_cache=(cache := make_prompt_cache(model)), **options
-        )
+        cache = make_prompt_cache(model)
+        writer.generate(model, tokenizer, TEXT, max_tokens=5, prompt_cache=cache, **options)
         save_prompt_cache(file, cache)
-        texts.add(reader.generate(*reader.load(folder), TEXT, max_tokens=12, prompt_cache=load_prompt_cache(file)))
-    assert len(texts) == 1
+        return reader.generate(*reader.load(folder), TEXT, max_tokens=12, prompt_cache=load_prompt_cache(file))
+
+    expected = continuation(writer=mlx_lm, reader=mlx_lm)
+    assert continuation(writer=mlx_lm, reader=mlx_spec) == expected
+    assert continuation(writer=mlx_spec, reader=mlx_lm) == expected
 
 
-def test_the_other_exports_and_keywords(tiny, llama):
+def test_every_name_that_mlx_lm_exports_is_exported():
     assert set(mlx_lm.__all__) - {"__version__"} <= set(mlx_spec.__all__)
     assert mlx_spec.convert is mlx_lm.convert
-    assert mlx_spec.load(tiny(), return_config=True)[2]["eos_token_id"] == EOS
+
+
+def test_return_config_adds_the_models_config(tiny):
+    _, _, config = mlx_spec.load(tiny(), return_config=True)
+    assert config["eos_token_id"] == EOS
+
+
+def test_max_kv_size_is_ignored_where_mlx_lm_ignores_it_and_refused_elsewhere(tiny, llama):
     assert mlx_spec.generate(*llama, TEXT, max_tokens=9, max_kv_size=4) == mlx_spec.generate(*llama, TEXT, max_tokens=9)
     with pytest.raises(mlx_spec.MlxSpecError, match="max_kv_size"):
         mlx_spec.generate(*mlx_spec.load(tiny("qwen2")), TEXT, max_kv_size=4)
+
+
+def test_another_models_prompt_cache_is_refused(tiny, llama):
+    other_model, _ = mlx_spec.load(tiny("qwen3_5"))
     with pytest.raises(mlx_spec.MlxSpecError, match="another model"):
-        mlx_spec.generate(*llama, TEXT, prompt_cache=mlx_spec.load(tiny("qwen3_5"))[0].make_cache())
+        mlx_spec.generate(*llama, TEXT, prompt_cache=other_model.make_cache())
 
 
-def test_a_cache_of_mlx_lms_has_no_state_for_the_drafter_and_needs_none(tiny):
-    stock, tokenizer = mlx_lm.load(str(tiny("llama", 0)))
-    caches = [make_prompt_cache(stock) for _ in range(2)]
-    for cache in caches:
-        mlx_lm.generate(stock, tokenizer, TEXT, max_tokens=2, prompt_cache=cache)
-    ours = mlx_spec.load(tiny("llama", 0), drafter=tiny("llama", 8))
-    drafted = list(mlx_spec.stream_generate(*ours, TEXT * 4, 30, prompt_cache=caches[0], tree_size=16))
-    assert fields(drafted) == fields(mlx_lm.stream_generate(stock, tokenizer, TEXT * 4, 30, prompt_cache=caches[1]))
+def test_drafting_works_after_a_cache_from_mlx_lm_which_holds_no_state_for_the_drafter(tiny):
+    mlx_lm_model, tokenizer = mlx_lm.load(str(tiny("llama", 0)))
+
+    def cache_from_mlx_lm():
+        cache = make_prompt_cache(mlx_lm_model)
+        mlx_lm.generate(mlx_lm_model, tokenizer, TEXT, max_tokens=2, prompt_cache=cache)
+        return cache
+
+    loaded = mlx_spec.load(tiny("llama", 0), drafter=tiny("llama", 8))
+    drafted = list(mlx_spec.stream_generate(*loaded, TEXT * 4, 30, prompt_cache=cache_from_mlx_lm(), tree_size=16))
+    expected = mlx_lm.stream_generate(mlx_lm_model, tokenizer, TEXT * 4, 30, prompt_cache=cache_from_mlx_lm())
+    assert fields_of(drafted) == fields_of(expected)
     assert drafted[-1].stats.tokens_per_pass > 1.2

@@ -1,3 +1,5 @@
+"""Prompt files are read in each of their formats, and an error names the place of a mistake."""
+
 import json
 
 import pytest
@@ -12,23 +14,28 @@ from mlx_spec.chat.prompt_files import read_prompts
 @given(
     texts=st.lists(st.text(min_size=1).filter(str.strip), min_size=1, max_size=4),
     encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
-    newline=st.sampled_from(["\n", "\r\n", "\n\n", None]),
+    separator=st.sampled_from(["\n", "\r\n", "\n\n", None]),
 )
-def test_however_it_was_saved(tmp_path, texts, encoding, newline):
-    entries = [{"prompt": t} if i % 2 else {"messages": [{"role": "user", "content": t}]} for i, t in enumerate(texts)]
-    lines = [json.dumps(entry, ensure_ascii=False) for entry in entries]
-    (tmp_path / "a.jsonl").write_bytes(
-        (newline.join(lines) if newline else json.dumps(entries, indent=1)).encode(encoding)
-    )
+def test_json_prompts_are_read_in_any_encoding_and_layout(tmp_path, texts, encoding, separator):
+    entries = []
+    for index, text in enumerate(texts):
+        if index % 2 == 0:
+            entries.append({"messages": [{"role": "user", "content": text}]})
+        else:
+            entries.append({"prompt": text})
+    if separator is None:
+        content = json.dumps(entries, indent=1)
+    else:
+        content = separator.join(json.dumps(entry, ensure_ascii=False) for entry in entries)
+    (tmp_path / "a.jsonl").write_bytes(content.encode(encoding))
     assert [prompt.messages[0]["content"] for prompt in read_prompts(tmp_path / "a.jsonl")] == texts
 
 
-def test_plain_text_and_categories(tmp_path):
+def test_each_line_of_plain_text_is_a_prompt_whose_category_is_the_file_name(tmp_path):
     (tmp_path / "mine.txt").write_text("[draft] One\n\n{x} two\n")
-    assert [(p.messages[0]["content"], p.category) for p in read_prompts(tmp_path / "mine.txt")] == [
-        ("[draft] One", "mine"),
-        ("{x} two", "mine"),
-    ]
+    prompts = read_prompts(tmp_path / "mine.txt")
+    assert [prompt.messages[0]["content"] for prompt in prompts] == ["[draft] One", "{x} two"]
+    assert [prompt.category for prompt in prompts] == ["mine", "mine"]
 
 
 @pytest.mark.parametrize(
@@ -41,13 +48,13 @@ def test_plain_text_and_categories(tmp_path):
         (b"caf\xe9", "Save it as UTF-8"),
     ],
 )
-def test_a_bad_line_is_named(tmp_path, content, message):
+def test_the_error_for_a_bad_file_says_what_is_wrong_and_where(tmp_path, content, message):
     (tmp_path / "a.jsonl").write_bytes(content)
     with pytest.raises(MlxSpecError, match=message):
         read_prompts(tmp_path / "a.jsonl")
 
 
-def test_a_bad_line_of_an_array_is_named_by_its_number(tmp_path):
+def test_the_error_for_a_bad_json_array_gives_the_line_number(tmp_path):
     (tmp_path / "a.json").write_text('[\n{"prompt": "a"},\n{"prompt": b}\n]')
     with pytest.raises(MlxSpecError, match="line 3: not valid JSON"):
         read_prompts(tmp_path / "a.json")

@@ -1,4 +1,4 @@
-"""A Chat's kept caches never show in its text."""
+"""The caches that a Chat keeps between turns never change its text, and a saved chat can be continued."""
 
 import json
 from contextlib import closing
@@ -39,66 +39,68 @@ def models(tiny):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_any_mix_of_turns_edits_and_stops_equals_cold_plain_runs(models, name):
-    loaded, drafted = models(name), []
+def test_any_mix_of_turns_edits_and_early_closes_gives_the_text_of_plain_decoding_without_a_cache(models, name):
+    model, tokenizer = models(name)
+    from_draft = []
 
     class Conversation(RuleBasedStateMachine):
         def __init__(self):
             super().__init__()
-            self.chat = Chat(*loaded, system="Be brief.")
+            self.chat = Chat(model, tokenizer, system="Be brief.")
 
         @rule(
             text=WORDS,
-            size=st.sampled_from([1, 3, 8, "auto"]),
+            tree_size=st.sampled_from([1, 3, 8, "auto"]),
             taken=st.integers(1, 12),
             schema=SCHEMAS,
-            heat=st.sampled_from([0, 0.8]),
+            temperature=st.sampled_from([0, 0.8]),
         )
-        def turn(self, text, size, taken, schema, heat):
-            options = {"max_tokens": 10, "json_schema": schema, "temperature": heat, "seed": taken}
-            prompt = prompt_tokens(loaded[1], self.chat.messages + user_turn(text))
-            cold = list(islice(stream_generate(*loaded, prompt, tree_size=1, **options), taken))
-            with closing(self.chat.stream(text, tree_size=size, **options)) as responses:
-                warm = list(islice(responses, taken))
-            assert [response.token for response in warm] == [response.token for response in cold]
-            assert self.chat.messages[-1]["content"] == "".join(response.text for response in cold)
-            drafted.extend(response.from_draft for response in warm if size != 1)
+        def take_a_turn(self, text, tree_size, taken, schema, temperature):
+            options = {"max_tokens": 10, "json_schema": schema, "temperature": temperature, "seed": taken}
+            prompt = prompt_tokens(tokenizer, self.chat.messages + user_turn(text))
+            expected = list(islice(stream_generate(model, tokenizer, prompt, tree_size=1, **options), taken))
+            with closing(self.chat.stream(text, tree_size=tree_size, **options)) as stream:
+                responses = list(islice(stream, taken))
+            assert [response.token for response in responses] == [response.token for response in expected]
+            assert self.chat.messages[-1]["content"] == "".join(response.text for response in expected)
+            if tree_size not in (1, "auto"):  # How much "auto" drafts depends on the clock.
+                from_draft.extend(response.from_draft for response in responses)
 
         @rule(place=st.integers(0, 9), text=WORDS)
-        def edit(self, place, text):
+        def edit_a_message(self, place, text):
             self.chat.messages[place % len(self.chat.messages)]["content"] = text
 
         @precondition(lambda self: len(self.chat.messages) > 1)
         @rule()
-        def take_back(self):
+        def delete_the_last_turn(self):
             del self.chat.messages[-2:]
 
     run_state_machine_as_test(Conversation, settings=settings(max_examples=6, stateful_step_count=9))
-    assert 0.2 < sum(drafted) / len(drafted) < 0.95
+    assert 0.2 < from_draft.count(True) / len(from_draft) < 0.95
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_a_turn_reads_only_what_is_new_though_the_template_drops_the_reasoning(name, tmp_path):
+def test_a_turn_prefills_only_what_is_new_although_the_template_drops_the_reasoning(name, tmp_path):
     kind, overrides = MODELS[name]
     model, tokenizer = load(write_thinker(tmp_path, kind, **overrides))
-    chat, question = Chat(model, tokenizer, system="Some rules. " * 10), "A long question. " * 10
+    chat = Chat(model, tokenizer, system="Some rules. " * 10)
 
-    def unread(text):
-        last = chat.send(text, **saying(tokenizer, "Thinking it over at some length.</think>Yes."))
-        return last.prompt_tokens - last.stats.cached_tokens
+    def tokens_prefilled_by_sending(text):
+        reply = chat.send(text, **saying(tokenizer, "Thinking it over at some length.</think>Yes."))
+        return reply.prompt_tokens - reply.stats.cached_tokens
 
-    def length(text):
-        return len(tokenizer.encode(text))
+    def allowance(new_text):
+        return len(tokenizer.encode(new_text + "<assistant><think>\n")) + 2
 
-    assert unread(question) > 100
-    assert unread("Next") <= length("Yes.<user>Next<assistant><think>\n") + 2
+    assert tokens_prefilled_by_sending("A long question. " * 10) > 100
+    assert tokens_prefilled_by_sending("Next") <= allowance("Yes.<user>Next")
     del chat.messages[-2:]
-    assert unread("Other") <= length("Other<assistant><think>\n") + 2
+    assert tokens_prefilled_by_sending("Other") <= allowance("Other")
     chat.messages[1]["content"] = "Short"
-    assert unread("Last") <= length("Short<assistant>Yes.<user>Other<assistant>Yes.<user>Last<assistant><think>\n") + 2
+    assert tokens_prefilled_by_sending("Last") <= allowance("Short<assistant>Yes.<user>Other<assistant>Yes.<user>Last")
 
 
-def test_at_the_context_limit_it_says_so_and_keeps_the_history(llama):
+def test_a_turn_beyond_the_context_length_is_refused_and_leaves_the_history_unchanged(llama):
     chat = Chat(*llama)
     assert chat.send("Go", max_tokens=-1).finish_reason == "length"
     before = json.dumps(chat.messages)
@@ -109,41 +111,57 @@ def test_at_the_context_limit_it_says_so_and_keeps_the_history(llama):
     assert chat.send("On", max_tokens=3).text == Chat(*llama).send("On", max_tokens=3).text
 
 
-def test_a_saved_chat_goes_on_as_the_first_would(llama, tmp_path):
-    first, second = Chat(*llama, system="Sé breve"), Chat(*llama)
-    first.send("one", max_tokens=5)
-    first.save(tmp_path / "chat.json")
-    second.load(tmp_path / "chat.json")
-    assert second.send("two", max_tokens=5).text == first.send("two", max_tokens=5).text
+def test_a_loaded_chat_continues_as_the_saved_one_does(llama, tmp_path):
+    saved = Chat(*llama, system="Sé breve")
+    saved.send("one", max_tokens=5)
+    saved.save(tmp_path / "chat.json")
+    loaded = Chat(*llama)
+    loaded.load(tmp_path / "chat.json")
+    assert loaded.send("two", max_tokens=5).text == saved.send("two", max_tokens=5).text
+
+
+def test_saving_does_not_replace_a_file_that_is_not_a_chat(llama, tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     with pytest.raises(MlxSpecError, match="not a saved chat"):
-        first.save(tmp_path / "notes.txt")
+        Chat(*llama, system="Be brief").save(tmp_path / "notes.txt")
     assert (tmp_path / "notes.txt").read_text() == "mine"
 
 
-def test_format_1_of_a_saved_chat_opens(llama, tmp_path):
+def test_a_chat_that_was_saved_in_format_version_1_loads(llama, tmp_path):
     messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b", "reasoning_content": "c"}]
     saved = {"format_version": 1, "kind": "mlx-spec chat", "model": llama[0].name, "weights": "0"}
     (tmp_path / "chat.json").write_text(json.dumps({**saved, "messages": messages, "tools": [WEATHER]}))
-    (chat := Chat(*llama)).load(tmp_path / "chat.json")
-    assert (chat.messages, chat.tools) == (messages, [WEATHER])
+    chat = Chat(*llama)
+    chat.load(tmp_path / "chat.json")
+    assert chat.messages == messages
+    assert chat.tools == [WEATHER]
+
+
+def assert_load_fails_and_changes_nothing(loaded, path, message):
+    chat = Chat(*loaded, system="Ours")
+    with pytest.raises(MlxSpecError, match=message):
+        chat.load(path)
+    assert chat.messages == [{"role": "system", "content": "Ours"}]
 
 
 @pytest.mark.parametrize(
-    ("spoil", "words"),
+    ("damage", "message"),
     [
         (lambda path: path.write_bytes(path.read_bytes()[:-9]), "damaged"),
         (lambda path: edit_json(path, messages=[{"role": "user"}]), "damaged"),
         (lambda path: edit_json(path, format_version=2), "later mlx-spec"),
         (lambda path: path.unlink(), "Cannot read"),
-        (None, "another model"),
     ],
+    ids=["truncated", "bad message", "later version", "missing"],
 )
-def test_a_chat_that_cannot_be_loaded_changes_nothing(llama, tiny, tmp_path, spoil, words):
-    Chat(*(llama if spoil else load(tiny("qwen3"))), system="Theirs").save(path := tmp_path / "chat.json")
-    if spoil:
-        spoil(path)
-    chat = Chat(*llama, system="Ours")
-    with pytest.raises(MlxSpecError, match=words):
-        chat.load(path)
-    assert chat.messages == [{"role": "system", "content": "Ours"}]
+def test_loading_an_unreadable_chat_fails_and_changes_nothing(llama, tmp_path, damage, message):
+    path = tmp_path / "chat.json"
+    Chat(*llama, system="Theirs").save(path)
+    damage(path)
+    assert_load_fails_and_changes_nothing(llama, path, message)
+
+
+def test_loading_another_models_chat_fails_and_changes_nothing(llama, tiny, tmp_path):
+    path = tmp_path / "chat.json"
+    Chat(*load(tiny("qwen3")), system="Theirs").save(path)
+    assert_load_fails_and_changes_nothing(llama, path, "another model")

@@ -1,4 +1,4 @@
-"""The drafters against values that their publishers' packages computed."""
+"""Compares the drafters with golden values, which their publishers' packages computed for tiny checkpoints."""
 
 import shutil
 from dataclasses import replace
@@ -28,31 +28,40 @@ def golden(name):
     return mx.load(str(FIXTURES / name / "expected.safetensors"))
 
 
-def rounds(name):
-    values = golden(name)
-    prefixes = sorted({key.partition(".")[0] for key in values if key.startswith("round")})
-    assert len(prefixes) >= 2
-    return [{key.partition(".")[2]: value for key, value in values.items() if key.startswith(p)} for p in prefixes]
+def golden_rounds(name):
+    """Return the golden values of each round of drafting. In the file, their keys start with "round0." and so on."""
+    rounds = {}
+    for key, value in golden(name).items():
+        prefix, _, rest = key.partition(".")
+        if prefix.startswith("round"):
+            rounds.setdefault(prefix, {})[rest] = value
+    assert len(rounds) >= 2
+    return [rounds[prefix] for prefix in sorted(rounds)]
 
 
 def folder(name):
     return FIXTURES / name / "speculator" if name.startswith("uzu") else FIXTURES / name
 
 
-def tables(backend):
-    text = load_mlx_lm_model(HYBRID).language_model
-    return backend.embedding_table(Matrix.from_module(text.model.embed_tokens)), backend.embedding_table(
-        Matrix.from_module(text.lm_head)
-    )
+def embedding_and_head(backend):
+    language_model = load_mlx_lm_model(HYBRID).language_model
+    embedding = backend.embedding_table(Matrix.from_module(language_model.model.embed_tokens))
+    head = backend.embedding_table(Matrix.from_module(language_model.lm_head))
+    return embedding, head
 
 
-def blocks(dflash, name, scale=1):
-    stores = dflash.make_caches()
-    for values in rounds(name):
-        dflash.extend(
-            stores, scale * golden(name)["target_features"][stores[0].length : values["anchor_position"].item()]
-        )
-        yield dflash.block(stores, values["block_ids"][0].item(), values["block_ids"].size), values
+def load_dflash(path, backend):
+    return DFlash(read_drafter(path, SHAPE, bits=None), backend, *embedding_and_head(backend))
+
+
+def run_blocks(dflash, name, scale=1):
+    """Yield DFlash's hidden states and the golden values of each round. `scale` multiplies the target's states."""
+    caches = dflash.make_caches()
+    aux_hidden = golden(name)["target_features"]
+    for values in golden_rounds(name):
+        dflash.extend(caches, scale * aux_hidden[caches[0].length : values["anchor_position"].item()])
+        block_ids = values["block_ids"]
+        yield dflash.block(caches, anchor=block_ids[0].item(), rows=block_ids.size), values
 
 
 @pytest.mark.parametrize(
@@ -69,158 +78,178 @@ def blocks(dflash, name, scale=1):
         "dspark",
     ],
 )
-def test_dflash(backend, name):
-    backend = backend.as_precise()
-    dflash = DFlash(read_drafter(folder(name), SHAPE, None), backend, *tables(backend))
-    for hidden, values in blocks(dflash, name):
+def test_dflashs_hidden_states_and_logits_match_the_golden_values(backend, name):
+    dflash = load_dflash(folder(name), backend.as_precise())
+    for hidden, values in run_blocks(dflash, name):
         assert_close(hidden, values["draft_hidden"])
         assert_close(dflash.logits(hidden[dflash.config.first_row :]), values["draft_logits"])
     if "draft_to_target" in golden(name):
         assert dflash.head_ids.tolist() == golden(name)["draft_to_target"].tolist()
 
 
-@pytest.mark.parametrize(("name", "path"), [("dflash2", "sampled_ids"), ("speculators_dflash2", "selected_ids")])
-def test_dflash2s_selector(backend, name, path):
-    backend = backend.as_precise()
-    dflash = DFlash(read_drafter(folder(name), SHAPE, None), backend, *tables(backend))
-    for hidden, values in blocks(dflash, name):
-        assert dflash.selector.top_k == values["candidate_ids"].shape[1]
-        ids, rows = values["candidate_ids"], TreeLayout.chain(0, hidden.shape[0] - 1)
-        score = dflash.selector.scorer(hidden[1:], ids, mx.take_along_axis(values["draft_logits"], ids, axis=1))
-        previous = mx.concatenate([values["block_ids"][:1], values[path][:-1]])
-        assert_close(mx.exp(score(ExpansionStep(previous, rows.depths, rows.mask))), values["candidate_probs"])
+@pytest.mark.parametrize(("name", "chain_key"), [("dflash2", "sampled_ids"), ("speculators_dflash2", "selected_ids")])
+def test_dflash2s_selector_matches_the_golden_values(backend, name, chain_key):
+    dflash = load_dflash(folder(name), backend.as_precise())
+    for hidden, values in run_blocks(dflash, name):
+        pool_ids = values["candidate_ids"]
+        assert dflash.selector.top_k == pool_ids.shape[1]
+        pool_logits = mx.take_along_axis(values["draft_logits"], pool_ids, axis=1)
+        score = dflash.selector.scorer(hidden[1:], pool_ids, pool_logits)
+        previous = mx.concatenate([values["block_ids"][:1], values[chain_key][:-1]])
+        layout = TreeLayout.chain(0, hidden.shape[0] - 1)
+        assert_close(mx.exp(score(ExpansionStep(previous, layout.depths, layout.mask))), values["candidate_probs"])
 
 
-def test_a_speculators_dflash2s_window_is_not_causal_unless_its_config_says_so(tmp_path):
+def test_the_window_of_a_speculators_dflash2_is_not_causal_unless_its_config_says_so(tmp_path):
     name = "speculators_dflash2"
-    backend = Backend()
     drafter = shutil.copytree(folder(name), tmp_path / name)
 
-    def error(non_causal):
+    def largest_error(non_causal):
         edit_json(drafter / "config.json", sliding_window_non_causal=non_causal)
-        dflash = DFlash(read_drafter(drafter, SHAPE, None), backend, *tables(backend))
-        return max(mx.abs(hidden - values["draft_hidden"]).max().item() for hidden, values in blocks(dflash, name))
+        blocks = run_blocks(load_dflash(drafter, Backend()), name)
+        return max(mx.abs(hidden - values["draft_hidden"]).max().item() for hidden, values in blocks)
 
-    assert error(None) < 2e-4
-    assert error(False) > 0.1
-
-
-def test_dsparks_heads(backend):
-    backend = backend.as_precise()
-    dflash = DFlash(read_drafter(folder("dspark"), SHAPE, None), backend, *tables(backend))
-    for hidden, values in blocks(dflash, "dspark"):
-        assert_close(dflash.logits(hidden) + dflash.markov.bias(values["previous_ids"]), values["markov_logits"])
-        assert_close(dflash.markov.confidence(hidden, values["previous_ids"])[:, 0], values["confidence_logits"])
+    assert largest_error(non_causal=None) < 2e-4
+    assert largest_error(non_causal=False) > 0.1
 
 
-@pytest.mark.parametrize("added", [0, 1], ids=["as stored", "with the 1 added to its norms"])
-def test_mtp(backend, added, tmp_path):
-    arrays = {name: array.astype(mx.float32) + added * ("norm" in name) for name, array in mtp_arrays(HYBRID).items()}
+def test_dsparks_markov_and_confidence_heads_match_the_golden_values(backend):
+    dflash = load_dflash(folder("dspark"), backend.as_precise())
+    for hidden, values in run_blocks(dflash, "dspark"):
+        previous = values["previous_ids"]
+        assert_close(dflash.logits(hidden) + dflash.markov.bias(previous), values["markov_logits"])
+        assert_close(dflash.markov.confidence(hidden, previous)[:, 0], values["confidence_logits"])
+
+
+@pytest.mark.parametrize("norm_offset", [0, 1], ids=["as stored", "with the 1 added to its norms"])
+def test_the_mtp_head_matches_the_golden_values(backend, norm_offset, tmp_path):
+    arrays = {}
+    for name, array in mtp_arrays(HYBRID).items():
+        arrays[name] = array.astype(mx.float32)
+        if "norm" in name:
+            arrays[name] += norm_offset
     mx.save_safetensors(str(tmp_path / "model.safetensors"), arrays)
     shutil.copy(HYBRID / "config.json", tmp_path)
-    backend, values = backend.as_precise(), golden("qwen3_5_mtp")
-    head = read_mtp(tmp_path, native_target(HYBRID, backend), backend, None)
-    store, hidden, states = head.layer.mixer.new_state(), values["target_hidden"], []
+    backend = backend.as_precise()
+    mtp = read_mtp(tmp_path, native_target(HYBRID, backend), backend, bits=None)
+
+    # The first call takes the target's hidden states, and each later call takes the head's own last output.
+    values = golden("qwen3_5_mtp")
+    kv_cache = mtp.layer.mixer.new_state()
+    hidden = values["target_hidden"]
+    outputs = []
     for rows in (slice(21), slice(21, 22), slice(22, 23)):
-        states.append(head(values["token_ids"][rows], hidden, store, TreeLayout.chain(store.length, hidden.shape[0])))
-        store.commit(range(hidden.shape[0]))
-        hidden = states[-1][-1:]
-    assert_close(mx.concatenate(states), values["hidden"])
-    assert_close(head.head(mx.concatenate(states)), values["logits"])
+        layout = TreeLayout.chain(kv_cache.length, hidden.shape[0])
+        outputs.append(mtp(values["token_ids"][rows], hidden, kv_cache, layout))
+        kv_cache.commit(range(hidden.shape[0]))
+        hidden = outputs[-1][-1:]
+    assert_close(mx.concatenate(outputs), values["hidden"])
+    assert_close(mtp.head(mx.concatenate(outputs)), values["logits"])
 
 
 @pytest.mark.parametrize("name", ["dflash", "uzu_bundle"])
-def test_quantised_in_16_bits_with_features_beyond_float16(name):
-    narrow, wide = (
-        DFlash(read_drafter(folder(name), SHAPE, 4), backend.for_drafter(), *tables(backend))
-        for backend in (Backend(mx.float16), Backend())
-    )
-    for (hidden, _), (expected, _) in zip(blocks(narrow, name, scale=1e5), blocks(wide, name), strict=True):
+def test_a_quantized_dflash_for_a_float16_target_takes_hidden_states_beyond_the_range_of_float16(name):
+    def quantized_dflash(target_backend):
+        checkpoint = read_drafter(folder(name), SHAPE, bits=4)
+        return DFlash(checkpoint, target_backend.for_drafter(), *embedding_and_head(target_backend))
+
+    in_16_bits = run_blocks(quantized_dflash(Backend(mx.float16)), name, scale=1e5)
+    in_32_bits = run_blocks(quantized_dflash(Backend()), name)
+    for (hidden, _), (expected, _) in zip(in_16_bits, in_32_bits, strict=True):
         assert mx.abs(hidden - expected).mean() < 0.1 * mx.abs(expected).mean()
 
 
 @pytest.mark.parametrize("name", ["weaver_v1", "weaver_v2", "uzu_bundle", "uzu_bundle_old", "uzu_bundle_conv"])
-def test_weaver(backend, name):
+def test_weavers_scores_match_the_golden_values(backend, name):
     backend = backend.as_precise()
-    weaver = Weaver(read_weaver(folder(name), SHAPE, None), backend, *tables(backend))
-    for values, drafted in zip(rounds(name), rounds(name if "uzu" in name else "dflash"), strict=True):
-        pools = values["candidate_ids"], values["candidate_logits"]
-        score = weaver.scorer(values["target_hidden"][None], drafted["draft_hidden"][1:], *pools)
-        tree, scores = TreeLayout.tree(0, values["node_parents"].tolist()), []
-        for first in range(0, tree.depths.size, 3):
-            wave = slice(first, first + 3)
-            scores.append(
-                score(ExpansionStep(values["node_ids"][wave], tree.depths[wave], tree.mask[wave, : first + 3]))
-            )
+    weaver = Weaver(read_weaver(folder(name), SHAPE, bits=None), backend, *embedding_and_head(backend))
+    dflash_name = name if name.startswith("uzu") else "dflash"
+    nodes_per_step = 3
+    for values, dflash_values in zip(golden_rounds(name), golden_rounds(dflash_name), strict=True):
+        score = weaver.scorer(
+            final_hidden=values["target_hidden"][None],
+            draft_hidden=dflash_values["draft_hidden"][1:],
+            pool_ids=values["candidate_ids"],
+            pool_logits=values["candidate_logits"],
+        )
+        layout = TreeLayout.tree(0, values["node_parents"].tolist())
+        scores = []
+        for start in range(0, layout.depths.size, nodes_per_step):
+            end = start + nodes_per_step
+            step = ExpansionStep(values["node_ids"][start:end], layout.depths[start:end], layout.mask[start:end, :end])
+            scores.append(score(step))
         assert_close(mx.concatenate(scores), log_softmax(values.get("node_logits_erf", values["node_logits"])))
 
 
-def test_a_bundles_weights_are_rounded_once_only():
+def test_a_bundles_quantized_weights_are_not_quantized_a_second_time():
     expected = golden("uzu_bundle")["dense.context_projection"]
-    fc = Backend().linear(read_drafter(folder("uzu_bundle"), SHAPE, 4).fc)
-    assert_close(fc(mx.eye(expected.shape[1])).T, expected, 1e-6)
+    fc = Backend().linear(read_drafter(folder("uzu_bundle"), SHAPE, bits=4).fc)
+    assert_close(fc(mx.eye(expected.shape[1])).T, expected, atol=1e-6)
+
+
+def tokens_on_path(tokens, parents, node):
+    return tuple(tokens[ancestor] for ancestor in path_to(parents, node))
 
 
 @pytest.mark.parametrize("backend_name", ["auto", "mlx"])
 class TestDraft:
-    """From the target's own pass to the public `draft`."""
+    """The public `draft` gives the golden values too, starting from the target's own pass."""
 
     tokens = golden("target_qwen3_5")["input_ids"].tolist()[:22]
 
     def test_without_a_weaver_nodes_carry_dflashs_probabilities(self, backend_name):
         model, _ = load(HYBRID, drafter=folder("dflash"), precise=True, backend=backend_name)
-        tree, logprobs = draft(model, self.tokens, 40), log_softmax(golden("dflash")["round0.draft_logits"])
-        assert (len(tree), tree.tokens[0], tree.parents[0]) == (40, self.tokens[-1], -1)
-        assert_close(
-            tree.logprobs[1:],
-            [logprobs[d - 1, t].item() for d, t in zip(tree.depths[1:], tree.tokens[1:], strict=True)],
-        )
+        tree = draft(model, self.tokens, 40)
+        assert len(tree) == 40
+        assert tree.tokens[0] == self.tokens[-1]
+        assert tree.parents[0] == -1
+        logprobs = log_softmax(golden("dflash")["round0.draft_logits"])
+        expected = [logprobs[tree.depths[node] - 1, tree.tokens[node]].item() for node in range(1, len(tree))]
+        assert_close(tree.logprobs[1:], expected)
 
     @pytest.mark.parametrize("name", ["dflash2", "speculators_dflash2"])
-    def test_dflash2s_best_chain_is_its_selectors(self, backend_name, name):
+    def test_dflash2s_best_chain_is_the_one_that_its_selector_chooses(self, backend_name, name):
         model, _ = load(HYBRID, drafter=folder(name), precise=True, backend=backend_name)
-        chains = replace(model, chains_only=True)
-        assert draft(chains, self.tokens, 8).tokens[1:] == golden(name)["round0.selected_ids"].tolist()
+        chain = draft(replace(model, chains_only=True), self.tokens, 8)
+        assert chain.tokens[1:] == golden(name)["round0.selected_ids"].tolist()
 
     @pytest.mark.parametrize(("name", "key"), [("dspark", "markov_logits"), ("speculators_dflash", "draft_logits")])
-    def test_a_reduced_vocabulary_gives_the_targets_ids(self, backend_name, name, key):
-        tree = draft(load(HYBRID, drafter=folder(name), precise=True, backend=backend_name)[0], self.tokens, 16)
-        expected = dict(
-            zip(
-                golden(name)["draft_to_target"].tolist(),
-                log_softmax(golden(name)[f"round0.{key}"][0]).tolist(),
-                strict=True,
-            )
-        )
-        assert tree.tokens[1] == max(expected, key=expected.get)
-        assert_close(
-            [tree.logprobs[node] for node in tree.children(0)],
-            [expected[tree.tokens[node]] for node in tree.children(0)],
-        )
+    def test_a_drafter_with_a_smaller_vocabulary_proposes_the_targets_token_ids(self, backend_name, name, key):
+        model, _ = load(HYBRID, drafter=folder(name), precise=True, backend=backend_name)
+        tree = draft(model, self.tokens, 16)
+        target_ids = golden(name)["draft_to_target"].tolist()
+        logprobs = log_softmax(golden(name)[f"round0.{key}"][0]).tolist()
+        logprob_of = dict(zip(target_ids, logprobs, strict=True))
+        assert tree.tokens[1] == max(logprob_of, key=logprob_of.get)
+        expected = [logprob_of[tree.tokens[node]] for node in tree.children(0)]
+        assert_close([tree.logprobs[node] for node in tree.children(0)], expected)
 
-    def test_mtp_nodes_carry_the_heads_probabilities(self, backend_name):
-        tree = draft(load(HYBRID, drafter=HYBRID, precise=True, backend=backend_name)[0], self.tokens, 16)
-        expected, first = log_softmax(golden("qwen3_5_mtp")["logits"][20]), tree.children(0)
-        assert_close(
-            [tree.logprobs[node] for node in first], [expected[tree.tokens[node]].item() for node in first], 1e-3
-        )
+    def test_with_an_mtp_head_nodes_carry_its_probabilities(self, backend_name):
+        model, _ = load(HYBRID, drafter=HYBRID, precise=True, backend=backend_name)
+        tree = draft(model, self.tokens, 16)
+        logprobs = log_softmax(golden("qwen3_5_mtp")["logits"][20])
+        expected = [logprobs[tree.tokens[node]].item() for node in tree.children(0)]
+        assert_close([tree.logprobs[node] for node in tree.children(0)], expected, atol=1e-3)
 
     @pytest.mark.parametrize(("drafter", "weaver"), [("dflash", "weaver_v2"), ("uzu_bundle", "uzu_bundle")])
-    def test_with_a_weaver_they_carry_its(self, backend_name, drafter, weaver):
-        named = "auto" if weaver == drafter else FIXTURES / weaver
-        model, _ = load(HYBRID, drafter=FIXTURES / drafter, weaver=named, precise=True, backend=backend_name)
-        tree, values = draft(model, self.tokens, 64), rounds(weaver)[0]
-        ids, parents, logprobs = (
-            values["node_ids"].tolist(),
-            values["node_parents"].tolist(),
-            log_softmax(values["node_logits"]),
-        )
-        known = {tuple(ids[n] for n in path_to(parents, node)): node for node in range(len(ids))}
+    def test_with_a_weaver_nodes_carry_its_probabilities(self, backend_name, drafter, weaver):
+        weaver_argument = "auto" if weaver == drafter else FIXTURES / weaver
+        model, _ = load(HYBRID, drafter=FIXTURES / drafter, weaver=weaver_argument, precise=True, backend=backend_name)
+        tree = draft(model, self.tokens, 64)
+
+        values = golden_rounds(weaver)[0]
+        golden_tokens = values["node_ids"].tolist()
+        golden_parents = values["node_parents"].tolist()
+        logprobs_after = {}
+        for node, logprobs in enumerate(log_softmax(values["node_logits"])):
+            logprobs_after[tokens_on_path(golden_tokens, golden_parents, node)] = logprobs
+
+        # The golden tree is another tree, so only the nodes whose parent is in both can be checked.
         checked = 0
         for node in range(1, 64):
-            path = tuple(tree.tokens[n] for n in path_to(tree.parents, tree.parents[node]))
-            if path in known:
-                index = values["candidate_ids"][len(path) - 1].tolist().index(tree.tokens[node])
-                assert tree.logprobs[node] == pytest.approx(logprobs[known[path], index].item(), abs=5e-4)
+            path = tokens_on_path(tree.tokens, tree.parents, tree.parents[node])
+            if path in logprobs_after:
+                column = values["candidate_ids"][len(path) - 1].tolist().index(tree.tokens[node])
+                assert tree.logprobs[node] == pytest.approx(logprobs_after[path][column].item(), abs=5e-4)
                 checked += 1
         assert checked >= 10

@@ -24,22 +24,30 @@ def tokens_of(responses):
     return [response.token for response in responses]
 
 
+def fields_of(responses):
+    return [(response.token, response.text, response.finish_reason) for response in responses]
+
+
+def logprobs_of(responses):
+    return mx.stack([response.logprobs for response in responses])
+
+
 @pytest.mark.parametrize("options", [{}, SAMPLED], ids=["greedy", "sampled"])
 @pytest.mark.parametrize("backend_name", ["auto", "mlx"])
 @pytest.mark.parametrize("kind", KINDS)
-def test_drafted_text_is_plain_text(tiny, kind, backend_name, options):
+def test_trees_of_any_size_give_the_text_of_plain_decoding(tiny, kind, backend_name, options):
     model, tokenizer = load(tiny(kind), backend=backend_name)
     plain = list(stream_generate(model, tokenizer, PROMPT, 40, tree_size=1, **options))
     assert len(plain) == 40
     assert plain[-1].stats.tokens_per_pass == 1
-    for size in (2, 5, 16, 64):
-        drafting = with_oracle(model, PROMPT + tokens_of(plain), accuracy=0.6 if size < 16 else 0.2)
+    for size, accuracy in ((2, 0.6), (5, 0.6), (16, 0.2), (64, 0.2)):
+        drafting = with_oracle(model, PROMPT + tokens_of(plain), accuracy)
         drafted = list(stream_generate(drafting, tokenizer, PROMPT, 40, tree_size=size, prefill_step_size=5, **options))
-        assert [(r.token, r.text, r.finish_reason) for r in drafted] == [
-            (r.token, r.text, r.finish_reason) for r in plain
-        ]
-        assert 1 < drafted[-1].stats.passes < 33
-        assert sum(r.from_draft for r in drafted) == 39 - drafted[-1].stats.passes
+        assert fields_of(drafted) == fields_of(plain)
+        passes = drafted[-1].stats.passes
+        assert 1 < passes < 33
+        # The prefill and each later pass give exactly one token that was not in a draft.
+        assert [response.from_draft for response in drafted].count(False) == 1 + passes
 
 
 @pytest.mark.parametrize("options", [{}, SAMPLED], ids=["greedy", "sampled"])
@@ -47,102 +55,122 @@ def test_drafted_text_is_plain_text(tiny, kind, backend_name, options):
 @pytest.mark.parametrize(
     "weaver", [None, FIXTURES / "weaver_v1", FIXTURES / "uzu_bundle"], ids=["none", "v1", "bundle"]
 )
-def test_with_the_real_drafter_code(weaver, backend_name, options):
-    model, tokenizer = load(HYBRID, drafter=FIXTURES / "dflash", weaver=weaver, backend=backend_name, precise=True)
-    plain, *drafted = (stream_generate(model, tokenizer, PROMPT, 12, tree_size=n, **options) for n in (1, 3, 64))
-    assert [tokens_of(responses) for responses in drafted] == [tokens_of(plain)] * 2
+def test_dflash_and_weaver_give_the_text_of_plain_decoding(weaver, backend_name, options):
+    loaded = load(HYBRID, drafter=FIXTURES / "dflash", weaver=weaver, backend=backend_name, precise=True)
+    plain = tokens_of(stream_generate(*loaded, PROMPT, 12, tree_size=1, **options))
+    for size in (3, 64):
+        assert tokens_of(stream_generate(*loaded, PROMPT, 12, tree_size=size, **options)) == plain
+
+
+def assert_same_caches(actual_caches, expected_caches):
+    for actual, expected in zip(actual_caches, expected_caches, strict=True):
+        if hasattr(expected, "offset"):
+            assert actual.offset == expected.offset
+            assert_close(actual.keys, expected.keys[:, :, : expected.offset])
+            assert_close(actual.values, expected.values[:, :, : expected.offset])
+        else:  # A recurrent layer holds its convolution's inputs and its state.
+            assert_close(actual[0], expected[0])
+            assert_close(actual[1], expected[1])
 
 
 @pytest.mark.parametrize("backend_name", ["auto", "mlx"])
 @pytest.mark.parametrize("kind", KINDS)
-def test_text_and_state_are_stock_mlx_lms_wherever_a_reply_stops(tiny, kind, backend_name):
-    (model, tokenizer), stock = load(tiny(kind), backend=backend_name, precise=True), load_mlx_lm_model(tiny(kind))
-    expected = tokens_of(mlx_lm.stream_generate(stock, tokenizer, PROMPT, 14))
-    drafting, inside_a_path = with_oracle(model, PROMPT + expected), 0
+def test_text_and_caches_equal_mlx_lms_wherever_a_stream_is_closed(tiny, kind, backend_name):
+    model, tokenizer = load(tiny(kind), backend=backend_name, precise=True)
+    mlx_lm_model = load_mlx_lm_model(tiny(kind))
+    expected = tokens_of(mlx_lm.stream_generate(mlx_lm_model, tokenizer, PROMPT, 14))
+    drafting = with_oracle(model, PROMPT + expected)
+    closed_inside_a_path = 0
     for count in range(1, 15):
-        cache, stock_cache = make_prompt_cache(drafting), make_prompt_cache(stock)
+        cache = make_prompt_cache(drafting)
         responses = stream_generate(drafting, tokenizer, PROMPT, 30, tree_size=6, prompt_cache=cache)
         taken = [next(responses) for _ in range(count)]
         responses.close()
-        inside_a_path += taken[-1].from_draft
+        if taken[-1].from_draft:
+            closed_inside_a_path += 1
         assert tokens_of(taken) == expected[:count]
-        stock(mx.array([PROMPT + expected[:count]]), cache=stock_cache)
-        for ours, theirs in zip(cache, stock_cache, strict=True):
-            if hasattr(theirs, "offset"):
-                assert ours.offset == theirs.offset
-                assert_close(ours.keys, theirs.keys[:, :, : theirs.offset])
-                assert_close(ours.values, theirs.values[:, :, : theirs.offset])
-            else:
-                assert_close(ours[0], theirs[0])
-                assert_close(ours[1], theirs[1])
-    assert 4 <= inside_a_path <= 12
+
+        mlx_lm_cache = make_prompt_cache(mlx_lm_model)
+        mlx_lm_model(mx.array([PROMPT + expected[:count]]), cache=mlx_lm_cache)
+        assert_same_caches(cache, mlx_lm_cache)
+    assert 4 <= closed_inside_a_path <= 12
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3_5"])
-def test_a_prompt_cache_goes_on_where_it_stopped(tiny, kind):
+def test_continuing_a_prompt_cache_gives_the_text_of_the_whole_prompt(tiny, kind):
     model, tokenizer = load(tiny(kind))
     cache = model.make_cache()
     first = tokens_of(stream_generate(model, tokenizer, PROMPT, 5, prompt_cache=cache))
-    whole = tokens_of(stream_generate(model, tokenizer, [*PROMPT, *first, 8, 9], 12, **SAMPLED))
-    drafting = with_oracle(model, [8, 9, *whole])
-    assert tokens_of(stream_generate(drafting, tokenizer, [8, 9], 12, prompt_cache=cache, **SAMPLED)) == whole
+    expected = tokens_of(stream_generate(model, tokenizer, [*PROMPT, *first, 8, 9], 12, **SAMPLED))
+    drafting = with_oracle(model, [8, 9, *expected])
+    responses = list(stream_generate(drafting, tokenizer, [8, 9], 12, prompt_cache=cache, tree_size=6, **SAMPLED))
+    assert tokens_of(responses) == expected
+    assert responses[-1].stats.tokens_per_pass > 1
 
 
-def test_a_callers_functions_see_what_plain_decoding_shows_them(tiny):
-    (model, tokenizer), stock = load(tiny(), precise=True), load_mlx_lm_model(tiny())
+def test_a_callers_sampler_and_processors_see_what_plain_decoding_shows_them(tiny):
+    model, tokenizer = load(tiny(), precise=True)
 
     def run(stream, model, **options):
-        histories, shown = [], []
+        histories = []
+        sampler_inputs = []
 
-        def spy(tokens, logits):
+        def record_history(tokens, logits):
             histories.append(tokens.tolist())
             return logits
 
         def second_best(logprobs):
-            shown.append(logprobs)
+            sampler_inputs.append(logprobs)
             return mx.argsort(logprobs, axis=-1)[:, -2]
 
-        processors = [spy, *make_logits_processors(repetition_penalty=1.5)]
-        responses = list(
-            stream(model, tokenizer, PROMPT, 20, sampler=second_best, logits_processors=processors, **options)
-        )
-        return responses, histories, shown
+        processors = [record_history, *make_logits_processors(repetition_penalty=1.5)]
+        responses = stream(model, tokenizer, PROMPT, 20, sampler=second_best, logits_processors=processors, **options)
+        return list(responses), histories, sampler_inputs
 
-    expected, _, stock_shown = run(mlx_lm.stream_generate, stock)
+    expected, _, expected_inputs = run(mlx_lm.stream_generate, load_mlx_lm_model(tiny()))
     text = PROMPT + tokens_of(expected)
-    responses, histories, shown = run(stream_generate, with_oracle(model, text), tree_size=8)
+    responses, histories, sampler_inputs = run(stream_generate, with_oracle(model, text), tree_size=8)
     assert tokens_of(responses) == tokens_of(expected)
     assert responses[-1].stats.tokens_per_pass > 2
-    assert histories == [text[: len(PROMPT) + n] for n in range(20)]
-    assert_close(mx.concatenate(shown), mx.concatenate(stock_shown[:20]))
-    assert_close(mx.stack([r.logprobs for r in responses]), mx.stack([r.logprobs for r in expected]))
+    assert histories == [text[: len(PROMPT) + generated] for generated in range(20)]
+    assert_close(mx.concatenate(sampler_inputs), mx.concatenate(expected_inputs[:20]))  # mlx-lm runs a token ahead.
+    assert_close(logprobs_of(responses), logprobs_of(expected))
 
 
-def test_a_processor_leaves_the_noise_where_it_was(llama):
+def test_a_logits_processor_does_not_change_the_sampling_noise(llama):
     model, tokenizer = llama
     expected = tokens_of(stream_generate(model, tokenizer, PROMPT, 20, **SAMPLED))
-    drafting, unchanged = with_oracle(model, PROMPT + expected), [lambda _, logits: logits]
-    assert (
-        tokens_of(stream_generate(drafting, tokenizer, PROMPT, 20, logits_processors=unchanged, **SAMPLED)) == expected
+    drafting = with_oracle(model, PROMPT + expected)
+    identity = [lambda _, logits: logits]
+    responses = list(
+        stream_generate(drafting, tokenizer, PROMPT, 20, logits_processors=identity, tree_size=6, **SAMPLED)
     )
+    assert tokens_of(responses) == expected
+    assert responses[-1].stats.tokens_per_pass > 1
 
 
-def test_the_seed_decides_the_text(llama):
-    texts = [tokens_of(stream_generate(*llama, PROMPT, 10, temperature=1.0, seed=s)) for s in (1, 1, 2, None, None)]
+def test_equal_seeds_give_equal_texts_and_other_or_missing_seeds_give_other_texts(llama):
+    texts = []
+    for seed in (1, 1, 2, None, None):
+        texts.append(tuple(tokens_of(stream_generate(*llama, PROMPT, 10, temperature=1.0, seed=seed))))
     assert texts[0] == texts[1]
-    assert len(set(map(tuple, texts))) == 4
+    assert len(set(texts)) == 4
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3_5"])
-def test_a_reply_does_not_depend_on_its_batch(tiny, kind):
+def test_sequences_that_share_rounds_get_the_tokens_that_they_get_alone(tiny, kind):
     model, tokenizer = load(tiny(kind))
-    prompts, generations, expected = [PROMPT, PROMPT[:2], PROMPT * 3], [], []
-    for seed, prompt in enumerate(prompts):
-        expected.append(prompt + tokens_of(stream_generate(model, tokenizer, prompt, 15, temperature=0.7, seed=seed)))
-        settings = SequenceSettings(15, 3 * seed + 1, SamplingParams(0.7, seed=seed), prefill_step_size=8)
-        generations.append(
-            Sequence(SequenceState(model.target, Oracle(expected[-1])), prompt, settings, model.target.backend)
-        )
-    while running := [generation for generation in generations if not generation.finish_reason]:
+    sequences = []
+    expected = []
+    for seed, (prompt, tree_size) in enumerate([(PROMPT, 1), (PROMPT[:2], 4), (PROMPT * 3, 7)]):
+        text = prompt + tokens_of(stream_generate(model, tokenizer, prompt, 15, temperature=0.7, seed=seed))
+        expected.append(text)
+        sampling = SamplingParams(temperature=0.7, seed=seed)
+        settings = SequenceSettings(max_tokens=15, tree_size=tree_size, sampling=sampling, prefill_step_size=8)
+        state = SequenceState(model.target, Oracle(text))
+        sequences.append(Sequence(state, prompt, settings, model.target.backend))
+    running = sequences
+    while running:
         list(run_round(model.target, running))
-    assert [generation.tokens for generation in generations] == expected
+        running = [sequence for sequence in running if sequence.finish_reason is None]
+    assert [sequence.tokens for sequence in sequences] == expected

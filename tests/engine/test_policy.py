@@ -1,104 +1,174 @@
-"""`tree_size="auto"` on a fake clock: a machine is two cost curves, and a drafter is right with some chance."""
+"""The choices of `tree_size="auto"` on simulated machines. `test_loop.py` tests how real rounds are timed."""
 
 import math
 import random
+from collections.abc import Callable
+from typing import NamedTuple
 
 import pytest
 
 from mlx_spec.engine.tree import LOOKUP, Origin, Tree
-from mlx_spec.engine.tree_size.policy import PolicyHistory, TreeSizePolicy, cut_trees
+from mlx_spec.engine.tree_size.policy import LARGEST_TREE, PolicyHistory, TreeSizePolicy, cut_trees
 
-CPU = (lambda rows: 1 + 0.04 * (rows - 1) + 0.16 * max(rows - 3, 0), lambda nodes: 0.1 + 0.02 * min(nodes, 8))
-CLIFF = (lambda rows: 1.0 + 0.1 * (rows > 1) + 2.5 * (rows > 8), lambda nodes: 0.2)
-ROOMY = (lambda rows: 1 + 0.004 * rows, lambda nodes: 0.2)
-HOPELESS = (lambda rows: float(rows), lambda nodes: 0.3)
+RIGHT_TOKEN = 1
+WRONG_TOKEN = 0
 
 
-class World:
-    def __init__(self, machine, users=1, usual=4):
-        self.machine, self.rng, self.experience = machine, random.Random(0), PolicyHistory()
-        self.policies, self.sizes = [TreeSizePolicy(self.experience, usual) for _ in range(users)], []
+class Machine(NamedTuple):
+    """The seconds that a pass of so many rows takes, and the seconds that a draft of so many nodes takes."""
 
-    def timed(self, seconds):
-        return seconds * self.rng.uniform(0.95, 1.05) * (3 if self.rng.random() < 0.02 else 1)
+    verify: Callable[[int], float]
+    draft: Callable[[int], float]
 
-    def run(self, rounds, right, claimed=None, copied=0):
-        """Tokens a second, in units of plain decoding. The right token is always 1."""
-        (verify, draft), costs, tokens, seconds = self.machine, self.experience.costs, 0, 0.0
-        self.sizes = []
+
+def verify_with_a_cliff(rows):
+    if rows == 1:
+        return 1.0
+    return 1.1 if rows <= 8 else 3.6
+
+
+CPU = Machine(
+    verify=lambda rows: 1 + 0.04 * (rows - 1) + 0.16 * max(rows - 3, 0),
+    draft=lambda nodes: 0.1 + 0.02 * min(nodes, 8),
+)
+CLIFF = Machine(verify=verify_with_a_cliff, draft=lambda nodes: 0.2)
+CHEAP_ROWS = Machine(verify=lambda rows: 1 + 0.004 * rows, draft=lambda nodes: 0.2)
+COSTLY_ROWS = Machine(verify=lambda rows: float(rows), draft=lambda nodes: 0.3)  # Drafting can never pay here.
+
+
+class Simulation:
+    """Runs rounds without a model. Each draft is a chain, whose tokens are accepted at random.
+
+    Attributes:
+        pass_sizes: The rows of each pass in the last `run`.
+    """
+
+    def __init__(self, machine, users=1):
+        history = PolicyHistory()
+        self.machine = machine
+        self.policies = [TreeSizePolicy(history, first_budget=4) for _ in range(users)]
+        self.pass_sizes = []
+        self._costs = history.costs
+        self._rng = random.Random(0)
+
+    def run(self, rounds, acceptance, draft_probability=None, lookup_tokens=0):
+        """Return the speedup over plain decoding.
+
+        Args:
+            rounds: The number of rounds.
+            acceptance: The probability that a token is accepted, given that its parent is.
+            draft_probability: What the drafter reports for that probability. By default it reports the truth.
+            lookup_tokens: If above 0, each draft is a copy of this many tokens by prompt lookup.
+        """
+        logprob = math.log(acceptance if draft_probability is None else draft_probability)
+        self.pass_sizes = []
+        tokens = 0
+        seconds = 0.0
         for _ in range(rounds):
             trees = []
             for policy in self.policies:
-                nodes = policy.choose_draft_budget()
-                if nodes > 1:
-                    costs.record_draft(nodes, self.timed(draft(nodes)))
-                    seconds += draft(nodes)
-                nodes, origin = (copied + 1, Origin(LOOKUP, right)) if copied else (nodes, Origin())
-                logprobs = [0.0] + [math.log(claimed or right)] * (nodes - 1)
-                trees.append(Tree([1] * nodes, list(range(-1, nodes - 1)), logprobs, [origin] * nodes))
-            trees = cut_trees(self.policies, trees, 0)
-            self.sizes.append(rows := sum(map(len, trees)))
-            costs.record_verify(rows, self.timed(verify(rows)))
-            seconds += verify(rows)
+                budget = policy.choose_draft_budget()
+                if budget > 1:
+                    self._costs.record_draft(budget, self._with_noise(self.machine.draft(budget)))
+                    seconds += self.machine.draft(budget)
+                if lookup_tokens > 0:
+                    trees.append(chain(1 + lookup_tokens, logprob, Origin(LOOKUP, free_probability=acceptance)))
+                else:
+                    trees.append(chain(budget, logprob, Origin()))
+
+            trees = cut_trees(self.policies, trees, fixed_rows=0)
+            rows = sum(len(tree) for tree in trees)
+            self.pass_sizes.append(rows)
+            self._costs.record_verify(rows, self._with_noise(self.machine.verify(rows)))
+            seconds += self.machine.verify(rows)
             for policy, tree in zip(self.policies, trees, strict=True):
-                for _ in tree.tokens:
-                    tokens += 1
-                    policy.calibration.observe(token := int(self.rng.random() < right))
-                    if not token:
-                        break
-        return tokens / seconds * verify(len(self.policies)) / len(self.policies)
+                tokens += self._accept(policy, tree, acceptance)
+
+        users = len(self.policies)
+        plain_throughput = users / self.machine.verify(users)
+        return tokens / seconds / plain_throughput
+
+    def _with_noise(self, seconds):
+        """Return a timing that is off by up to 5%, and that is now and then three times too long."""
+        seconds *= self._rng.uniform(0.95, 1.05)
+        is_outlier = self._rng.random() < 0.02
+        return 3 * seconds if is_outlier else seconds
+
+    def _accept(self, policy, tree, acceptance):
+        """Show the policy the target's tokens along `tree`, and return how many there were."""
+        for count in range(1, len(tree) + 1):
+            if self._rng.random() >= acceptance:
+                policy.calibration.observe(WRONG_TOKEN)
+                return count
+            policy.calibration.observe(RIGHT_TOKEN)
+        return len(tree)
 
 
-def best_fixed(machine, right):
-    verify, draft = machine
-    return max(1, *((1 - right**n) / (1 - right) * verify(1) / (verify(n) + draft(n)) for n in range(2, 33)))
+def chain(nodes, logprob, origin):
+    parents = list(range(-1, nodes - 1))
+    logprobs = [0.0] + [logprob] * (nodes - 1)
+    return Tree([RIGHT_TOKEN] * nodes, parents, logprobs, [origin] * nodes)
 
 
-@pytest.mark.parametrize("machine", [CPU, CLIFF, ROOMY, HOPELESS], ids=["cpu", "cliff", "roomy", "hopeless"])
-@pytest.mark.parametrize(("right", "claimed"), [(0.9, 0.9), (0.7, 0.7), (0.4, 0.95), (0.9, 0.4), (0.02, 0.9)])
-def test_it_comes_close_to_the_best_fixed_size_whatever_the_drafter_claims(machine, right, claimed):
-    world = World(machine)
-    world.run(150, right, claimed)
-    assert world.run(1500, right, claimed) > 0.91 * best_fixed(machine, right)
+def best_fixed_speedup(machine, acceptance):
+    best = 1.0
+    for nodes in range(2, LARGEST_TREE + 1):
+        expected_tokens = (1 - acceptance**nodes) / (1 - acceptance)
+        seconds = machine.verify(nodes) + machine.draft(nodes)
+        best = max(best, expected_tokens * machine.verify(1) / seconds)
+    return best
 
 
-def test_it_stops_at_a_cliff():
-    world = World(CLIFF)
-    world.run(150, 0.9)
-    world.run(300, 0.9)
-    assert world.sizes.count(8) > 0.7 * len(world.sizes)
+@pytest.mark.parametrize(
+    "machine", [CPU, CLIFF, CHEAP_ROWS, COSTLY_ROWS], ids=["cpu", "cliff", "cheap rows", "costly rows"]
+)
+@pytest.mark.parametrize(
+    ("acceptance", "draft_probability"), [(0.9, 0.9), (0.7, 0.7), (0.4, 0.95), (0.9, 0.4), (0.02, 0.9)]
+)
+def test_the_policy_nears_the_best_fixed_size_even_with_a_miscalibrated_drafter(machine, acceptance, draft_probability):
+    simulation = Simulation(machine)
+    simulation.run(150, acceptance, draft_probability)
+    assert simulation.run(1500, acceptance, draft_probability) > 0.91 * best_fixed_speedup(machine, acceptance)
+
+
+def test_most_passes_have_the_largest_size_before_a_jump_in_latency():
+    simulation = Simulation(CLIFF)
+    simulation.run(150, acceptance=0.9)
+    simulation.run(300, acceptance=0.9)
+    assert simulation.pass_sizes.count(8) > 0.7 * len(simulation.pass_sizes)
 
 
 @pytest.mark.parametrize("machine", [CPU, CLIFF], ids=["cpu", "cliff"])
-def test_a_drafter_that_goes_bad_costs_next_to_nothing_and_is_taken_back_when_it_recovers(machine):
-    world = World(machine)
-    world.run(200, 0.9)
-    world.run(200, 0.0, claimed=0.9)
-    assert world.run(600, 0.0, claimed=0.9) > 0.98
-    world.run(150, 0.9)
-    assert world.run(400, 0.9) > 0.88 * best_fixed(machine, 0.9)
+def test_a_drafter_that_stops_being_right_costs_little_and_is_used_again_when_it_recovers(machine):
+    simulation = Simulation(machine)
+    simulation.run(200, acceptance=0.9)
+    simulation.run(200, acceptance=0.0, draft_probability=0.9)
+    assert simulation.run(600, acceptance=0.0, draft_probability=0.9) > 0.98
+    simulation.run(150, acceptance=0.9)
+    assert simulation.run(400, acceptance=0.9) > 0.88 * best_fixed_speedup(machine, 0.9)
 
 
-def test_it_follows_a_cost_curve_that_changes_with_the_context():
-    world = World(ROOMY)
-    world.run(300, 0.8)
-    for world.machine in (CPU, ROOMY):
-        world.run(500, 0.8)
-        assert world.run(600, 0.8) > 0.88 * best_fixed(world.machine, 0.8)
+def test_the_policy_follows_a_cost_curve_that_changes():
+    simulation = Simulation(CHEAP_ROWS)
+    simulation.run(300, acceptance=0.8)
+    for machine in (CPU, CHEAP_ROWS):
+        simulation.machine = machine
+        simulation.run(500, acceptance=0.8)
+        assert simulation.run(600, acceptance=0.8) > 0.88 * best_fixed_speedup(machine, 0.8)
 
 
-def test_a_long_copy_is_verified_whole_and_the_drafter_rests():
-    world = World(ROOMY)
-    world.run(200, 0.98, copied=31)
-    assert world.run(100, 0.98, copied=31) > 15
-    assert world.policies[0].draft_budget == 1
+def test_a_long_copy_by_prompt_lookup_is_verified_whole_and_the_drafter_is_not_run():
+    simulation = Simulation(CHEAP_ROWS)
+    simulation.run(200, acceptance=0.98, lookup_tokens=31)
+    assert simulation.run(100, acceptance=0.98, lookup_tokens=31) > 15
+    assert simulation.policies[0].draft_budget == 1
 
 
-def test_trees_shrink_as_the_load_grows_and_the_batch_never_loses():
-    per_user = []
+def test_trees_shrink_as_the_batch_grows_and_the_batch_keeps_up_with_plain_decoding():
+    rows_per_user = {}
     for users in (1, 3, 8):
-        world = World(CLIFF, users)
-        world.run(200, 0.8)
-        assert world.run(300, 0.8) > 0.95
-        per_user.append(sum(world.sizes) / 300 / users)
-    assert per_user[0] > 2 * per_user[1]
+        simulation = Simulation(CLIFF, users)
+        simulation.run(200, acceptance=0.8)
+        assert simulation.run(300, acceptance=0.8) > 0.95
+        rows_per_user[users] = sum(simulation.pass_sizes) / 300 / users
+    assert rows_per_user[1] > 2 * rows_per_user[3]

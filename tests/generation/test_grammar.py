@@ -1,3 +1,5 @@
+"""JSON schemas and penalties restrict a reply as they do in mlx-lm, with or without a drafter."""
+
 import json
 
 import llguidance.hf
@@ -12,6 +14,7 @@ from mlx_spec import MlxSpecError, generate, load, stream_generate
 from mlx_spec.drafters.lookup import NgramIndex
 from mlx_spec.generation.grammar import SPACING
 from mlx_spec.generation.json_schema import schema_text
+from tests.support.clock import use_steady_clock
 from tests.support.models import EOS
 
 
@@ -27,48 +30,55 @@ SAMPLING = [{}, {"temperature": 1.0, "seed": 1}, {"temperature": 1.0, "top_k": 3
 @pytest.mark.parametrize("sampling", SAMPLING, ids=["greedy", "sampled", "filtered"])
 def test_the_schema_is_enforced_while_drafting_and_prunes_the_tree(tiny, sampling):
     loaded = load(tiny(), drafter=tiny("llama", 8), lookup=False)
-    plain, drafted = (list(stream_generate(*loaded, "Pet:", json_schema=Pet, tree_size=n, **sampling)) for n in (1, 8))
-    assert [r.token for r in plain] == [r.token for r in drafted]
-    assert Pet.model_validate_json("".join(r.text for r in drafted)) and drafted[-1].finish_reason == "stop"
+    plain = list(stream_generate(*loaded, "Pet:", json_schema=Pet, tree_size=1, **sampling))
+    drafted = list(stream_generate(*loaded, "Pet:", json_schema=Pet, tree_size=8, **sampling))
+    assert [response.token for response in plain] == [response.token for response in drafted]
+    assert Pet.model_validate_json("".join(response.text for response in drafted))
+    assert drafted[-1].finish_reason == "stop"
     assert drafted[-1].stats.tokens_per_pass > 3
-    assert all(r.logprobs[r.token] > -np.inf == r.logprobs.min() for r in drafted)
+    for response in drafted:
+        assert response.logprobs[response.token] > -np.inf
+        assert response.logprobs.min() == -np.inf
 
 
-def test_it_is_what_a_masking_processor_gives_in_mlx_lm(tiny):
+def test_a_schema_gives_the_text_that_mlx_lm_gives_with_a_masking_processor(tiny):
     model, tokenizer = mlx_lm.load(str(tiny("llama", 0)))
     grammar = LLMatcher.grammar_from_json_schema({**Pet.model_json_schema(), "additionalProperties": False}, SPACING)
-    matcher, prompt = (
-        LLMatcher(llguidance.hf.from_tokenizer(tokenizer._tokenizer, 512, EOS), grammar, log_level=0),
-        [4, 5],
-    )
+    matcher = LLMatcher(llguidance.hf.from_tokenizer(tokenizer._tokenizer, 512, EOS), grammar, log_level=0)
+    prompt = [4, 5]
 
     def mask(tokens, logits):
         if tokens.size > len(prompt):
             matcher.consume_token(tokens[-1].item())
-        return mx.where(mx.array(np.frombuffer(matcher.compute_logit_bias(), np.uint8) > 0), logits, -mx.inf)
+        is_allowed = np.frombuffer(matcher.compute_logit_bias(), np.uint8) > 0
+        return mx.where(mx.array(is_allowed), logits, -mx.inf)
 
     expected = mlx_lm.generate(model, tokenizer, prompt, logits_processors=[mask])
     assert generate(*load(tiny("llama", 0)), prompt, json_schema=Pet.model_json_schema()) == expected
 
 
 @pytest.mark.parametrize("tree_size", [16, "auto"])
-def test_forced_tokens_are_proposed_without_any_drafter(llama, tree_size, monkeypatch):
+def test_tokens_that_the_grammar_forces_are_proposed_without_any_drafter(tiny, tree_size, monkeypatch):
+    use_steady_clock(monkeypatch)
     monkeypatch.setattr(NgramIndex, "continuation", lambda *_: [])
     schema = {"const": {"status": "all systems are working normally", "code": 1234}}
-    responses = list(stream_generate(*llama, "Go", json_schema=schema, tree_size=tree_size))
-    assert json.loads("".join(r.text for r in responses)) == schema["const"]
-    assert {r.source for r in responses} == {"grammar", "target"}
-    assert tree_size == "auto" or responses[-1].stats.tokens_per_pass > 8
+    responses = list(stream_generate(*load(tiny()), "Go", json_schema=schema, tree_size=tree_size))
+    assert json.loads("".join(response.text for response in responses)) == schema["const"]
+    assert {response.source for response in responses} == {"grammar", "target"}
+    assert responses[-1].stats.tokens_per_pass > 8
 
 
-def test_an_object_gets_other_keys_than_its_properties_only_if_it_says_so():
-    def closed(**more):
-        schema = {"items": {"properties": {"a": {"const": {"properties": {"b": 1}}}}, **more}}
+def test_an_object_may_have_unlisted_properties_only_if_its_schema_says_so():
+    properties = {"a": {"const": {"properties": {"b": 1}}}}  # The constant looks like a schema, but is not one.
+
+    def prepared(**keywords):
+        schema = {"items": {"properties": properties, **keywords}}
         return json.loads(schema_text(schema))["items"]
 
-    assert closed() == {"properties": {"a": {"const": {"properties": {"b": 1}}}}, "additionalProperties": False}
-    assert closed(additionalProperties=True)["additionalProperties"] is True
-    assert all("additionalProperties" not in closed(**more) for more in ({"required": ["c"]}, {"allOf": []}))
+    assert prepared() == {"properties": properties, "additionalProperties": False}
+    assert prepared(additionalProperties=True)["additionalProperties"] is True
+    assert "additionalProperties" not in prepared(required=["c"])
+    assert "additionalProperties" not in prepared(allOf=[])
 
 
 def nested(levels):
@@ -79,7 +89,7 @@ def nested(levels):
 
 
 @pytest.mark.parametrize(
-    ("schema", "words"),
+    ("schema", "message"),
     [
         ({"type": "nothing"}, "cannot be enforced"),
         ({"type": "integer", "minimum": 3, "maximum": 1}, "cannot be enforced"),
@@ -94,17 +104,17 @@ def nested(levels):
     ],
     ids=range(10),
 )
-def test_a_bad_schema_is_refused_at_the_call(llama, schema, words):
-    with pytest.raises(MlxSpecError, match=words) as caught:
+def test_a_bad_schema_is_refused_at_the_call_with_a_message_of_one_line(llama, schema, message):
+    with pytest.raises(MlxSpecError, match=message) as caught:
         stream_generate(*llama, "a", json_schema=schema)
     assert "\n" not in str(caught.value)
 
 
-def test_penalties_and_bias_are_mlx_lms(llama):
+def test_penalties_and_logit_bias_give_the_text_of_mlx_lms_processors(llama):
     keywords = {"logit_bias": {7: 1.5}, "repetition_penalty": 1.3, "presence_penalty": 0.4, "frequency_penalty": 0.3}
-    theirs = generate(
-        *llama, "a", max_tokens=40, logits_processors=mlx_lm.sample_utils.make_logits_processors(**keywords)
-    )
-    assert generate(*llama, "a", max_tokens=40, **keywords) == theirs != generate(*llama, "a", max_tokens=40)
+    processors = mlx_lm.sample_utils.make_logits_processors(**keywords)
+    expected = generate(*llama, "a", max_tokens=40, logits_processors=processors)
+    assert generate(*llama, "a", max_tokens=40, **keywords) == expected
+    assert generate(*llama, "a", max_tokens=40) != expected
     with pytest.raises(MlxSpecError, match="token id in logit_bias"):
         stream_generate(*llama, "a", logit_bias={512: 1})

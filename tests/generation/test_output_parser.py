@@ -1,6 +1,7 @@
-"""Reasoning, answer and tool calls come back apart."""
+"""The output parser splits a reply into reasoning, answer and tool calls."""
 
 import json
+from itertools import pairwise
 
 import pytest
 from hypothesis import given
@@ -18,11 +19,18 @@ def thinker(tmp_path_factory):
     return load(write_thinker(tmp_path_factory.mktemp("thinker")))
 
 
-def sort(tokenizer, pieces, prompt="", tools=(WEATHER,)):
-    sorter = OutputParser(tokenizer, tokenizer.encode(prompt), list(tools), follows_schema=False)
-    parts = [sorter.add(piece, is_last=number == len(pieces)) for number, piece in enumerate(pieces, 1)]
-    calls = [call[:2] for part in parts for call in part.tool_calls]
-    return "".join(part.reasoning for part in parts), "".join(part.answer for part in parts), calls
+def parse(tokenizer, pieces, prompt="", tools=(WEATHER,)):
+    """Return the reasoning, the answer, and the name and arguments of each tool call."""
+    parser = OutputParser(tokenizer, tokenizer.encode(prompt), list(tools), follows_schema=False)
+    reasoning = ""
+    answer = ""
+    calls = []
+    for number, piece in enumerate(pieces, start=1):
+        output = parser.add(piece, is_last=number == len(pieces))
+        reasoning += output.reasoning
+        answer += output.answer
+        calls += [(call.name, call.arguments) for call in output.tool_calls]
+    return reasoning, answer, calls
 
 
 @pytest.mark.parametrize(
@@ -38,24 +46,28 @@ def sort(tokenizer, pieces, prompt="", tools=(WEATHER,)):
     ],
 )
 @given(data=st.data())
-def test_however_the_text_is_cut_into_tokens(thinker, prompt, text, expected, data):
+def test_the_parts_do_not_depend_on_how_the_text_is_cut_into_tokens(thinker, prompt, text, expected, data):
+    _, tokenizer = thinker
     cuts = sorted(data.draw(st.lists(st.integers(0, len(text)), max_size=12)))
-    assert sort(thinker[1], [text[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)], prompt) == expected
+    pieces = [text[start:end] for start, end in pairwise([0, *cuts, len(text)])]
+    assert parse(tokenizer, pieces, prompt) == expected
 
 
-def test_without_tools_a_call_is_only_text(thinker):
-    assert sort(thinker[1], [CALL], tools=()) == ("", CALL, [])
+def test_without_tools_a_tool_call_is_only_text(thinker):
+    _, tokenizer = thinker
+    assert parse(tokenizer, [CALL], tools=()) == ("", CALL, [])
 
 
-def test_an_open_think_tag_is_split_alike_with_and_without_a_drafter(thinker):
+def test_a_reply_to_an_open_think_tag_is_split_alike_with_and_without_drafts(thinker):
     model, tokenizer = thinker
-    text, prompt = "Let me see now.</think>\n\nIt is four.", tokenizer.encode("Sum?<think>\n")
-    results = []
+    prompt = tokenizer.encode("Sum?<think>\n")
+    text = "Let me see now.</think>\n\nIt is four."
     for size in (1, 8):
-        drafted = with_oracle(model, prompt + tokenizer.encode(text))
-        responses = list(stream_generate(drafted, tokenizer, prompt, tree_size=size, **saying(tokenizer, text)))
-        results.append(["".join(getattr(r, part) for r in responses) for part in ("text", "reasoning", "answer")])
-    assert results == [[text, "Let me see now.", "It is four."]] * 2
+        drafting = with_oracle(model, prompt + tokenizer.encode(text))
+        responses = list(stream_generate(drafting, tokenizer, prompt, tree_size=size, **saying(tokenizer, text)))
+        assert "".join(response.text for response in responses) == text
+        assert "".join(response.reasoning for response in responses) == "Let me see now."
+        assert "".join(response.answer for response in responses) == "It is four."
     assert responses[-1].stats.tokens_per_pass > 1.5
 
 
@@ -67,15 +79,20 @@ def test_a_chat_calls_a_tool_and_is_given_its_result(thinker):
             city: Where.
         """
 
-    chat = Chat(*thinker, tools=[weather])
-    reply = chat.send("Rain?", **saying(thinker[1], f"Ask.</think>{CALL}"))
-    assert (reply.reasoning, reply.text, reply.tool_calls[0][:2]) == ("Ask.", "", ("weather", {"city": "Oslo"}))
-    result = {"role": "tool", "tool_call_id": reply.tool_calls[0].id, "content": "wet"}
-    assert chat.send(result, enable_thinking=False, **saying(thinker[1], "Yes.")).text == "Yes."
+    model, tokenizer = thinker
+    chat = Chat(model, tokenizer, tools=[weather])
+    reply = chat.send("Rain?", **saying(tokenizer, f"Ask.</think>{CALL}"))
+    assert reply.reasoning == "Ask."
+    assert reply.text == ""
+    (call,) = reply.tool_calls
+    assert call.name == "weather"
+    assert call.arguments == {"city": "Oslo"}
+
+    result = {"role": "tool", "tool_call_id": call.id, "content": "wet"}
+    assert chat.send(result, enable_thinking=False, **saying(tokenizer, "Yes.")).text == "Yes."
     assert [message["role"] for message in chat.messages] == ["user", "assistant", "tool", "assistant"]
-    assert "<tools>weather<user>Rain?<assistant><tool_call>Oslo</tool_call><tool>wet" in thinker[1].decode(
-        chat._state.tokens
-    )
+    cached_text = tokenizer.decode(chat._state.tokens)
+    assert "<tools>weather<user>Rain?<assistant><tool_call>Oslo</tool_call><tool>wet" in cached_text
 
 
 def test_tools_are_refused_for_a_model_that_has_no_format_for_them(llama):
@@ -83,13 +100,17 @@ def test_tools_are_refused_for_a_model_that_has_no_format_for_them(llama):
         Chat(*llama, tools=[WEATHER]).send("Rain?")
 
 
-def test_a_schema_holds_once_the_reasoning_has_ended(thinker):
-    (closing,) = thinker[1].think_end_tokens
+def test_a_schema_applies_to_the_answer_and_not_to_the_reasoning(thinker):
+    model, tokenizer = thinker
+    (think_end,) = tokenizer.think_end_tokens
 
-    def close_soon(tokens, logits):
-        logits[:, EOS] += 50
-        logits[:, closing] += 20 * (tokens.size > 40)
+    def end_reasoning_soon(tokens, logits):
+        logits[:, EOS] += 50  # The grammar must keep the reply from ending before it has an answer.
+        if tokens.size > 40:
+            logits[:, think_end] += 20
         return logits
 
-    reply = Chat(*thinker).send("Sum?", json_schema={"enum": ["four", "five"]}, logits_processors=[close_soon])
-    assert reply.reasoning and json.loads(reply.text) in ("four", "five")
+    schema = {"enum": ["four", "five"]}
+    reply = Chat(model, tokenizer).send("Sum?", json_schema=schema, logits_processors=[end_reasoning_soon])
+    assert reply.reasoning
+    assert json.loads(reply.text) in ("four", "five")

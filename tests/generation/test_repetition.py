@@ -1,4 +1,4 @@
-"""The loop detector stops real loops, and lets repetitive text that is going somewhere go on."""
+"""The loop detector stops real loops, and does not stop repetitive text that is making progress."""
 
 import inspect
 import json
@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mlx_spec.generation.repetition import LoopDetector
+from mlx_spec.generation.repetition import LoopDetector, is_looping
 
 
 def stopped_at(text, piece_length=4):
@@ -23,7 +23,7 @@ def stopped_at(text, piece_length=4):
 @given(
     opening=st.text(max_size=300), passage=st.text("abc \n.", min_size=1, max_size=700), piece_length=st.integers(1, 40)
 )
-def test_any_passage_that_repeats_for_ever_is_stopped_in_time(opening, passage, piece_length):
+def test_any_endlessly_repeated_passage_is_stopped_in_time(opening, passage, piece_length):
     text = opening + passage * (5000 // len(passage))
     assert 1000 <= stopped_at(text, piece_length) <= len(opening) + max(1000, 4 * len(passage)) + 200
 
@@ -32,7 +32,7 @@ def test_any_passage_that_repeats_for_ever_is_stopped_in_time(opening, passage, 
     ("line", "latest"),
     [("{}. Check the result once more.\n", 1400), ("Wait, let me try step {} again.\n", 7000), ("0", 1200)],
 )
-def test_a_loop_that_counts_is_stopped(line, latest):
+def test_a_loop_whose_lines_differ_only_in_a_number_is_stopped(line, latest):
     assert stopped_at("".join(line.format(number) for number in range(3000))) < latest
 
 
@@ -50,3 +50,11 @@ def test_a_loop_that_counts_is_stopped(line, latest):
 )
 def test_code_tables_and_refrains_are_not_loops(text):
     assert stopped_at(text) is None
+
+
+def test_is_looping_needs_three_occurrences_of_a_run_of_tokens():
+    passage = list(range(40))
+    assert is_looping(passage * 3)
+    assert is_looping([1, 2] * 20)
+    assert not is_looping(passage * 2)
+    assert not is_looping([])

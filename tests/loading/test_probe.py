@@ -1,4 +1,4 @@
-"""A probe's verdict holds only for what was probed."""
+"""A probe's saved result is reused only for the same model, adapter, config and thinking mode."""
 
 import json
 
@@ -7,34 +7,35 @@ import pytest
 
 from mlx_spec import load
 from mlx_spec.cli.main import run
-from mlx_spec.loading import drafter as pairing
+from mlx_spec.loading import drafter
 from tests.support.arrays import normal
 
 
 @pytest.fixture
 def probed(monkeypatch, empty_cache):
-    """Gives the end of the prompt of each probe that runs."""
+    """Return a list that collects the end of the prompt of each probe that runs."""
     endings = []
-    probe = pairing.probe
+    probe = drafter.probe
 
     def recording(model, tokenizer, prompt, path):
         endings.append(tokenizer.decode(prompt).rpartition("assistant\n")[2])
         return probe(model, tokenizer, prompt, path)
 
-    monkeypatch.setattr(pairing, "probe", recording)
+    monkeypatch.setattr(drafter, "probe", recording)
     return endings
 
 
-def test_a_drafter_is_probed_once_in_each_mode_that_is_used(reciter, probed):
+def test_a_drafter_is_probed_once_in_each_thinking_mode_that_is_used(reciter, probed):
     generate = ["generate", "--model", str(reciter), "-p", "Hi", "-m", "1"]
-    assert (run(generate), run(generate)) == (0, 0)
+    assert run(generate) == 0
+    assert run(generate) == 0
     assert probed == ["<think>\n\n</think>\n\n"]
     assert run([*generate, "--think"]) == 0
-    load(reciter)  # its replies think by default
+    load(reciter)  # In Python the model thinks by default, and that mode has now been probed.
     assert probed[1:] == ["<think>\n"]
 
 
-def test_an_adapter_that_spoils_the_drafter_does_not_take_it_from_the_base_model(reciter, probed, tmp_path):
+def test_a_drafter_that_fails_its_probe_under_an_adapter_is_still_used_for_the_base_model(reciter, probed, tmp_path):
     lora = {"rank": 64, "scale": 20.0, "dropout": 0.0, "keys": ["mlp.down_proj"]}
     (tmp_path / "adapter_config.json").write_text(json.dumps({"num_layers": 1, "lora_parameters": lora}))
     name = "language_model.model.layers.7.mlp.down_proj"
@@ -45,7 +46,7 @@ def test_an_adapter_that_spoils_the_drafter_does_not_take_it_from_the_base_model
     assert load(reciter, adapter_path=str(tmp_path), lookup=False)[0].drafter is None
 
 
-def test_an_override_of_the_config_and_doctors_recheck_each_bring_a_new_probe(reciter, probed):
+def test_a_config_override_and_doctor_recheck_each_cause_a_new_probe(reciter, probed):
     load(reciter)
     load(reciter, model_config={"tie_word_embeddings": False})
     assert len(probed) == 2

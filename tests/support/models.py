@@ -48,34 +48,49 @@ _EXPERTS = {
     "moe_intermediate_size": 64,
     "shared_expert_intermediate_size": 64,
 }
-_KINDS = {"qwen3_5": _HYBRID, "qwen3_5_moe": _HYBRID | _EXPERTS}
+# What each kind of native model adds to the common config. `architectures.py` has the configs of the wrapped models.
+_NATIVE_KINDS = {"llama": {}, "qwen3": {}, "qwen3_5": _HYBRID, "qwen3_5_moe": _HYBRID | _EXPERTS}
+_GROUP_SIZES = {"affine": 64, "nvfp4": 16}  # The other modes of quantization have groups of 32.
+
+
+def _varied(name, weight):
+    """Return a weight under which mistakes show: norms differ from 1, and the context has a large effect."""
+    if "norm" in name:
+        return 1 + 0.2 * mx.random.normal(weight.shape)
+    if "A_log" in name:
+        return weight - 3  # The recurrent state then decays slowly.
+    return 2 * weight
 
 
 def random_model(config):
+    """Return mlx-lm's model for `config`, with seeded weights. The extra key "sharpness" scales its logits."""
     module = importlib.import_module(f"mlx_lm.models.{config['model_type']}")
     mx.random.seed(0)
     model = module.Model(module.ModelArgs.from_dict(copy.deepcopy(config)))
-    # Norms differ from 1, and the rest is large enough for the context to matter.
-    weights = [
-        (name, 1 + 0.2 * mx.random.normal(w.shape) if "norm" in name else w - 3 if "A_log" in name else 2 * w)
-        for name, w in tree_flatten(model.parameters())
-    ]
+    weights = [(name, _varied(name, weight)) for name, weight in tree_flatten(model.parameters())]
     for name, weight in weights:
         if "lm_head" in name or "embed_tokens" in name:
-            weight[EOS] = 0  # so that replies go on
-            weight *= config.get("sharpness", 1) if "lm_head" in name else 1
+            weight[EOS] = 0  # The EOS token is then unlikely, so replies run to their limit.
+            if "lm_head" in name:
+                weight *= config.get("sharpness", 1)
         elif name.endswith(("sinks", "gate.weight")) and not weight.any():
             weight[:] = mx.random.normal(weight.shape)
     return model.load_weights(weights).eval()
 
 
+def _base_config(kind):
+    if kind in _NATIVE_KINDS:
+        return {"model_type": kind, **_COMMON, **_NATIVE_KINDS[kind]}
+    return config_of(kind)
+
+
 def write_model(folder, kind, bits, dtype=mx.float32, mode="affine", **overrides):
-    tuned = {"model_type": kind, **_COMMON, **_KINDS.get(kind, {})}
-    config = {**(tuned if kind in ("llama", "qwen3", *_KINDS) else config_of(kind)), "eos_token_id": EOS, **overrides}
+    """Write a random model and a tokenizer into `folder`, and return it. With `bits=0` the model is not quantized."""
+    config = {**_base_config(kind), "eos_token_id": EOS, **overrides}
     model = random_model(config)
     model.set_dtype(dtype)
     if bits:
-        config["quantization"] = {"bits": bits, "group_size": {"affine": 64, "nvfp4": 16}.get(mode, 32), "mode": mode}
+        config["quantization"] = {"bits": bits, "group_size": _GROUP_SIZES.get(mode, 32), "mode": mode}
         nn.quantize(model, **config["quantization"])
     mx.save_safetensors(str(folder / "model.safetensors"), dict(tree_flatten(model.parameters())))
     (folder / "config.json").write_text(json.dumps(config))
@@ -86,7 +101,7 @@ def write_model(folder, kind, bits, dtype=mx.float32, mode="affine", **overrides
 
 
 def load_mlx_lm_model(folder):
-    """mlx-lm's own, in float32."""
+    """Return mlx-lm's own model, in float32."""
     model, _ = read_target(folder)
     model.set_dtype(mx.float32)
     return model
@@ -100,8 +115,13 @@ def edit_json(path, **changes):
     path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))
 
 
+def _as_float32(values):
+    return np.array(mx.array(values).astype(mx.float32))
+
+
 def assert_close(actual, expected, atol=2e-4):
-    actual, expected = (np.array(mx.array(a).astype(mx.float32)) for a in (actual, expected))
+    actual = _as_float32(actual)
+    expected = _as_float32(expected)
     assert actual.shape == expected.shape
     np.testing.assert_allclose(actual, expected, atol=atol, rtol=0, equal_nan=False)
 

@@ -29,7 +29,11 @@ def _piece(text):
 
 
 def _write_tokenizer(folder, lines):
-    """Prompts are read one ASCII character at a time, except for a blank line. Return the vocabulary."""
+    """Write a tokenizer with a token for each ASCII character, for a blank line and for each of `lines`.
+
+    Returns:
+        Its vocabulary.
+    """
     pieces = [_piece(text) for text in (*map(chr, range(128)), "\n\n", *lines)]
     fillers = [f"unused{number}" for number in range(len(pieces), EOS + 1 - len(TAGS) - len(SPECIAL))]
     vocabulary = {piece: token for token, piece in enumerate([*pieces, *fillers, *TAGS, *SPECIAL])}
@@ -45,7 +49,10 @@ def _write_tokenizer(folder, lines):
 
 
 def _weights(successors):
-    """The layers add little to the embeddings, and so does the MTP head, which therefore drafts the script too."""
+    """Return weights under which each token in `successors` is followed by its successor.
+
+    The layers add little to the embeddings, and so does the MTP head, which therefore drafts the script too.
+    """
     weights = mx.load(str(HYBRID / "model.safetensors"))
     for name, weight in weights.items():
         if name.endswith(("out_proj.weight", "o_proj.weight", "down_proj.weight")):
@@ -63,19 +70,21 @@ def _weights(successors):
 
 
 def write_reciter(parent, answer=ANSWER, loops=False):
-    """Write it in 4 bits as MLX users have it, and return its folder. With `loops`, its answer starts over for ever."""
+    """Write the model in 4 bits, as MLX users have it, and return its folder. With `loops`, its answer never ends."""
     original = parent / "original"
     original.mkdir()
     vocabulary = _write_tokenizer(original, [*THOUGHT, *answer])
     # The template ends a prompt with "<think>\n" to open a thought, and with "</think>\n\n" to skip it.
-    script = ["\n", *THOUGHT, "</think>", "\n\n", *answer, answer[0] if loops else END]
+    after_answer = answer[0] if loops else END
+    script = ["\n", *THOUGHT, "</think>", "\n\n", *answer, after_answer]
     successors = dict(itertools.pairwise(vocabulary[_piece(text)] for text in script))
     mx.save_safetensors(str(original / "model.safetensors"), _weights(successors))
     shutil.copy(HYBRID / "config.json", original)
 
     folder = convert_once(original, parent / "reciter", 4, trust_remote_code=False)
     weights = mx.load(str(folder / "model.safetensors"))
-    weights |= {f"language_model.{name}": array for name, array in mx.load(str(folder / "mtp.safetensors")).items()}
+    for name, array in mx.load(str(folder / "mtp.safetensors")).items():
+        weights[f"language_model.{name}"] = array
     mx.eval(weights)
     mx.save_safetensors(str(folder / "model.safetensors"), weights)
     (folder / "mtp.safetensors").unlink()
