@@ -11,7 +11,7 @@ from statistics import harmonic_mean
 
 from bench.llama_cpp_build import build_gguf, build_llama_bench
 from mlx_spec import load, stream_generate
-from mlx_spec.benchmark.runners import DRAFTED, PLAIN, OurArm
+from mlx_spec.benchmark.arms import DRAFTED, PLAIN, OurArm
 from mlx_spec.chat.prompt_files import ChatPrompt, read_prompts
 from mlx_spec.generation.chat_template import prompt_tokens
 from mlx_spec.generation.repetition import is_looping

@@ -4,7 +4,7 @@ import re
 from html import escape
 from typing import Any
 
-from mlx_spec.benchmark.runners import DRAFTED, PLAIN
+from mlx_spec.benchmark.arms import DRAFTED, PLAIN
 
 # All lengths are in pixels.
 WIDTH = 640

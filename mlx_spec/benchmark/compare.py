@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
-from mlx_spec.benchmark.runners import Arm, OurArm, Run, StockArm
+from mlx_spec.benchmark.arms import Arm, OurArm, Run, StockArm
 from mlx_spec.chat.prompt_files import ChatPrompt
 from mlx_spec.engine.state import common_prefix_length
 from mlx_spec.generation.api import stream_generate

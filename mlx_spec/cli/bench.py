@@ -22,7 +22,7 @@ from mlx_spec.loading.options import LoadOptions
 if TYPE_CHECKING:
     from mlx_lm.tokenizer_utils import TokenizerWrapper
 
-    from mlx_spec.benchmark.runners import Arm
+    from mlx_spec.benchmark.arms import Arm
     from mlx_spec.chat.prompt_files import ChatPrompt
     from mlx_spec.model import Model
 
@@ -72,7 +72,7 @@ def bench(
         from mlx_spec.benchmark.machine import describe_machine
         from mlx_spec.benchmark.prompts import with_context
         from mlx_spec.benchmark.report import FORMAT_VERSION, write_report
-        from mlx_spec.benchmark.runners import PLAIN, OurArm, drafted_arms
+        from mlx_spec.benchmark.arms import PLAIN, OurArm, drafted_arms
         from mlx_spec.cli.loading import load_model, load_options
         from mlx_spec.files import check_writable
 
@@ -162,7 +162,7 @@ def _mlx_lm_arms(
     model: "Model", draft_model: "Model | None", tokenizer: "TokenizerWrapper", temperature: float, flags: ModelFlags
 ) -> list["Arm"]:
     """Return the arm for mlx-lm's plain decoding, and one for its speculative decoding if there is a draft model."""
-    from mlx_spec.benchmark.runners import StockArm
+    from mlx_spec.benchmark.arms import StockArm
 
     def arm(name: str, models: list["Model"]) -> "Arm":
         return StockArm(

@@ -5,7 +5,7 @@ import pytest
 from mlx_spec import stream_generate
 from mlx_spec.benchmark.compare import compare
 from mlx_spec.benchmark.prompts import BUILT_IN
-from mlx_spec.benchmark.runners import OurArm, Run
+from mlx_spec.benchmark.arms import OurArm, Run
 from mlx_spec.generation.chat_template import prompt_tokens
 
 

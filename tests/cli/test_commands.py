@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 import pytest
 
 from mlx_spec import Chat, generate
-from mlx_spec.benchmark import runners
+from mlx_spec.benchmark import arms
 from mlx_spec.cli.main import run
 from mlx_spec.cli.terminal import printable
 from mlx_spec.generation.chat_template import prompt_tokens, user_turn
@@ -127,8 +127,8 @@ def test_a_trace_draws_each_round_and_leaves_the_text_alone(command):
 @pytest.fixture
 def no_time_limits(monkeypatch):
     """On a busy machine, the benchmark would otherwise cut mlx-lm's replies short or skip them."""
-    monkeypatch.setattr(runners, "STOCK_SECONDS_A_REPLY", math.inf)
-    monkeypatch.setattr(runners, "STOCK_SECONDS_IN_ALL", math.inf)
+    monkeypatch.setattr(arms, "STOCK_SECONDS_A_REPLY", math.inf)
+    monkeypatch.setattr(arms, "STOCK_SECONDS_IN_ALL", math.inf)
 
 
 @pytest.mark.usefixtures("no_time_limits")
