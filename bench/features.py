@@ -15,9 +15,9 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 from rich.console import Console
 
 from mlx_spec import Chat, Model, generate, load, stream_generate
-from mlx_spec.benchmark.prompts import BUILT_IN, with_context
+from mlx_spec.benchmark.prompts import BUILT_IN_PROMPTS, with_context
 from mlx_spec.checkpoints.target import read_target
-from mlx_spec.cli.display import Rendered
+from mlx_spec.cli.display import MarkdownDisplay
 from mlx_spec.engine.sampler import Sampler
 from mlx_spec.generation.chat_template import Message, prompt_tokens, user_turn
 from mlx_spec.targets import build
@@ -42,7 +42,7 @@ FOUR_PEOPLE = {"type": "array", "items": PERSON, "minItems": 4, "maxItems": 4}
 
 def warm_turn(model: Model, tokenizer: TokenizerWrapper) -> str:
     """Time the first token after a long history: in a new chat, and in its next turn, when the history is cached."""
-    (prompt,) = with_context(BUILT_IN[:1], tokenizer, HISTORY_TOKENS)
+    (prompt,) = with_context(BUILT_IN_PROMPTS[:1], tokenizer, HISTORY_TOKENS)
     *history, question = prompt.messages
     chat = Chat(model, tokenizer)
     chat.messages = history
@@ -88,12 +88,12 @@ def schema(model: Model, tokenizer: TokenizerWrapper) -> str:
 
 def rendering(model: Model, tokenizer: TokenizerWrapper) -> str:
     """Compare the time to render Markdown with the time to generate it. One reply with code is shown repeatedly."""
-    responses = list(Chat(model, tokenizer).stream(BUILT_IN[0].messages))
+    responses = list(Chat(model, tokenizer).stream(BUILT_IN_PROMPTS[0].messages))
     generation_seconds = len(responses) / responses[-1].generation_tps
     fences = "".join(response.text for response in responses).count("```")
     # If the reply ends inside a block of code, that block is closed before the next copy.
     separator = replace(responses[0], text="\n```\n\n" if fences % 2 == 1 else "\n")
-    display = Rendered(Console(file=io.StringIO(), force_terminal=True, width=100, height=40))
+    display = MarkdownDisplay(Console(file=io.StringIO(), force_terminal=True, width=100, height=40))
     shares = []
     for _ in range(RENDERED_TOKENS // len(responses) + 1):
         started = time.perf_counter()
@@ -138,7 +138,7 @@ def rejection(model: Model, tokenizer: TokenizerWrapper) -> str:
 def _tokens_per_pass(model: Model, tokenizer: TokenizerWrapper, acceptance: Literal["exact", "rejection"]) -> float:
     tokens = 0
     passes = 0
-    for seed, prompt in enumerate(BUILT_IN):
+    for seed, prompt in enumerate(BUILT_IN_PROMPTS):
         reply = Chat(model, tokenizer).send(
             prompt.messages, max_tokens=128, temperature=0.7, seed=seed, tree_size=4, acceptance=acceptance
         )

@@ -33,8 +33,8 @@ PLAIN = "plain"
 DRAFTED = "drafted"
 
 # On a CPU, mlx-lm makes only a token or two a second. So each of its arms has limits on its time.
-STOCK_SECONDS_A_REPLY = 10.0
-STOCK_SECONDS_IN_ALL = 25.0
+MLX_LM_SECONDS_PER_REPLY = 10.0
+MLX_LM_SECONDS_IN_TOTAL = 25.0
 
 
 class Run(NamedTuple):
@@ -159,7 +159,7 @@ def _drafting_variants(model: Model) -> dict[str, Model]:
     return variants
 
 
-class StockArm:
+class MlxLmArm:
     """An arm that decodes with mlx-lm, from the same files as ours.
 
     It loads its own copy of the weights for its first reply. Once its time is spent, it frees them and skips all
@@ -187,7 +187,7 @@ class StockArm:
         self._seconds_spent = 0.0
 
     def run(self, prompt: list[int], max_tokens: int) -> Run | None:
-        if self._seconds_spent > STOCK_SECONDS_IN_ALL:
+        if self._seconds_spent > MLX_LM_SECONDS_IN_TOTAL:
             self._mlx_lm_models = []
             return None
         if not self._mlx_lm_models:
@@ -201,7 +201,7 @@ class StockArm:
             prompt = prompt[-1:]
 
         responses = mlx_lm.stream_generate(target, self._tokenizer, prompt, max_tokens, **options)
-        run = _time_reply(responses, self._weight_bytes(), STOCK_SECONDS_A_REPLY)
+        run = _time_reply(responses, self._weight_bytes(), MLX_LM_SECONDS_PER_REPLY)
         responses.close()
         mx.synchronize(generation_stream)  # mlx-lm works one token ahead, which must not run in the next arm's time.
         self._seconds_spent += run.seconds

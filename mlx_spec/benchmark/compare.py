@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
-from mlx_spec.benchmark.arms import Arm, OurArm, Run, StockArm
+from mlx_spec.benchmark.arms import Arm, MlxLmArm, OurArm, Run
 from mlx_spec.chat.prompt_files import ChatPrompt
 from mlx_spec.engine.state import common_prefix_length
 from mlx_spec.generation.api import stream_generate
@@ -113,7 +113,7 @@ def compare(
 
 def _warm_up(arms: Sequence[Arm], prompt: list[int], max_tokens: int) -> None:
     for arm in arms:
-        if isinstance(arm, StockArm):
+        if isinstance(arm, MlxLmArm):
             arm.run(prompt, MLX_LM_WARM_UP_TOKENS)
         else:
             arm.run(prompt, min(WARM_UP_TOKENS, max_tokens))

@@ -74,7 +74,7 @@ def _built_in_prompts() -> list[ChatPrompt]:
     return prompts
 
 
-BUILT_IN = _built_in_prompts()
+BUILT_IN_PROMPTS = _built_in_prompts()
 
 
 def with_context(prompts: list[ChatPrompt], tokenizer: TokenizerWrapper, tokens: int) -> list[ChatPrompt]:

@@ -68,11 +68,11 @@ def bench(
     with import_spinner(model_flags.model):
         import mlx.core as mx
 
+        from mlx_spec.benchmark.arms import PLAIN, OurArm, drafted_arms
         from mlx_spec.benchmark.compare import compare
         from mlx_spec.benchmark.machine import describe_machine
         from mlx_spec.benchmark.prompts import with_context
         from mlx_spec.benchmark.report import FORMAT_VERSION, write_report
-        from mlx_spec.benchmark.arms import PLAIN, OurArm, drafted_arms
         from mlx_spec.cli.loading import load_model, load_options
         from mlx_spec.files import check_writable
 
@@ -138,11 +138,11 @@ def _parse_tree_sizes(texts: list[str] | None) -> list[int | str]:
 
 def _choose_prompts(files: list[Path] | None, limit: int | None) -> list["ChatPrompt"]:
     """Return the first `limit` prompts of each file, or of the built-in set if there is no file."""
-    from mlx_spec.benchmark.prompts import BUILT_IN
+    from mlx_spec.benchmark.prompts import BUILT_IN_PROMPTS
     from mlx_spec.chat.prompt_files import read_prompts
 
     if not files:
-        return BUILT_IN[:limit]
+        return BUILT_IN_PROMPTS[:limit]
     prompts = []
     for path in files:
         prompts += read_prompts(path)[:limit]
@@ -162,10 +162,10 @@ def _mlx_lm_arms(
     model: "Model", draft_model: "Model | None", tokenizer: "TokenizerWrapper", temperature: float, flags: ModelFlags
 ) -> list["Arm"]:
     """Return the arm for mlx-lm's plain decoding, and one for its speculative decoding if there is a draft model."""
-    from mlx_spec.benchmark.arms import StockArm
+    from mlx_spec.benchmark.arms import MlxLmArm
 
     def arm(name: str, models: list["Model"]) -> "Arm":
-        return StockArm(
+        return MlxLmArm(
             name,
             models,
             tokenizer,

@@ -72,7 +72,7 @@ class PlainDisplay:
         print(flush=True)
 
 
-class Rendered:
+class MarkdownDisplay:
     """Renders a chat's reply as Markdown, with the reasoning dimmed and a blank line between it and the answer."""
 
     def __init__(self, console: Console) -> None:
@@ -106,7 +106,7 @@ def choose_display(
         draws_trees = trace_flags.trace_trees or not has_styles
         return TraceDisplay(console, tokenizer, draws_trees, is_raw)
     if is_chat and has_styles:
-        return Rendered(console)
+        return MarkdownDisplay(console)
     return PlainDisplay(is_chat, is_raw)
 
 

@@ -106,7 +106,7 @@ def serve(
     prefix_cache = PrefixCache(capacity.prompt_cache_size, capacity.prefix_cache_bytes())
 
     with listen(host, access_flags.port) as socket:
-        access = Access.of(socket, host, api_key, access_flags.allowed_origins, access_flags.allowed_hosts)
+        access = Access.from_flags(socket, host, api_key, access_flags.allowed_origins, access_flags.allowed_hosts)
         if not access.is_local and api_key is None:
             note(f"Anyone who can reach {host} can use this server. Add --api-key to prevent that.", "yellow")
 

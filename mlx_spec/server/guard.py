@@ -33,23 +33,25 @@ class Access:
     names: frozenset[str]
 
     @classmethod
-    def of(cls, listening: socket.socket, host: str, key: str | None, origins: str, names: str) -> "Access":
+    def from_flags(
+        cls, listening: socket.socket, host: str, api_key: str | None, allowed_origins: str, allowed_hosts: str
+    ) -> "Access":
         """Return the rules for a server with these flags.
 
         Args:
             listening: The server's socket. Its address decides whether the server is local.
             host: The value of `--host`.
-            key: The value of `--api-key`.
-            origins: The value of `--allowed-origins`, a list separated by commas.
-            names: The value of `--allowed-hosts`, a list separated by commas.
+            api_key: The value of `--api-key`.
+            allowed_origins: The value of `--allowed-origins`, a list separated by commas.
+            allowed_hosts: The value of `--allowed-hosts`, a list separated by commas.
         """
         is_local = ipaddress.ip_address(listening.getsockname()[0]).is_loopback
-        all_names = f"localhost,{host},{names}"
+        all_names = f"localhost,{host},{allowed_hosts}"
         if not is_local:
             machine_name = socket.gethostname()
             bonjour_name = machine_name.partition(".")[0] + ".local"
             all_names += f",{machine_name},{bonjour_name}"
-        return cls(is_local, key, _parse_list(origins), _parse_list(all_names))
+        return cls(is_local, api_key, _parse_list(allowed_origins), _parse_list(all_names))
 
     def check(self, headers: Headers, needs_key: bool) -> None:
         """Raise an `APIError` unless a request with these headers may be served."""

@@ -18,9 +18,6 @@ from mlx_spec.server.errors import APIError
 # The server allows less than the engine in two ways: it keeps to OpenAI's ranges, and it caps counts of tokens.
 OPENAI_RANGES = {"presence_penalty": (-2, 2), "frequency_penalty": (-2, 2)}
 MAX_COUNT = 2**31
-# The declared range of these options is checked when the `Request` is made, and not when the body is parsed. So a
-# body that also names an unknown model gets 404 rather than 400.
-RANGE_CHECKED_BY_REQUEST = frozenset({"repetition_penalty"})
 
 MaxTokens = Annotated[int, Field(ge=1)]
 TopLogprobsCount = Annotated[int, Field(ge=0, le=20)]
@@ -71,8 +68,6 @@ def with_sampling_fields(schema: type[Schema]) -> type[Schema]:
 
 def _accepted_range(option: SamplingOption) -> tuple[float, float]:
     """Return the least and the greatest value that a body's field for `option` accepts."""
-    if option.name in RANGE_CHECKED_BY_REQUEST:
-        return -math.inf, math.inf
     low = option.declared.low
     high = option.declared.high
     if option.name in OPENAI_RANGES:

@@ -80,26 +80,28 @@ class Worker(threading.Thread):
         reserved_slots: The number of requests that are being prepared, are waiting or are running.
     """
 
-    def __init__(self, model: Model, prefixes: PrefixCache, size: int, prompts_at_once: int, most_waiting: int) -> None:
+    def __init__(
+        self, model: Model, prefix_cache: PrefixCache, max_running: int, max_prefilling: int, max_waiting: int
+    ) -> None:
         """Make a worker whose thread has not been started.
 
         Args:
             model: The model of all requests.
-            prefixes: The prefix cache, which keeps the states of the requests that have ended.
-            size: How many requests may run at once.
-            prompts_at_once: How many of those may be in their prefill.
-            most_waiting: How many more requests may wait.
+            prefix_cache: Keeps the states of the requests that have ended.
+            max_running: How many requests may run at once.
+            max_prefilling: How many of those may be in their prefill.
+            max_waiting: How many more requests may wait.
         """
         super().__init__(name="mlx-spec engine", daemon=True)
         self._model = model
-        self._prefix_cache = prefixes
+        self._prefix_cache = prefix_cache
         self._scheduler = Scheduler(
-            model, max_running=size, max_prefilling=prompts_at_once, find_prefix=self._find_prefix
+            model, max_running=max_running, max_prefilling=max_prefilling, find_prefix=self._find_prefix
         )
         self._submitted: queue.SimpleQueue[Job | None] = queue.SimpleQueue()  # None only wakes the thread.
         self._jobs: dict[Request, Job] = {}  # the job of each request in the scheduler
         self._is_stopping = False
-        self._max_slots = size + most_waiting
+        self._max_slots = max_running + max_waiting
         self._slots_lock = threading.Lock()
         self.reserved_slots = 0
 
@@ -207,9 +209,9 @@ class Worker(threading.Thread):
     def _end(self, request: Request, error: APIError | None = None) -> None:
         """Remove `request` and release its slot. Deliver `error` if there is one, or else keep the state for reuse."""
         job = self._jobs.pop(request)
+        self._scheduler.remove(request)
         if error is None and request.has_valid_state:
             self._prefix_cache.keep(request.sequence.state, request.prompt)
-        self._scheduler.remove(request)
         job.request = None
         self.release()
         if error is not None:

@@ -3,9 +3,9 @@ from dataclasses import dataclass
 import pytest
 
 from mlx_spec import stream_generate
-from mlx_spec.benchmark.compare import compare
-from mlx_spec.benchmark.prompts import BUILT_IN
 from mlx_spec.benchmark.arms import OurArm, Run
+from mlx_spec.benchmark.compare import compare
+from mlx_spec.benchmark.prompts import BUILT_IN_PROMPTS
 from mlx_spec.generation.chat_template import prompt_tokens
 
 
@@ -21,13 +21,13 @@ class ScriptedArm:
 
 def test_a_row_has_the_speed_and_the_logit_gap_where_the_text_differs(llama):
     model, tokenizer = llama
-    prompt = prompt_tokens(tokenizer, BUILT_IN[0].messages)
+    prompt = prompt_tokens(tokenizer, BUILT_IN_PROMPTS[0].messages)
     responses = list(stream_generate(model, tokenizer, prompt, max_tokens=5))
     other_token = 7
     scripted = ScriptedArm([response.token for response in responses[:4]] + [other_token])
     plain = OurArm("plain", model, tokenizer, tree_size=1)
 
-    _, row = compare(plain, [scripted], BUILT_IN[:1], max_tokens=5)["rows"]
+    _, row = compare(plain, [scripted], BUILT_IN_PROMPTS[:1], max_tokens=5)["rows"]
 
     assert row["tokens_per_second"] == 8
     assert row["tokens_per_pass"] == 2
@@ -39,5 +39,5 @@ def test_a_row_has_the_speed_and_the_logit_gap_where_the_text_differs(llama):
 
 def test_a_reply_that_loops_is_flagged_and_left_out(llama):
     looping = OurArm("plain", *llama, tree_size=1, options={"logit_bias": {7: 100}})
-    report = compare(looping, [], BUILT_IN[:1], max_tokens=40)
+    report = compare(looping, [], BUILT_IN_PROMPTS[:1], max_tokens=40)
     assert report == {"looping_replies": [{"category": "code", "prompt": 1}], "rows": []}

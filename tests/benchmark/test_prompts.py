@@ -27,5 +27,5 @@ def test_the_context_comes_from_the_standard_library_and_follows_a_system_messag
 def test_a_context_that_is_longer_than_the_sources_repeats_them(monkeypatch):
     monkeypatch.setattr(prompts, "CONTEXT_MODULES", ("textwrap",))
     source = inspect.getsource(textwrap)
-    (prompt,) = prompts.with_context(prompts.BUILT_IN[:1], CharacterTokenizer(), 2 * len(source) + 10)
+    (prompt,) = prompts.with_context(prompts.BUILT_IN_PROMPTS[:1], CharacterTokenizer(), 2 * len(source) + 10)
     assert prompt.messages[0]["content"].endswith("\n\n" + source + source + source[:10])

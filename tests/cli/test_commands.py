@@ -127,8 +127,8 @@ def test_a_trace_draws_each_round_and_leaves_the_text_alone(command):
 @pytest.fixture
 def no_time_limits(monkeypatch):
     """On a busy machine, the benchmark would otherwise cut mlx-lm's replies short or skip them."""
-    monkeypatch.setattr(arms, "STOCK_SECONDS_A_REPLY", math.inf)
-    monkeypatch.setattr(arms, "STOCK_SECONDS_IN_ALL", math.inf)
+    monkeypatch.setattr(arms, "MLX_LM_SECONDS_PER_REPLY", math.inf)
+    monkeypatch.setattr(arms, "MLX_LM_SECONDS_IN_TOTAL", math.inf)
 
 
 @pytest.mark.usefixtures("no_time_limits")

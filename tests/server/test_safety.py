@@ -57,7 +57,7 @@ def test_key_host_and_origin(server, headers, status):
 
 def test_beyond_the_loopback_address_it_answers_to_addresses_and_its_own_names():
     with socket.socket() as unbound:  # Its address is 0.0.0.0, and it never listens.
-        access = Access.of(unbound, "0.0.0.0", key=None, origins="", names="studio.lan")
+        access = Access.from_flags(unbound, "0.0.0.0", api_key=None, allowed_origins="", allowed_hosts="studio.lan")
     assert not access.is_local
     for name in ("192.0.2.7:8080", "studio.lan", socket.gethostname()):
         access.check(Headers({"host": name}), needs_key=True)
@@ -104,7 +104,7 @@ def test_it_shuts_down_cleanly_in_mid_reply(folder):
 
 
 def make_worker(model, prefix_cache):
-    return Worker(model, prefix_cache, size=4, prompts_at_once=4, most_waiting=0)
+    return Worker(model, prefix_cache, max_running=4, max_prefilling=4, max_waiting=0)
 
 
 def serve_on_this_thread(worker, *requests):

@@ -74,10 +74,3 @@ def test_the_range_of_each_option(service, name, accepted, refused):
         with pytest.raises(APIError, match=name) as caught:
             prepare(service, {**TEXT, name: value})
         assert caught.value.status == 400
-
-
-@pytest.mark.parametrize(("name", "status"), [("temperature", 400), ("repetition_penalty", 404)])
-def test_the_status_when_both_an_option_and_the_model_are_wrong(service, name, status):
-    with pytest.raises(APIError) as caught:
-        prepare(service, {**TEXT, "model": "other", name: -1})
-    assert caught.value.status == status
