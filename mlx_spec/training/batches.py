@@ -114,27 +114,48 @@ class Batcher:
         )
 
     def _draw_example(self, reply: StoredReply, rng: np.random.Generator) -> _Example:
-        hidden_size = self.config.hidden_size
+        """Draw anchors from `reply`, and return what the drafter is given at each and what it should predict.
+
+        There are three ways to count. In this example, `reply.start` is 3, `skipped` is 1 and the block size is 3:
+
+            token                     p0  p1  p2  r0  r1  r2  r3
+            index (tokens, states)     0   1   2   3   4   5   6
+            offset (labels)                        0   1   2   3    = index - reply.start
+            position (the drafter's)       0   1   2   3   4   5    = index - skipped
+
+            anchor                                    r1
+            aux_hidden                    p1  p2  r0                The target has not yet run on the anchor.
+            final_hidden                          r0                The target chose the anchor from this state.
+            path_tokens                               r1  r2        Each comes just before a predicted token.
+            predicted tokens                              r2  r3    The labels are the target's choices for these.
+        """
         block_size = self.config.block_size
-        # These are counted from the start of the reply. A short reply repeats its anchors.
-        offsets = np.resize(rng.permutation(reply.length - 1), BLOCK_ROWS_PER_REPLY // block_size)
-        anchors = reply.start + offsets
+        # The last token is no anchor, because nothing follows it. A short reply repeats its anchors.
+        anchor_offsets = np.resize(rng.permutation(reply.length - 1), BLOCK_ROWS_PER_REPLY // block_size)
+        anchor_indices = reply.start + anchor_offsets
 
         # Half of the examples lose up to a third of their prompt. Otherwise the drafter would come to rely on the
         # start of the text, which leaves its attention window in a long context.
         skippable = int(rng.integers(reply.start // 3 + 1))
         skipped = skippable if rng.integers(2) else 0
 
-        predicted = offsets[:, None] + np.arange(1, block_size)
-        in_reply = predicted < reply.length
-        predicted = np.minimum(predicted, reply.length - 1)
+        predicted_offsets = anchor_offsets[:, None] + np.arange(1, block_size)
+        in_reply = predicted_offsets < reply.length
+        predicted_offsets = np.minimum(predicted_offsets, reply.length - 1)  # The loss ignores those that this moves.
+        path_indices = reply.start + predicted_offsets - 1
+
+        context_rows = slice(skipped, int(anchor_indices.max()))
+        rows_before_anchors = mx.array(anchor_indices - 1)
+        # Each row of `reply.states` holds the auxiliary hidden states, and then the final hidden state.
+        aux_columns = slice(None, -self.config.hidden_size)
+        final_columns = slice(-self.config.hidden_size, None)
         return _Example(
-            anchors=anchors - skipped,
-            aux_hidden=reply.states[skipped : int(anchors.max()), :-hidden_size],
-            final_hidden=reply.states[mx.array(anchors - 1), -hidden_size:],
-            path_tokens=reply.tokens[reply.start + predicted - 1],
-            label_ids=reply.label_ids[predicted].reshape(predicted.size, -1),
-            label_logprobs=reply.label_logprobs[predicted].reshape(predicted.size, -1),
+            anchors=anchor_indices - skipped,
+            aux_hidden=reply.states[context_rows, aux_columns],
+            final_hidden=reply.states[rows_before_anchors, final_columns],
+            path_tokens=reply.tokens[path_indices],
+            label_ids=reply.label_ids[predicted_offsets].reshape(predicted_offsets.size, -1),
+            label_logprobs=reply.label_logprobs[predicted_offsets].reshape(predicted_offsets.size, -1),
             in_reply=in_reply,
         )
 

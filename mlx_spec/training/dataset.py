@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from pathlib import Path
 from typing import NamedTuple
 
@@ -93,6 +94,15 @@ class Recorder:
     def nbytes(self) -> int:
         return sum(chunk.nbytes for chunk in self.states)
 
+    @property
+    def is_in_prompt(self) -> bool:
+        """Whether the hidden states that `observe` is given now are those of the prompt.
+
+        `ReplyWriter` appends to `labels` when a token is generated, which is before the pass that gave the token is
+        observed. The prompt's last chunk gives the first token, so that chunk arrives with one entry in `labels`.
+        """
+        return len(self.labels) <= 1
+
     def fork(self) -> "Recorder":
         return Recorder(self.target_layer_ids, list(self.states))
 
@@ -101,9 +111,7 @@ class Recorder:
 
     def observe(self, aux_hidden: mx.array, final_hidden: mx.array) -> None:
         self.states.append(mx.concatenate([aux_hidden, final_hidden], axis=1).astype(mx.bfloat16))
-        # The prompt's last chunk is observed after the first token's labels have been recorded.
-        is_prompt = len(self.labels) <= 1
-        if is_prompt and sum(chunk.shape[0] for chunk in self.states[1:]) >= KEPT_PROMPT_TOKENS:
+        if self.is_in_prompt and sum(chunk.shape[0] for chunk in self.states[1:]) >= KEPT_PROMPT_TOKENS:
             del self.states[0]  # The later chunks hold all of the prompt that will be stored.
         mx.async_eval(self.states[-1], self.labels[-1:])
 
@@ -113,19 +121,44 @@ class Recorder:
 
 def reply_paths(folder: Path, tasks: Iterable[Task]) -> list[Path]:
     """Return the file of each task's reply, and after it that of its follow-up if it has one."""
-    names = []
+    paths = []
     for task in tasks:
-        names.append(task.name)
+        paths.append(_reply_path(folder, task))
         if task.has_follow_up:
-            names.append(follow_up_name(task.name))
-    return [folder / f"{name}.safetensors" for name in names]
+            paths.append(_follow_up_path(folder, task))
+    return paths
+
+
+def _reply_path(folder: Path, task: Task) -> Path:
+    return folder / f"{task.name}.safetensors"
+
+
+def _follow_up_path(folder: Path, task: Task) -> Path:
+    return folder / f"{follow_up_name(task.name)}.safetensors"
+
+
+class _Stage(Enum):
+    """What the target writes for a task. The stages come in this order, and each is one request."""
+
+    PROMPT = auto()  # It completes the task's opener, and nothing is stored. A user's prompt skips this stage.
+    REPLY = auto()  # It answers the prompt, and the reply is stored.
+    FOLLOW_UP = auto()  # If the task has a follow-up, it answers a prompt that quotes the reply. That is stored too.
 
 
 class _Assignment(NamedTuple):
-    """The task that a request serves."""
+    """One stage of one task."""
 
     task: Task
-    is_reply: bool  # Otherwise the target is writing the task's prompt.
+    stage: _Stage
+
+
+def _first_stage(task: Task, folder: Path) -> _Stage:
+    """Return the stage at which an unfinished task starts. A run that was stopped may have stored its reply."""
+    if _reply_path(folder, task).exists():
+        return _Stage.FOLLOW_UP
+    if task.messages is not None:
+        return _Stage.REPLY
+    return _Stage.PROMPT
 
 
 class ReplyWriter:
@@ -182,8 +215,13 @@ class ReplyWriter:
         return max(mx.get_active_memory() - before, 0) / PREFILL_STEP
 
     def write(self, tasks: Sequence[Task], folder: Path, on_reply: Callable[[], None]) -> None:
-        """Write the replies to `tasks` that are missing from `folder`, and call `on_reply` after each."""
-        waiting = [task for task in reversed(tasks) if not all(map(Path.exists, reply_paths(folder, [task])))]
+        """Write the replies to `tasks` that are missing from `folder`, and call `on_reply` after each.
+
+        Each task goes through the stages of `_Stage`, and many tasks run at once.
+        """
+        unfinished = [task for task in tasks if not all(map(Path.exists, reply_paths(folder, [task])))]
+        # This is a stack: its last entry starts next.
+        waiting = [_Assignment(task, _first_stage(task, folder)) for task in reversed(unfinished)]
         # Nobody waits for these replies, so prefill is not rationed.
         scheduler = Scheduler(
             self._model,
@@ -192,30 +230,35 @@ class ReplyWriter:
             find_prefix=self._find_prefix,
             prefill_budget=BATCH_SIZE * PREFILL_STEP,
         )
-        assignments: dict[Request, _Assignment] = {}
+        running: dict[Request, _Assignment] = {}
 
         def submit(request: Request, assignment: _Assignment) -> None:
-            assignments[request] = assignment
+            running[request] = assignment
             scheduler.add(request)
 
-        while waiting or assignments:
-            while waiting and self._has_room(list(assignments)):
-                submit(*self._next_request(waiting.pop(), folder))
+        while waiting or running:
+            while waiting and self._has_room(list(running)):
+                assignment = waiting.pop()
+                submit(self._request_for(assignment, folder), assignment)
             for request, response in scheduler.step():
-                if assignments[request].is_reply:
+                if running[request].stage is not _Stage.PROMPT:
                     self._record(request, response)
             for request in scheduler.finished():
                 request.raise_if_failed()
                 scheduler.remove(request)
-                task, is_reply = assignments.pop(request)
-                if not is_reply:
+                task, stage = running.pop(request)
+                if stage is _Stage.PROMPT:
+                    # The written prompt is not stored, so its reply does not wait: it takes this request's place.
                     prompt = task.opener + self._decode(request.sequence.tokens[len(request.prompt) :])
-                    submit(*self._reply_request(task, user_turn(prompt.strip())))
-                    continue
-                self._save(request, reply_paths(folder, [task])[0])
-                on_reply()
-                if task.has_follow_up:
-                    waiting.append(task)
+                    submit(self._reply_request(user_turn(prompt.strip())), _Assignment(task, _Stage.REPLY))
+                elif stage is _Stage.REPLY:
+                    self._save(request, _reply_path(folder, task))
+                    on_reply()
+                    if task.has_follow_up:
+                        waiting.append(_Assignment(task, _Stage.FOLLOW_UP))
+                else:
+                    self._save(request, _follow_up_path(folder, task))
+                    on_reply()
 
     def _has_room(self, requests: list[Request]) -> bool:
         positions = sum(len(request.prompt) + self._max_tokens for request in requests)
@@ -230,24 +273,24 @@ class ReplyWriter:
     def _decode(self, tokens: Sequence[int]) -> str:
         return self._tokenizer.decode(tokens, skip_special_tokens=True)
 
-    def _next_request(self, task: Task, folder: Path) -> tuple[Request, _Assignment]:
-        """Return what `task` needs next: its follow-up, its reply, or first a prompt that the target writes."""
+    def _request_for(self, assignment: _Assignment, folder: Path) -> Request:
+        """Return the request for an assignment that was waiting."""
+        task, stage = assignment
         rng = random.Random(f"{self._seed}:{task.name}:text")
-        path = reply_paths(folder, [task])[0]
-        if path.exists():
-            reply = StoredReply.read(path)
-            prompt = follow_up(self._decode(reply.tokens[reply.start :].tolist()), rng)
-            return self._reply_request(Task(follow_up_name(task.name)), user_turn(prompt))
-        if task.messages is not None:
-            return self._reply_request(task, task.messages)
-        tokens = self._tokenizer.encode(self._opening + task.opener, add_special_tokens=False)
-        sampling: GenerationOptions = {"temperature": 1.0, "min_p": 0.02, "seed": rng.getrandbits(64)}
-        return self._request(tokens, WRITTEN_PROMPT_TOKENS, sampling), _Assignment(task, is_reply=False)
+        if stage is _Stage.PROMPT:
+            tokens = self._tokenizer.encode(self._opening + task.opener, add_special_tokens=False)
+            sampling: GenerationOptions = {"temperature": 1.0, "min_p": 0.02, "seed": rng.getrandbits(64)}
+            return self._request(tokens, WRITTEN_PROMPT_TOKENS, sampling)
+        if stage is _Stage.REPLY:
+            assert task.messages is not None  # Only the reply to a user's prompt ever waits.
+            return self._reply_request(task.messages)
+        reply = StoredReply.read(_reply_path(folder, task))
+        prompt = follow_up(self._decode(reply.tokens[reply.start :].tolist()), rng)
+        return self._reply_request(user_turn(prompt))
 
-    def _reply_request(self, task: Task, messages: list[Message]) -> tuple[Request, _Assignment]:
+    def _reply_request(self, messages: list[Message]) -> Request:
         prompt = prompt_tokens(self._tokenizer, messages)
-        request = self._request(prompt, self._max_tokens, {"temperature": self._temperature, "seed": 0})
-        return request, _Assignment(task, is_reply=True)
+        return self._request(prompt, self._max_tokens, {"temperature": self._temperature, "seed": 0})
 
     def _request(self, prompt: list[int], max_tokens: int, sampling: GenerationOptions) -> Request:
         if not prompt:  # A model without a chat template has nothing before the user's message.

@@ -41,7 +41,7 @@ from mlx_spec.training.plan import DEEP_LAYERS, DEFAULT_LAYERS, MIN_STEPS, Budge
 from mlx_spec.training.prompts import PromptSet, Task, reply_count, split_into_shards
 from mlx_spec.training.replay import tokens_per_pass
 from mlx_spec.training.requirements import MLX_CACHE_LIMIT, Requirements
-from mlx_spec.training.run import TrainingRun
+from mlx_spec.training.run import RunNote, TrainingRun
 from mlx_spec.training.starting_point import first_pair
 from mlx_spec.training.trainer import Trainer
 from mlx_spec.zoo.machine import GB, fits_comfortably
@@ -80,15 +80,26 @@ def train_pair(
             f"{model.name} supports only plain decoding, so a drafter would not help it. Choose another --model."
         )
     prompt_lengths = [len(checked_tokens(model, prompt_tokens(tokenizer, prompt.messages))) for prompt in prompts]
-    run.check()
+    run.check()  # This also reads the notes of a run that is resumed.
     # This holds the engine's lock for the whole run, which is an exception to the rule in `kernels/stream.py` (one
     # round at most). Any other thread that generates waits until the run ends. `mlx-spec train` has no such thread.
     with engine_stream(), _mlx_cache_limit(MLX_CACHE_LIMIT), progress_bar() as bar:
-        pipeline = _Pipeline(model, model.target, tokenizer, PromptSet(prompts, run.job.seed), run, budget, bar, report)
-        capacity = pipeline.check_requirements(longest_prompt=max(prompt_lengths, default=0))
+        shape = TargetShape.of(model.target)
+        loaded_bytes = mx.get_active_memory()  # This is read before training has allocated anything.
+        # The run is checked and timed with this pair, since the plan has yet to choose the number of layers.
+        pair = first_pair(model, tokenizer, shape, run.job, DEFAULT_LAYERS)
+        writer = ReplyWriter(model, tokenizer, pair.dflash.target_layer_ids, run.job.max_tokens, run.job.seed)
+        prompt_set = PromptSet(prompts, run.job.seed)
+        pipeline = _Pipeline(model, model.target, tokenizer, writer, prompt_set, run, budget, bar, report)
+        capacity = pipeline.check_requirements(pair, loaded_bytes, longest_prompt=max(prompt_lengths, default=0))
         with run.locked():
-            plan = pipeline.plan(capacity)
-            trainer = pipeline.train(plan)
+            plan = pipeline.plan(pair, capacity)
+            if plan.layers != DEFAULT_LAYERS:
+                pair = first_pair(model, tokenizer, shape, run.job, plan.layers)
+            held_out = pipeline.held_out_corpus()
+            trainer = pipeline.new_trainer(pair, held_out)
+            del pair  # Otherwise the initial parameters would stay in memory beside the trainer's.
+            pipeline.train(trainer, plan, held_out)
             return pipeline.finish(trainer, plan, bits)
 
 
@@ -103,13 +114,14 @@ def _mlx_cache_limit(limit: int) -> Iterator[None]:
 
 
 class _Pipeline:
-    """The stages of a run, and what they share. `train_pair` calls the public methods in order."""
+    """The stages of a run, and what they share. No attribute is reassigned: `train_pair` passes each result on."""
 
     def __init__(
         self,
         model: Model,
         target: TreeTarget,
         tokenizer: TokenizerWrapper,
+        writer: ReplyWriter,
         prompt_set: PromptSet,
         run: TrainingRun,
         budget: Budget,
@@ -119,6 +131,7 @@ class _Pipeline:
         self._model = model
         self._target = target
         self._tokenizer = tokenizer
+        self._writer = writer
         self._prompt_set = prompt_set
         self._run = run
         self._job = run.job
@@ -126,32 +139,32 @@ class _Pipeline:
         self._bar = bar
         self._print = report
         self._shape = TargetShape.of(target)
-        self._loaded_bytes = mx.get_active_memory()
-        self._pair = self._first_pair(DEFAULT_LAYERS)
-        target_layer_ids = self._pair.dflash.target_layer_ids
-        self._writer = ReplyWriter(model, tokenizer, target_layer_ids, run.job.max_tokens, run.job.seed)
         # A resumed run keeps its held-out tasks, even if its budget has changed.
-        self._nominal_replies = run.get_note("held_for") or budget.nominal_replies
+        self._nominal_replies = run.get_note(RunNote.NOMINAL_REPLIES) or budget.nominal_replies
         self._held_out_tasks = prompt_set.held_out(self._nominal_replies)
         self._held_out_folder = run.work / "held-out"
-
-    def _first_pair(self, layers: int) -> TrainablePair:
-        return first_pair(self._model, self._tokenizer, self._shape, self._job, layers)
 
     def _report(self, line: str) -> None:
         self._bar.stop()  # Otherwise the line would be printed after the bar, on the same row.
         self._print(line)
         self._bar.start()
 
-    def check_requirements(self, longest_prompt: int) -> Capacity:
-        """Report what the run needs, or raise an error if it does not fit. Nothing is written yet."""
+    def check_requirements(self, pair: TrainablePair, loaded_bytes: int, longest_prompt: int) -> Capacity:
+        """Report what the run needs, or raise an error if it does not fit. Nothing is written yet.
+
+        Args:
+            pair: The initial pair, with `DEFAULT_LAYERS` if its DFlash is new.
+            loaded_bytes: The memory that the loaded models take.
+            longest_prompt: The number of tokens in the longest of the user's prompts.
+        """
         max_tokens = self._job.max_tokens
         # The last request to join a batch may take it over `BATCH_BYTES`.
         writing_bytes = BATCH_BYTES + (longest_prompt + max_tokens) * self._writer.position_bytes
-        requirements = Requirements.of(self._pair, max_tokens, self._loaded_bytes, writing_bytes)
+        requirements = Requirements.of(pair, max_tokens, loaded_bytes, writing_bytes)
         fits_deep_drafter = False
         if not self._model.drafter:
-            deep = Requirements.of(self._first_pair(DEEP_LAYERS), max_tokens, self._loaded_bytes, writing_bytes)
+            deep_pair = first_pair(self._model, self._tokenizer, self._shape, self._job, DEEP_LAYERS)
+            deep = Requirements.of(deep_pair, max_tokens, loaded_bytes, writing_bytes)
             fits_deep_drafter = fits_comfortably(deep.memory)
             if fits_deep_drafter:
                 requirements = deep  # The plan may choose the deeper drafter.
@@ -166,30 +179,28 @@ class _Pipeline:
         )
         return capacity._replace(fits_deep_drafter=fits_deep_drafter)
 
-    def plan(self, capacity: Capacity) -> Plan:
-        """Decide the size of the run, and save what a resumed run needs to decide the same."""
+    def plan(self, pair: TrainablePair, capacity: Capacity) -> Plan:
+        """Decide the size of the run, and save what a resumed run needs to decide the same. `pair` is only timed."""
         run = self._run
-        run.save_note("held_for", self._nominal_replies)
+        run.save_note(RunNote.NOMINAL_REPLIES, self._nominal_replies)
         speeds = None
         if self._budget.replies is None or self._budget.steps is None:
-            if not run.get_note("speeds"):
-                run.save_note("speeds", asdict(self._measure_speeds()))
-            speeds = Speeds(**run.get_note("speeds"))
-        plan = make_plan(self._budget, speeds, capacity, run.get_note("layers"))
-        run.save_note("layers", plan.layers)
-        if plan.layers != DEFAULT_LAYERS:
-            self._pair = self._first_pair(plan.layers)
+            if not run.get_note(RunNote.SPEEDS):
+                run.save_note(RunNote.SPEEDS, asdict(self._measure_speeds(pair)))
+            speeds = Speeds(**run.get_note(RunNote.SPEEDS))
+        plan = make_plan(self._budget, speeds, capacity, run.get_note(RunNote.LAYERS))
+        run.save_note(RunNote.LAYERS, plan.layers)
         held_out_replies = reply_count(self._held_out_tasks)
         self._report(f"{plan.steps} steps on {plan.replies} replies, with {held_out_replies} more held out.")
         return plan
 
-    def _measure_speeds(self) -> Speeds:
+    def _measure_speeds(self, pair: TrainablePair) -> Speeds:
         """Time the writing of the held-out replies, and a few steps on them. What those steps learn is discarded."""
         shutil.rmtree(self._held_out_folder, ignore_errors=True)
         started = time.monotonic()
-        held_out = self._held_out_corpus()
+        held_out = self.held_out_corpus()
         writing_seconds = time.monotonic() - started
-        trainer = self._new_trainer(held_out)
+        trainer = self.new_trainer(pair, held_out)
         step_seconds = []
         for _ in range(TIMED_STEPS):
             step_started = time.monotonic()
@@ -201,7 +212,8 @@ class _Pipeline:
             spent=time.monotonic() - started,
         )
 
-    def _held_out_corpus(self) -> Corpus:
+    def held_out_corpus(self) -> Corpus:
+        """Return the held-out replies, after writing those that are missing."""
         return self._write_corpus(self._held_out_tasks, self._held_out_folder, "Writing held-out replies")
 
     def _write_corpus(self, tasks: list[Task], folder: Path, description: str) -> Corpus:
@@ -219,8 +231,9 @@ class _Pipeline:
             raise MlxSpecError("The model wrote too little to train on. Give it --prompts, or raise --max-tokens.")
         return corpus
 
-    def _new_trainer(self, held_out: Corpus) -> Trainer:
-        config = self._pair.dflash
+    def new_trainer(self, pair: TrainablePair, held_out: Corpus) -> Trainer:
+        """Return a trainer at step 0. The scales of the auxiliary hidden states are measured on `held_out`."""
+        config = pair.dflash
         drafter = self._model.trained_drafter
         frozen_dflash = None
         if self._job.weaver_only and isinstance(drafter, DFlashDrafter):
@@ -228,13 +241,10 @@ class _Pipeline:
         scales = aux_hidden_scales(held_out.paths, channels=len(config.target_layer_ids) * config.hidden_size)
         batcher = Batcher(self._target, config, scales, frozen_dflash)
         starts_from = self._model.weaver if self._job.weaver_only else self._model.drafter
-        return Trainer(self._pair, batcher, is_tuning=bool(starts_from), seed=self._job.seed)
+        return Trainer(pair, batcher, is_tuning=bool(starts_from), seed=self._job.seed)
 
-    def train(self, plan: Plan) -> Trainer:
+    def train(self, trainer: Trainer, plan: Plan, held_out: Corpus) -> None:
         """Run the steps that remain, one shard at a time. A checkpoint is saved regularly, and after each shard."""
-        held_out = self._held_out_corpus()
-        trainer = self._new_trainer(held_out)
-        self._pair = self._pair._replace(parameters={})  # Otherwise the initial parameters would stay in memory.
         checkpoint = self._run.work / "checkpoint.safetensors"
         if checkpoint.exists():
             trainer.restore(checkpoint)
@@ -244,20 +254,19 @@ class _Pipeline:
         validation = ""
         while trainer.step < plan.steps:
             shard = plan.shard_at(trainer.step)
+            shard_end = plan.shard_end(shard)
             description = f"Writing replies, shard {shard + 1}/{plan.shards}"
             corpus = self._write_corpus(shards[shard], self._run.work / "replies", description)
             saved_at = time.monotonic()
-            while plan.shard_at(trainer.step) == shard:
+            while trainer.step < shard_end:
                 loss = trainer.train_step(corpus, plan.steps)
-                is_shard_done = plan.shard_at(trainer.step) != shard
-                if is_shard_done or time.monotonic() - saved_at > SECONDS_BETWEEN_CHECKPOINTS:
+                if trainer.step == shard_end or time.monotonic() - saved_at > SECONDS_BETWEEN_CHECKPOINTS:
                     trainer.save(checkpoint)
                     saved_at = time.monotonic()
                     validation = f", about {trainer.validate(held_out, plan.steps):.2f} tokens per pass"
                     self._report(f"Step {trainer.step}/{plan.steps}: loss {loss:.2f}{validation} on held-out replies")
                 self._bar.update(progress, advance=1, description=f"Training: loss {loss:.2f}{validation}")
         self._bar.remove_task(progress)
-        return trainer
 
     def finish(self, trainer: Trainer, plan: Plan, bits: int | None) -> list[Score]:
         """Write the pair, its draft vocabulary and its model card, and return its scores."""

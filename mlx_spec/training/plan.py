@@ -65,6 +65,10 @@ class Plan:
         """Return the index of the shard that this step trains on."""
         return step * self.shards // self.steps
 
+    def shard_end(self, shard: int) -> int:
+        """Return the step after the last one that trains on this shard."""
+        return math.ceil((shard + 1) * self.steps / self.shards)
+
 
 def make_plan(budget: Budget, speeds: Speeds | None, capacity: Capacity, layers: int | None) -> Plan:
     """Return the largest run that fits the budget.

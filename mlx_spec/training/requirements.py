@@ -17,8 +17,26 @@ from mlx_spec.zoo.machine import GB, memory_bytes
 MLX_CACHE_LIMIT = 2**29
 PROCESS_BYTES = 0.7e9  # Python, its libraries and the allocator's slack
 WRITING_MARGIN = 1.3  # a factor on the memory of the replies that are being written
+SMALL_FILES_BYTES = 100_000  # an allowance for the configs, the model card and the like
+FLOAT64_BYTES = 8
 FLOAT32_BYTES = 4
 BFLOAT16_BYTES = 2
+
+# Each of these is the number of float32 arrays of one width that a step is allowed for each row of a block, in the
+# forward and backward passes together. They are rough, empirical bounds, and are not derived from `network.py`.
+WEAVER_HIDDEN_ARRAYS = 6  # as wide as the target's hidden size
+WEAVER_RANK_ARRAYS = 16  # as wide as the Weaver's rank
+WEAVER_MLP_ARRAYS = 6  # as wide as the Weaver's intermediate size
+LOGIT_ARRAYS = 6  # as wide as the sampled vocabulary
+LAYER_HIDDEN_ARRAYS = 10  # in each DFlash layer, as wide as the hidden size
+LAYER_MLP_ARRAYS = 5  # in each DFlash layer, as wide as its intermediate size
+HEAD_SCORE_ARRAYS = 2  # in each attention head of a DFlash layer, with one score for each key
+# This is a bound of the same kind, on the number of float32 copies of a reply's stored hidden states.
+CONTEXT_COPIES = 3
+
+# These are counts of arrays that are as large as all the parameters.
+CHECKPOINT_PARAMETER_COPIES = 2  # the parameters and the optimizer's state
+STEP_PARAMETER_COPIES = 3 + BATCHES_PER_STEP  # those two, the update, and a gradient from each batch
 
 
 @dataclass(frozen=True)
@@ -40,15 +58,15 @@ class Requirements:
             writing_bytes: The most memory that the caches of a batch of replies take while they are written.
         """
         config = pair.dflash
-        checkpoint_bytes = 2 * FLOAT32_BYTES * pair.parameter_count  # the parameters and the optimizer's state
+        checkpoint_bytes = CHECKPOINT_PARAMETER_COPIES * FLOAT32_BYTES * pair.parameter_count
         # Replies are never written during a step, so only the larger of the two counts.
         working_bytes = max(_step_bytes(pair, max_tokens), WRITING_MARGIN * writing_bytes + checkpoint_bytes)
         result_bytes = BFLOAT16_BYTES * pair.parameter_count
-        other_bytes = 16 * config.vocab_size + 100_000  # the checkpoints' token counts, and the small files
+        token_mass_bytes = FLOAT64_BYTES * config.vocab_size  # A checkpoint also holds `Trainer.token_mass`.
         return cls(
             disk_per_reply=max_reply_bytes(len(config.target_layer_ids), config.hidden_size, max_tokens),
             # There are two checkpoints while a new one replaces the old.
-            disk_besides_replies=2 * checkpoint_bytes + result_bytes + other_bytes,
+            disk_besides_replies=2 * (checkpoint_bytes + token_mass_bytes) + result_bytes + SMALL_FILES_BYTES,
             memory=PROCESS_BYTES + MLX_CACHE_LIMIT + loaded_bytes + working_bytes,
         )
 
@@ -84,20 +102,26 @@ class Requirements:
 
 
 def _step_bytes(pair: TrainablePair, max_tokens: int) -> int:
-    """Return a bound on the memory of one training step. The factors count the arrays of each width, roughly."""
+    """Return a bound on the memory of one training step."""
     config = pair.dflash
     context_length = KEPT_PROMPT_TOKENS + max_tokens
-    weaver_floats = 6 * config.hidden_size + 16 * pair.weaver.rank + 6 * pair.weaver_intermediate_size
-    floats_per_row = weaver_floats + 6 * SAMPLED_VOCABULARY
+    floats_per_row = (
+        WEAVER_HIDDEN_ARRAYS * config.hidden_size
+        + WEAVER_RANK_ARRAYS * pair.weaver.rank
+        + WEAVER_MLP_ARRAYS * pair.weaver_intermediate_size
+        + LOGIT_ARRAYS * SAMPLED_VOCABULARY
+    )
     trains_dflash = "fc.weight" in pair.parameters
     if trains_dflash:
+        keys = context_length + BLOCK_ROWS_PER_REPLY
         for layer in config.layers:
-            attention_scores = 2 * layer.heads * (context_length + BLOCK_ROWS_PER_REPLY)
-            floats_per_row += 10 * config.hidden_size + 5 * config.intermediate_size + attention_scores
-    context_floats = 3 * context_length * (len(config.target_layer_ids) + 1) * config.hidden_size
+            floats_per_row += LAYER_HIDDEN_ARRAYS * config.hidden_size
+            floats_per_row += LAYER_MLP_ARRAYS * config.intermediate_size
+            floats_per_row += HEAD_SCORE_ARRAYS * layer.heads * keys
+    stored_width = (len(config.target_layer_ids) + 1) * config.hidden_size  # The final hidden state is the 1.
+    context_floats = CONTEXT_COPIES * context_length * stored_width
     floats_per_reply = BLOCK_ROWS_PER_REPLY * floats_per_row + context_floats
-    # These are the parameters, their optimizer state, their update, and a gradient from each batch.
-    parameter_floats = (3 + BATCHES_PER_STEP) * pair.parameter_count
+    parameter_floats = STEP_PARAMETER_COPIES * pair.parameter_count
     return FLOAT32_BYTES * (parameter_floats + BATCHES_PER_STEP * REPLIES_PER_BATCH * floats_per_reply)
 
 

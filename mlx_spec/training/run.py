@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from enum import Enum
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,17 @@ class TrainingJob:
     max_tokens: int = 256
     block_size: int | None = None
     seed: int = 0
+
+
+class RunNote(Enum):
+    """The keys under `notes` in `run.json`. They are saved when a run is planned, and a resumed run reuses them."""
+
+    # The `Budget.nominal_replies` that sized the held-out set. The set thus stays the same if the budget changes.
+    NOMINAL_REPLIES = "held_for"
+    # The fields of `Speeds`. They are measured only once a budget leaves the replies or the steps to `--minutes`.
+    SPEEDS = "speeds"
+    # The `Plan.layers` that was chosen, on which the shapes in a new drafter's checkpoint depend.
+    LAYERS = "layers"
 
 
 def prompts_digest(prompts: Sequence[ChatPrompt]) -> str:
@@ -90,13 +102,13 @@ class TrainingRun:
         except Timeout:
             raise MlxSpecError(f"Another run is writing to {self.out}. Wait for it, or choose another --out.") from None
 
-    def get_note(self, name: str) -> Any:
-        """Return the JSON value that was saved under `name`, in this process or an earlier one, or None."""
-        return self._notes.get(name)
+    def get_note(self, note: RunNote) -> Any:
+        """Return the JSON value that was saved under `note`, in this process or an earlier one, or None."""
+        return self._notes.get(note.value)
 
-    def save_note(self, name: str, value: object) -> None:
+    def save_note(self, note: RunNote, value: object) -> None:
         """Save something that was measured or decided, so that a resumed run uses the same value."""
-        self._notes[name] = value
+        self._notes[note.value] = value
         self._write()
 
     def _write(self) -> None:

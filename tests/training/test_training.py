@@ -191,7 +191,8 @@ def test_a_resumed_run_equals_an_uninterrupted_one_and_keeps_to_its_disk_limit(l
 
 @pytest.mark.slow
 def test_the_size_of_a_run_follows_from_its_minutes_and_is_kept(llama, tmp_path, monkeypatch):
-    monkeypatch.setattr(pipeline._Pipeline, "_measure_speeds", lambda _: plan.Speeds(reply=1.0, step=1.0, spent=6.0))
+    speeds = plan.Speeds(reply=1.0, step=1.0, spent=6.0)
+    monkeypatch.setattr(pipeline._Pipeline, "_measure_speeds", lambda self, pair: speeds)
     lines = []
     train(llama, tmp_path, steps=None, report=lines.append, replies=None, minutes=0.5)
     assert lines[0].startswith("This run needs at most")
@@ -228,6 +229,15 @@ def test_a_plan_fills_its_time_and_trains_on_every_shard(minutes, capacity):
     assert 0.85 < seconds / (60 * minutes) < 1
     assert (planned.shards - 1) * capacity.shard_size < planned.replies <= planned.shards * capacity.shard_size
     assert {planned.shard_at(step) for step in range(planned.steps)} == set(range(planned.shards))
+
+
+@pytest.mark.parametrize(("steps", "shards"), [(1, 1), (4, 3), (7, 7), (12, 4), (1000, 37)])
+def test_a_shard_ends_where_the_next_one_starts(steps, shards):
+    planned = plan.Plan(replies=100, steps=steps, layers=2, shards=shards)
+    for shard in range(shards):
+        end = planned.shard_end(shard)
+        assert planned.shard_at(end - 1) == shard
+        assert planned.shard_at(end) == shard + 1
 
 
 def test_a_plan_has_no_more_shards_than_steps():
