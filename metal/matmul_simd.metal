@@ -2,7 +2,7 @@
 // registers. A lane holds one word of each of its two columns, and step i multiplies nibble i of all eight words.
 // uses matmul.metal
 
-// kernel(x, words, scales, biases, offsets, residual) -> (out)
+// kernel(x, words, scales, biases, layer_bias, residual) -> (out)
 const int t = thread_position_in_grid.x, tile = thread_position_in_grid.y, part = t / 32;
 const int r = matrix_row(t % 32), c = matrix_column(t % 32);
 const int rows = x_shape[0], inputs = x_shape[1], outputs = words_shape[0];
@@ -40,4 +40,4 @@ UNROLL for (int m = 0; m < ROW_TILES; m++)
     UNROLL for (int e = 0; e < 2; e++)
       sums[(16 * part + 8 * m + r) * 32 + 8 * n + c + e] = products[m][n].thread_elements()[e];
 threadgroup_barrier(mem_flags::mem_threadgroup);
-finish_tile<T, GATED, BIASED, RESIDUAL>(sums, t, tile, rows, outputs, offsets, residual, out);
+finish_tile<T, GATED, BIASED, RESIDUAL>(sums, t, tile, rows, outputs, layer_bias, residual, out);

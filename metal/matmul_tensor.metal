@@ -5,7 +5,7 @@
 
 #include <MetalPerformancePrimitives/MetalPerformancePrimitives.h>
 
-// kernel(x, words, scales, biases, offsets, residual) -> (out)
+// kernel(x, words, scales, biases, layer_bias, residual) -> (out)
 const int t = thread_position_in_grid.x, tile = thread_position_in_grid.y, part = t / 32;
 const int r = matrix_row(t % 32), quarter = matrix_column(t % 32) / 2;
 const int rows = x_shape[0], inputs = x_shape[1], outputs = words_shape[0];
@@ -47,4 +47,4 @@ for (int k = 64 * part + 16 * quarter; k < inputs; k += 512) {
 UNROLL for (short i = 0; i < 16; i++)
   sums[(16 * part + r + 8 * (i / 4 % 2)) * 32 + 16 * (i / 8) + 4 * quarter + i % 4] = products[i];
 threadgroup_barrier(mem_flags::mem_threadgroup);
-finish_tile<T, GATED, BIASED, RESIDUAL>(sums, t, tile, rows, outputs, offsets, residual, out);
+finish_tile<T, GATED, BIASED, RESIDUAL>(sums, t, tile, rows, outputs, layer_bias, residual, out);

@@ -17,8 +17,8 @@ MAX_VOCAB_PADDING = 1024  # The vocabularies of one family's models may differ b
 class Model:
     """A target model and its drafter. Get one from `load`, and pass it to the generation functions.
 
-    Requests and threads may share a model. Its weights never change. It only collects timings, which affect the speed
-    of later requests and never their text.
+    Requests and threads may share a model. Its weights never change. It only collects timings, from which later
+    requests choose their tree sizes.
 
     Attributes:
         name: The zoo name, hub id or folder that was loaded.

@@ -9,7 +9,7 @@ import mlx_lm
 import pytest
 
 from bench import check_pairing
-from mlx_spec import Chat, load, stream_generate
+from mlx_spec import Chat, draft, load, stream_generate
 from mlx_spec.cli.main import run
 from mlx_spec.generation.chat_template import prompt_tokens, user_turn
 from mlx_spec.kernels import select
@@ -97,6 +97,12 @@ def test_the_command_line_examples_in_the_docs_run(capsys):
     lines = "".join(examples("docs/cli.md", "sh")).splitlines()
     assert [run(shlex.split(line)[1:]) for line in lines] == [0, 0]
     assert capsys.readouterr().out.startswith(('"red"', '"blue"'))
+
+
+def test_the_example_drafter_in_the_docs_drafts_and_keeps_the_text():
+    names = {}
+    exec(examples("docs/adding.md", "python")[0], names)  # It compares the texts itself.
+    assert len(draft(names["drafted"], [1, 2, 3], tree_size=6)) == 6
 
 
 def test_the_example_card_in_the_docs_can_be_read(tmp_path):

@@ -22,7 +22,7 @@ def with_heads(checkpoint: DFlashCheckpoint, tensors: Tensors) -> DFlashCheckpoi
     # This is the number of tokens that the drafter's own LM head would cover. z-lab's layout has none, so it is 0.
     head_size = config.draft_vocab_size
     embedding = None
-    if head_size > 0:  # Only the `speculators` layout has a draft vocabulary in its config.
+    if head_size > 0:  # Only the `speculators` layout gives that number in its config.
         for prefix in UNUSED_SPECULATORS_PREFIXES:
             tensors.discard(prefix)
     elif MARKOV_EMBEDDING in tensors:  # Only its tensors tell DeepSeek's own DSpark layout from z-lab's.
@@ -34,7 +34,7 @@ def with_heads(checkpoint: DFlashCheckpoint, tensors: Tensors) -> DFlashCheckpoi
     has_reduced_vocabulary = 0 < head_size < config.vocab_size
     head_ids = None
     if has_reduced_vocabulary or "d2t" in tensors:
-        head_ids = _read_head_ids(tensors, head_size, config.vocab_size)
+        head_ids = read_head_ids(tensors, head_size, config.vocab_size)
 
     # A drafter over the whole vocabulary may leave out its LM head, and then uses the target's.
     has_own_head = has_reduced_vocabulary or (head_size > 0 and "lm_head.weight" in tensors)
@@ -49,7 +49,7 @@ def with_heads(checkpoint: DFlashCheckpoint, tensors: Tensors) -> DFlashCheckpoi
     )
 
 
-def _read_head_ids(tensors: Tensors, head_size: int, vocab_size: int) -> mx.array:
+def read_head_ids(tensors: Tensors, head_size: int, vocab_size: int) -> mx.array:
     """Return the target's token id for each output of the drafter's LM head, as `[head_size]`."""
     offsets = tensors.take("d2t", head_size)  # Output `i` is the token `i + d2t[i]`.
     head_ids = (mx.arange(head_size) + offsets).astype(mx.int32)

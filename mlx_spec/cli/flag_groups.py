@@ -15,6 +15,8 @@ def expand_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
     A parameter whose type is a dataclass is a group of flags. Its fields are declared as Typer's parameters are, with
     `Annotated[..., Option(...)]` and a default, or they are groups themselves. Typer sees the fields in place of the
     group, and the command receives an instance of the dataclass. No two flags of a command may share a name.
+
+    For example, Typer sees `def chat(trace_flags: TraceFlags)` as `def chat(*, trace=False, trace_trees=False)`.
     """
 
     @wraps(command)

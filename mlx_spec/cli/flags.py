@@ -88,7 +88,7 @@ class DrafterFlags:
     weaver: Annotated[
         str,
         _drafting_flag(
-            help="Grow the drafts into trees with this Weaver adapter: a Hugging Face id, a folder, a file, "
+            help="Rescore the drafter's candidates with this Weaver: a Hugging Face id, a folder, a file, "
             "auto for the drafter's own, or none."
         ),
     ] = "auto"

@@ -34,7 +34,10 @@ def _add_sampling_fields(group: Group) -> Group:
 @dataclass(frozen=True)
 @_add_sampling_fields
 class SamplingFlags:
-    """The flags that decide how a token is sampled. A flag that was not given is None."""
+    """The flags that decide how a token is sampled, such as --temp, --top-p and --seed.
+
+    The decorator adds one field for each, as if `top_p: Annotated[float | None, Option("--top-p")] = None` stood here.
+    """
 
     def options(self) -> SamplingOptions:
         """Check the flags that were given, and return them as keywords. The others are left to the command."""

@@ -88,7 +88,7 @@ def train(
         Option(
             min=2,
             max=32,
-            help="Give the drafter a block of this many tokens: the last committed one, and those that it drafts.",
+            help="Give the drafter a block of this many tokens: the newest one, and those that it drafts.",
             show_default="8",
         ),
     ] = None,

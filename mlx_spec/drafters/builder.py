@@ -36,8 +36,9 @@ class PerNodeScorer(NamedTuple):
         max_depth: The greatest depth of a child.
         pool_size: The number of candidates for each node.
         score: Called for each expansion step in turn. Its second argument `[nodes]` numbers each node's parent among
-            the nodes of all earlier steps, and is None for the root. It returns the children's token ids and their
-            log-probabilities, both `[nodes, pool_size]`.
+            the nodes of all earlier steps, and is None for the root. It returns the children's ids in the target's
+            vocabulary and their log-probabilities, both `[nodes, pool_size]`. A step may mix depths, and may be filled
+            up with padding nodes, whose results are ignored.
         may_branch: Whether the drafter can follow a tree, and not only a chain.
     """
 
@@ -67,18 +68,21 @@ class PerDepthScorer(NamedTuple):
 Scorer = PerDepthScorer | PerNodeScorer
 
 
-def grow(backend: Backend, root: int, scorer: Scorer, size: int, exact: bool, chain: bool) -> Candidate:
-    """Grow the candidates for a tree, with one expansion step for each depth.
+def grow(backend: Backend, root: int, scorer: Scorer, size: int, exhaustive: bool, chain: bool) -> Candidate:
+    """Grow the candidates for a tree by a best-first search.
 
-    The best tree of `size` nodes needs `size - 1` expansions. If there are that many steps, each expands one node. If
-    there are fewer, each expands twice its share, since some of its nodes will turn out not to be needed.
+    There are as many steps as the scorer's greatest depth. Each expands the likeliest open nodes, at any depth.
+
+    The best tree of `size` nodes needs `size - 1` expansions. If there are that many steps, each expands one node.
+    Otherwise the first step expands the root, and the other `steps - 1` share the remaining `size - 2` expansions. Each
+    then does twice its share, since some of its nodes will turn out not to be needed.
 
     Args:
         backend: Runs the steps.
         root: The root's token.
         scorer: Gives the probabilities of each node's children.
         size: The number of nodes that the tree will be pruned to, the root included.
-        exact: Expand every node that could possibly be needed, so that the very best tree is found.
+        exhaustive: Expand every node that could possibly be needed, so that the very best tree is found.
         chain: Follow only the best child of each node.
 
     Returns:
@@ -93,9 +97,9 @@ def grow(backend: Backend, root: int, scorer: Scorer, size: int, exact: bool, ch
 
     width = 1
     if 1 < steps < size - 1 and not chain:
-        width = size - 2 if exact else 2 * (size - 2) // (steps - 1)
+        width = size - 2 if exhaustive else 2 * (size - 2) // (steps - 1)
     children = 1 if chain else min(pool_size, size - 1)
-    if steps > 1 and not exact:
+    if steps > 1 and not exhaustive:
         children = min(children, MAX_CHILDREN)
 
     if isinstance(scorer, PerDepthScorer):
@@ -149,12 +153,12 @@ def _link_candidates(root_token: int, expansions: Expansions) -> Candidate:
     children_per_node = expansions.tokens.shape[1]
     root = Candidate(root_token)
     children_of: list[list[Candidate]] = []
-    for node, origin in enumerate(expansions.origins.tolist()):
+    for node, child_number in enumerate(expansions.child_numbers.tolist()):
         children = list(map(Candidate, tokens[node], logprobs[node]))
         children_of.append(children)
         if node == 0:
             root.children = children
-        elif origin >= 0:  # Otherwise the node only filled a step that had too few real ones.
-            parent, child = divmod(origin, children_per_node)
+        elif child_number >= 0:  # Otherwise the node only filled a step that had too few real ones.
+            parent, child = divmod(child_number, children_per_node)
             children_of[parent][child].children = children
     return root

@@ -22,7 +22,7 @@ from mlx_spec.kernels.memory import held_bytes
 
 # A block is cut to the tree's depth, but not below this. Later rows inform the earlier ones, but cost as much as they.
 SHORTEST_BLOCK = 8
-MAX_PENDING_POSITIONS = 256  # how many of the target's hidden states may wait for the next draft
+MAX_BACKLOG = 256  # how many of the target's hidden states may wait for the next draft
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +49,7 @@ class DFlashState:
         self._drafter = drafter
         self._caches = drafter.dflash.make_caches()
         self._head: DraftVocabularyHead | None = None
-        self._pending: list[mx.array] = []  # auxiliary hidden states that are not in the caches yet
+        self._backlog: list[mx.array] = []  # auxiliary hidden states that are not in the caches yet
         self._final_hidden: mx.array | None = None  # [1, H]: the target's state from which the root was sampled
 
     @property
@@ -59,7 +59,7 @@ class DFlashState:
     def fork(self) -> "DFlashState":
         other = copy.copy(self)
         other._caches = [cache.fork() for cache in self._caches]
-        other._pending = list(self._pending)
+        other._backlog = list(self._backlog)
         other._head = None
         return other
 
@@ -71,9 +71,9 @@ class DFlashState:
             cache.rewind(length)
 
     def observe(self, aux_hidden: mx.array, final_hidden: mx.array) -> None:
-        self._pending.append(aux_hidden)
+        self._backlog.append(aux_hidden)
         self._final_hidden = final_hidden[-1:]
-        if sum(part.shape[0] for part in self._pending) >= MAX_PENDING_POSITIONS:
+        if sum(part.shape[0] for part in self._backlog) >= MAX_BACKLOG:
             self._extend_caches()
             mx.eval([cache.buffers for cache in self._caches])
 
@@ -81,9 +81,9 @@ class DFlashState:
         return propose_tree(self._drafter.backend, tokens, request, self._make_scorer)
 
     def _extend_caches(self) -> None:
-        if self._pending:
-            self._drafter.dflash.extend(self._caches, mx.concatenate(self._pending))
-        self._pending = []
+        if self._backlog:
+            self._drafter.dflash.extend(self._caches, mx.concatenate(self._backlog))
+        self._backlog = []
 
     def _make_scorer(self, tokens: Sequence[int], request: DraftRequest) -> Scorer | None:
         if self._final_hidden is None:

@@ -67,7 +67,7 @@ class MtpState:
     def __init__(self, head: MtpHead) -> None:
         self._head = head
         self._cache = cast(LayerKVCache, head.layer.mixer.new_state())  # The head's layer always has full attention.
-        self._pending: list[mx.array] = []  # the target's final hidden states that are not in the cache yet
+        self._backlog: list[mx.array] = []  # the target's final hidden states that are not in the cache yet
 
     @property
     def nbytes(self) -> int:
@@ -76,25 +76,25 @@ class MtpState:
     def fork(self) -> "MtpState":
         other = copy.copy(self)
         other._cache = self._cache.fork()
-        other._pending = list(self._pending)
+        other._backlog = list(self._backlog)
         return other
 
     def rewind(self, length: int) -> None:
         if length > self._cache.length:
-            self._pending = [mx.concatenate(self._pending)[: length - self._cache.length]]
+            self._backlog = [mx.concatenate(self._backlog)[: length - self._cache.length]]
         else:
             self._cache.rewind(length)
-            self._pending = []
+            self._backlog = []
 
     def observe(self, aux_hidden: mx.array, final_hidden: mx.array) -> None:
-        self._pending.append(final_hidden)
+        self._backlog.append(final_hidden)
         mx.async_eval(final_hidden)
 
     def propose(self, tokens: Sequence[int], request: DraftRequest) -> Tree:
         return propose_tree(self._head.backend, tokens, request, self._make_scorer)
 
     def _make_scorer(self, tokens: Sequence[int], request: DraftRequest) -> PerNodeScorer | None:
-        if not self._pending:
+        if not self._backlog:
             return None
         head = self._head
         cache = self._cache
@@ -111,13 +111,13 @@ class MtpState:
         return PerNodeScorer(min(request.max_depth, MAX_DEPTH), pool_size, score)
 
     def _catch_up(self, tokens: Sequence[int]) -> mx.array:
-        """Commit all pending states but the last, and return that one, `[1, H]`. The root was sampled from it."""
-        hidden = mx.concatenate(self._pending)
+        """Commit the backlog except for its last state, and return that, `[1, H]`. The root was sampled from it."""
+        hidden = mx.concatenate(self._backlog)
         sampled = tokens[len(tokens) - hidden.shape[0] : -1]
         for start in range(0, len(sampled), DEFAULT_PREFILL_STEP_SIZE):
             chunk = list(sampled[start : start + DEFAULT_PREFILL_STEP_SIZE])
             layout = TreeLayout.chain(self._cache.length, len(chunk))
             self._head(mx.array(chunk), hidden[start : start + len(chunk)], self._cache, layout)
             self._cache.commit(range(len(chunk)))
-        self._pending = [hidden[-1:]]
-        return self._pending[0]
+        self._backlog = [hidden[-1:]]
+        return self._backlog[0]

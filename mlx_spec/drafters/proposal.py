@@ -77,7 +77,7 @@ def _grow_candidates(
         return sample_chain(backend, tokens[-1], scorer, temperature, request.rng)
     if isinstance(scorer, PerNodeScorer) and temperature > 0:
         scorer = _with_noise(backend, scorer, request)
-    return grow(backend, tokens[-1], scorer, request.size, exact=request.as_published, chain=request.chain)
+    return grow(backend, tokens[-1], scorer, request.size, exhaustive=request.as_published, chain=request.chain)
 
 
 def _with_noise(backend: Backend, scorer: PerNodeScorer, request: DraftRequest) -> PerNodeScorer:

@@ -26,7 +26,7 @@ def sample_chain(
         return ids, log_softmax(tempered + noise)
 
     size = per_node.max_depth + 1
-    root = grow(backend, root_token, per_node._replace(score=score), size, exact=False, chain=True)
+    root = grow(backend, root_token, per_node._replace(score=score), size, exhaustive=False, chain=True)
     mx.eval(distributions)
     node = root
     for ids, logprobs in distributions:

@@ -22,7 +22,8 @@ def run_round(target: Target, sequences: list[Sequence]) -> Generator[tuple[Sequ
     A token is accepted only when it is taken from the generator. So if the generator is closed early, or a sequence's
     `finish_reason` is set between two tokens, the state holds exactly the tokens that were taken.
 
-    If a step of one sequence fails, that sequence ends with the exception as its `error`, and the others go on.
+    If drafting or accepting fails for one sequence, it ends with the exception as its `error`, and the others go on. An
+    exception in the pass or in a commit is raised, and spoils all sequences of the round.
     """
     trees: list[Tree] = []
     with engine_stream(), target.backend.running_round(lambda: _count_rows(trees)):
@@ -65,7 +66,7 @@ def _draft(sequences: list[Sequence]) -> list[Tree]:
 def _propose(sequence: Sequence) -> Tree:
     """Return one sequence's draft, and record how long it took."""
     started = perf_counter()
-    tree = Tree.chain(sequence.tokens[-1:])  # This stands in if the drafter fails.
+    tree = Tree.chain(sequence.tokens[-1:])  # If drafting fails, the sequence ends, but the pass needs its row.
     with sequence.ending_on_error():
         tree = sequence.propose()
     seconds = perf_counter() - started
@@ -84,7 +85,7 @@ def _verify(target: Target, sequences: list[Sequence], trees: list[Tree]) -> Non
     outputs = target.verify(inputs)
     results = []
     for sequence, verify_input, output in zip(sequences, inputs, outputs, strict=True):
-        results.append(sequence.receive(verify_input, output))
+        results.append(sequence.sample_tree(verify_input, output))
     mx.eval(results)
     seconds = perf_counter() - started
 

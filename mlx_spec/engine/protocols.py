@@ -195,11 +195,19 @@ class DraftState(Protocol):
     def observe(self, aux_hidden: mx.array, final_hidden: mx.array) -> None:
         """Take the target's hidden states for newly committed positions. `VerifyOutput` gives their shapes.
 
-        The engine calls this only if the drafter has `target_layer_ids`.
+        Row `i` is the state at the `i`th of those tokens, from which the token after it was sampled. The tokens
+        themselves come only with `propose`, so a drafter that needs both keeps the rows until then.
+
+        This is called for each prefill chunk and each round, also when no draft was made. So many calls can come
+        between two drafts. It is never called for a drafter without `target_layer_ids`.
         """
 
     def propose(self, tokens: Sequence[int], request: DraftRequest) -> Tree:
-        """Return a draft tree whose root is `tokens[-1]`, the one token that has not been committed yet."""
+        """Return a draft tree whose root is `tokens[-1]`, the one token that has not been committed yet.
+
+        If the request came with a `prompt_cache`, the drafter gets neither the tokens nor the hidden states of the text
+        in it. `request.position` does count them.
+        """
 
 
 class Drafter(Protocol):
@@ -207,7 +215,11 @@ class Drafter(Protocol):
 
     @property
     def target_layer_ids(self) -> Sequence[int]:
-        """The target's layers whose outputs the drafter reads."""
+        """The target's layers whose outputs the drafter reads, in the order in which they are concatenated.
+
+        They count from 0. The output of layer `i` is the residual stream after it, without a norm. Transformers calls
+        that `hidden_states[i + 1]`.
+        """
 
     def start(self) -> DraftState:
         """Return the state for a new sequence."""

@@ -60,7 +60,9 @@ class _VerifiedTree:
 
 
 class Sequence:
-    """One prompt and its reply. In each round the loop calls `propose`, `receive`, `accept` and `commit`.
+    """One prompt and its reply.
+
+    In each round, the loop calls `propose`, `verify_input`, `sample_tree`, `accept` and `commit`, in that order.
 
     Attributes:
         tokens: The prompt, and then the reply so far.
@@ -185,8 +187,8 @@ class Sequence:
             scored = 0
         return self.state.verify_input(tree, scored)
 
-    def receive(self, verify_input: VerifyInput, output: VerifyOutput) -> mx.array:
-        """Take the result of the pass, and return the array that has to be evaluated before `accept`."""
+    def sample_tree(self, verify_input: VerifyInput, output: VerifyOutput) -> mx.array:
+        """Keep the output of the pass, queue a sample at each scored node, and return the array to evaluate."""
         tree = verify_input.tree
         unscored = len(tree) - verify_input.scored
         sampled = None

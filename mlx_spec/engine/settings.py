@@ -35,12 +35,12 @@ class SequenceSettings:
 
     Attributes:
         max_tokens: The greatest number of tokens to generate, or -1 for no limit.
-        tree_size: The number of nodes in each round, unless a `TreeSizePolicy` chooses it.
+        tree_size: The number of nodes in each round. With a `TreeSizePolicy`, it is only the first draft budget.
         sampling: How tokens are sampled, unless there is a `sampler`.
         sampler: The caller's own sampler.
         logits_processors: The penalties, and then the caller's own processors.
         eos_ids: The tokens that end the reply.
-        prefill_step_size: The greatest number of prompt tokens in one pass.
+        prefill_step_size: The greatest number of this sequence's prompt tokens in one pass.
         matcher: The grammar's state before the reply's first token, if there is a grammar.
         rejection: Whether draft tokens are accepted by rejection sampling.
         chains_only: Whether drafts must have no branches.

@@ -43,7 +43,8 @@ class Tree:
     Attributes:
         tokens: The token id of each node.
         parents: The index of each node's parent. It is -1 for the root.
-        logprobs: The drafter's log-probability of each node, given its parent. It is 0 for the root.
+        logprobs: The drafter's log-probability of each node, given its parent. It is 0 for the root. In the trees of a
+            reply, unlike those from `draft`, it includes the sampling noise, prompt lookup and the grammar.
         origins: Where each node came from. If the list is empty, all nodes came from the drafter.
     """
 

@@ -40,7 +40,8 @@ def stream_generate(
         max_tokens: The length at which the reply is cut, or -1 for no limit but the model's context length.
         temperature: The sampling temperature. The default, 0, is greedy decoding.
         top_p, top_k, min_p: Filters on the distribution. As in mlx-lm, they apply before the temperature.
-        seed: The same seed gives the same text, with any drafter and tree size. By default it is random.
+        seed: The same seed gives the same text, with any drafter and tree size, except where rounding decides between
+            two almost equally likely tokens. By default it is random.
         repetition_penalty, presence_penalty, frequency_penalty, logit_bias: As in mlx-lm's `make_logits_processors`.
         repetition_context_size, presence_context_size, frequency_context_size: How many of the latest tokens each
             penalty looks at. The default is 20.

@@ -153,9 +153,11 @@ def run_alone(request: Request, find_prefix: FindPrefix | None = None) -> Genera
                     if response.generation_tokens == 1:
                         report_progress(prompt_length, prompt_length)
                     yield response
-        request.raise_if_failed()
-    finally:
+    except GeneratorExit:  # After any other exception, the caller's cache stays as it was.
         request.update_prompt_cache()
+        raise
+    request.raise_if_failed()
+    request.update_prompt_cache()
 
 
 def _ignore_progress(processed: int, total: int) -> None:

@@ -29,7 +29,7 @@ class Expansions(NamedTuple):
     A step always has its full width. If too few children were open, it was filled with padding nodes.
     """
 
-    origins: np.ndarray  # [nodes]. The number of the child that became this node, or -1 for the root and for padding.
+    child_numbers: np.ndarray  # [nodes]. The child that became this node, or -1 for the root and for padding.
     tokens: np.ndarray  # [nodes, children]
     logprobs: np.ndarray  # [nodes, children]. Each is conditional on its node.
 
@@ -76,7 +76,7 @@ class ReferenceFrontier:
         self._step_scores = mx.array([0.0])  # The path score of each node in `step`.
 
         # These have one entry for each node.
-        self._origins = mx.array([-1])
+        self._child_numbers = mx.array([-1])
         self._depths = self.step.depths
         self._masks = mx.eye(1, capacity, dtype=mx.bool_)
 
@@ -99,7 +99,7 @@ class ReferenceFrontier:
 
     def _choose_next_step(self, width: int) -> None:
         """Turn the `width` open children with the best path scores into nodes, and make them the next step."""
-        node_count = self._origins.size
+        node_count = self._child_numbers.size
         child_count = self._open_scores.size
         padded_scores = mx.pad(self._open_scores, (0, max(0, width - child_count)), constant_values=-mx.inf)
         chosen, self._step_scores = largest_k(padded_scores, width)
@@ -113,15 +113,15 @@ class ReferenceFrontier:
         masks = sees_ancestors | sees_itself
 
         self._open_scores[chosen] = -mx.inf
-        self._origins = mx.concatenate([self._origins, mx.where(is_real, chosen, -1)])
+        self._child_numbers = mx.concatenate([self._child_numbers, mx.where(is_real, chosen, -1)])
         self._depths = mx.concatenate([self._depths, depths])
         self._masks = mx.concatenate([self._masks, masks])
         self.step = ExpansionStep(self._tokens[chosen], depths, masks[:, : node_count + width])
 
     def read(self) -> Expansions:
-        mx.eval(self._origins, self._tokens, self._logprobs)
+        mx.eval(self._child_numbers, self._tokens, self._logprobs)
         return Expansions(
-            origins=np.array(self._origins),
+            child_numbers=np.array(self._child_numbers),
             tokens=np.array(self._tokens).reshape(-1, self._children),
             logprobs=np.array(self._logprobs).reshape(-1, self._children),
         )
@@ -144,4 +144,6 @@ class TableFrontier:
 
     def read(self) -> Expansions:
         table = np.array(self._table)[: self._expanded_count]
-        return Expansions(origins=table[:, 0, 0], tokens=table[:, 1:, 0], logprobs=table.view(np.float32)[:, 1:, 1])
+        return Expansions(
+            child_numbers=table[:, 0, 0], tokens=table[:, 1:, 0], logprobs=table.view(np.float32)[:, 1:, 1]
+        )

@@ -14,8 +14,9 @@ MAX_NODES = 64  # The most nodes in a tree that branches. A chain may be longer.
 class TreeLayout:
     """The positions and the tree mask of one sequence's rows in a pass.
 
-    Rows are *pending* from their pass until they are committed or discarded. A pass adds its rows after those that
-    are already pending, so the mask can have more columns than rows.
+    Rows are *pending* from their pass until they are committed or discarded. If the mask has `n` more columns than
+    rows, the pass keeps the first `n` pending rows, drops any others, and adds its own. That is how a drafter's
+    expansion steps build on each other, and why it need not discard its rows after a draft.
 
     Attributes:
         start: The position of a row at depth 0.
@@ -32,7 +33,7 @@ class TreeLayout:
     mask: mx.array
     parents: Sequence[int] = ()
     height: int = 0
-    _windows: dict[int, mx.array] = field(default_factory=dict)  # The results of `windows`, by convolution width.
+    _conv_indices: dict[int, mx.array] = field(default_factory=dict)  # The results of `conv_indices`, by width.
 
     @classmethod
     def tree(cls, start: int, parents: Sequence[int]) -> "TreeLayout":
@@ -72,14 +73,14 @@ class TreeLayout:
         A node's inputs are its nearest ancestors, oldest first, and then the node itself. The indices point into an
         array that has the `width - 1` inputs saved from before the root, and then the nodes.
         """
-        if width not in self._windows:
+        if width not in self._conv_indices:
             saved = width - 1
             table: list[list[int]] = []
             for node, parent in enumerate(self.parents):
                 earlier = range(saved) if parent < 0 else table[parent][1:]
                 table.append([*earlier, saved + node])
-            self._windows[width] = mx.array(table)
-        return self._windows[width]
+            self._conv_indices[width] = mx.array(table)
+        return self._conv_indices[width]
 
 
 # The same few shapes recur round after round, and making their arrays each time would cost about 1% of a pass.

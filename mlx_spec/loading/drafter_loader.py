@@ -101,7 +101,7 @@ class DrafterLoader:
         )
 
     def _build(self, name: str, files: DrafterFiles) -> Drafter:
-        """Tell the kind of drafter from its files, and build it. A new kind of drafter gets a branch here."""
+        """Tell the kind of drafter from its files, and build it. `_file_patterns` makes the same distinctions."""
         config = fetch_json(Source(str(files.drafter)))
         if not checkpoints.is_language_model(config):
             return self._build_dflash(files)

@@ -36,7 +36,7 @@ def pool_ids(depths):
     return mx.arange(depths * POOL_SIZE).reshape(depths, POOL_SIZE)
 
 
-def build(backend, depths, size, seed, exact, per_node=False):
+def build(backend, depths, size, seed, exhaustive, per_node=False):
     tokens = []
 
     def score(step):
@@ -48,7 +48,7 @@ def build(backend, depths, size, seed, exact, per_node=False):
     scorer = PerDepthScorer(pool_ids(depths), score)
     if per_node:
         scorer = scorer.per_node()
-    return prune(grow(backend, ROOT, scorer, size, exact, chain=False), size)
+    return prune(grow(backend, ROOT, scorer, size, exhaustive, chain=False), size)
 
 
 def paths_of(tree):
@@ -77,7 +77,7 @@ def test_the_exact_tree_holds_the_likeliest_paths(backend, depths, size, seed):
     depths = min(depths, size - 1)
     logprobs = logprobs_of_all_paths(depths, seed)
     likeliest = sorted(logprobs, key=logprobs.get, reverse=True)[:size]
-    tree = build(backend, depths, size, seed, exact=True)
+    tree = build(backend, depths, size, seed, exhaustive=True)
     assert set(paths_of(tree)) == set(likeliest)
     given_parent = [logprobs[path] - logprobs[path[:-1]] for path in paths_of(tree)[1:]]
     assert tree.logprobs[1:] == pytest.approx(given_parent, abs=1e-5)
@@ -85,9 +85,9 @@ def test_the_exact_tree_holds_the_likeliest_paths(backend, depths, size, seed):
 
 @given_any_shape
 def test_every_backend_and_both_kinds_of_scorer_build_the_same_tree(cpu, depths, size, seed):
-    tree = build(cpu, depths, size, seed, exact=False)
-    assert tree == build(Backend(), depths, size, seed, exact=False)
-    assert tree == build(cpu, depths, size, seed, exact=False, per_node=True)
+    tree = build(cpu, depths, size, seed, exhaustive=False)
+    assert tree == build(Backend(), depths, size, seed, exhaustive=False)
+    assert tree == build(cpu, depths, size, seed, exhaustive=False, per_node=True)
     possible_paths = sum(POOL_SIZE**depth for depth in range(depths + 1))
     assert len(set(paths_of(tree))) == len(tree) == min(size, possible_paths)
     assert all(parent < node for node, parent in enumerate(tree.parents))
@@ -95,7 +95,7 @@ def test_every_backend_and_both_kinds_of_scorer_build_the_same_tree(cpu, depths,
 
 def test_a_drafter_whose_scores_are_nan_proposes_nothing(backend):
     scorer = PerDepthScorer(pool_ids(3), lambda step: mx.full((step.depths.size, POOL_SIZE), mx.nan))
-    root = grow(backend, 7, scorer, size=9, exact=False, chain=False)
+    root = grow(backend, 7, scorer, size=9, exhaustive=False, chain=False)
     assert prune(root, 9).tokens == [7]
 
 

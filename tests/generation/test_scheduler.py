@@ -221,3 +221,15 @@ def test_batch_generate_refuses_one_prompt_cache_for_all_prompts_and_names_the_r
         batch_generate(model, tokenizer, ["one", "two"], prompt_cache=model.make_cache())
     assert isinstance(caught.value, ValueError)
     assert len(batch_generate(model, tokenizer, ["one", "two"], max_tokens=1, prompt_cache=None).texts) == 2
+
+
+@pytest.mark.parametrize("failing_call", [(0, 10), (10, 10)])
+def test_a_progress_callback_that_raises_leaves_the_callers_cache_empty(llama, failing_call):
+    def cancel(processed, total):
+        if (processed, total) == failing_call:
+            raise InterruptedError
+
+    cache = llama[0].make_cache()
+    with pytest.raises(InterruptedError):
+        list(stream_generate(*llama, [1] * 10, prompt_cache=cache, prompt_progress_callback=cancel))
+    assert [layer.offset for layer in cache] == [0, 0]

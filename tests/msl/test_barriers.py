@@ -15,7 +15,7 @@ BARRIER = r"\w+_barrier\(.*\);"
 CHECKS = {
     "attention_split.metal": lambda: checks.test_attention("9b", checks.F32, nodes=2, length=40),
     "delta_tree.metal": lambda: checks.test_delta_net((1, 2, 32, 64), checks.F32, nodes=9),
-    "grow.metal": lambda: checks.test_frontier(depths=3, pool=40, size=12, exact=False),
+    "grow.metal": lambda: checks.test_frontier(depths=3, pool=40, size=12, exhaustive=False),
     "matmul_simd.metal": lambda: checks.test_matmul(M2, 2, 64, 33, 32, checks.F32, gated=False),
     "matmul_tensor.metal": lambda: checks.test_matmul(M5, 2, 64, 33, 32, checks.F32, gated=False),
     "sample.metal": lambda: checks.test_sample(1, 300, checks.F32, {"top_k": 7}),

@@ -204,9 +204,9 @@ def test_rescore(pool, size, dtype):
     assert_near(metal_backend(dtype).rescore(queries, vectors, *rest), expected, F32)
 
 
-@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.parametrize("exhaustive", [False, True])
 @pytest.mark.parametrize(("depths", "pool", "size"), [(15, 512, 16), (7, 32, 64), (1, 3, 2), (3, 2, 40), (2, 70, 7)])
-def test_frontier(depths, pool, size, exact):
+def test_frontier(depths, pool, size, exhaustive):
     ids = mx.arange(depths * pool).reshape(depths, pool)
     logits = normal(depths * pool + 1, pool)
 
@@ -214,7 +214,7 @@ def test_frontier(depths, pool, size, exact):
         def score(step):  # it depends on each field of the expansion step
             return log_softmax(3 * logits[step.tokens] + 0.1 * logits[step.depths + step.mask.sum(axis=1)])
 
-        candidates = grow(backend, depths * pool, PerDepthScorer(ids, score), size, exact, chain=False)
+        candidates = grow(backend, depths * pool, PerDepthScorer(ids, score), size, exhaustive, chain=False)
         return prune(candidates, DraftRequest(size, size - 1), size)
 
     assert tree(metal_backend()) == tree(Backend())

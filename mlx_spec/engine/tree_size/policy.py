@@ -54,7 +54,7 @@ class _RankedNode(NamedTuple):
 
 @dataclass
 class PolicyHistory:
-    """What a model's earlier requests have shown. It changes the speed of later requests, and never their text."""
+    """What a model's earlier requests have shown. Later requests start from it."""
 
     costs: CostModel = field(default_factory=CostModel)
     last: "TreeSizePolicy | None" = None
