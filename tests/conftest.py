@@ -23,6 +23,26 @@ settings.load_profile("seeded")
 
 BUILDS = ["portable", "avx2", "avx512bw", "avx512"]
 
+# The files and folders of `pytest -m quick`. They download nothing, and must stay under two minutes on two cores.
+QUICK = [
+    "benchmark",
+    "chat/test_conversation.py",
+    "chat/test_prompt_files.py",
+    "checkpoints/test_drafters.py",
+    "cli/test_flags.py",
+    "drafters/test_builder.py",
+    "engine",
+    "generation",
+    "server/test_protocol.py",
+    "targets/test_build.py",
+    "test_api.py",
+    "test_contract.py",
+    "test_released_interface.py",
+    "test_stored_formats.py",
+    "test_structure.py",
+    "zoo",
+]
+
 
 def pytest_addoption(parser):
     parser.addoption("--mac", choices=["m2", "m5"], help="Make load() choose as on a Mac with this chip.")
@@ -35,6 +55,16 @@ def pytest_configure(config):
         raise pytest.UsageError("--mac simulates a Mac on Linux. On a real one, leave it out.")
     if mac.ON_MAC or config.option.mac:
         mac.run_as(config.option.mac or mac.THIS_MAC)
+
+
+@pytest.hookimpl(tryfirst=True)  # The marks have to be there before `-m` selects by them.
+def pytest_collection_modifyitems(items):
+    quick_paths = [Path(__file__).parent / name for name in QUICK]
+    for path in quick_paths:
+        assert path.exists(), f"QUICK names {path}, which is gone."
+    for item in items:
+        if any(item.path.is_relative_to(path) for path in quick_paths) and not item.get_closest_marker("slow"):
+            item.add_marker("quick")
 
 
 def pytest_runtest_setup(item):
@@ -51,14 +81,14 @@ def _need_cpu_kernels(config):
 
 @pytest.fixture(scope="session")
 def shared_folder(tmp_path_factory, worker_id):
-    """Gives a temporary folder that all the workers of this run share."""
+    """Return a temporary folder that all the workers of this run share."""
     own = tmp_path_factory.getbasetemp()
     return own if worker_id == "master" else own.parent
 
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(shared_folder):
-    """Conversions and verdicts stay out of the user's cache. Downloads are shared with it."""
+    """Conversions and probe results stay out of the user's cache. Downloads are shared with it."""
     with pytest.MonkeyPatch.context() as patch:
         folder = str(shared_folder / "assets")
         patch.setattr(constants, "HF_ASSETS_CACHE", folder)
@@ -68,7 +98,7 @@ def private_cache(shared_folder):
 
 @pytest.fixture
 def empty_cache(tmp_path, monkeypatch):
-    """Gives a test a cache of its own, and returns its folder."""
+    """Give a test a cache of its own, and return its folder."""
     monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
     return tmp_path / "assets" / "mlx-spec"
 
@@ -86,7 +116,7 @@ def _emulated_avx512(folder):
 
 @pytest.fixture(scope="session")
 def libraries(shared_folder, pytestconfig):
-    """Gives a build of the kernels by name. Where the CPU lacks AVX-512, its two instructions are emulated."""
+    """Return a build of the kernels by name. Where the CPU lacks AVX-512, its two instructions are emulated."""
     from mlx_spec.kernels.cpu.library import CpuLibrary, runnable_builds
 
     _need_cpu_kernels(pytestconfig)
@@ -121,7 +151,7 @@ def backend(request):
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
-    """Gives the folder of a tiny random model: see `support.models.write_model`."""
+    """Return the folder of a tiny random model: see `support.models.write_model`."""
     from tests.support.models import write_model
 
     folders = {}
@@ -137,7 +167,7 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def reciter(tmp_path_factory):
-    """Gives the folder of a tiny Qwen3.5 that thinks and answers by a script: see `support.reciter`."""
+    """Return the folder of a tiny Qwen3.5 that thinks and answers by a script: see `support.reciter`."""
     from tests.support.reciter import write_reciter
 
     return write_reciter(tmp_path_factory.mktemp("reciter"))
