@@ -38,7 +38,6 @@ QUICK = [
     "test_api.py",
     "test_contract.py",
     "test_released_interface.py",
-    "test_stored_formats.py",
     "test_structure.py",
     "zoo",
 ]
