@@ -9,13 +9,11 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 from mlx_spec.engine.settings import DEFAULT_MAX_TOKENS
 from mlx_spec.engine.state import common_prefix_length
 from mlx_spec.errors import ArgumentError, ContextLengthError
-from mlx_spec.generation.chat_template import Message, check_messages, prompt_tokens, tool_schemas
+from mlx_spec.generation.chat_template import PLACEHOLDER, Message, check_messages, prompt_tokens, tool_schemas
 from mlx_spec.generation.options import GenerationOptions
 from mlx_spec.generation.request import Request
 from mlx_spec.kernels.stream import engine_stream
 from mlx_spec.model import Model
-
-PLACEHOLDER = "\ue000"  # a private-use character, with which no real message starts
 
 
 class ChatOptions(GenerationOptions, total=False):

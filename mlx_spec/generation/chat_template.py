@@ -17,6 +17,10 @@ if TYPE_CHECKING:
 Message = dict[str, Any]
 ToolSchema = dict[str, Any]
 
+# This stands for a message's text when only the template around it matters. It is a private-use character, so no real
+# message starts with it.
+PLACEHOLDER = "\ue000"
+
 
 def user_turn(prompt: str, system: str | None = None) -> list[Message]:
     """Return the messages of a conversation that has only just begun."""

@@ -81,7 +81,7 @@ class Request:
         return self.has_started and not self.is_in_round and self.sequence.error is None
 
     def checkpoint_at(self, lengths: list[int]) -> None:
-        """Ask for cache checkpoints at these lengths of the prompt, so that later requests can reuse as much."""
+        """Ask for cache checkpoints at these lengths of the prompt, so that later requests can resume there."""
         within_prompt = {min(length, len(self.prompt) - 1) for length in lengths}
         within_prompt.discard(0)
         self.settings = replace(self.settings, checkpoint_lengths=sorted(within_prompt))
@@ -96,7 +96,8 @@ class Request:
         """Make the request's sequence.
 
         Args:
-            prefix: The state of an earlier request. If the prompt shares its start, it is taken over and changed.
+            prefix: The state of an earlier request. If the prompt starts with the same tokens, this request
+                takes that state over and changes it.
             keep_state: Whether later requests will reuse the state. If so, the drafter follows the text even when this
                 request decodes plainly.
         """

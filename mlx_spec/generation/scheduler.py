@@ -52,9 +52,6 @@ class Scheduler:
         self.waiting: list[Request] = []
         self.running: list[Request] = []
 
-    def __len__(self) -> int:
-        return len(self.waiting) + len(self.running)
-
     def add(self, request: Request) -> None:
         self.waiting.append(request)
 

@@ -30,7 +30,7 @@ def add_drafter(model: Model, tokenizer: TokenizerWrapper, cards: list[Card], op
         model: A model without a drafter.
         tokenizer: Its tokenizer.
         cards: The zoo's cards that match it.
-        options: The user's wishes.
+        options: The `drafter`, `weaver` and `lookup` arguments of `load`.
     """
     target = model.target
     is_named = options.names_drafter or options.names_weaver
@@ -87,9 +87,8 @@ def _first_that_works(loader: DrafterLoader, pairings: list[Pairing]) -> Model:
 def _load_and_probe(loader: DrafterLoader, pairing: Pairing) -> Model:
     """Return the model with this drafter, or raise if the target accepts too little of what it drafts."""
     files = loader.fetch(pairing)
-    if (
-        loader.model.target.backend.first_draft_budget == 1
-    ):  # This backend drafts only when told to, and a probe takes minutes.
+    if loader.target.backend.first_draft_budget == 1:
+        # This backend drafts only when told to, and a probe would take minutes on it.
         return loader.load(pairing, files)
     model = None  # A drafter that is known to fail is never loaded.
     best = 0.0

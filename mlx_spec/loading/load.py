@@ -90,8 +90,10 @@ def load(
         return_config: Also return the model's config.
         revision: A branch, tag or commit on the hub.
         trust_remote_code: Allow code in the model's folder to run.
-        drafter: The hub id or folder of a drafter or of a small model. "auto" takes the model's own, and None none.
-        weaver: The hub id, folder or file of a Weaver. "auto" takes the drafter's own, and None none.
+        drafter: The hub id or folder of a drafter or of a small model. "auto" takes the one that the zoo lists for
+            the model. With None, no trained drafter is used.
+        weaver: The hub id, folder or file of a Weaver. "auto" takes the one that goes with the drafter. With None, no
+            Weaver is used.
         lookup: Also draft by prompt lookup, which copies text from the context.
         bits: 4 or 8 quantizes an unquantized model once, and keeps the result. Zoo models already have 4 bits.
         backend: "metal" or "cpu" for our kernels, "mlx" for MLX's own operations, or "auto" for the best here.

@@ -8,7 +8,7 @@ AUTO = "auto"
 
 @dataclass(frozen=True)
 class DrafterOptions:
-    """The arguments that concern drafting. `load` describes the first four.
+    """The arguments of `load` that concern drafting. The docstring of `load` describes them.
 
     Attributes:
         template_variables: The chat template's variables in the requests to come, if they are known. A drafter is
@@ -32,7 +32,7 @@ class DrafterOptions:
 
 @dataclass(frozen=True)
 class LoadOptions(DrafterOptions):
-    """All arguments of `load`, which describes them. `name` is its first."""
+    """All the arguments of `load`. `name` is the one that it calls `path_or_hf_repo`."""
 
     name: str | None = None
     revision: str | None = None

@@ -16,7 +16,7 @@ from mlx_spec.engine.protocols import DraftRequest
 from mlx_spec.engine.state import SequenceState, common_prefix_length
 from mlx_spec.engine.tree import Tree
 from mlx_spec.files import write_safetensors
-from mlx_spec.generation.chat_template import Message, prompt_tokens, user_turn
+from mlx_spec.generation.chat_template import PLACEHOLDER, Message, prompt_tokens, user_turn
 from mlx_spec.generation.options import GenerationOptions
 from mlx_spec.generation.repetition import SPAN, is_looping
 from mlx_spec.generation.request import Request
@@ -193,8 +193,7 @@ class ReplyWriter:
         self._max_tokens = max_tokens
         self._seed = seed
         self._temperature = temperature
-        placeholder = "\ue000"
-        self._opening = tokenizer.decode(prompt_tokens(tokenizer, user_turn(placeholder))).partition(placeholder)[0]
+        self._opening = tokenizer.decode(prompt_tokens(tokenizer, user_turn(PLACEHOLDER))).partition(PLACEHOLDER)[0]
         self._shared_state = self._prefill_shared_prefix()
         self.position_bytes = self._measure_position()
 

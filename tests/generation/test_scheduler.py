@@ -140,7 +140,7 @@ def test_requests_that_join_and_leave_at_any_round_get_the_tokens_that_they_get_
             request.raise_if_failed()
             scheduler.remove(request)
 
-    assert len(scheduler) == 0
+    assert scheduler.waiting == scheduler.running == []
     for request, arrival in arrival_of.items():
         expected = tokens_alone(hybrid, arrival.prompt_length)[: arrival.max_tokens]
         if not request.is_finished:

@@ -1,3 +1,5 @@
+import platform
+
 import mlx.core as mx
 import pytest
 
@@ -47,3 +49,13 @@ def test_a_gpu_keeps_the_models_dtype_but_never_drafts_in_float16(monkeypatch):
     backend = select.select_backend("mlx", mx.float16, precise=False)
     assert (backend.name, backend.dtype, backend.for_drafter().dtype) == ("mlx", mx.float16, mx.bfloat16)
     assert select.select_backend("mlx", mx.float16, precise=True).dtype == mx.float32
+
+
+@pytest.mark.cpu_kernels  # On a Mac and under --mac, the tests replace the function that this runs.
+def test_the_autotuner_of_a_real_mac_is_made_for_the_detected_chip(monkeypatch, empty_cache):
+    monkeypatch.setattr(mx, "device_info", lambda: {"device_name": "Apple M5", "architecture": "applegpu_g17g"})
+    monkeypatch.setattr(platform, "mac_ver", lambda: ("26.2", ("", "", ""), "arm64"))
+    monkeypatch.setattr(select, "has_metal", lambda: True)
+    monkeypatch.setattr(select, "metal_autotuner", select.metal_autotuner.__wrapped__)  # without its cache
+    backend = select.select_backend("auto", mx.bfloat16, precise=False)
+    assert (backend.name, backend.dtype, backend.matmul_source) == ("metal", mx.bfloat16, "matmul_tensor")
