@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
 from itertools import groupby
 from typing import Self
 
@@ -45,6 +44,7 @@ class Backend:
             to 32 by what it measures. A value of 1 means that auto never drafts on this backend.
         dtype: The type of the activations.
         precise: Whether to compute in full float32, with no 16-bit or int8 activations and no TF32.
+        exact: Whether a row's result must be the same, bit for bit, whatever other rows are in its pass.
     """
 
     name = "mlx"
@@ -52,9 +52,10 @@ class Backend:
     compiles_kernels = False
     first_draft_budget = 8
 
-    def __init__(self, dtype: mx.Dtype = mx.float32, precise: bool = False) -> None:
+    def __init__(self, dtype: mx.Dtype = mx.float32, precise: bool = False, exact: bool = False) -> None:
         self.dtype = mx.float32 if precise else dtype
         self.precise = precise
+        self.exact = exact
 
     # These methods choose the precision in which a model runs.
 
@@ -80,6 +81,7 @@ class Backend:
         """
         other = copy.copy(self)
         other.dtype = mx.bfloat16 if self.dtype == mx.float16 else self.dtype
+        other.exact = False  # A draft never decides a token.
         return other
 
     def for_check(self) -> "Backend":
@@ -137,30 +139,18 @@ class Backend:
             if fused.input_signs is None:
                 layers.append(self.embedding_table(fused))
             else:
-                layers.append(self._rotated_linear(fused, gated=False))
+                layers.append(self.rotated_linear(fused, gated=False))
         return layers[0] if len(layers) == 1 else JoinedLinear(layers, gate=None)
 
     def gated_linear(self, gate: Matrix, up: Matrix) -> Linear:
         """Return a layer that computes `silu(gate(x)) * up(x)`, the first half of a SwiGLU MLP."""
         if gate.input_signs is not None and gate.format == up.format:
-            return self._rotated_linear(stack([gate, up]), gated=True)
+            return self.rotated_linear(stack([gate, up]), gated=True)
         return JoinedLinear([self.linear(gate, up)], gate=self.swiglu)
 
-    def with_rotations(self, inner: Linear, matrix: Matrix, gated: bool) -> Linear:
-        """Return a layer that runs `inner` between the two Hadamard rotations of `matrix`: see rotation.py.
-
-        Args:
-            inner: A layer that multiplies by the matrix as it is stored, without its bias.
-            matrix: Supplies the signs of both rotations, and the bias.
-            gated: Whether SwiGLU then combines the two halves of the outputs.
-        """
-        return RotatedLinear(self, inner, matrix, gated)
-
-    def _rotated_linear(self, matrix: Matrix, gated: bool) -> Linear:
-        float32_backend = copy.copy(self)
-        float32_backend.dtype = mx.float32  # A 16-bit type would round the biases of the quantization groups.
-        inner = float32_backend.embedding_table(replace(matrix, bias=None, input_signs=None, output_signs=None))
-        return self.with_rotations(inner, matrix, gated)
+    def rotated_linear(self, matrix: Matrix, gated: bool, inner: Linear | None = None) -> Linear:
+        """Return a layer for a matrix that lies between two Hadamard rotations. `RotatedLinear` has the arguments."""
+        return RotatedLinear(self, matrix, gated, inner)
 
     def experts(self, gate: Matrix, up: Matrix, down: Matrix) -> Experts:
         """Return the experts of a mixture-of-experts layer, without its router.

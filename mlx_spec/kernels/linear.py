@@ -33,6 +33,9 @@ class EmbeddingTable(Linear, Protocol):
     def rows(self, ids: mx.array) -> mx.array:
         """Return the dequantized weights of the outputs `ids`, as `[len(ids), inputs]`."""
 
+    def logits(self, x: mx.array, norm: Norm | None = None) -> mx.array:
+        """Return `layer(norm(x))` in float32. In 16 bits, the likeliest tokens would often tie."""
+
 
 def rms_norm(x: mx.array, norm: Norm) -> mx.array:
     """Normalize `x` along its last axis, in the type of the norm's weight."""
@@ -74,6 +77,9 @@ class ReferenceLinear:
         if matrix.bias is not None:
             y = y + matrix.bias
         return y if residual is None else residual + y
+
+    def logits(self, x: mx.array, norm: Norm | None = None) -> mx.array:
+        return self(x, norm).astype(mx.float32)
 
     def rows(self, ids: mx.array) -> mx.array:
         return self._matrix.take(ids).dense(self._dtype)

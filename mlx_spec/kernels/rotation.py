@@ -4,11 +4,13 @@ A rotation flips the signs of some channels and mixes each block of 32, which sp
 quantize badly. The activations are rotated at run time, so that the checkpoint's codes can be used as they are.
 """
 
+import copy
+from dataclasses import replace
 from typing import Protocol
 
 import mlx.core as mx
 
-from mlx_spec.kernels.linear import Linear
+from mlx_spec.kernels.linear import EmbeddingTable, Linear
 from mlx_spec.kernels.matrix import Matrix, Norm
 
 HADAMARD_SIZE = 32  # The number of consecutive channels that one Hadamard matrix mixes.
@@ -28,6 +30,8 @@ class RotationOps(Protocol):
 
     dtype: mx.Dtype
 
+    def embedding_table(self, matrix: Matrix) -> EmbeddingTable: ...
+
     def rms_norm(self, x: mx.array, norm: Norm) -> mx.array: ...
 
     def rotate(self, x: mx.array, signs: mx.array, signs_first: bool) -> mx.array: ...
@@ -38,12 +42,20 @@ class RotationOps(Protocol):
 class RotatedLinear:
     """A `Linear` that computes `output_signs * hadamard(inner(hadamard(input_signs * x))) + bias`.
 
-    `Backend.with_rotations` describes the arguments.
+    Args:
+        backend: Runs the steps.
+        matrix: The weights, with the signs of both rotations and the bias.
+        gated: Whether SwiGLU then combines the two halves of the outputs.
+        inner: Takes the place of the matmul, if it is given.
     """
 
-    def __init__(self, backend: RotationOps, inner: Linear, matrix: Matrix, gated: bool) -> None:
+    def __init__(self, backend: RotationOps, matrix: Matrix, gated: bool, inner: Linear | None = None) -> None:
         assert matrix.input_signs is not None and matrix.output_signs is not None
         self._backend = backend
+        if inner is None:
+            float32_backend = copy.copy(backend)
+            float32_backend.dtype = mx.float32  # A 16-bit type would round the biases of the quantization groups.
+            inner = float32_backend.embedding_table(replace(matrix, bias=None, input_signs=None, output_signs=None))
         self._inner = inner
         self._gated = gated
         self._input_signs = matrix.input_signs.astype(mx.float32)

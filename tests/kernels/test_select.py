@@ -58,4 +58,4 @@ def test_the_autotuner_of_a_real_mac_is_made_for_the_detected_chip(monkeypatch, 
     monkeypatch.setattr(select, "has_metal", lambda: True)
     monkeypatch.setattr(select, "metal_autotuner", select.metal_autotuner.__wrapped__)  # without its cache
     backend = select.select_backend("auto", mx.bfloat16, precise=False)
-    assert (backend.name, backend.dtype, backend.matmul_source) == ("metal", mx.bfloat16, "matmul_tensor")
+    assert (backend.name, backend.dtype, backend.first_draft_budget) == ("metal", mx.bfloat16, 16)

@@ -6,21 +6,18 @@ from importlib.resources import files
 import pytest
 
 from mlx_spec.kernels.metal import library
-from tests.msl import test_kernels as checks
-from tests.support.mac import M2, M5, ON_MAC
+from tests.msl.kernels import test_attention, test_delta, test_drafting, test_linear
+from tests.support.mac import ON_MAC
 
 pytestmark = pytest.mark.metal
 
 BARRIER = r"\w+_barrier\(.*\);"
-CHECKS = {
-    "attention_split.metal": lambda: checks.test_attention("9b", checks.F32, nodes=2, length=40),
-    "delta_tree.metal": lambda: checks.test_delta_net((1, 2, 32, 64), checks.F32, nodes=9),
-    "grow.metal": lambda: checks.test_frontier(depths=3, pool=40, size=12, exhaustive=False),
-    "matmul_simd.metal": lambda: checks.test_matmul(M2, 2, 64, 33, 32, checks.F32, gated=False),
-    "matmul_tensor.metal": lambda: checks.test_matmul(M5, 2, 64, 33, 32, checks.F32, gated=False),
-    "sample.metal": lambda: checks.test_sample(1, 300, checks.F32, {"top_k": 7}),
-    "top_k.metal": lambda: checks.test_top_k(2000, 5, checks.F32),
-}
+CHECKS = (
+    test_attention.BARRIER_CHECKS
+    | test_delta.BARRIER_CHECKS
+    | test_linear.BARRIER_CHECKS
+    | test_drafting.BARRIER_CHECKS
+)
 SOURCES = {path.name: path.read_text() for path in files("mlx_spec.metal").iterdir() if path.name.endswith(".metal")}
 BARRIERS = [(name, found.span()) for name, text in sorted(SOURCES.items()) for found in re.finditer(BARRIER, text)]
 

@@ -14,7 +14,7 @@ from mlx_spec.kernels.metal.library import MetalLibrary
 from mlx_spec.kernels.metal.survey import survey_cases
 from mlx_spec.kernels.metal.workloads import WORKLOADS
 from tests.support.mac import M2, SMALL_WORKLOADS
-from tests.support.metal import compiler, make_autotuner
+from tests.support.metal import compiler, is_used, make_autotuner
 
 pytestmark = [pytest.mark.metal, pytest.mark.usefixtures("empty_cache")]
 
@@ -35,7 +35,7 @@ def doctor(monkeypatch, capsys):
 def test_it_reports_and_switches(doctor):
     status, out, _ = doctor(lambda: Autotuner(MetalLibrary(compiler()), M2, SMALL_WORKLOADS), *ONLY_GUMBEL)
     assert (status, out.count("ms, reference"), out.count("\ngumbel ")) == (0, 3, 3)
-    assert not make_autotuner().should_use(KernelCase.of("top_k", mx.float32, rows=1, size=64, k=4))
+    assert not is_used(make_autotuner(), KernelCase.of("top_k", mx.float32, rows=1, size=64, k=4))
 
     _, out, _ = doctor(make_autotuner, "--enable", "top_k", "--recheck", "--json")
     times = [(entry["kernel"], entry["verdict"]["milliseconds"]) for entry in json.loads(out)["verdicts"]]

@@ -23,7 +23,7 @@ def mostly_zeros_compiler(name, **source):
 
 def runs_on_the_reference(case):
     """Return True, after checking that the case's workload can be built at all."""
-    WORKLOADS[case.kernel](Backend(case.dtype), SMALL_WORKLOADS, **dict(case.shape))()
+    WORKLOADS[case.kernel](Backend(case.dtype), SMALL_WORKLOADS, **case.workload_shape)()
     return True
 
 

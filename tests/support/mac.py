@@ -20,7 +20,7 @@ from mlx_spec.kernels.metal.autotuner import Autotuner
 from mlx_spec.kernels.metal.chip import Chip
 from mlx_spec.kernels.metal.compare import FASTER, SLOWER, AutotuneResult
 from mlx_spec.kernels.metal.library import MetalLibrary
-from mlx_spec.kernels.metal.workloads import WorkloadLimits
+from mlx_spec.kernels.metal.workloads.base import WorkloadLimits
 from mlx_spec.zoo import cards
 
 ON_MAC = mx.metal.is_available()

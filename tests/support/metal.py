@@ -14,10 +14,18 @@ CHIPS = [M2] if ON_MAC and not Chip.detect().has_tensor_operations else [M2, M5]
 
 
 class UseEveryKernel:
-    """A kernel selector that uses every kernel, and raises an error where the autotuner would fall back."""
+    """A kernel selector that uses every kernel, and raises an error where the autotuner would fall back.
 
-    def should_use(self, case):
-        return True
+    Of several variants it takes the one with the number `variant`, or else the first.
+    """
+
+    def __init__(self, variant=None):
+        self._variant = variant
+
+    def fastest(self, variants):
+        return next((case for case in variants if case.variant == self._variant), variants[0])
+
+    first_correct = fastest
 
     def record_failure(self, case, error):
         raise error
@@ -32,9 +40,9 @@ def compiler():
     return Emulator()
 
 
-def metal_backend(dtype=mx.float32, chip=M2, compile_kernel=None):
+def metal_backend(dtype=mx.float32, chip=M2, compile_kernel=None, variant=None, exact=False):
     """Return a backend that uses every kernel."""
-    return MetalBackend(MetalLibrary(compile_kernel or compiler()), UseEveryKernel(), chip, dtype)
+    return MetalBackend(MetalLibrary(compile_kernel or compiler()), UseEveryKernel(variant), chip, dtype, exact=exact)
 
 
 def make_autotuner(edit=lambda source: source, kernel_seconds=1.0, chip=M2, compile_kernel=None):
@@ -42,6 +50,10 @@ def make_autotuner(edit=lambda source: source, kernel_seconds=1.0, chip=M2, comp
     compile_kernel = compile_kernel or compiler()
     library = MetalLibrary(lambda source, **others: compile_kernel(source=edit(source), **others))
     return Autotuner(library, chip, SMALL_WORKLOADS, fixed_timer(kernel_seconds))
+
+
+def is_used(autotuner, case):
+    return autotuner.fastest((case,)) == case
 
 
 def use_autotuner(monkeypatch, autotuner):

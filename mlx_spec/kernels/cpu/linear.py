@@ -140,6 +140,9 @@ class PackedLinear:
         numbers = (*self.format, rows, self.uses_int8, self._gated, eps, *flags)
         return self._linear_kernel(arrays, [((rows, self._outputs), mx.float32)], numbers, READS_INPUTS_ONLY)[0]
 
+    def logits(self, x: mx.array, norm: Norm | None = None) -> mx.array:
+        return self(x, norm)
+
     def rows(self, ids: mx.array) -> mx.array:
         inputs = [self.packed, ids.astype(mx.int32)]
         outputs = [((ids.size, self._inputs), mx.float32)]

@@ -99,7 +99,7 @@ class MetalAttention(ReferenceAttention):
         cases = [self._dispatcher.case("attention", context=context, **shape) for context in AUTOTUNED_CONTEXTS]
         self._cases_by_rows[rows] = cases
         for case in cases:
-            self._dispatcher.selector.should_use(case)
+            self._dispatcher.selector.fastest((case,))
 
     def _launch(self, qkv: mx.array, cache: ReferenceKVCache, layout: TreeLayout) -> mx.array:
         rows, pending = layout.mask.shape

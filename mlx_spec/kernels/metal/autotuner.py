@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
@@ -18,7 +19,8 @@ from mlx_spec.kernels.metal.compare import FAILED, FASTER, SLOWER, AutotuneResul
 from mlx_spec.kernels.metal.dispatcher import KernelCase
 from mlx_spec.kernels.metal.library import KernelFailed, MetalLibrary, sources_digest
 from mlx_spec.kernels.metal.records import read_results, read_switched_off, results_path, write_results
-from mlx_spec.kernels.metal.workloads import DEFAULT_LIMITS, WORKLOADS, WorkloadLimits
+from mlx_spec.kernels.metal.workloads import WORKLOADS
+from mlx_spec.kernels.metal.workloads.base import DEFAULT_LIMITS, WorkloadLimits
 from mlx_spec.progress import spinner
 
 logger = logging.getLogger(__name__)
@@ -37,10 +39,16 @@ class _UnsavedFailure(NamedTuple):
 class _SingleKernelSelector:
     """Selects only the kernel that is being autotuned, and lets its errors through to the autotuner."""
 
-    kernel: str
+    tuned: KernelCase
 
-    def should_use(self, case: KernelCase) -> bool:
-        return case.kernel == self.kernel
+    def fastest(self, variants: Sequence[KernelCase]) -> KernelCase | None:
+        for case in variants:
+            if case.kernel == self.tuned.kernel and case.variant == self.tuned.variant:
+                return case
+        return None
+
+    def first_correct(self, variants: Sequence[KernelCase]) -> KernelCase | None:
+        return self.fastest(variants)
 
     def record_failure(self, case: KernelCase, error: KernelFailed) -> None:
         raise error
@@ -74,17 +82,33 @@ class Autotuner:
         self._failures: dict[KernelCase, _UnsavedFailure] = {}
         self._warned_kernels: set[str] = set()
 
-    def backend(self, dtype: mx.Dtype, precise: bool = False) -> MetalBackend:
+    def backend(self, dtype: mx.Dtype, precise: bool = False, exact: bool = False) -> MetalBackend:
         """Return a backend whose kernels this autotuner selects."""
-        backend = MetalBackend(self.library, self, self.chip, dtype, precise)
+        backend = MetalBackend(self.library, self, self.chip, dtype, precise, exact)
         backend.setup = repr((self._environment, sorted(self._switched_off)))
         return backend
 
-    def should_use(self, case: KernelCase) -> bool:
-        """Return whether to launch the kernel. This autotunes the case if it is new."""
-        if case.kernel in self._switched_off or self.library.is_stalled:
-            return False
-        return self.result(case).outcome == FASTER
+    def fastest(self, variants: Sequence[KernelCase]) -> KernelCase | None:
+        """Return the variant with the greatest gain over the reference implementation. New cases are autotuned."""
+        best = None
+        best_share = math.inf
+        for case in self._allowed(variants):
+            result = self.result(case)
+            if result.outcome == FASTER and result.time_ratio < best_share:
+                best = case
+                best_share = result.time_ratio
+        return best
+
+    def first_correct(self, variants: Sequence[KernelCase]) -> KernelCase | None:
+        for case in self._allowed(variants):
+            if not self.result(case).is_faulty:
+                return case
+        return None
+
+    def _allowed(self, variants: Sequence[KernelCase]) -> list[KernelCase]:
+        if self.library.is_stalled:
+            return []
+        return [case for case in variants if case.kernel not in self._switched_off]
 
     def result(self, case: KernelCase) -> AutotuneResult:
         """Return the result for a case, and autotune it first if there is none."""
@@ -137,8 +161,9 @@ class Autotuner:
     def _compare_workloads(self, case: KernelCase) -> AutotuneResult:
         """Build the case's workload with the kernel and without it, and compare the two. Both are freed on return."""
         build_workload = WORKLOADS[case.kernel]
-        shape = dict(case.shape)
-        kernel_backend = MetalBackend(self.library, _SingleKernelSelector(case.kernel), self.chip, case.dtype)
+        shape = case.workload_shape
+        selector = _SingleKernelSelector(case)
+        kernel_backend = MetalBackend(self.library, selector, self.chip, case.dtype, exact=case.is_exact)
         kernel = build_workload(kernel_backend, self._limits, **shape)
         reference = build_workload(Backend(case.dtype), self._limits, **shape)
         return compare(kernel, reference, case.dtype, self._timer)

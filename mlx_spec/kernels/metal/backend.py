@@ -8,18 +8,18 @@ from time import perf_counter
 import mlx.core as mx
 
 from mlx_spec.kernels.attention import Attention, AttentionSpec
-from mlx_spec.kernels.backend import TF32, Backend
+from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.delta import DeltaNet, DeltaSpec
 from mlx_spec.kernels.frontier import Frontier, rescore
 from mlx_spec.kernels.linear import EmbeddingTable, Linear
-from mlx_spec.kernels.matrix import Matrix, stack
+from mlx_spec.kernels.matrix import Matrix
 from mlx_spec.kernels.metal.attention import MetalAttention, supports_attention
 from mlx_spec.kernels.metal.chip import Chip
 from mlx_spec.kernels.metal.delta import MetalDeltaNet, supports_delta_net
 from mlx_spec.kernels.metal.dispatcher import Dispatcher, KernelSelector, coarse_row_bucket, next_power_of_two
 from mlx_spec.kernels.metal.frontier import MetalFrontier
 from mlx_spec.kernels.metal.library import MetalLibrary
-from mlx_spec.kernels.metal.linear import MetalLinear, supports_matmul
+from mlx_spec.kernels.metal.linear import make_gated_linear, make_linear
 from mlx_spec.kernels.metal.rotation import MetalRotatedLinear
 from mlx_spec.kernels.metal.sampling import (
     MAX_TOP_K,
@@ -42,9 +42,15 @@ class MetalBackend(Backend):
     compiles_kernels = True
 
     def __init__(
-        self, library: MetalLibrary, selector: KernelSelector, chip: Chip, dtype: mx.Dtype, precise: bool = False
+        self,
+        library: MetalLibrary,
+        selector: KernelSelector,
+        chip: Chip,
+        dtype: mx.Dtype,
+        precise: bool = False,
+        exact: bool = False,
     ) -> None:
-        super().__init__(dtype, precise)
+        super().__init__(dtype, precise, exact)
         self._library = library
         self._selector = selector
         self._chip = chip
@@ -54,22 +60,9 @@ class MetalBackend(Backend):
         self.first_draft_budget = 16 if chip.has_tensor_operations else 8
 
     @property
-    def _dispatcher(self) -> Dispatcher:
+    def dispatcher(self) -> Dispatcher:
         # It is not kept, because a backend gets copied and given another dtype.
-        return Dispatcher(self._library, self._selector, self.dtype)
-
-    @property
-    def matmul_source(self) -> str | None:
-        """The Metal source of our matmul for this chip and dtype, or None if MLX's built-in matmul must be used."""
-        if not self._chip.has_neural_accelerators:
-            return "matmul_simd"
-        if not self._chip.has_tensor_operations:
-            return None  # SIMD-group matrices may hang this chip: see stalls.py
-        # Tensor operations round float32 to TF32, which has ten bits of mantissa.
-        allows_tf32 = not self.precise and mx.config.get(TF32, 1)
-        if self.dtype == mx.float32 and not allows_tf32:
-            return None
-        return "matmul_tensor"
+        return Dispatcher(self._library, self._selector, self._chip, self.dtype, self.precise, self.exact)
 
     def for_check(self) -> Backend:
         # The check runs in float32. Autotuning already tests each kernel, in the dtype that the model really uses.
@@ -109,37 +102,32 @@ class MetalBackend(Backend):
             )
 
     def embedding_table(self, matrix: Matrix) -> EmbeddingTable:
-        source = self.matmul_source
-        if source is None or not supports_matmul(matrix):
-            return super().embedding_table(matrix)
-        return MetalLinear(self._dispatcher, source, matrix)
+        layer = make_linear(self.dispatcher, matrix)
+        return super().embedding_table(matrix) if layer is None else layer
 
     def gated_linear(self, gate: Matrix, up: Matrix) -> Linear:
-        source = self.matmul_source
-        is_rotated = gate.input_signs is not None
-        if source is None or gate.format != up.format or not supports_matmul(gate) or is_rotated:
-            return super().gated_linear(gate, up)
-        return MetalLinear(self._dispatcher, source, stack([gate, up]), gated=True)
+        layer = make_gated_linear(self.dispatcher, gate, up)
+        return super().gated_linear(gate, up) if layer is None else layer
 
-    def with_rotations(self, inner: Linear, matrix: Matrix, gated: bool) -> Linear:
-        return MetalRotatedLinear(self._dispatcher, self, inner, matrix, gated)
+    def rotated_linear(self, matrix: Matrix, gated: bool, inner: Linear | None = None) -> Linear:
+        return MetalRotatedLinear(self.dispatcher, self, matrix, gated, inner)
 
     def attention(self, spec: AttentionSpec) -> Attention:
         if not supports_attention(spec):
             return super().attention(spec)
-        return MetalAttention(self._dispatcher, spec)
+        return MetalAttention(self.dispatcher, spec)
 
     def delta_net(self, spec: DeltaSpec) -> DeltaNet:
         if not supports_delta_net(spec):
             return super().delta_net(spec)
-        return MetalDeltaNet(self._dispatcher, spec)
+        return MetalDeltaNet(self.dispatcher, spec)
 
     def frontier(self, root: int, pool_ids: mx.array, children: int, capacity: int) -> Frontier:
-        return MetalFrontier(self._dispatcher, root, pool_ids, children, capacity)
+        return MetalFrontier(self.dispatcher, root, pool_ids, children, capacity)
 
     def sample(self, logits: mx.array, sampling: SamplingParams, keys: mx.array) -> mx.array:
         rows, size = logits.shape
-        dispatcher = self._dispatcher
+        dispatcher = self.dispatcher
         return dispatcher.run(
             dispatcher.case("sample", rows=coarse_row_bucket(rows), size=size),
             kernel=lambda: launch_sample(self._library, logits, sampling, keys),
@@ -147,7 +135,7 @@ class MetalBackend(Backend):
         )
 
     def gumbel(self, tokens: mx.array, keys: mx.array) -> mx.array:
-        dispatcher = self._dispatcher
+        dispatcher = self.dispatcher
         return dispatcher.run(
             dispatcher.case("gumbel", pool=next_power_of_two(tokens.shape[1])),
             kernel=lambda: launch_gumbel(self._library, tokens, keys),
@@ -158,7 +146,7 @@ class MetalBackend(Backend):
         if k > MAX_TOP_K:
             return top_k(logits, k)
         rows, size = logits.shape
-        dispatcher = self._dispatcher
+        dispatcher = self.dispatcher
         case = dispatcher.case(
             "top_k", rows=coarse_row_bucket(rows), size=next_power_of_two(size), k=next_power_of_two(k)
         )
@@ -170,7 +158,7 @@ class MetalBackend(Backend):
         _, pool, size = vectors.shape
         if size % RESCORE_ALIGNMENT != 0:
             return rescore(queries, vectors, logits, depths)
-        dispatcher = self._dispatcher
+        dispatcher = self.dispatcher
         return dispatcher.run(
             dispatcher.case("rescore", rows=coarse_row_bucket(queries.shape[0]), pool=pool, size=size),
             kernel=lambda: launch_rescore(self._library, queries, vectors, logits, depths),

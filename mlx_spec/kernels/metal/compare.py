@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-from mlx_spec.kernels.metal.workloads import Workload
+from mlx_spec.kernels.metal.workloads.base import Workload
 
 # The outcomes of autotuning. These strings are stored, and `mlx-spec doctor --json` prints them.
 FASTER = "admitted"  # correct and faster than the reference implementation: only then is the kernel used
@@ -38,6 +38,13 @@ class AutotuneResult:
     @property
     def is_faulty(self) -> bool:
         return self.outcome in (WRONG, FAILED)
+
+    @property
+    def time_ratio(self) -> float:
+        """The kernel's time divided by that of the reference implementation, or infinity if they were not timed."""
+        if self.milliseconds is None or not self.reference_milliseconds:
+            return math.inf
+        return self.milliseconds / self.reference_milliseconds
 
 
 def time_workload(workload: Workload) -> float:

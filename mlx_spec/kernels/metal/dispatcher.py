@@ -1,11 +1,13 @@
 """Runs a kernel at the shapes where autotuning chose it, and its reference implementation everywhere else."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeVar
 
 import mlx.core as mx
 
+from mlx_spec.errors import MlxSpecError
+from mlx_spec.kernels.metal.chip import Chip
 from mlx_spec.kernels.metal.library import KernelFailed, MetalLibrary
 
 Result = TypeVar("Result")
@@ -17,7 +19,11 @@ TYPICAL_PREFILL_ROWS = 256
 
 
 class KernelCase(NamedTuple):
-    """A kernel with one dtype and one shape. Each case is autotuned on its own."""
+    """A kernel with one dtype and one shape. Each case is autotuned on its own.
+
+    Two keys of the shape are not passed to the workload. `variant` numbers the implementations of one kernel, which
+    are raced against each other. `exact` marks a case of the exact mode, whose workload runs on an exact backend.
+    """
 
     kernel: str
     dtype: mx.Dtype
@@ -28,6 +34,18 @@ class KernelCase(NamedTuple):
     def of(cls, kernel: str, dtype: mx.Dtype, **shape: int) -> "KernelCase":
         """Return the case for a shape that is given as keywords, in any order."""
         return cls(kernel, dtype, tuple(sorted(shape.items())))
+
+    @property
+    def variant(self) -> int:
+        return dict(self.shape).get("variant", 0)
+
+    @property
+    def is_exact(self) -> bool:
+        return bool(dict(self.shape).get("exact", False))
+
+    @property
+    def workload_shape(self) -> dict[str, int]:
+        return {name: size for name, size in self.shape if name not in ("variant", "exact")}
 
     @property
     def dtype_name(self) -> str:
@@ -58,10 +76,13 @@ def next_power_of_two(size: int) -> int:
 
 
 class KernelSelector(Protocol):
-    """Decides for each case whether the kernel or its reference implementation runs. `Autotuner` is the usual one."""
+    """Decides for each case whether a kernel or its reference implementation runs. `Autotuner` is the usual one."""
 
-    def should_use(self, case: KernelCase) -> bool:
-        """Return whether to launch the kernel."""
+    def fastest(self, variants: Sequence[KernelCase]) -> KernelCase | None:
+        """Return the variant to launch, or None if the reference implementation should run."""
+
+    def first_correct(self, variants: Sequence[KernelCase]) -> KernelCase | None:
+        """Return the first variant that may be launched, however slow it is, or None if there is none."""
 
     def record_failure(self, case: KernelCase, error: KernelFailed) -> None:
         """Take note that the kernel was chosen but could not be launched."""
@@ -69,24 +90,54 @@ class KernelSelector(Protocol):
 
 @dataclass(frozen=True)
 class Dispatcher:
-    """What a layer needs in order to run kernels on activations of one dtype."""
+    """What a layer needs in order to run kernels on activations of one dtype. `Backend` explains the two flags."""
 
     library: MetalLibrary
     selector: KernelSelector
+    chip: Chip
     dtype: mx.Dtype
+    precise: bool = False
+    exact: bool = False
 
     def case(self, kernel: str, **shape: int) -> KernelCase:
         """Return the case of a kernel at this shape, in the dispatcher's dtype."""
         return KernelCase.of(kernel, self.dtype, **shape)
 
     def run(self, case: KernelCase, kernel: Callable[[], Result], reference: Callable[[], Result]) -> Result:
-        """Return `kernel()` if the selector chooses it and it can be launched, and `reference()` otherwise.
+        """Do what `run_fastest` does, for a kernel that has only one variant."""
+        return self.run_fastest((case,), lambda _: kernel(), reference)
+
+    def run_fastest(
+        self, variants: Sequence[KernelCase], kernel: Callable[[KernelCase], Result], reference: Callable[[], Result]
+    ) -> Result:
+        """Call `kernel` with the fastest variant, or `reference` if none is faster than that or if a launch fails.
 
         `kernel` must change no state before its last launch, because `reference` starts over if a launch fails.
         """
-        if self.selector.should_use(case):
+        case = self.selector.fastest(variants)
+        if case is not None:
             try:
-                return kernel()
+                return kernel(case)
             except KernelFailed as error:
                 self.selector.record_failure(case, error)
         return reference()
+
+    def run_exact(self, variants: Sequence[KernelCase], kernel: Callable[[KernelCase], Result]) -> Result:
+        """Call `kernel` with the first variant that is correct. No timing decides, and there is no fallback.
+
+        Two variants round differently. So a layer must pass the same `variants` for every number of rows.
+
+        Raises:
+            MlxSpecError: If no variant can run.
+        """
+        case = self.selector.first_correct(variants)
+        reason = "is switched off, or has failed"
+        if case is not None:
+            try:
+                return kernel(case)
+            except KernelFailed as error:
+                reason = f"has failed ({error})"
+        raise MlxSpecError(
+            f"The exact mode needs our {variants[0].kernel} kernel, which {reason}. Run `mlx-spec doctor` for a "
+            "report, or load the model without `exact`."
+        )

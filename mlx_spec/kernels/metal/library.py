@@ -64,9 +64,9 @@ def read_source(name: str) -> str:
 def sources_digest() -> str:
     """Return a hash of the Metal sources, and of the Python code that launches and autotunes them."""
     digest = hashlib.sha256()
-    for package, suffix in (("mlx_spec.metal", ".metal"), ("mlx_spec.kernels.metal", ".py")):
+    for package in ("mlx_spec.metal", "mlx_spec.kernels.metal", "mlx_spec.kernels.metal.workloads"):
         for file in sorted(files(package).iterdir(), key=lambda file: file.name):
-            if file.name.endswith(suffix):
+            if file.name.endswith((".metal", ".py")):
                 digest.update(file.read_bytes())
     return digest.hexdigest()[:16]
 

@@ -4,8 +4,9 @@ import math
 
 import mlx.core as mx
 
+from mlx_spec.kernels.backend import TF32
 from mlx_spec.kernels.linear import ReferenceLinear, rms_norm, swiglu
-from mlx_spec.kernels.matrix import Matrix, Norm
+from mlx_spec.kernels.matrix import Matrix, Norm, stack
 from mlx_spec.kernels.metal.dispatcher import Dispatcher, row_bucket
 from mlx_spec.kernels.metal.library import MAX_THREADGROUP, Template
 
@@ -25,6 +26,36 @@ def supports_matmul(matrix: Matrix) -> bool:
     outputs, inputs = matrix.shape
     is_affine_4_bit = matrix.bits == 4 and matrix.mode == "affine"
     return is_affine_4_bit and inputs % INPUTS_PER_STEP == 0 and outputs >= OUTPUTS_PER_THREADGROUP
+
+
+def matmul_source(dispatcher: Dispatcher) -> str | None:
+    """Return the Metal source of our matmul for this chip and dtype, or None if MLX's built-in matmul must be used."""
+    if not dispatcher.chip.has_neural_accelerators:
+        return "matmul_simd"
+    if not dispatcher.chip.has_tensor_operations:
+        return None  # SIMD-group matrices may hang this chip: see stalls.py
+    # Tensor operations round float32 to TF32, which has ten bits of mantissa.
+    allows_tf32 = not dispatcher.precise and mx.config.get(TF32, 1)
+    if dispatcher.dtype == mx.float32 and not allows_tf32:
+        return None
+    return "matmul_tensor"
+
+
+def make_linear(dispatcher: Dispatcher, matrix: Matrix) -> "MetalLinear | None":
+    """Return a layer that multiplies by `matrix`, or None if no kernel can."""
+    source = matmul_source(dispatcher)
+    if source is None or not supports_matmul(matrix):
+        return None
+    return MetalLinear(dispatcher, source, matrix)
+
+
+def make_gated_linear(dispatcher: Dispatcher, gate: Matrix, up: Matrix) -> "MetalLinear | None":
+    """Return a layer that also combines its two matrices by SwiGLU, or None if no kernel can."""
+    source = matmul_source(dispatcher)
+    is_rotated = gate.input_signs is not None
+    if source is None or gate.format != up.format or not supports_matmul(gate) or is_rotated:
+        return None
+    return MetalLinear(dispatcher, source, stack([gate, up]), gated=True)
 
 
 class MetalLinear(ReferenceLinear):

@@ -17,8 +17,10 @@ from mlx_spec.kernels.rotation import RotatedLinear, RotationOps
 class MetalRotatedLinear(RotatedLinear):
     """A rotated layer with one kernel for all that comes before its matmul, and one for all that comes after."""
 
-    def __init__(self, dispatcher: Dispatcher, steps: RotationOps, inner: Linear, matrix: Matrix, gated: bool) -> None:
-        super().__init__(steps, inner, matrix, gated)
+    def __init__(
+        self, dispatcher: Dispatcher, steps: RotationOps, matrix: Matrix, gated: bool, inner: Linear | None = None
+    ) -> None:
+        super().__init__(steps, matrix, gated, inner)
         self._dispatcher = dispatcher
         self._cases_by_rows: dict[int, KernelCase] = {}
 

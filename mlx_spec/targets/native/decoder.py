@@ -108,4 +108,4 @@ class NativeTarget:
             return mx.depends(mx.zeros((0, self.vocab_size)), [x])
         if len(scored_rows) < end:
             x = x[mx.array(scored_rows)]
-        return self.head(x, self.norm)
+        return self.head.logits(x, self.norm)
