@@ -42,6 +42,7 @@ class Backend:
         compiles_kernels: Whether kernels are compiled at their first launch, so that a model needs a warm-up.
         first_draft_budget: The nodes that `tree_size="auto"` drafts at first. From there, auto ranges from 1
             to 32 by what it measures. A value of 1 means that auto never drafts on this backend.
+        overlaps_python: Whether the device works while Python does, so that it pays to queue work early.
         dtype: The type of the activations.
         precise: Whether to compute in full float32, with no 16-bit or int8 activations and no TF32.
         exact: Whether a row's result must be the same, bit for bit, whatever other rows are in its pass.
@@ -51,11 +52,13 @@ class Backend:
     setup = ""
     compiles_kernels = False
     first_draft_budget = 8
+    overlaps_python = False
 
     def __init__(self, dtype: mx.Dtype = mx.float32, precise: bool = False, exact: bool = False) -> None:
         self.dtype = mx.float32 if precise else dtype
         self.precise = precise
         self.exact = exact
+        self._is_warming_up = False
 
     # These methods choose the precision in which a model runs.
 
@@ -90,16 +93,22 @@ class Backend:
 
     # These methods control evaluation.
 
-    def submit(self, x: mx.array) -> None:
+    def submit(self, x: mx.array | list[mx.array]) -> None:
         """Start computing `x` while Python builds the rest of the graph, if the device can work beside Python.
 
         This is only a hint. The caller must still evaluate `x`, or something that depends on it.
         """
+        if self.overlaps_python and not self._is_warming_up:
+            mx.async_eval(x)
 
     @contextmanager
     def warming_up(self) -> Iterator[None]:
         """Enclose passes whose only purpose is to get the kernels compiled. In this block, `submit` starts no work."""
-        yield
+        self._is_warming_up = True
+        try:
+            yield
+        finally:
+            self._is_warming_up = False
 
     @contextmanager
     def running_round(self, rows: Callable[[], int]) -> Iterator[None]:

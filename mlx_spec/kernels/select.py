@@ -68,7 +68,9 @@ def select_backend(name: str, dtype: mx.Dtype, precise: bool) -> Backend:
         except KernelsUnavailable as error:
             logger.warning(f"Using MLX's built-in operations, which are far slower than the CPU kernels: {error}.")
     if on_gpu():
-        return Backend(dtype, precise)
+        backend = Backend(dtype, precise)
+        backend.overlaps_python = True
+        return backend
     backend = Backend(mx.float32, precise)
     # On a CPU, MLX's built-in operations take as long for each extra row as for the first, so drafting cannot pay.
     backend.first_draft_budget = 1

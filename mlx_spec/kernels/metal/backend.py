@@ -40,6 +40,7 @@ class MetalBackend(Backend):
 
     name = "metal"
     compiles_kernels = True
+    overlaps_python = True
 
     def __init__(
         self,
@@ -55,7 +56,6 @@ class MetalBackend(Backend):
         self._selector = selector
         self._chip = chip
         self._stalls = StallDetector()
-        self._is_warming_up = False
         # Without the neural accelerators, a pass of 16 rows is bound by arithmetic and no longer by memory.
         self.first_draft_budget = 16 if chip.has_tensor_operations else 8
 
@@ -67,18 +67,6 @@ class MetalBackend(Backend):
     def for_check(self) -> Backend:
         # The check runs in float32. Autotuning already tests each kernel, in the dtype that the model really uses.
         return Backend(precise=True)
-
-    def submit(self, x: mx.array) -> None:
-        if not self._is_warming_up:
-            mx.async_eval(x)
-
-    @contextmanager
-    def warming_up(self) -> Iterator[None]:
-        self._is_warming_up = True
-        try:
-            yield
-        finally:
-            self._is_warming_up = False
 
     @contextmanager
     def running_round(self, rows: Callable[[], int]) -> Iterator[None]:
