@@ -164,7 +164,8 @@ def _solve_tree(spec: DeltaSpec, steps: _StepInputs, matrices: mx.array, layout:
 class ReferenceDeltaState:
     """A `DeltaState` that holds the window and the matrices as `export` returns them.
 
-    A commit replaces the two arrays and never writes to them, so copies of the state can share them.
+    A commit replaces the two arrays and never writes to them, so `fork` is a shallow copy. A fork that is taken between
+    a pass and its commit can commit any path of that pass, whatever the original does in the meantime.
     """
 
     can_rewind = False
@@ -206,21 +207,23 @@ class ReferenceDeltaNet:
         spec = self._spec
         rows, width = x.shape
         qkv, z, b, a = mx.split(x, [spec.channels, width - 2 * spec.value_heads, width - spec.value_heads], axis=1)
-        q, k, v = self._convolve(qkv, state.window, layout)
+        # A fork shares `state_after`, so that function must not look at `state`, which may have moved on.
+        window_before, matrices_before = state.export()
+        q, k, v = self._convolve(qkv, window_before, layout)
         steps = _StepInputs(q, k, v, a, b)
         if layout.is_chain:
-            outputs, matrices_after_chain = _run_chain(spec, steps, state.matrices)
+            outputs, matrices_after_chain = _run_chain(spec, steps, matrices_before)
         else:
-            outputs = _solve_tree(spec, steps, state.matrices, layout)
+            outputs = _solve_tree(spec, steps, matrices_before, layout)
             matrices_after_chain = None
 
         def state_after(path: Sequence[int]) -> tuple[mx.array, mx.array]:
-            window = window_after(state.window, qkv, path)
+            window = window_after(window_before, qkv, path)
             if matrices_after_chain is not None and len(path) == rows:
                 return window, matrices_after_chain
             nodes = mx.array(list(path))
             steps_on_path = _StepInputs(*(array[nodes] for array in steps))
-            _, matrices = _run_chain(spec, steps_on_path, state.matrices)
+            _, matrices = _run_chain(spec, steps_on_path, matrices_before)
             return window, matrices
 
         state.after = state_after

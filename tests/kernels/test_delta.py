@@ -2,7 +2,7 @@ import mlx.core as mx
 import numpy as np
 from hypothesis import example, given
 
-from mlx_spec.kernels.delta import DeltaSpec
+from mlx_spec.kernels.delta import DeltaSpec, ReferenceDeltaNet
 from mlx_spec.kernels.layout import TreeLayout
 from mlx_spec.kernels.matrix import Norm
 from tests.support.models import assert_close
@@ -54,3 +54,19 @@ def test_each_node_has_the_window_and_state_of_its_ancestors(backend, parents):
         for ours, expected in zip((*state.export(), *untouched), (*after[last][1:], *after[-1][1:]), strict=True):
             assert_close(ours, expected, 1e-4)
         assert_close(outputs, np.stack([after[node][0] for node in range(len(parents))]), 2e-3)
+
+
+def test_a_fork_commits_its_own_path_after_the_original_has_moved_on():
+    x = RNG.standard_normal((3, 616))
+    net = ReferenceDeltaNet(SPEC, mx.float32)
+    state = net.new_state()
+    net(mx.array(x, mx.float32), state, TreeLayout.tree(0, [-1, 0, 0]))
+    fork = state.fork()
+    state.commit([0, 1])
+    net(mx.array(x, mx.float32), state, TreeLayout.chain(2, 3))
+    state.commit([0, 1, 2])
+    fork.commit([0, 2])
+    _, *after_root = step(x[0], np.zeros((3, 352)), np.zeros((4, 64, 24)))
+    _, *expected = step(x[2], *after_root)
+    for ours, theirs in zip(fork.export(), expected, strict=True):
+        assert_close(ours, theirs, 1e-4)

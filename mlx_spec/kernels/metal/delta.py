@@ -65,10 +65,12 @@ class MetalDeltaNet(ReferenceDeltaNet):
             threadgroup=(spec.value_dim, 1, 1),
             outputs=[((rows, spec.value_heads * spec.value_dim), self._dtype)],
         )
+        before = state.fork()
+        before.after = None
         state.after = lambda path: self._dispatcher.run(
             case,
-            kernel=lambda: self._launch_commit(x, steps, state, path),
-            reference=lambda: self._commit_with_reference(x, state, layout, path),
+            kernel=lambda: self._launch_commit(x, steps, before, path),
+            reference=lambda: self._commit_with_reference(x, before.fork(), layout, path),
         )
         return outputs
 
