@@ -31,7 +31,7 @@ ATTRIBUTES = {
     "simdgroup_index_in_threadgroup": "a[11]",
 }
 SPACES = ("device", "constant", "threadgroup")
-TYPE = r"(?:T|float\d?|half\d?|bfloat|u?int\d?|u?short|u?char|bool|vec<[^>]*>)"
+TYPE = r"(?:T|float\d?|half\d?|bfloat|u?int\d?|u?short\d?|u?char\d?|bool|vec<[^>]*>)"
 
 # What clang accepts and Metal refuses, as patterns in the text and in the syntax tree.
 TEXT_FAULTS = {

@@ -59,6 +59,7 @@ FAULTS = [
     ("value +", "float(out[i]) +", "uninitialized read of out"),
     ("from[i]", "(*(const device float4*)(from + 1))[0]", "misaligned"),
     ("from[i]", "float(1u << t)", "shift"),
+    ("simd_sum(0.0f)", "simd_shuffle(0.0f, ushort(t))", "out of bounds in an array"),
     ("tile[64]", "tile[8193]", "32 KB"),
     ("const device float*", "const float*", "cannot initialize"),
     ("const device float*", "const constant float*", "cannot initialize"),
@@ -86,6 +87,31 @@ def run(compile_kernel, source):
 
 def test_the_correct_kernel_runs():
     assert run(compiler(), REVERSE) == [*range(63, -1, -1), *range(127, 63, -1)]
+
+
+LANE_FUNCTIONS = """
+const uint lane = thread_index_in_simdgroup, value = x[lane];
+const uint results[8] = {
+    simd_shuffle(value, ushort(31 - lane)), simd_broadcast_first(value), simd_shuffle_up(value, 2),
+    simd_shuffle_down(value, 2), simd_prefix_exclusive_sum(value), popcount(value), clz(value), ctz(value)};
+for (uint i = 0; i < 8; i++) out[32 * i + lane] = results[i];
+"""
+
+
+def test_the_functions_of_lanes_and_bits_do_what_metal_specifies():
+    values = [3 * lane + 5 for lane in range(32)]
+    kernel = compiler()(name="lanes", input_names=["x"], output_names=["out"], source=LANE_FUNCTIONS)
+    options = {"grid": (32, 1, 1), "threadgroup": (32, 1, 1), "output_shapes": [(8, 32)], "output_dtypes": [mx.uint32]}
+    assert kernel(inputs=[mx.array(values, mx.uint32)], **options)[0].tolist() == [
+        values[::-1],
+        [values[0]] * 32,
+        values[:2] + values[:-2],
+        values[2:] + values[-2:],
+        [sum(values[:lane]) for lane in range(32)],
+        [value.bit_count() for value in values],
+        [32 - value.bit_length() for value in values],
+        [(value & -value).bit_length() - 1 for value in values],
+    ]
 
 
 if not ON_MAC:  # a GPU reports none of this

@@ -28,17 +28,19 @@ const EmulatedSlot* emulator_exchange(const void* value, int size, int line);
 int emulator_lane();
 void emulator_barrier(int flags, bool whole_threadgroup, int line);
 void emulator_atomic(const void* address, int kind);
-float expf(float), logf(float), sinf(float), cosf(float), sqrtf(float);
+float expf(float), exp2f(float), logf(float), sinf(float), cosf(float), sqrtf(float), fmaf(float, float, float);
 }
 
 namespace metal {
 
 template <typename T, int N>
 using vec = T __attribute__((ext_vector_type(N)));
-typedef vec<float, 2> float2;
-typedef vec<float, 4> float4;
+// Metal's constructors of several arguments, such as float2(a, b), do not exist in C++. Write float2{a, b}.
+#define VECTORS(T)        \
+  typedef vec<T, 2> T##2; \
+  typedef vec<T, 4> T##4;
+VECTORS(float) VECTORS(half) VECTORS(int) VECTORS(uint) VECTORS(short) VECTORS(ushort) VECTORS(uchar)
 typedef vec<uint, 3> uint3;
-typedef vec<uint, 4> uint4;
 
 // One overload for each type, so that mixed arguments are ambiguous, as they are in Metal.
 #define ORDERED(T)                                   \
@@ -50,8 +52,24 @@ inline float max(float a, float b) { return b > a || a != a ? b : a; }
 inline int abs(int x) { return x < 0 ? -x : x; }
 inline float abs(float x) { return __builtin_fabsf(x); }
 inline float exp(float x) { return expf(x); }
+inline float exp2(float x) { return exp2f(x); }
+inline float log(float x) { return logf(x); }
+inline float sqrt(float x) { return sqrtf(x); }
+inline float rsqrt(float x) { return 1 / sqrtf(x); }
+inline float fma(float a, float b, float c) { return fmaf(a, b, c); }
+inline float dot(float4 a, float4 b) { return a[0] * b[0] + a[1] * b[1] + a[2] * b[2] + a[3] * b[3]; }
+inline uint popcount(uint x) { return __builtin_popcount(x); }
+inline uint clz(uint x) { return x == 0 ? 32 : __builtin_clz(x); }
+inline uint ctz(uint x) { return x == 0 ? 32 : __builtin_ctz(x); }
+
+namespace fast {
+inline float exp(float x) { return expf(x); }
+inline float exp2(float x) { return exp2f(x); }
+}  // namespace fast
 
 namespace precise {
+inline float exp(float x) { return expf(x); }
+inline float sqrt(float x) { return sqrtf(x); }
 inline float log(float x) { return logf(x); }
 inline float sin(float x) { return sinf(x); }
 inline float cos(float x) { return cosf(x); }
@@ -85,10 +103,55 @@ UNCHECKED const EmulatedSlot* deposit(T value, int line) {
 REDUCTION(simd_sum, a + b)
 REDUCTION(simd_max, max(a, b))
 REDUCTION(simd_min, min(a, b))
+REDUCTION(simd_any, a || b)
+REDUCTION(simd_all, a && b)
 
 template <typename T>
 UNCHECKED T simd_shuffle_xor(T value, ushort mask, HERE) {
   return *(const T*)(deposit(value, line) + (emulator_lane() ^ mask));
+}
+
+// On a GPU, a lane outside the SIMD-group gives an undefined value. Here, the index check reports it.
+template <typename T>
+UNCHECKED T simd_shuffle(T value, ushort lane, HERE) {
+  const EmulatedSlot(&slots)[32] = *(const EmulatedSlot(*)[32])deposit(value, line);
+  return *(const T*)slots[lane].values;
+}
+
+template <typename T>
+UNCHECKED T simd_broadcast(T value, ushort lane, HERE) {
+  return simd_shuffle(value, lane, line);
+}
+
+template <typename T>
+UNCHECKED T simd_broadcast_first(T value, HERE) {
+  return simd_shuffle(value, 0, line);
+}
+
+// A lane that has no source keeps its own value.
+template <typename T>
+UNCHECKED T simd_shuffle_down(T value, ushort delta, HERE) {
+  int lane = emulator_lane();
+  return simd_shuffle(value, lane + delta < 32 ? lane + delta : lane, line);
+}
+
+template <typename T>
+UNCHECKED T simd_shuffle_up(T value, ushort delta, HERE) {
+  int lane = emulator_lane();
+  return simd_shuffle(value, lane >= delta ? lane - delta : lane, line);
+}
+
+template <typename T>
+UNCHECKED T simd_prefix_exclusive_sum(T value, HERE) {
+  const EmulatedSlot* slots = deposit(value, line);
+  T sum = 0;
+  for (int lane = 0; lane < emulator_lane(); lane++) sum += *(const T*)(slots + lane);
+  return sum;
+}
+
+template <typename T>
+UNCHECKED T simd_prefix_inclusive_sum(T value, HERE) {
+  return simd_prefix_exclusive_sum(value, line) + value;
 }
 
 // Lane layouts are undocumented. These are the ones that MLX's own kernels rely on.
