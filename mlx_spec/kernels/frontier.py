@@ -4,7 +4,7 @@ The search runs in expansion steps. In each, the drafter scores the candidate ch
 records each node's best children, and then chooses the nodes of the next step among all the children that are still
 *open*, that is, not yet expanded. It chooses by *path score*, the sum of the log-probabilities from the root.
 
-No step reads anything back from the device. The host waits only once, in `Frontier.read`.
+No step reads anything back from the device. The host waits only once, for `Frontier.outputs`.
 """
 
 from typing import NamedTuple, Protocol
@@ -57,8 +57,12 @@ class Frontier(Protocol):
             width: The number of nodes in the next step, or 0 if this step is the last.
         """
 
+    @property
+    def outputs(self) -> list[mx.array]:
+        """The arrays that `read` needs. Evaluating them runs all steps so far."""
+
     def read(self) -> Expansions:
-        """Wait for the device, and return all that was recorded. Call it after the last step."""
+        """Return all that was recorded. Call it after the last step, when `outputs` have been evaluated."""
 
 
 def _root_step(root: int) -> ExpansionStep:
@@ -118,8 +122,11 @@ class ReferenceFrontier:
         self._masks = mx.concatenate([self._masks, masks])
         self.step = ExpansionStep(self._tokens[chosen], depths, masks[:, : node_count + width])
 
+    @property
+    def outputs(self) -> list[mx.array]:
+        return [self._child_numbers, self._tokens, self._logprobs]
+
     def read(self) -> Expansions:
-        mx.eval(self._child_numbers, self._tokens, self._logprobs)
         return Expansions(
             child_numbers=np.array(self._child_numbers),
             tokens=np.array(self._tokens).reshape(-1, self._children),
@@ -141,6 +148,10 @@ class TableFrontier:
         table = np.zeros((capacity, 1 + children, 3), np.int32)
         table[0, 0, 0] = -1  # The root has no origin.
         self._table = mx.array(table)
+
+    @property
+    def outputs(self) -> list[mx.array]:
+        return [self._table]
 
     def read(self) -> Expansions:
         table = np.array(self._table)[: self._expanded_count]

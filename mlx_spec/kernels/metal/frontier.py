@@ -29,6 +29,10 @@ class MetalFrontier(TableFrontier):
         else:  # the kernel's table has fallen behind, so the kernel cannot take over again
             self._replay()
 
+    @property
+    def outputs(self) -> list[mx.array]:
+        return super().outputs if self._reference is None else self._reference.outputs
+
     def read(self) -> Expansions:
         return super().read() if self._reference is None else self._reference.read()
 
