@@ -1,10 +1,15 @@
 """The one tree builder. It grows candidates in expansion steps on the device, and reads them back only at the end.
 
-Each step takes the likeliest nodes that have not been expanded, and asks the drafter to score their children.
+Each step takes the likeliest nodes that have not been expanded, and asks the drafter to score their children. Each
+sequence of a batch has a search of its own, and the drafter scores the nodes of all searches together.
+
+Several arrays have a row for each depth of each sequence. The depths of the first sequence come first. This module
+calls those rows *pool rows*, since DFlash has one candidate pool for each.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -13,6 +18,7 @@ import numpy as np
 from mlx_spec.engine.tree import Origin
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.frontier import Expansions, ExpansionStep
+from mlx_spec.kernels.rows import split_rows
 
 MAX_CHILDREN = 8
 POOL_SIZE = 32  # the tokens that are considered as a node's children, unless the drafter has its own number
@@ -29,22 +35,41 @@ class Candidate:
     children: list["Candidate"] = field(default_factory=list)
 
 
+class BatchStep(NamedTuple):
+    """The nodes whose children one expansion step scores, one sequence after another.
+
+    A step may mix depths, and may be filled up with padding nodes, whose results are ignored.
+
+    Attributes:
+        tokens: `[nodes]`, the token of each node.
+        depths: `[nodes]`, its depth.
+        pool_rows: `[nodes]`, the pool row of its sequence and depth.
+        parts: The nodes of each sequence with their mask, by the sequence's index. A search that is over has none.
+        parents: `[nodes]`, the number of each node's parent among the nodes of all earlier steps. It is None in the
+            first step, which has the roots, and for a `PerDepthScorer`.
+    """
+
+    tokens: mx.array
+    depths: mx.array
+    pool_rows: mx.array
+    parts: dict[int, ExpansionStep]
+    parents: mx.array | None = None
+
+
 class PerNodeScorer(NamedTuple):
     """Scores children for a drafter in which each node has a candidate pool of its own.
 
     Attributes:
-        max_depth: The greatest depth of a child.
+        max_depths: The greatest depth of a child, for each sequence.
         pool_size: The number of candidates for each node.
-        score: Called for each expansion step in turn. Its second argument `[nodes]` numbers each node's parent among
-            the nodes of all earlier steps, and is None for the root. It returns the children's ids in the target's
-            vocabulary and their log-probabilities, both `[nodes, pool_size]`. A step may mix depths, and may be filled
-            up with padding nodes, whose results are ignored.
+        score: Called for each expansion step in turn. It returns the children's ids in the target's vocabulary and
+            their log-probabilities, both `[nodes, pool_size]`.
         may_branch: Whether the drafter can follow a tree, and not only a chain.
     """
 
-    max_depth: int
+    max_depths: Sequence[int]
     pool_size: int
-    score: Callable[[ExpansionStep, mx.array | None], tuple[mx.array, mx.array]]
+    score: Callable[[BatchStep], tuple[mx.array, mx.array]]
     may_branch: bool = True
 
 
@@ -52,98 +77,183 @@ class PerDepthScorer(NamedTuple):
     """Scores children for a drafter in which all nodes of one depth share a candidate pool, as in DFlash.
 
     Attributes:
-        ids: `[depths, pool]`, the token ids of each depth's pool.
+        max_depths: The greatest depth of a child, for each sequence.
+        ids: `[pool rows, pool]`, the token ids of each candidate pool.
         score: Called for each expansion step in turn. It returns log-probabilities `[nodes, pool]`.
     """
 
+    max_depths: Sequence[int]
     ids: mx.array
-    score: Callable[[ExpansionStep], mx.array]
+    score: Callable[[BatchStep], mx.array]
 
     def per_node(self) -> PerNodeScorer:
         """Return the same scorer in the more general form."""
-        max_depth, pool_size = self.ids.shape
-        return PerNodeScorer(max_depth, pool_size, lambda step, _: (self.ids[step.depths], self.score(step)))
+        pool_size = self.ids.shape[1]
+        return PerNodeScorer(self.max_depths, pool_size, lambda step: (self.ids[step.pool_rows], self.score(step)))
 
 
 Scorer = PerDepthScorer | PerNodeScorer
 
 
-def grow(backend: Backend, root: int, scorer: Scorer, size: int, exhaustive: bool, chain: bool) -> Candidate:
-    """Grow the candidates for a tree by a best-first search.
+class SearchGoal(NamedTuple):
+    """The tree that one sequence's search is for.
 
-    There are as many steps as the scorer's greatest depth. Each expands the likeliest open nodes, at any depth.
+    Attributes:
+        root: The root's token.
+        size: The number of nodes that the tree will be pruned to, the root included.
+        exhaustive: Whether to expand every node that could possibly be needed, so that the very best tree is found.
+        chain: Whether to follow only the best child of each node.
+    """
+
+    root: int
+    size: int
+    exhaustive: bool = False
+    chain: bool = False
+
+
+class Search:
+    """One sequence's best-first search. It has as many steps as its greatest depth.
 
     The best tree of `size` nodes needs `size - 1` expansions. If there are that many steps, each expands one node.
     Otherwise the first step expands the root, and the other `steps - 1` share the remaining `size - 2` expansions. Each
     then does twice its share, since some of its nodes will turn out not to be needed.
-
-    Args:
-        backend: Runs the steps.
-        root: The root's token.
-        scorer: Gives the probabilities of each node's children.
-        size: The number of nodes that the tree will be pruned to, the root included.
-        exhaustive: Expand every node that could possibly be needed, so that the very best tree is found.
-        chain: Follow only the best child of each node.
-
-    Returns:
-        The root, from which all candidates can be reached.
     """
-    if isinstance(scorer, PerDepthScorer):
-        steps, pool_size = scorer.ids.shape
-    else:
-        steps = scorer.max_depth
-        pool_size = scorer.pool_size
-        chain = chain or not scorer.may_branch
 
-    width = 1
-    if 1 < steps < size - 1 and not chain:
-        width = size - 2 if exhaustive else 2 * (size - 2) // (steps - 1)
-    children = 1 if chain else min(pool_size, size - 1)
-    if steps > 1 and not exhaustive:
-        children = min(children, MAX_CHILDREN)
+    def __init__(self, backend: Backend, goal: SearchGoal, pool_ids: mx.array) -> None:
+        """`pool_ids [depths, pool]` has the tokens that a node at each depth may have as children."""
+        steps, pool_size = pool_ids.shape
+        width = 1
+        if 1 < steps < goal.size - 1 and not goal.chain:
+            width = goal.size - 2 if goal.exhaustive else 2 * (goal.size - 2) // (steps - 1)
+        children = 1 if goal.chain else min(pool_size, goal.size - 1)
+        if steps > 1 and not goal.exhaustive:
+            children = min(children, MAX_CHILDREN)
 
-    if isinstance(scorer, PerDepthScorer):
-        return _link_candidates(root, _expand(backend, root, scorer, children, width))
-    return _link_candidates(root, _expand_per_node(backend, root, scorer, children, width))
+        self.steps_left = steps
+        self._root = goal.root
+        self._width = width
+        self._frontier = backend.frontier(goal.root, pool_ids, children, capacity=1 + (steps - 1) * width)
+
+    @property
+    def step(self) -> ExpansionStep:
+        """The nodes to expand next."""
+        return self._frontier.step
+
+    @property
+    def outputs(self) -> list[mx.array]:
+        """The arrays to evaluate before `read`."""
+        return self._frontier.outputs
+
+    def grow(self, logprobs: mx.array) -> None:
+        """Take the log-probabilities `[nodes, pool]` of the children of `step`, and choose the next step's nodes."""
+        self.steps_left -= 1
+        self._frontier.grow(logprobs, self._width if self.steps_left else 0)
+
+    def read(self) -> Candidate:
+        """Return the root, from which all candidates can be reached."""
+        return _link_candidates(self._root, self._read_expansions())
+
+    def _read_expansions(self) -> Expansions:
+        return self._frontier.read()
 
 
-def _expand(backend: Backend, root: int, scorer: PerDepthScorer, children: int, width: int) -> Expansions:
-    """Run the expansion steps. The first expands the root, and each later one expands `width` nodes."""
-    steps = scorer.ids.shape[0]
-    capacity = 1 + (steps - 1) * width
-    frontier = backend.frontier(root, scorer.ids, children, capacity)
-    for index in range(steps):
-        next_width = width if index < steps - 1 else 0
-        frontier.grow(scorer.score(frontier.step), next_width)
-        if index % SUBMIT_EVERY == 0:
-            backend.submit(frontier.step.tokens)
-    return frontier.read()
-
-
-def _expand_per_node(backend: Backend, root: int, scorer: PerNodeScorer, children: int, width: int) -> Expansions:
-    """Do what `_expand` does, for a scorer whose pools are not known in advance.
+class _PerNodeSearch(Search):
+    """The search for a scorer whose pools are not known in advance.
 
     The frontier needs one pool for each depth. So it gets the column numbers 0, 1, 2 and so on in place of token ids,
     and each node's own pool translates those into tokens.
-    """
-    pools: list[mx.array] = []  # the token ids [nodes, pool] of each step so far
 
-    def score(step: ExpansionStep) -> mx.array:
-        parents = None
-        if pools:
-            earlier_pools = mx.concatenate(pools)
-            earlier_nodes = earlier_pools.shape[0]
-            # A node's parent is the ancestor with the highest number.
-            parents = mx.argmax(step.mask[:, :earlier_nodes] * mx.arange(earlier_nodes), axis=1)
-            step = step._replace(tokens=earlier_pools[parents, step.tokens])
-        ids, logprobs = scorer.score(step, parents)
-        pools.append(ids)
+    Attributes:
+        pools: `[nodes so far, pool]`, the token ids of each expanded node's candidates.
+        node_numbers: The number of each of those nodes among the nodes of the whole batch.
+    """
+
+    def __init__(self, backend: Backend, goal: SearchGoal, max_depth: int, pool_size: int) -> None:
+        columns = np.tile(np.arange(pool_size, dtype=np.int32), (max_depth, 1))
+        super().__init__(backend, goal, mx.array(columns))
+        self.pools = mx.zeros((0, pool_size), mx.int32)
+        self.node_numbers: list[int] = []
+
+    @property
+    def outputs(self) -> list[mx.array]:
+        return [*super().outputs, self.pools]
+
+    def translate(self, step: ExpansionStep) -> tuple[ExpansionStep, mx.array]:
+        """Return a step after the first with real tokens, and the numbers in the batch of its nodes' parents."""
+        earlier_nodes = len(self.node_numbers)
+        # A node's parent is the ancestor with the highest number.
+        parents = mx.argmax(step.mask[:, :earlier_nodes] * mx.arange(earlier_nodes), axis=1)
+        return step._replace(tokens=self.pools[parents, step.tokens]), mx.array(self.node_numbers)[parents]
+
+    def _read_expansions(self) -> Expansions:
+        expansions = super()._read_expansions()
+        return expansions._replace(tokens=np.take_along_axis(np.array(self.pools), expansions.tokens, axis=1))
+
+
+def grow(backend: Backend, goals: Sequence[SearchGoal], scorer: Scorer) -> Sequence[Search]:
+    """Queue all expansion steps of a batch, and return the search of each sequence without waiting for them."""
+    if isinstance(scorer, PerNodeScorer):
+        return _grow_per_node(backend, goals, scorer)
+    pools = split_rows(scorer.ids, scorer.max_depths)
+    searches = [Search(backend, goal, pool_ids) for goal, pool_ids in zip(goals, pools, strict=True)]
+    _run_steps(backend, searches, lambda parts: scorer.score(batch_step(parts, scorer.max_depths)))
+    return searches
+
+
+def batch_step(parts: dict[int, ExpansionStep], max_depths: Sequence[int]) -> BatchStep:
+    """Join the expansion steps of some sequences, which are given by the sequences' indices."""
+    first_pool_rows = list(accumulate(max_depths, initial=0))
+    tokens = mx.concatenate([part.tokens for part in parts.values()])
+    depths = mx.concatenate([part.depths for part in parts.values()])
+    offsets = []
+    for index, part in parts.items():
+        offsets += [first_pool_rows[index]] * part.depths.size
+    pool_rows = depths + mx.array(offsets) if any(offsets) else depths
+    return BatchStep(tokens, depths, pool_rows, parts)
+
+
+def _run_steps(
+    backend: Backend, searches: Sequence[Search], score: Callable[[dict[int, ExpansionStep]], mx.array]
+) -> None:
+    """Run all searches to their ends. `score` gets the next step of each, and returns their rows of scores."""
+    for step_number in range(max(search.steps_left for search in searches)):
+        parts = {index: search.step for index, search in enumerate(searches) if search.steps_left}
+        logprobs = score(parts)
+        node_counts = [part.depths.size for part in parts.values()]
+        for index, own_logprobs in zip(parts, split_rows(logprobs, node_counts), strict=True):
+            searches[index].grow(own_logprobs)
+        if step_number % SUBMIT_EVERY == 0:
+            backend.submit(logprobs)
+
+
+def _grow_per_node(backend: Backend, goals: Sequence[SearchGoal], scorer: PerNodeScorer) -> Sequence[Search]:
+    searches = []
+    for goal, max_depth in zip(goals, scorer.max_depths, strict=True):
+        goal = goal._replace(chain=goal.chain or not scorer.may_branch)
+        searches.append(_PerNodeSearch(backend, goal, max_depth, scorer.pool_size))
+
+    def score(parts: dict[int, ExpansionStep]) -> mx.array:
+        earlier_nodes = sum(len(search.node_numbers) for search in searches)
+        if earlier_nodes:
+            parents = []
+            for index, part in parts.items():
+                parts[index], own_parents = searches[index].translate(part)
+                parents.append(own_parents)
+            step = batch_step(parts, scorer.max_depths)._replace(parents=mx.concatenate(parents))
+        else:
+            step = batch_step(parts, scorer.max_depths)
+        ids, logprobs = scorer.score(step)
+
+        node_counts = [part.depths.size for part in parts.values()]
+        for index, own_ids in zip(parts, split_rows(ids, node_counts), strict=True):
+            search = searches[index]
+            search.pools = mx.concatenate([search.pools, own_ids]) if search.node_numbers else own_ids
+            search.node_numbers += range(earlier_nodes, earlier_nodes + own_ids.shape[0])
+            earlier_nodes += own_ids.shape[0]
         return logprobs
 
-    columns = mx.array(np.tile(np.arange(scorer.pool_size, dtype=np.int32), (scorer.max_depth, 1)))
-    expansions = _expand(backend, root, PerDepthScorer(columns, score), children, width)
-    tokens = np.take_along_axis(np.array(mx.concatenate(pools)), expansions.tokens, axis=1)
-    return expansions._replace(tokens=tokens)
+    _run_steps(backend, searches, score)
+    return searches
 
 
 def _link_candidates(root_token: int, expansions: Expansions) -> Candidate:

@@ -1,12 +1,13 @@
 """DFlash 2's causal convolutions along the block: one before a sublayer, and one after it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import mlx.core as mx
 
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.matrix import Matrix
+from mlx_spec.kernels.rows import split_rows
 
 
 class ConvolutionWeights(NamedTuple):
@@ -27,12 +28,18 @@ class Convolution:
         self._projection = backend.linear(weights.projection)
         mx.eval(self._base)
 
-    def around(self, sublayer: Callable[[mx.array], mx.array], normed: mx.array) -> mx.array:
-        """Apply the first convolution, `sublayer` and the second convolution to `normed [rows, H]`."""
+    def around(self, sublayer: Callable[[mx.array], mx.array], normed: mx.array, block_rows: Sequence[int]) -> mx.array:
+        """Apply the first convolution, `sublayer` and the second convolution to `normed [rows, H]`.
+
+        The rows are the blocks of several sequences, whose lengths are `block_rows`.
+        """
         kernels = self._base + self._projection(normed).reshape(-1, 2, self._kernel_size, self._groups, 1)
-        x = self._convolve(normed, kernels[:, 0])
+        x = self._convolve_blocks(normed, kernels[:, 0], block_rows)
         x = sublayer(x)
-        return self._convolve(x, kernels[:, 1])
+        return self._convolve_blocks(x, kernels[:, 1], block_rows)
+
+    def _convolve_blocks(self, x: mx.array, kernels: mx.array, block_rows: Sequence[int]) -> mx.array:
+        return mx.concatenate(list(map(self._convolve, split_rows(x, block_rows), split_rows(kernels, block_rows))))
 
     def _convolve(self, x: mx.array, kernels: mx.array) -> mx.array:
         rows = x.shape[0]

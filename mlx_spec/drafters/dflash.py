@@ -4,6 +4,7 @@ A block is the anchor (the newest token) followed by mask tokens. Its rows atten
 The context's keys and values are not made from tokens, but projected from the target's hidden states.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -17,6 +18,10 @@ from mlx_spec.kernels.kv_cache import LayerKVCache
 from mlx_spec.kernels.layout import TreeLayout
 from mlx_spec.kernels.linear import EmbeddingTable
 from mlx_spec.kernels.matrix import Matrix, Norm
+from mlx_spec.kernels.rows import split_rows
+
+# After every so many layers the graph is handed to the device, which then works while Python builds the rest.
+LAYERS_PER_SUBMIT = 2
 
 
 @dataclass(frozen=True)
@@ -124,10 +129,11 @@ class _DFlashLayer:
         self._gate_up = backend.gated_linear(weights.gate, weights.up)
         self._down = backend.linear(weights.down)
 
-    def __call__(self, x: mx.array, cache: LayerKVCache, layout: TreeLayout) -> mx.array:
+    def __call__(self, x: mx.array, caches: Sequence[LayerKVCache], layouts: Sequence[TreeLayout]) -> mx.array:
         def attend(x: mx.array, norm: Norm | None = None, residual: mx.array | None = None) -> mx.array:
-            mixed = self.attention(self._qkv(x, norm), [cache], [layout])
-            cache.commit([])
+            mixed = self.attention(self._qkv(x, norm), caches, layouts)
+            for cache in caches:
+                cache.commit([])
             return self._out(mixed, residual=residual)
 
         def feed_forward(x: mx.array, norm: Norm | None = None, residual: mx.array | None = None) -> mx.array:
@@ -137,8 +143,9 @@ class _DFlashLayer:
             x = attend(x, self._attention_norm, residual=x)
             return feed_forward(x, self._mlp_norm, residual=x)
         attention_convolution, mlp_convolution = self._convolutions
-        x = x + attention_convolution.around(attend, self._backend.rms_norm(x, self._attention_norm))
-        return x + mlp_convolution.around(feed_forward, self._backend.rms_norm(x, self._mlp_norm))
+        block_rows = [layout.depths.size for layout in layouts]
+        x = x + attention_convolution.around(attend, self._backend.rms_norm(x, self._attention_norm), block_rows)
+        return x + mlp_convolution.around(feed_forward, self._backend.rms_norm(x, self._mlp_norm), block_rows)
 
 
 class DFlash:
@@ -166,26 +173,51 @@ class DFlash:
     def make_caches(self) -> list[LayerKVCache]:
         return [layer.attention.make_cache() for layer in self._layers]
 
-    def extend(self, caches: list[LayerKVCache], aux_hidden: mx.array) -> None:
-        """Add positions to the context, from the target's `aux_hidden [positions, len(target_layer_ids) * H]`."""
-        context = self._fc(aux_hidden)
-        layout = TreeLayout.chain(caches[0].length, aux_hidden.shape[0])
-        for layer, cache in zip(self._layers, caches, strict=True):
-            layer.attention.append(layer.context_kv(context, self._context_norm), cache, layout)
+    def extend(self, caches: Sequence[list[LayerKVCache]], aux_hidden: Sequence[mx.array]) -> None:
+        """Add positions to the contexts of some sequences.
 
-    def block(self, caches: list[LayerKVCache], anchor: int, rows: int) -> mx.array:
-        """Return a block's hidden states, `[rows, H]`. From `first_row` on, they predict the tokens after `anchor`."""
+        Args:
+            caches: The caches of each sequence.
+            aux_hidden: The target's hidden states for each sequence, `[positions, len(target_layer_ids) * H]`.
+        """
+        row_counts = [part.shape[0] for part in aux_hidden]
+        layouts = [TreeLayout.chain(own[0].length, rows) for own, rows in zip(caches, row_counts, strict=True)]
+        context = self._fc(mx.concatenate(list(aux_hidden)))
+        self._backend.submit(context)  # This is a round's first work, and the device is idle until it comes.
+        for index, layer in enumerate(self._layers):
+            keys_and_values = split_rows(layer.context_kv(context, self._context_norm), row_counts)
+            for own, kv, layout in zip(caches, keys_and_values, layouts, strict=True):
+                layer.attention.append(kv, own[index], layout)
+
+    def block(
+        self, caches: Sequence[list[LayerKVCache]], anchors: Sequence[int], block_rows: Sequence[int]
+    ) -> list[mx.array]:
+        """Run one block for each of some sequences, in one pass.
+
+        Args:
+            caches: The caches of each sequence.
+            anchors: Each sequence's newest token.
+            block_rows: The number of rows in each block.
+
+        Returns:
+            Each block's hidden states, `[rows, H]`. From `first_row` on, they predict the tokens after the anchor.
+        """
         config = self.config
-        start = caches[0].length
-        tokens = [anchor] + [config.mask_token] * (rows - 1)
+        tokens = []
+        causal_layouts = []
+        bidirectional_layouts = []
+        for own, anchor, rows in zip(caches, anchors, block_rows, strict=True):
+            tokens += [anchor] + [config.mask_token] * (rows - 1)
+            causal_layouts.append(TreeLayout.chain(own[0].length, rows))
+            bidirectional_layouts.append(TreeLayout.block(own[0].length, rows))
         x = self._embedding.rows(mx.array(tokens)).astype(self._backend.dtype)
         if config.embedding_scale != 1:
             x = x * config.embedding_scale
-        causal_layout = TreeLayout.chain(start, rows)
-        bidirectional_layout = TreeLayout.block(start, rows)
-        for layer, cache in zip(self._layers, caches, strict=True):
-            x = layer(x, cache, causal_layout if layer.causal else bidirectional_layout)
-        return self._backend.rms_norm(x, self._norm)
+        for index, layer in enumerate(self._layers):
+            x = layer(x, [own[index] for own in caches], causal_layouts if layer.causal else bidirectional_layouts)
+            if index % LAYERS_PER_SUBMIT == 0:
+                self._backend.submit(x)
+        return split_rows(self._backend.rms_norm(x, self._norm), block_rows)
 
     def logits(self, hidden: mx.array) -> mx.array:
         """Return the logits of `hidden [rows, H]`. With a head of its own, `head_ids` names their columns."""

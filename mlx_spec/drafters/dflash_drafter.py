@@ -13,12 +13,12 @@ import mlx.core as mx
 from mlx_spec.drafters.builder import POOL_SIZE, PerDepthScorer, Scorer
 from mlx_spec.drafters.dflash import DFlash
 from mlx_spec.drafters.draft_vocabulary import DraftVocabulary, DraftVocabularyHead
-from mlx_spec.drafters.proposal import add_sampling_noise, propose_tree
+from mlx_spec.drafters.proposal import add_sampling_noise, submit_drafts
 from mlx_spec.drafters.weaver import Weaver
-from mlx_spec.engine.protocols import DraftRequest
-from mlx_spec.engine.tree import Tree
+from mlx_spec.engine.protocols import DraftInput, DraftRequest, PendingDraft
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.memory import held_bytes
+from mlx_spec.kernels.rows import split_rows
 
 # A block is cut to the tree's depth, but not below this. Later rows inform the earlier ones, but cost as much as they.
 SHORTEST_BLOCK = 8
@@ -41,106 +41,151 @@ class DFlashDrafter:
     def start(self) -> "DFlashState":
         return DFlashState(self)
 
+    def submit(self, inputs: Sequence[DraftInput]) -> list[PendingDraft]:
+        return submit_drafts(self.backend, inputs, self._make_scorer, lambda part: _state(part).can_draft)
+
+    def extend_caches(self, states: Sequence["DFlashState"]) -> None:
+        """Move the backlogs of `states` into their KV caches."""
+        behind = [state for state in states if state.backlog]
+        if behind:
+            self.dflash.extend([state.caches for state in behind], [mx.concatenate(state.backlog) for state in behind])
+        for state in behind:
+            state.backlog = []
+
+    def _make_scorer(self, inputs: Sequence[DraftInput]) -> Scorer:
+        dflash = self.dflash
+        blocks = self._run_blocks(inputs)
+        own_hidden = [block[: part.request.max_depth] for block, part in zip(blocks, inputs, strict=True)]
+        max_depths = [rows.shape[0] for rows in own_hidden]
+        hidden = mx.concatenate(own_hidden)  # [pool rows, H]
+        pool_size = max(POOL_SIZE, *(part.request.size for part in inputs))
+        if self.weaver is not None:
+            pool_size = self.weaver.config.pool_size
+        elif dflash.markov is not None:
+            use_confidence = not any(part.request.as_published for part in inputs)
+            logits = dflash.logits(hidden)
+            return dflash.markov.scorer(max_depths, hidden, logits, dflash.head_ids, pool_size, use_confidence)
+        elif dflash.selector is not None:
+            pool_size = dflash.selector.top_k
+
+        ids, logprobs = self._candidate_pools(inputs, own_hidden, pool_size)
+        self.backend.submit(ids)
+        if self.weaver is not None:
+            contexts = [_state(part).weaver_context(block) for part, block in zip(inputs, blocks, strict=True)]
+            return PerDepthScorer(max_depths, ids, self.weaver.scorer(contexts, ids, logprobs))
+        if dflash.selector is not None:
+            return PerDepthScorer(max_depths, ids, dflash.selector.scorer(hidden, ids, logprobs))
+        return PerDepthScorer(max_depths, ids, lambda step: logprobs[step.pool_rows])
+
+    def _run_blocks(self, inputs: Sequence[DraftInput]) -> list[mx.array]:
+        """Run DFlash, and return each sequence's hidden states `[rows, H]` that predict the tokens after its root."""
+        states = [_state(part) for part in inputs]
+        self.extend_caches(states)
+        blocks = self.dflash.block(
+            caches=[state.caches for state in states],
+            anchors=[part.tokens[-1] for part in inputs],
+            block_rows=[self._block_rows(part.request) for part in inputs],
+        )
+        first_row = self.dflash.config.first_row
+        end = None if self.weaver is None else first_row + self.weaver.config.max_depth
+        return [block[first_row:end] for block in blocks]
+
+    def _block_rows(self, request: DraftRequest) -> int:
+        block_size = self.dflash.config.block_size
+        if request.as_published:
+            return block_size
+        return min(block_size, max(SHORTEST_BLOCK, request.max_depth + 1))
+
+    def _candidate_pools(
+        self, inputs: Sequence[DraftInput], own_hidden: Sequence[mx.array], pool_size: int
+    ) -> tuple[mx.array, mx.array]:
+        """Return the ids and the noisy log-probabilities of each row's likeliest tokens, both `[pool rows, pool]`."""
+        logits_and_ids = self._logits(inputs, own_hidden)
+        pool_size = min(pool_size, *(logits.shape[1] for logits, _ in logits_and_ids))
+        pool_ids = []
+        pool_logprobs = []
+        for part, (logits, column_ids) in zip(inputs, logits_and_ids, strict=True):
+            columns, logprobs = self.backend.top_k(logits, pool_size)
+            ids = columns if column_ids is None else column_ids[columns]
+            temperature = part.request.sampling.temperature
+            if temperature > 0:
+                keys = part.request.noise_keys(ids.shape[0])
+                logprobs = add_sampling_noise(self.backend, ids, logprobs, keys, temperature)
+            pool_ids.append(ids)
+            pool_logprobs.append(logprobs)
+        return mx.concatenate(pool_ids), mx.concatenate(pool_logprobs)
+
+    def _logits(
+        self, inputs: Sequence[DraftInput], own_hidden: Sequence[mx.array]
+    ) -> list[tuple[mx.array, mx.array | None]]:
+        """Return each sequence's logits, and the token of each column unless the columns are the token ids."""
+        dflash = self.dflash
+        results: dict[int, tuple[mx.array, mx.array | None]] = {}
+        for_whole_head = {}
+        for index, (part, hidden) in enumerate(zip(inputs, own_hidden, strict=True)):
+            head = None if part.request.as_published else _state(part).draft_head(part.tokens)
+            if head is None:
+                for_whole_head[index] = hidden
+            else:
+                results[index] = (dflash.config.finish_logits(head(hidden)), head.ids)
+        if for_whole_head:
+            logits = dflash.logits(mx.concatenate(list(for_whole_head.values())))
+            row_counts = [hidden.shape[0] for hidden in for_whole_head.values()]
+            for index, own_logits in zip(for_whole_head, split_rows(logits, row_counts), strict=True):
+                results[index] = (own_logits, dflash.head_ids)
+        return [results[index] for index in range(len(inputs))]
+
 
 class DFlashState:
-    """One sequence's KV caches in the DFlash model. They are filled from the target's hidden states."""
+    """One sequence's state in the DFlash model.
+
+    Attributes:
+        caches: The KV cache of each layer. They are filled from the target's hidden states.
+        backlog: The auxiliary hidden states that are not in the caches yet.
+    """
 
     def __init__(self, drafter: DFlashDrafter) -> None:
+        self.caches = drafter.dflash.make_caches()
+        self.backlog: list[mx.array] = []
         self._drafter = drafter
-        self._caches = drafter.dflash.make_caches()
         self._head: DraftVocabularyHead | None = None
-        self._backlog: list[mx.array] = []  # auxiliary hidden states that are not in the caches yet
         self._final_hidden: mx.array | None = None  # [1, H]: the target's state from which the root was sampled
 
     @property
     def nbytes(self) -> int:
-        return held_bytes([self, *self._caches])
+        return held_bytes([self, *self.caches])
+
+    @property
+    def can_draft(self) -> bool:
+        return self._final_hidden is not None
 
     def fork(self) -> "DFlashState":
         other = copy.copy(self)
-        other._caches = [cache.fork() for cache in self._caches]
-        other._backlog = list(self._backlog)
+        other.caches = [cache.fork() for cache in self.caches]
+        other.backlog = list(self.backlog)
         other._head = None
         return other
 
     def rewind(self, length: int) -> None:
-        self._extend_caches()
+        self._drafter.extend_caches([self])
         self._head = None
         self._final_hidden = None
-        for cache in self._caches:
+        for cache in self.caches:
             cache.rewind(length)
 
     def observe(self, aux_hidden: mx.array, final_hidden: mx.array) -> None:
-        self._backlog.append(aux_hidden)
+        self.backlog.append(aux_hidden)
         self._final_hidden = final_hidden[-1:]
-        if sum(part.shape[0] for part in self._backlog) >= MAX_BACKLOG:
-            self._extend_caches()
-            mx.eval([cache.buffers for cache in self._caches])
+        if sum(part.shape[0] for part in self.backlog) >= MAX_BACKLOG:
+            self._drafter.extend_caches([self])
+            mx.eval([cache.buffers for cache in self.caches])
 
-    def propose(self, tokens: Sequence[int], request: DraftRequest) -> Tree:
-        return propose_tree(self._drafter.backend, tokens, request, self._make_scorer)
+    def weaver_context(self, block: mx.array) -> mx.array:
+        """Return the target's last hidden state, followed by the rows of DFlash's `block [rows, H]`."""
+        assert self._final_hidden is not None
+        return mx.concatenate([self._final_hidden.astype(block.dtype), block])
 
-    def _extend_caches(self) -> None:
-        if self._backlog:
-            self._drafter.dflash.extend(self._caches, mx.concatenate(self._backlog))
-        self._backlog = []
-
-    def _make_scorer(self, tokens: Sequence[int], request: DraftRequest) -> Scorer | None:
-        if self._final_hidden is None:
-            return None
-        backend = self._drafter.backend
-        dflash = self._drafter.dflash
-        weaver = self._drafter.weaver
-        block_hidden = self._run_block(tokens[-1], request)
-        hidden = block_hidden[: request.max_depth]  # [depths, H]
-        pool_size = max(request.size, POOL_SIZE)
-        if weaver is not None:
-            pool_size = weaver.config.pool_size
-        elif dflash.markov is not None:
-            logits = dflash.logits(hidden)
-            return dflash.markov.scorer(hidden, logits, dflash.head_ids, pool_size, not request.as_published)
-        elif dflash.selector is not None:
-            pool_size = dflash.selector.top_k
-
-        ids, logprobs = self._candidate_pools(tokens, hidden, pool_size, request.as_published)
-        backend.submit(ids)
-        temperature = request.sampling.temperature
-        if temperature > 0:
-            logprobs = add_sampling_noise(backend, ids, logprobs, request.noise_keys(ids.shape[0]), temperature)
-        if weaver is not None:
-            return PerDepthScorer(ids, weaver.scorer(self._final_hidden, block_hidden, ids, logprobs))
-        if dflash.selector is not None:
-            return PerDepthScorer(ids, dflash.selector.scorer(hidden, ids, logprobs))
-        return PerDepthScorer(ids, lambda step: logprobs[step.depths])
-
-    def _run_block(self, root: int, request: DraftRequest) -> mx.array:
-        """Run DFlash, and return the hidden states `[rows, H]` that predict the tokens after the root."""
-        dflash = self._drafter.dflash
-        weaver = self._drafter.weaver
-        self._extend_caches()
-        rows = dflash.config.block_size
-        if not request.as_published:
-            rows = min(rows, max(SHORTEST_BLOCK, request.max_depth + 1))
-        hidden = dflash.block(self._caches, root, rows)[dflash.config.first_row :]
-        return hidden if weaver is None else hidden[: weaver.config.max_depth]
-
-    def _candidate_pools(
-        self, tokens: Sequence[int], hidden: mx.array, pool_size: int, whole_vocabulary: bool
-    ) -> tuple[mx.array, mx.array]:
-        """Return the ids and the log-probabilities of each row's likeliest tokens, both `[depths, pool]`."""
-        dflash = self._drafter.dflash
-        head = None if whole_vocabulary else self._draft_head(tokens)
-        if head is None:
-            logits = dflash.logits(hidden)
-            column_ids = dflash.head_ids
-        else:
-            logits = dflash.config.finish_logits(head(hidden))
-            column_ids = head.ids
-        columns, logprobs = self._drafter.backend.top_k(logits, min(pool_size, logits.shape[1]))
-        ids = columns if column_ids is None else column_ids[columns]
-        return ids, logprobs
-
-    def _draft_head(self, tokens: Sequence[int]) -> DraftVocabularyHead | None:
+    def draft_head(self, tokens: Sequence[int]) -> DraftVocabularyHead | None:
         """Return the head over the draft vocabulary, or None if there is none that suits this text."""
         if self._drafter.vocabulary is None:
             return None
@@ -148,3 +193,8 @@ class DFlashState:
             self._head = DraftVocabularyHead(self._drafter.vocabulary)
         self._head.update(tokens)
         return self._head if self._head.suits_text else None
+
+
+def _state(part: DraftInput) -> DFlashState:
+    assert isinstance(part.state, DFlashState)
+    return part.state

@@ -7,10 +7,8 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-from mlx_spec.drafters.builder import Candidate
-from mlx_spec.drafters.proposal import select_tree
-from mlx_spec.engine.protocols import Drafter, DraftRequest, DraftState
-from mlx_spec.engine.tree import Tree
+from mlx_spec.drafters.proposal import without_drafter
+from mlx_spec.engine.protocols import Drafter, DraftInput, DraftState, PendingDraft
 
 NGRAM_SIZE = 2
 LONGEST_MATCH = 32
@@ -30,35 +28,39 @@ class LookupDrafter:
     def start(self) -> "LookupState":
         return LookupState(None if self.trained is None else self.trained.start())
 
+    def submit(self, inputs: Sequence[DraftInput]) -> list[PendingDraft]:
+        with_lookup = []
+        for state, tokens, request in inputs:
+            assert isinstance(state, LookupState)
+            request = request._replace(lookup_chain=state.index.continuation(tokens, request.max_depth))
+            with_lookup.append(DraftInput(state if state.trained is None else state.trained, tokens, request))
+        if self.trained is None:
+            return [without_drafter(part) for part in with_lookup]
+        return self.trained.submit(with_lookup)
+
 
 class LookupState:
     """One sequence's n-gram index, and the state of its trained drafter."""
 
     def __init__(self, trained: DraftState | None) -> None:
-        self._trained = trained
-        self._index = NgramIndex()
+        self.trained = trained
+        self.index = NgramIndex()
 
     @property
     def nbytes(self) -> int:
-        return 0 if self._trained is None else self._trained.nbytes
+        return 0 if self.trained is None else self.trained.nbytes
 
     def fork(self) -> "LookupState":
-        return LookupState(None if self._trained is None else self._trained.fork())
+        return LookupState(None if self.trained is None else self.trained.fork())
 
     def rewind(self, length: int) -> None:
-        self._index = NgramIndex()
-        if self._trained is not None:
-            self._trained.rewind(length)
+        self.index = NgramIndex()
+        if self.trained is not None:
+            self.trained.rewind(length)
 
     def observe(self, aux_hidden: mx.array, final_hidden: mx.array) -> None:
-        if self._trained is not None:
-            self._trained.observe(aux_hidden, final_hidden)
-
-    def propose(self, tokens: Sequence[int], request: DraftRequest) -> Tree:
-        request = request._replace(lookup_chain=self._index.continuation(tokens, request.max_depth))
-        if self._trained is None:
-            return select_tree(Candidate(tokens[-1]), request)
-        return self._trained.propose(tokens, request)
+        if self.trained is not None:
+            self.trained.observe(aux_hidden, final_hidden)
 
 
 class NgramIndex:

@@ -11,13 +11,11 @@ from typing import cast
 
 import mlx.core as mx
 
-from mlx_spec.drafters.builder import POOL_SIZE, PerNodeScorer
-from mlx_spec.drafters.proposal import propose_tree
-from mlx_spec.engine.protocols import DraftRequest
+from mlx_spec.drafters.builder import POOL_SIZE, BatchStep, PerNodeScorer
+from mlx_spec.drafters.proposal import submit_drafts
+from mlx_spec.engine.protocols import DraftInput, PendingDraft
 from mlx_spec.engine.settings import DEFAULT_PREFILL_STEP_SIZE
-from mlx_spec.engine.tree import Tree
 from mlx_spec.kernels.backend import Backend
-from mlx_spec.kernels.frontier import ExpansionStep
 from mlx_spec.kernels.kv_cache import LayerKVCache
 from mlx_spec.kernels.layout import TreeLayout
 from mlx_spec.kernels.linear import EmbeddingTable, Linear
@@ -46,7 +44,58 @@ class MtpHead:
     def start(self) -> "MtpState":
         return MtpState(self)
 
-    def __call__(self, tokens: mx.array, hidden: mx.array, cache: LayerKVCache, layout: TreeLayout) -> mx.array:
+    def submit(self, inputs: Sequence[DraftInput]) -> list[PendingDraft]:
+        return submit_drafts(self.backend, inputs, self._make_scorer, lambda part: _state(part).can_draft)
+
+    def _make_scorer(self, inputs: Sequence[DraftInput]) -> PerNodeScorer:
+        states = [_state(part) for part in inputs]
+        root_hidden = self._catch_up(states, [part.tokens for part in inputs])
+        pool_size = max(POOL_SIZE, *(part.request.size for part in inputs))
+        outputs: list[mx.array] = []  # of each expansion step so far
+
+        def score(step: BatchStep) -> tuple[mx.array, mx.array]:
+            hidden = root_hidden if step.parents is None else mx.concatenate(outputs)[step.parents]
+            caches = [states[index].cache for index in step.parts]
+            layouts = []
+            for cache, part in zip(caches, step.parts.values(), strict=True):
+                layouts.append(TreeLayout(cache.length, part.depths, part.mask))
+            output = self(step.tokens, hidden, caches, layouts)
+            outputs.append(output)
+            return self.backend.top_k(self.head(output), pool_size)
+
+        return PerNodeScorer([min(part.request.max_depth, MAX_DEPTH) for part in inputs], pool_size, score)
+
+    def _catch_up(self, states: Sequence["MtpState"], texts: Sequence[Sequence[int]]) -> mx.array:
+        """Commit each backlog except for its last state, from which the root was sampled.
+
+        Returns:
+            Those last states, `[sequences, H]`.
+        """
+        backlogs = [mx.concatenate(state.backlog) for state in states]
+        longest = max(backlog.shape[0] for backlog in backlogs)
+        for start in range(0, longest - 1, DEFAULT_PREFILL_STEP_SIZE):
+            tokens: list[int] = []
+            hidden = []
+            caches = []
+            layouts = []
+            for state, text, backlog in zip(states, texts, backlogs, strict=True):
+                sampled = text[len(text) - backlog.shape[0] : -1]
+                chunk = sampled[start : start + DEFAULT_PREFILL_STEP_SIZE]
+                if chunk:
+                    tokens += chunk
+                    hidden.append(backlog[start : start + len(chunk)])
+                    caches.append(state.cache)
+                    layouts.append(TreeLayout.chain(state.cache.length, len(chunk)))
+            self(mx.array(tokens), mx.concatenate(hidden), caches, layouts)
+            for cache, layout in zip(caches, layouts, strict=True):
+                cache.commit(range(layout.depths.size))
+        for state, backlog in zip(states, backlogs, strict=True):
+            state.backlog = [backlog[-1:]]
+        return mx.concatenate([state.backlog[0] for state in states])
+
+    def __call__(
+        self, tokens: mx.array, hidden: mx.array, caches: Sequence[LayerKVCache], layouts: Sequence[TreeLayout]
+    ) -> mx.array:
         """Return the states `[rows, H]` that predict the tokens after `tokens [rows]`.
 
         `hidden [rows, H]` holds the states that predicted `tokens` themselves.
@@ -54,7 +103,7 @@ class MtpHead:
         embedded = self.backend.rms_norm(self.embedding.rows(tokens), self.embedding_norm)
         normed = self.backend.rms_norm(hidden, self.hidden_norm)
         x = self.fc(mx.concatenate([embedded, normed], axis=1))
-        x = self.layer(x, [cache], [layout])
+        x = self.layer(x, caches, layouts)
         return self.backend.rms_norm(x, self.norm)
 
 
@@ -65,59 +114,35 @@ class MtpState:
     """
 
     def __init__(self, head: MtpHead) -> None:
-        self._head = head
-        self._cache = cast(LayerKVCache, head.layer.mixer.new_state())  # The head's layer always has full attention.
-        self._backlog: list[mx.array] = []  # the target's final hidden states that are not in the cache yet
+        self.cache = cast(LayerKVCache, head.layer.mixer.new_state())  # The head's layer always has full attention.
+        self.backlog: list[mx.array] = []  # the target's final hidden states that are not in the cache yet
 
     @property
     def nbytes(self) -> int:
-        return held_bytes([self, self._cache])
+        return held_bytes([self, self.cache])
+
+    @property
+    def can_draft(self) -> bool:
+        return len(self.backlog) > 0
 
     def fork(self) -> "MtpState":
         other = copy.copy(self)
-        other._cache = self._cache.fork()
-        other._backlog = list(self._backlog)
+        other.cache = self.cache.fork()
+        other.backlog = list(self.backlog)
         return other
 
     def rewind(self, length: int) -> None:
-        if length > self._cache.length:
-            self._backlog = [mx.concatenate(self._backlog)[: length - self._cache.length]]
+        if length > self.cache.length:
+            self.backlog = [mx.concatenate(self.backlog)[: length - self.cache.length]]
         else:
-            self._cache.rewind(length)
-            self._backlog = []
+            self.cache.rewind(length)
+            self.backlog = []
 
     def observe(self, aux_hidden: mx.array, final_hidden: mx.array) -> None:
-        self._backlog.append(final_hidden)
+        self.backlog.append(final_hidden)
         mx.async_eval(final_hidden)
 
-    def propose(self, tokens: Sequence[int], request: DraftRequest) -> Tree:
-        return propose_tree(self._head.backend, tokens, request, self._make_scorer)
 
-    def _make_scorer(self, tokens: Sequence[int], request: DraftRequest) -> PerNodeScorer | None:
-        if not self._backlog:
-            return None
-        head = self._head
-        cache = self._cache
-        root_hidden = self._catch_up(tokens)
-        pool_size = max(request.size, POOL_SIZE)
-        outputs: list[mx.array] = []  # of each expansion step so far
-
-        def score(step: ExpansionStep, parents: mx.array | None) -> tuple[mx.array, mx.array]:
-            hidden = root_hidden if parents is None else mx.concatenate(outputs)[parents]
-            output = head(step.tokens, hidden, cache, TreeLayout(cache.length, step.depths, step.mask))
-            outputs.append(output)
-            return head.backend.top_k(head.head(output), pool_size)
-
-        return PerNodeScorer(min(request.max_depth, MAX_DEPTH), pool_size, score)
-
-    def _catch_up(self, tokens: Sequence[int]) -> mx.array:
-        """Commit the backlog except for its last state, and return that, `[1, H]`. The root was sampled from it."""
-        hidden = mx.concatenate(self._backlog)
-        sampled = tokens[len(tokens) - hidden.shape[0] : -1]
-        for start in range(0, len(sampled), DEFAULT_PREFILL_STEP_SIZE):
-            chunk = list(sampled[start : start + DEFAULT_PREFILL_STEP_SIZE])
-            layout = TreeLayout.chain(self._cache.length, len(chunk))
-            self._head(mx.array(chunk), hidden[start : start + len(chunk)], self._cache, layout)
-            self._cache.commit(range(len(chunk)))
-        self._backlog = [hidden[-1:]]
-        return self._backlog[0]
+def _state(part: DraftInput) -> MtpState:
+    assert isinstance(part.state, MtpState)
+    return part.state

@@ -1,13 +1,12 @@
 """Small heads that rescore a DFlash row given the token just before it: DFlash 2's selector, DSpark's Markov head."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import mlx.core as mx
 
-from mlx_spec.drafters.builder import PerNodeScorer
+from mlx_spec.drafters.builder import BatchStep, PerNodeScorer
 from mlx_spec.kernels.backend import Backend
-from mlx_spec.kernels.frontier import ExpansionStep
 from mlx_spec.kernels.matrix import Matrix
 
 
@@ -30,16 +29,14 @@ class Selector:
         self._successors = backend.embedding_table(weights.successors)
         self._projection = backend.linear(weights.projection)
 
-    def scorer(
-        self, hidden: mx.array, pool_ids: mx.array, pool_logits: mx.array
-    ) -> Callable[[ExpansionStep], mx.array]:
-        """Return the `score` of a `PerDepthScorer`. `hidden` is `[depths, H]`, and the pools are `[depths, pool]`."""
+    def scorer(self, hidden: mx.array, pool_ids: mx.array, pool_logits: mx.array) -> Callable[[BatchStep], mx.array]:
+        """Return the `score` of a `PerDepthScorer`. `hidden` and the pools have a row for each pool row."""
         projected = self._projection(hidden)
         vectors = self._successors.rows(pool_ids.flatten()).reshape(*pool_ids.shape, -1)
 
-        def score(step: ExpansionStep) -> mx.array:
-            queries = self._predecessors.rows(step.tokens) * projected[step.depths]
-            return self._backend.rescore(queries, vectors, pool_logits, step.depths)
+        def score(step: BatchStep) -> mx.array:
+            queries = self._predecessors.rows(step.tokens) * projected[step.pool_rows]
+            return self._backend.rescore(queries, vectors, pool_logits, step.pool_rows)
 
         return score
 
@@ -74,26 +71,33 @@ class MarkovHead:
         return self._confidence(inputs[:, : self._confidence_inputs])
 
     def scorer(
-        self, hidden: mx.array, logits: mx.array, column_ids: mx.array | None, pool_size: int, use_confidence: bool
+        self,
+        max_depths: Sequence[int],
+        hidden: mx.array,
+        logits: mx.array,
+        column_ids: mx.array | None,
+        pool_size: int,
+        use_confidence: bool,
     ) -> PerNodeScorer:
-        """Return the scorer for one block.
+        """Return the scorer for the blocks of a batch.
 
         Args:
-            hidden: DFlash's hidden states, `[depths, H]`.
-            logits: Their logits, `[depths, draft vocabulary]`.
+            max_depths: The number of rows that each sequence has in `hidden`.
+            hidden: DFlash's hidden states, `[pool rows, H]`.
+            logits: Their logits, `[pool rows, draft vocabulary]`.
             column_ids: The target's token for each column of `logits`, or None if the columns are token ids.
             pool_size: The number of candidates for each node.
             use_confidence: Scale a node's children down, so that the best gets no more than the predicted confidence.
         """
         pool_size = min(pool_size, logits.shape[1])
 
-        def score(step: ExpansionStep, parents: mx.array | None) -> tuple[mx.array, mx.array]:
-            columns, logprobs = self._backend.top_k(logits[step.depths] + self.bias(step.tokens), pool_size)
-            confidence = self.confidence(hidden[step.depths], step.tokens) if use_confidence else None
+        def score(step: BatchStep) -> tuple[mx.array, mx.array]:
+            columns, logprobs = self._backend.top_k(logits[step.pool_rows] + self.bias(step.tokens), pool_size)
+            confidence = self.confidence(hidden[step.pool_rows], step.tokens) if use_confidence else None
             if confidence is not None:
                 log_confidence = -mx.logaddexp(-confidence.astype(mx.float32), 0)  # the log of the sigmoid
                 logprobs += mx.minimum(log_confidence - logprobs[:, :1], 0)
             ids = columns if column_ids is None else column_ids[columns]
             return ids, logprobs
 
-        return PerNodeScorer(hidden.shape[0], pool_size, score)
+        return PerNodeScorer(max_depths, pool_size, score)

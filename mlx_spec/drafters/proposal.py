@@ -1,52 +1,73 @@
-"""From a drafter's scores to a draft tree. Every trained drafter's `propose` is a call of `propose_tree`."""
+"""From a drafter's scores to draft trees. Every trained drafter's `submit` is a call of `submit_drafts`."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import mlx.core as mx
 
-from mlx_spec.drafters.builder import Candidate, PerNodeScorer, Scorer, grow
+from mlx_spec.drafters.builder import BatchStep, Candidate, PerNodeScorer, Scorer, SearchGoal, grow
 from mlx_spec.drafters.pruning import merge, prune
 from mlx_spec.drafters.rejection import sample_chain
-from mlx_spec.engine.protocols import DraftRequest
+from mlx_spec.engine.protocols import DraftInput, DraftRequest, PendingDraft
 from mlx_spec.engine.tree import LOOKUP, Tree
 from mlx_spec.kernels.backend import Backend
-from mlx_spec.kernels.frontier import ExpansionStep
+from mlx_spec.kernels.rows import split_rows
 from mlx_spec.kernels.sampling import SamplingParams, log_softmax
 
-MakeScorer = Callable[[Sequence[int], DraftRequest], Scorer | None]
+MakeScorer = Callable[[Sequence[DraftInput]], Scorer]
 
 
-def propose_tree(backend: Backend, tokens: Sequence[int], request: DraftRequest, make_scorer: MakeScorer) -> Tree:
-    """Grow a drafter's candidates, add those of prompt lookup and the grammar, and keep the likeliest.
+def submit_drafts(
+    backend: Backend,
+    inputs: Sequence[DraftInput],
+    make_scorer: MakeScorer,
+    can_draft: Callable[[DraftInput], bool] = lambda _: True,
+) -> list[PendingDraft]:
+    """Queue the search for each sequence's candidates. Reading a draft adds prompt lookup and the grammar to them.
 
     Args:
         backend: The drafter's backend.
-        tokens: The prompt and the reply so far. The last token is the root.
-        request: The tree that the engine asks for.
-        make_scorer: Runs the drafter, and returns the scorer for this round, or None if it has nothing to go on. It
-            gets `tokens`, and `request` cut down to the draft budget. It is not called if that budget is one node.
-            A `PerDepthScorer` must already include the sampling noise (see `add_sampling_noise`). For a
-            `PerNodeScorer` the noise is added here.
+        inputs: The sequences, each with the tree that the engine asks for.
+        make_scorer: Runs the drafter for some of the sequences at once, and returns their scorer for this round. Their
+            requests are cut down to the draft budget, and it gets none whose budget is one node. A `PerDepthScorer`
+            must already include the sampling noise (see `add_sampling_noise`). For a `PerNodeScorer` the noise is
+            added here.
+        can_draft: Tells whether the drafter has anything to go on for a sequence.
 
     Returns:
-        The draft tree.
+        The draft of each sequence.
     """
-    size = _draft_size(request)
-    root = Candidate(tokens[-1])
-    if size > 1:
-        within_budget = request._replace(size=size, max_depth=min(request.max_depth, size - 1))
-        root = _grow_candidates(backend, tokens, within_budget, make_scorer)
-    return select_tree(root, request)
+    drafts = [without_drafter(part) for part in inputs]
+    batch: dict[int, DraftInput] = {}
+    for index, part in enumerate(inputs):
+        size = _draft_size(part.request)
+        if size == 1 or not can_draft(part):
+            continue
+        request = part.request._replace(size=size, max_depth=min(part.request.max_depth, size - 1))
+        if request.rng is None:
+            batch[index] = part._replace(request=request)
+            continue
+        # With rejection sampling the text depends on the draft, so other sequences must have no part in it. It also
+        # draws its own noise, so the drafter must add none.
+        scorer = make_scorer([part._replace(request=request._replace(sampling=SamplingParams()))])
+        arrays, read_root = sample_chain(backend, part.tokens[-1], scorer, request.sampling.temperature, request.rng)
+        drafts[index] = PendingDraft(arrays, partial(_read_tree, read_root, part.request))
+    if not batch:
+        return drafts
+
+    batch_inputs = list(batch.values())
+    scorer = make_scorer(batch_inputs)
+    if isinstance(scorer, PerNodeScorer):
+        scorer = _with_noise(backend, scorer, [part.request for part in batch_inputs])
+    searches = grow(backend, [_goal(part) for part in batch_inputs], scorer)
+    for index, search in zip(batch, searches, strict=True):
+        drafts[index] = PendingDraft(search.outputs, partial(_read_tree, search.read, inputs[index].request))
+    return drafts
 
 
-def select_tree(root: Candidate, request: DraftRequest) -> Tree:
-    """Add prompt lookup's chain to the candidates under `root`, and return the tree of the likeliest."""
-    size = _draft_size(request)
-    is_sampled = request.rng is not None and len(root.children) > 0
-    if not is_sampled:  # A sampled chain has to stay as it was drawn.
-        merge(root, request.lookup_chain, LOOKUP)
-        size = min(request.size, size + len(request.lookup_chain))
-    return prune(root, request, size)
+def without_drafter(part: DraftInput) -> PendingDraft:
+    """Return a draft to which only prompt lookup and the grammar add nodes."""
+    return PendingDraft((), partial(_read_tree, partial(Candidate, part.tokens[-1]), part.request))
 
 
 def add_sampling_noise(
@@ -64,27 +85,43 @@ def _draft_size(request: DraftRequest) -> int:
     return request.size if request.draft_budget is None else request.draft_budget
 
 
-def _grow_candidates(
-    backend: Backend, tokens: Sequence[int], request: DraftRequest, make_scorer: MakeScorer
-) -> Candidate:
-    temperature = request.sampling.temperature
-    if request.rng is not None:  # Rejection sampling draws its own noise, so the drafter must add none.
-        request = request._replace(sampling=SamplingParams())
-    scorer = make_scorer(tokens, request)
-    if scorer is None:
-        return Candidate(tokens[-1])
-    if request.rng is not None:
-        return sample_chain(backend, tokens[-1], scorer, temperature, request.rng)
-    if isinstance(scorer, PerNodeScorer) and temperature > 0:
-        scorer = _with_noise(backend, scorer, request)
-    return grow(backend, tokens[-1], scorer, request.size, exhaustive=request.as_published, chain=request.chain)
+def _goal(part: DraftInput) -> SearchGoal:
+    request = part.request
+    return SearchGoal(part.tokens[-1], request.size, exhaustive=request.as_published, chain=request.chain)
 
 
-def _with_noise(backend: Backend, scorer: PerNodeScorer, request: DraftRequest) -> PerNodeScorer:
-    keys = request.noise_keys(scorer.max_depth)
+def _read_tree(read_root: Callable[[], Candidate], request: DraftRequest) -> Tree:
+    """Add prompt lookup's chain to the drafter's candidates, and return the tree of the likeliest."""
+    root = read_root()
+    size = _draft_size(request)
+    is_sampled = request.rng is not None and len(root.children) > 0
+    if not is_sampled:  # A sampled chain has to stay as it was drawn.
+        merge(root, request.lookup_chain, LOOKUP)
+        size = min(request.size, size + len(request.lookup_chain))
+    return prune(root, request, size)
 
-    def score(step: ExpansionStep, parents: mx.array | None) -> tuple[mx.array, mx.array]:
-        ids, logprobs = scorer.score(step, parents)
-        return ids, add_sampling_noise(backend, ids, logprobs, keys[step.depths], request.sampling.temperature)
+
+def _with_noise(backend: Backend, scorer: PerNodeScorer, requests: Sequence[DraftRequest]) -> PerNodeScorer:
+    """Return a scorer that adds the sampling noise for those sequences that have a temperature."""
+    keys = {}
+    for index, request in enumerate(requests):
+        if request.sampling.temperature > 0:
+            keys[index] = request.noise_keys(scorer.max_depths[index])
+    if not keys:
+        return scorer
+
+    def score(step: BatchStep) -> tuple[mx.array, mx.array]:
+        ids, logprobs = scorer.score(step)
+        node_counts = [part.depths.size for part in step.parts.values()]
+        noisy = []
+        for index, own_ids, own_logprobs in zip(
+            step.parts, split_rows(ids, node_counts), split_rows(logprobs, node_counts), strict=True
+        ):
+            if index in keys:
+                own_keys = keys[index][step.parts[index].depths]
+                temperature = requests[index].sampling.temperature
+                own_logprobs = add_sampling_noise(backend, own_ids, own_logprobs, own_keys, temperature)
+            noisy.append(own_logprobs)
+        return ids, mx.concatenate(noisy)
 
     return scorer._replace(score=score)

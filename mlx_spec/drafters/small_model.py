@@ -5,14 +5,13 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-from mlx_spec.drafters.builder import POOL_SIZE, PerNodeScorer
-from mlx_spec.drafters.proposal import propose_tree
+from mlx_spec.drafters.builder import POOL_SIZE, BatchStep, PerNodeScorer
+from mlx_spec.drafters.proposal import submit_drafts
 from mlx_spec.engine.loop import prefill
-from mlx_spec.engine.protocols import DraftRequest, TreeTarget, VerifyInput
+from mlx_spec.engine.protocols import DraftInput, DraftRequest, PendingDraft, TreeTarget, VerifyInput
 from mlx_spec.engine.settings import DEFAULT_PREFILL_STEP_SIZE
 from mlx_spec.engine.state import SequenceState
 from mlx_spec.engine.tree import Tree
-from mlx_spec.kernels.frontier import ExpansionStep
 
 DEFAULT_MAX_DEPTH = 6  # Each depth costs a pass of the small model.
 FIRST_PASS_ROWS = 32  # So many new tokens go into the pass that scores the root. Any before them are prefilled.
@@ -29,6 +28,13 @@ class SmallModelDrafter:
 
     def start(self) -> "SmallModelState":
         return SmallModelState(self, SequenceState(self.model, drafter=None))
+
+    def submit(self, inputs: Sequence[DraftInput]) -> list[PendingDraft]:
+        """Draft for one sequence after another. A model takes its trees from the host, so each step is read back."""
+        drafts = []
+        for part in inputs:
+            drafts += submit_drafts(self.model.backend, [part], _make_scorer)
+        return drafts
 
 
 class SmallModelState:
@@ -56,11 +62,8 @@ class SmallModelState:
     def observe(self, aux_hidden: mx.array, final_hidden: mx.array) -> None:
         """Do nothing: this drafter reads the tokens, and not the target's hidden states."""
 
-    def propose(self, tokens: Sequence[int], request: DraftRequest) -> Tree:
-        return propose_tree(self._drafter.model.backend, tokens, request, self._make_scorer)
-
-    def _make_scorer(self, tokens: Sequence[int], request: DraftRequest) -> PerNodeScorer:
-        """A model takes its trees from the host, so each step is read back, and runs together with all before it."""
+    def make_scorer(self, tokens: Sequence[int], request: DraftRequest) -> PerNodeScorer:
+        """Return a scorer that runs each step's nodes together with all the nodes before them."""
         model = self._drafter.model
         state = self._state
         vocab_size = min(model.vocab_size, self._drafter.vocab_size)
@@ -69,7 +72,8 @@ class SmallModelState:
         prefill(model, state, new_tokens[:-FIRST_PASS_ROWS], DEFAULT_PREFILL_STEP_SIZE)
         expanded = Tree.chain(new_tokens[-1:])
 
-        def score(step: ExpansionStep, parents: mx.array | None) -> tuple[mx.array, mx.array]:
+        def score(step: BatchStep) -> tuple[mx.array, mx.array]:
+            parents = step.parents
             if parents is None:
                 tree = Tree.chain(new_tokens[-FIRST_PASS_ROWS:])
                 scored = 1
@@ -89,4 +93,10 @@ class SmallModelState:
 
         max_depth = min(request.max_depth, self._drafter.max_depth)
         may_branch = state.cache.may_branch(len(new_tokens) + 2 * request.size)
-        return PerNodeScorer(max_depth, pool_size, score, may_branch)
+        return PerNodeScorer([max_depth], pool_size, score, may_branch)
+
+
+def _make_scorer(inputs: Sequence[DraftInput]) -> PerNodeScorer:
+    ((state, tokens, request),) = inputs
+    assert isinstance(state, SmallModelState)
+    return state.make_scorer(tokens, request)

@@ -4,15 +4,15 @@ DFlash predicts each position without knowing which tokens come before it. Weave
 to a node's ancestors, and makes a query. A candidate's logit is corrected by `query . lm_head[candidate]`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import mlx.core as mx
 
+from mlx_spec.drafters.builder import BatchStep
 from mlx_spec.kernels.attention import AttentionSpec, Rope
 from mlx_spec.kernels.backend import Backend
-from mlx_spec.kernels.frontier import ExpansionStep
 from mlx_spec.kernels.kv_cache import LayerKVCache
 from mlx_spec.kernels.layout import TreeLayout
 from mlx_spec.kernels.linear import EmbeddingTable
@@ -73,8 +73,8 @@ class _WeaverLayer:
             self._up = backend.gated_linear(weights.gate, weights.up)
         self._down = backend.linear(weights.down)
 
-    def __call__(self, x: mx.array, cache: LayerKVCache, layout: TreeLayout) -> mx.array:
-        mixed = self.attention(self._qkv(x, self._attention_norm), [cache], [layout])
+    def __call__(self, x: mx.array, caches: Sequence[LayerKVCache], layouts: Sequence[TreeLayout]) -> mx.array:
+        mixed = self.attention(self._qkv(x, self._attention_norm), caches, layouts)
         x = self._out(mixed, residual=x)
         inner = self._up(x, self._mlp_norm)
         if self._has_gelu:
@@ -108,40 +108,45 @@ class Weaver:
         mx.eval(self._positions, rope)
 
     def scorer(
-        self, final_hidden: mx.array, draft_hidden: mx.array, pool_ids: mx.array, pool_logits: mx.array
-    ) -> Callable[[ExpansionStep], mx.array]:
+        self, contexts: Sequence[mx.array], pool_ids: mx.array, pool_logits: mx.array
+    ) -> Callable[[BatchStep], mx.array]:
         """Prepare one round, and return the `score` of a `PerDepthScorer`.
 
         Args:
-            final_hidden: `[1, H]`, the target's hidden state from which the root was sampled.
-            draft_hidden: `[rows, H]`, DFlash's hidden states for the positions after the root.
-            pool_ids: `[depths, pool]`, the candidates at each depth.
-            pool_logits: `[depths, pool]`, DFlash's logits for them.
+            contexts: For each sequence, the hidden states `[1 + rows, H]` to which its nodes attend. The first is the
+                target's, from which the root was sampled. The others are DFlash's, for the positions after the root.
+            pool_ids: `[pool rows, pool]`, the candidates at each depth of each sequence.
+            pool_logits: `[pool rows, pool]`, DFlash's logits for them.
         """
-        caches = self._prefill(mx.concatenate([final_hidden.astype(draft_hidden.dtype), draft_hidden]))
+        caches_by_layer = self._prefill(contexts)
         vectors = self._head.rows(pool_ids.flatten()).astype(self._backend.dtype).reshape(*pool_ids.shape, -1)
 
-        def score(step: ExpansionStep) -> mx.array:
+        def score(step: BatchStep) -> mx.array:
             positions = None if self._positions is None else self._positions[step.depths]
             x = self._token_in(self._embedding.rows(step.tokens), self._token_norm, residual=positions)
-            layout = TreeLayout(1, step.depths, step.mask)  # The target's hidden state has position 0.
-            for layer, cache in zip(self._layers, caches, strict=True):
-                x = layer(x, cache, layout)
+            # The target's hidden state has position 0.
+            layouts = [TreeLayout(1, part.depths, part.mask) for part in step.parts.values()]
+            for layer, caches in zip(self._layers, caches_by_layer, strict=True):
+                x = layer(x, [caches[index] for index in step.parts], layouts)
             queries = self._query_out(x, self._query_norm)
-            return self._backend.rescore(queries, vectors, pool_logits, step.depths)
+            return self._backend.rescore(queries, vectors, pool_logits, step.pool_rows)
 
         return score
 
-    def _prefill(self, hidden: mx.array) -> list[LayerKVCache]:
-        """Return new KV caches that hold `hidden [rows, H]`, to which all nodes attend."""
-        rows = hidden.shape[0]
+    def _prefill(self, contexts: Sequence[mx.array]) -> list[list[LayerKVCache]]:
+        """Return, for each layer, a new KV cache for each sequence that holds the sequence's context."""
+        row_counts = [context.shape[0] for context in contexts]
         positions = None
         if self._positions is not None:
-            positions = mx.pad(self._positions[: rows - 1], [(1, 0), (0, 0)])  # The target's state gets none.
-        x = self._state_in(hidden, self._state_norm, residual=positions)
-        layout = TreeLayout.chain(0, rows)
-        caches = [layer.attention.make_cache() for layer in self._layers]
-        for layer, cache in zip(self._layers, caches, strict=True):
-            x = layer(x, cache, layout)  # The last layer's output is never evaluated, only its keys and values.
-            cache.commit(range(rows))
-        return caches
+            padded = mx.pad(self._positions, [(1, 0), (0, 0)])  # The target's state gets none.
+            positions = mx.concatenate([padded[:rows] for rows in row_counts])
+        x = self._state_in(mx.concatenate(list(contexts)), self._state_norm, residual=positions)
+        layouts = [TreeLayout.chain(0, rows) for rows in row_counts]
+        caches_by_layer = []
+        for layer in self._layers:
+            caches = [layer.attention.make_cache() for _ in contexts]
+            x = layer(x, caches, layouts)  # The last layer's output is never evaluated, only its keys and values.
+            for cache, rows in zip(caches, row_counts, strict=True):
+                cache.commit(range(rows))
+            caches_by_layer.append(caches)
+        return caches_by_layer

@@ -3,7 +3,7 @@
 In the shapes, `V` is the size of the target's vocabulary and `H` is its hidden size.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import mlx.core as mx
@@ -196,18 +196,44 @@ class DraftState(Protocol):
         """Take the target's hidden states for newly committed positions. `VerifyOutput` gives their shapes.
 
         Row `i` is the state at the `i`th of those tokens, from which the token after it was sampled. The tokens
-        themselves come only with `propose`, so a drafter that needs both keeps the rows until then.
+        themselves come only with a draft, so a drafter that needs both keeps the rows until then.
 
         This is called for each prefill chunk and each round, also when no draft was made. So many calls can come
         between two drafts. It is never called for a drafter without `target_layer_ids`.
         """
 
-    def propose(self, tokens: Sequence[int], request: DraftRequest) -> Tree:
-        """Return a draft tree whose root is `tokens[-1]`, the one token that has not been committed yet.
 
-        If the request came with a `prompt_cache`, the drafter gets neither the tokens nor the hidden states of the text
-        in it. `request.position` does count them.
-        """
+class DraftInput(NamedTuple):
+    """One sequence's part of a draft.
+
+    Attributes:
+        state: The sequence's state, which the same drafter made.
+        tokens: The prompt and the reply so far. The last is the root, the one token that has not been committed yet.
+            If the request came with a `prompt_cache`, the drafter gets neither the tokens nor the hidden states of the
+            text in it. `request.position` does count them.
+        request: The tree that is wanted.
+    """
+
+    state: DraftState
+    tokens: Sequence[int]
+    request: DraftRequest
+
+
+class PendingDraft(NamedTuple):
+    """A draft whose work has been queued on the device.
+
+    Attributes:
+        arrays: The results of that work. The loop waits for those of all sequences at once.
+        read: Builds the tree on the host, once `arrays` have been evaluated. It is called at most once.
+    """
+
+    arrays: Sequence[mx.array]
+    read: Callable[[], Tree]
+
+    def wait(self) -> Tree:
+        """Wait for this draft alone, and return its tree."""
+        mx.eval(self.arrays)
+        return self.read()
 
 
 class Drafter(Protocol):
@@ -223,3 +249,9 @@ class Drafter(Protocol):
 
     def start(self) -> DraftState:
         """Return the state for a new sequence."""
+
+    def submit(self, inputs: Sequence[DraftInput], /) -> list[PendingDraft]:
+        """Queue one pass that drafts for all `inputs`, and return without waiting for it.
+
+        A draft may never be read. So it must leave each state fit to be rewound, or to draft again.
+        """

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from mlx_spec.engine.protocols import DraftRequest, GrammarMatcher, VerifyInput, VerifyOutput
+from mlx_spec.engine.protocols import DraftInput, DraftRequest, GrammarMatcher, VerifyInput, VerifyOutput
 from mlx_spec.engine.sampler import Sampler
 from mlx_spec.engine.settings import SequenceSettings
 from mlx_spec.engine.state import SequenceState
@@ -165,7 +165,9 @@ class Sequence:
             matcher=self._sampler.matcher if rng is None else None,  # A sampled chain must stay as it was drawn.
             rng=rng,
         )
-        return state.draft_state.propose(self.tokens, request)
+        assert state.drafter is not None
+        (pending,) = state.drafter.submit([DraftInput(state.draft_state, self.tokens, request)])
+        return pending.wait()
 
     def _max_depth(self, size: int) -> int:
         """Return the depth beyond which a node would pass `max_tokens`, or the point where the cache is quantized."""

@@ -6,7 +6,7 @@ from typing import Unpack
 import mlx.core as mx
 
 from mlx_spec.engine.loop import prefill
-from mlx_spec.engine.protocols import DraftRequest
+from mlx_spec.engine.protocols import DraftInput, DraftRequest
 from mlx_spec.engine.settings import DEFAULT_MAX_TOKENS, DEFAULT_PREFILL_STEP_SIZE, checked_tree_size
 from mlx_spec.engine.state import SequenceState
 from mlx_spec.engine.tree import Tree
@@ -157,4 +157,6 @@ def draft(model: Model, token_ids: Sequence[int] | mx.array, tree_size: int = 16
         return Tree.chain(tokens[-1:])
     chain = model.chains_only or not state.cache.may_branch(size)
     with engine_stream():
-        return state.draft_state.propose(tokens, DraftRequest(size, size - 1, chain=chain, as_published=True))
+        request = DraftRequest(size, size - 1, chain=chain, as_published=True)
+        (pending,) = drafter.submit([DraftInput(state.draft_state, tokens, request)])
+        return pending.wait()

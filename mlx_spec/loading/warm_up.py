@@ -5,7 +5,7 @@ from itertools import cycle
 import mlx.core as mx
 
 from mlx_spec.drafters.small_model import SmallModelDrafter
-from mlx_spec.engine.protocols import DraftRequest, Target, VerifyInput
+from mlx_spec.engine.protocols import DraftInput, DraftRequest, Target, VerifyInput
 from mlx_spec.engine.state import SequenceState
 from mlx_spec.engine.tree import Tree
 from mlx_spec.engine.tree_size.policy import DRAFT_BUDGETS
@@ -63,11 +63,13 @@ def _run_pass_and_drafts(model: Model) -> None:
     (output,) = model.target.verify([state.verify_input(tree, scored=1)])
     mx.eval(output.logits)
     state.commit(tree, output, [0, 1])
-    if state.draft_state is None:
+    if state.drafter is None or state.draft_state is None:
         return
     tokens = [0, 0, model.vocab_size - 1]  # The last is so rare that it has to be added to a draft vocabulary.
     for (size, depth), accepted in zip(DRAFTS, cycle([*ROWS, PREFILL_ROWS]), strict=False):
-        state.draft_state.propose(tokens, DraftRequest(size, depth, position=len(tokens), sampling=SAMPLING))
+        request = DraftRequest(size, depth, position=len(tokens), sampling=SAMPLING)
+        (pending,) = state.drafter.submit([DraftInput(state.draft_state, tokens, request)])
+        pending.wait()
         tokens += [0] * accepted
         if output.aux_hidden is not None and output.final_hidden is not None:
             rows = mx.zeros((accepted,), mx.int32)

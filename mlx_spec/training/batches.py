@@ -192,8 +192,9 @@ def _run_frozen_dflash(dflash: DFlash, example: _Example) -> mx.array:
     caches = dflash.make_caches()
     hidden_at = {}
     for anchor, token in sorted(token_at.items()):
-        dflash.extend(caches, example.aux_hidden[caches[0].length : anchor].astype(dflash.dtype))
-        hidden_at[anchor] = dflash.block(caches, token, dflash.config.block_size)[1:].astype(mx.float32)
+        dflash.extend([caches], [example.aux_hidden[caches[0].length : anchor].astype(dflash.dtype)])
+        (hidden,) = dflash.block([caches], [token], [dflash.config.block_size])
+        hidden_at[anchor] = hidden[1:].astype(mx.float32)
         mx.eval(hidden_at[anchor])
     return mx.stack([hidden_at[anchor] for anchor in anchors])
 

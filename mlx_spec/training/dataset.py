@@ -11,10 +11,10 @@ import mlx.core as mx
 import numpy as np
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
+from mlx_spec.drafters.proposal import without_drafter
 from mlx_spec.engine.loop import prefill
-from mlx_spec.engine.protocols import DraftRequest
+from mlx_spec.engine.protocols import DraftInput, PendingDraft
 from mlx_spec.engine.state import SequenceState, common_prefix_length
-from mlx_spec.engine.tree import Tree
 from mlx_spec.files import write_safetensors
 from mlx_spec.generation.chat_template import PLACEHOLDER, Message, prompt_tokens, user_turn
 from mlx_spec.generation.options import GenerationOptions
@@ -115,8 +115,8 @@ class Recorder:
             del self.states[0]  # The later chunks hold all of the prompt that will be stored.
         mx.async_eval(self.states[-1], self.labels[-1:])
 
-    def propose(self, tokens: Sequence[int], request: DraftRequest) -> Tree:
-        return Tree.chain(tokens[-1:])
+    def submit(self, inputs: Sequence[DraftInput]) -> list[PendingDraft]:
+        return [without_drafter(part) for part in inputs]
 
 
 def reply_paths(folder: Path, tasks: Iterable[Task]) -> list[Path]:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from mlx_spec.engine.protocols import Drafter, DraftRequest, TreeTarget
+from mlx_spec.engine.protocols import Drafter, DraftInput, DraftRequest, TreeTarget
 from mlx_spec.generation.repetition import is_looping
 from mlx_spec.kernels.sampling import SamplingParams
 from mlx_spec.model import Model
@@ -59,7 +59,8 @@ def _count_passes(drafter: Drafter, target: TreeTarget, reply: StoredReply, requ
         new_states = states[observed:root]
         draft_state.observe(new_states[:, : -target.hidden_size], new_states[:, -target.hidden_size :])
         observed = root
-        tree = draft_state.propose(tokens[: root + 1], request._replace(position=root))
+        (pending,) = drafter.submit([DraftInput(draft_state, tokens[: root + 1], request._replace(position=root))])
+        tree = pending.wait()
         passes += 1
         node: int | None = 0
         while node is not None and root < len(tokens) - 1:

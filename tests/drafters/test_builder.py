@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from mlx_spec import draft
 from mlx_spec.drafters import pruning
-from mlx_spec.drafters.builder import Candidate, PerDepthScorer, grow
+from mlx_spec.drafters.builder import Candidate, PerDepthScorer, SearchGoal, grow
 from mlx_spec.drafters.lookup import NgramIndex
 from mlx_spec.drafters.pruning import merge
 from mlx_spec.engine.protocols import DraftRequest
@@ -41,14 +41,15 @@ def build(backend, depths, size, seed, exhaustive, per_node=False):
 
     def score(step):
         tokens.extend(step.tokens.tolist())
-        paths = [list(itertools.compress(tokens, row)) for row in step.mask.tolist()]
+        paths = [list(itertools.compress(tokens, row)) for row in step.parts[0].mask.tolist()]
         assert [len(path) - 1 for path in paths] == step.depths.tolist()
         return mx.array(np.stack([logprobs_after(path, seed) for path in paths]), mx.float32)
 
-    scorer = PerDepthScorer(pool_ids(depths), score)
+    scorer = PerDepthScorer([depths], pool_ids(depths), score)
     if per_node:
         scorer = scorer.per_node()
-    return prune(grow(backend, ROOT, scorer, size, exhaustive, chain=False), size)
+    (search,) = grow(backend, [SearchGoal(ROOT, size, exhaustive)], scorer)
+    return prune(search.read(), size)
 
 
 def paths_of(tree):
@@ -94,9 +95,9 @@ def test_every_backend_and_both_kinds_of_scorer_build_the_same_tree(cpu, depths,
 
 
 def test_a_drafter_whose_scores_are_nan_proposes_nothing(backend):
-    scorer = PerDepthScorer(pool_ids(3), lambda step: mx.full((step.depths.size, POOL_SIZE), mx.nan))
-    root = grow(backend, 7, scorer, size=9, exhaustive=False, chain=False)
-    assert prune(root, 9).tokens == [7]
+    scorer = PerDepthScorer([3], pool_ids(3), lambda step: mx.full((step.depths.size, POOL_SIZE), mx.nan))
+    (search,) = grow(backend, [SearchGoal(root=7, size=9)], scorer)
+    assert prune(search.read(), 9).tokens == [7]
 
 
 def test_a_merged_chain_shares_nodes_and_probability_with_the_drafters_candidates():

@@ -18,7 +18,7 @@ from mlx_spec.kernels.layout import TreeLayout
 from mlx_spec.kernels.matrix import Matrix
 from mlx_spec.kernels.sampling import log_softmax
 from tests.support.models import FIXTURES, HYBRID, assert_close, edit_json, load_mlx_lm_model, native_target
-from tests.support.trees import path_to
+from tests.support.trees import alone, path_to
 
 SHAPE = TargetShape(128, 512, 8)
 
@@ -59,9 +59,9 @@ def run_blocks(dflash, name, scale=1):
     caches = dflash.make_caches()
     aux_hidden = golden(name)["target_features"]
     for values in golden_rounds(name):
-        dflash.extend(caches, scale * aux_hidden[caches[0].length : values["anchor_position"].item()])
+        dflash.extend([caches], [scale * aux_hidden[caches[0].length : values["anchor_position"].item()]])
         block_ids = values["block_ids"]
-        yield dflash.block(caches, anchor=block_ids[0].item(), rows=block_ids.size), values
+        yield dflash.block([caches], anchors=[block_ids[0].item()], block_rows=[block_ids.size])[0], values
 
 
 @pytest.mark.parametrize(
@@ -97,7 +97,9 @@ def test_dflash2s_selector_matches_the_golden_values(backend, name, chain_key):
         score = dflash.selector.scorer(hidden[1:], pool_ids, pool_logits)
         previous = mx.concatenate([values["block_ids"][:1], values[chain_key][:-1]])
         layout = TreeLayout.chain(0, hidden.shape[0] - 1)
-        assert_close(mx.exp(score(ExpansionStep(previous, layout.depths, layout.mask))), values["candidate_probs"])
+        assert_close(
+            mx.exp(score(alone(ExpansionStep(previous, layout.depths, layout.mask)))), values["candidate_probs"]
+        )
 
 
 def test_the_window_of_a_speculators_dflash2_is_not_causal_unless_its_config_says_so(tmp_path):
@@ -140,7 +142,7 @@ def test_the_mtp_head_matches_the_golden_values(backend, norm_offset, tmp_path):
     outputs = []
     for rows in (slice(21), slice(21, 22), slice(22, 23)):
         layout = TreeLayout.chain(kv_cache.length, hidden.shape[0])
-        outputs.append(mtp(values["token_ids"][rows], hidden, kv_cache, layout))
+        outputs.append(mtp(values["token_ids"][rows], hidden, [kv_cache], [layout]))
         kv_cache.commit(range(hidden.shape[0]))
         hidden = outputs[-1][-1:]
     assert_close(mx.concatenate(outputs), values["hidden"])
@@ -167,8 +169,7 @@ def test_weavers_scores_match_the_golden_values(backend, name):
     nodes_per_step = 3
     for values, dflash_values in zip(golden_rounds(name), golden_rounds(dflash_name), strict=True):
         score = weaver.scorer(
-            final_hidden=values["target_hidden"][None],
-            draft_hidden=dflash_values["draft_hidden"][1:],
+            contexts=[mx.concatenate([values["target_hidden"][None], dflash_values["draft_hidden"][1:]])],
             pool_ids=values["candidate_ids"],
             pool_logits=values["candidate_logits"],
         )
@@ -177,7 +178,7 @@ def test_weavers_scores_match_the_golden_values(backend, name):
         for start in range(0, layout.depths.size, nodes_per_step):
             end = start + nodes_per_step
             step = ExpansionStep(values["node_ids"][start:end], layout.depths[start:end], layout.mask[start:end, :end])
-            scores.append(score(step))
+            scores.append(score(alone(step)))
         assert_close(mx.concatenate(scores), log_softmax(values.get("node_logits_erf", values["node_logits"])))
 
 

@@ -2,9 +2,12 @@
 
 import random
 from dataclasses import dataclass, replace
+from functools import partial
 
 from hypothesis import strategies as st
 
+from mlx_spec.drafters.builder import BatchStep
+from mlx_spec.engine.protocols import PendingDraft
 from mlx_spec.engine.tree import Tree
 
 
@@ -48,6 +51,9 @@ class Oracle:
     def rewind(self, length):
         pass
 
+    def submit(self, inputs):
+        return [PendingDraft((), partial(self.propose, list(tokens), request)) for _, tokens, request in inputs]
+
     def propose(self, tokens, request):
         rng = random.Random(len(tokens))
         tree = Tree.chain(tokens[-1:])
@@ -75,3 +81,8 @@ class Oracle:
 def with_oracle(model, text, accuracy=0.6):
     """Return a copy of `model` whose only drafter is an `Oracle`. The copy has no timings of earlier requests."""
     return replace(model, trained_drafter=Oracle(text, accuracy), lookup=False)
+
+
+def alone(step):
+    """Return one sequence's expansion step as the step of a batch."""
+    return BatchStep(step.tokens, step.depths, step.depths, {0: step})

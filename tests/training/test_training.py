@@ -25,6 +25,7 @@ from mlx_spec.training.replay import tokens_per_pass
 from mlx_spec.training.run import TrainingJob, TrainingRun
 from mlx_spec.training.starting_point import first_pair
 from tests.support.models import FIXTURES, HYBRID, assert_close, assert_same_bits
+from tests.support.trees import alone
 
 PROMPTS = [ChatPrompt(user_turn(text), "any") for text in ("one", "two", "three", "four", "five")]
 JOB = TrainingJob("tiny", max_tokens=24)
@@ -128,16 +129,17 @@ def test_training_and_inference_give_the_same_logits(drafter, weaver_only, tmp_p
     index = int(np.flatnonzero(anchors == anchor - skipped)[0])
     states = reply.states.astype(mx.float32)
     caches = dflash.make_caches()
-    dflash.extend(caches, states[skipped:anchor, :-hidden_size])
-    hidden = dflash.block(caches, int(reply.tokens[anchor]), config.block_size)[1:]
+    dflash.extend([caches], [states[skipped:anchor, :-hidden_size]])
+    hidden = dflash.block([caches], [int(reply.tokens[anchor])], [config.block_size])[0][1:]
     logits = dflash.logits(hidden)
     assert_close(logits, dflash_logits[index], 1e-3)
 
     pools = mx.tile(mx.arange(vocab_size), (depth, 1))
     chain = TreeLayout.chain(0, depth)
-    score = exported.trained_drafter.weaver.scorer(states[anchor - 1 : anchor, -hidden_size:], hidden, pools, logits)
+    context = mx.concatenate([states[anchor - 1 : anchor, -hidden_size:], hidden])
+    score = exported.trained_drafter.weaver.scorer([context], pools, logits)
     step = ExpansionStep(mx.array(reply.tokens[anchor : anchor + depth]), chain.depths, chain.mask)
-    assert_close(score(step), log_softmax(weaver_logits[index]), 1e-3)
+    assert_close(score(alone(step)), log_softmax(weaver_logits[index]), 1e-3)
 
 
 @pytest.mark.parametrize("drafter", ["dflash_legacy", "uzu_bundle"])

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import scipy.special
 
-from mlx_spec.drafters.builder import PerDepthScorer, grow
+from mlx_spec.drafters.builder import PerDepthScorer, SearchGoal, grow
 from mlx_spec.drafters.pruning import prune
 from mlx_spec.engine.protocols import DraftRequest
 from mlx_spec.kernels.backend import Backend
@@ -78,10 +78,11 @@ def test_frontier(depths, pool, size, exhaustive):
 
     def tree(backend):
         def score(step):  # it depends on each field of the expansion step
-            return log_softmax(3 * logits[step.tokens] + 0.1 * logits[step.depths + step.mask.sum(axis=1)])
+            return log_softmax(3 * logits[step.tokens] + 0.1 * logits[step.depths + step.parts[0].mask.sum(axis=1)])
 
-        candidates = grow(backend, depths * pool, PerDepthScorer(ids, score), size, exhaustive, chain=False)
-        return prune(candidates, DraftRequest(size, size - 1), size)
+        goal = SearchGoal(depths * pool, size, exhaustive)
+        (search,) = grow(backend, [goal], PerDepthScorer([depths], ids, score))
+        return prune(search.read(), DraftRequest(size, size - 1), size)
 
     assert tree(metal_backend()) == tree(Backend())
 
