@@ -7,18 +7,25 @@ plain decoding's own choice, or within rounding error of it. So the check goes o
 import math
 
 import mlx.core as mx
+import mlx.nn as nn
 import pytest
 
 from mlx_spec import load, stream_generate
 from mlx_spec.engine.loop import prefill
+from mlx_spec.engine.protocols import VerifyInput
 from mlx_spec.engine.state import SequenceState
 from mlx_spec.engine.tree import Tree
 from mlx_spec.generation.chat_template import prompt_tokens, user_turn
 from mlx_spec.kernels import select
+from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.layout import TreeLayout
 from mlx_spec.kernels.stream import engine_stream
+from mlx_spec.targets.build import build_target
+from mlx_spec.targets.wrapped.target import WrappedTarget
 from mlx_spec.zoo.cards import all_cards
 from tests.support import mac
+from tests.support.architectures import config_of
+from tests.support.models import random_model
 from tests.support.trees import with_oracle
 
 # The rounding of each layer adds to that of the logits themselves. The unit is the distance between two neighboring
@@ -94,3 +101,37 @@ def test_a_tiny_hybrid_model_differs_from_plain_decoding_only_by_rounding(tiny):
     reply, tokens_per_pass = drafted_reply(with_oracle(model, prompt + plain), tokenizer, prompt, 60)
     assert tokens_per_pass > 1
     assert max(logit_gaps(model, prompt, reply)) <= ALLOWED_STEPS
+
+
+def is_rounded_to_bfloat16(x):
+    return x.astype(mx.bfloat16).astype(mx.float32) == x
+
+
+def test_a_caller_sees_logits_that_were_not_rounded(tiny):
+    model, tokenizer = load(tiny("qwen3_5", dtype=mx.bfloat16, sharpness=4))
+    seen = []
+
+    def processor(_, logits):
+        seen.append(logits)
+        return logits
+
+    (response,) = stream_generate(model, tokenizer, [70, 71, 72], 1, logits_processors=[processor])
+    logits = seen[0][0]
+    assert logits.dtype == response.logprobs.dtype == mx.float32
+    assert not is_rounded_to_bfloat16(logits.max())
+    assert mx.allclose(response.logprobs, logits - mx.logsumexp(logits), atol=1e-5)
+
+
+def test_a_wrapped_model_caps_logits_that_were_not_rounded():
+    """This model has a tied head, and its own code applies `cap * tanh(logits / cap)` after it."""
+    models = [random_model(config_of("gemma4_text") | {"final_logit_softcapping": 2.0}) for _ in range(2)]
+    for model in models:
+        model.set_dtype(mx.bfloat16)
+        nn.quantize(model, 32, 4)
+    mlx_lm_model, to_wrap = models
+    target = build_target(to_wrap, Backend(mx.bfloat16))
+    assert isinstance(target, WrappedTarget)
+    (output,) = target.verify([VerifyInput(target.make_cache(), Tree.chain([5, 6, 7]), scored=1)])
+    assert output.logits.dtype == mx.float32
+    assert is_rounded_to_bfloat16(output.logits).mean() < 0.1
+    assert mx.allclose(output.logits, mlx_lm_model(mx.array([[5, 6, 7]]))[0, -1:], atol=0.05)

@@ -4,6 +4,7 @@ from typing import Protocol
 
 import mlx.core as mx
 
+from mlx_spec.kernels.compilation import compiled
 from mlx_spec.kernels.linear import swiglu
 from mlx_spec.kernels.matrix import Matrix
 
@@ -28,7 +29,7 @@ class Experts(Protocol):
 
 
 def _gather_matmul(x: mx.array, matrix: Matrix, experts: mx.array, is_sorted: bool) -> mx.array:
-    """Multiply each entry of `x [choices, 1, inputs]` by the matrix of its expert in `experts [choices]`."""
+    """Multiply each entry of `x [..., 1, inputs]` by the matrix of its expert in `experts [...]`."""
     if matrix.scales is None:
         return mx.gather_mm(x, matrix.weight.swapaxes(1, 2), rhs_indices=experts, sorted_indices=is_sorted)
     return mx.gather_qmm(
@@ -44,6 +45,12 @@ def _gather_matmul(x: mx.array, matrix: Matrix, experts: mx.array, is_sorted: bo
     )
 
 
+@compiled(shapeless=True)
+def _weigh(outputs: mx.array, weights: mx.array) -> mx.array:
+    """Multiply in the type of `outputs`, as mlx-lm does. Float32 would double the bytes that a prefill moves here."""
+    return outputs * weights.astype(outputs.dtype)
+
+
 class ReferenceExperts:
     """The reference implementation of `Experts`. Each matrix has a leading axis with one entry for each expert."""
 
@@ -54,15 +61,20 @@ class ReferenceExperts:
         mx.eval(self._gate.arrays, self._up.arrays, self._down.arrays)
 
     def __call__(self, x: mx.array, chosen: mx.array, weights: mx.array) -> mx.array:
-        is_sorted = chosen.size >= MIN_CHOICES_TO_SORT
-        order = mx.argsort(chosen.flatten()) if is_sorted else mx.arange(chosen.size)
-        experts = chosen.flatten()[order].astype(mx.uint32)
-        inputs = x[order // chosen.shape[1]][:, None]
-
-        gate = _gather_matmul(inputs, self._gate, experts, is_sorted)
-        up = _gather_matmul(inputs, self._up, experts, is_sorted)
-        outputs = _gather_matmul(swiglu(gate, up), self._down, experts, is_sorted)
-        if is_sorted:
-            outputs = outputs[mx.argsort(order)]
-        weighted = outputs.reshape(*chosen.shape, -1) * weights[..., None]
+        rows, experts_per_row = chosen.shape
+        experts = chosen.astype(mx.uint32)
+        if chosen.size < MIN_CHOICES_TO_SORT:
+            outputs = self._run(x[:, None, None], experts, is_sorted=False)
+        else:
+            experts = experts.flatten()
+            order = mx.argsort(experts)
+            inputs = x[order // experts_per_row][:, None]
+            outputs = self._run(inputs, experts[order], is_sorted=True)[mx.argsort(order)]
+        weighted = _weigh(outputs.reshape(rows, experts_per_row, -1), weights[..., None])
         return weighted.sum(axis=1).astype(x.dtype)
+
+    def _run(self, x: mx.array, experts: mx.array, is_sorted: bool) -> mx.array:
+        """Run each entry of `x [..., 1, hidden]` through its expert. The leading axes broadcast with `experts`."""
+        gate = _gather_matmul(x, self._gate, experts, is_sorted)
+        up = _gather_matmul(x, self._up, experts, is_sorted)
+        return _gather_matmul(swiglu(gate, up), self._down, experts, is_sorted)

@@ -1,11 +1,18 @@
 """Linear layers, with the norm before them and the residual after: their interface and reference implementation."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Protocol
 
 import mlx.core as mx
 
+from mlx_spec.kernels.compilation import compiled
 from mlx_spec.kernels.matrix import Matrix, Norm
+
+# Up to this many rows, MLX multiplies a quantized matrix by the same kernel in float32 as in 16 bits.
+MAX_FLOAT32_ROWS = 2
+# Where a head is multiplied in 16 bits, so many logits of each row are computed again in float32.
+RECOMPUTED_LOGITS = 64
 
 
 class Linear(Protocol):
@@ -43,9 +50,47 @@ def rms_norm(x: mx.array, norm: Norm) -> mx.array:
     return y if norm.bias is None else y + norm.bias
 
 
+@compiled(shapeless=True)
 def swiglu(gate: mx.array, up: mx.array) -> mx.array:
     """Return `silu(gate) * up`."""
     return gate * mx.sigmoid(gate) * up
+
+
+def _multiply(x: mx.array, matrix: Matrix) -> mx.array:
+    """Return `x @ matrix.T + bias`. An affine or dense matrix must have the type of `x`, or MLX converts all of it."""
+    if matrix.scales is None:
+        y = x @ matrix.weight.swapaxes(-1, -2)
+    else:
+        y = mx.quantized_matmul(
+            x,
+            matrix.weight,
+            matrix.scales,
+            matrix.biases,
+            transpose=True,
+            group_size=matrix.group_size,
+            bits=matrix.bits,
+            mode=matrix.mode,
+        )
+    return y if matrix.bias is None else y + matrix.bias
+
+
+def _recompute_likeliest(logits: mx.array, x: mx.array, head: Matrix) -> mx.array:
+    """Return 16-bit `logits [rows, V]` in float32, with those of the likeliest tokens computed again in float32.
+
+    Finding the true top k would take a sort. So the tokens are divided into sets by the remainder of their id, and the
+    likeliest of each set is taken. The two likeliest tokens of a row are then both taken, unless they share a set.
+    """
+    rows, vocab_size = logits.shape
+    sets = RECOMPUTED_LOGITS
+    padding = -vocab_size % sets
+    padded = mx.pad(logits, [(0, 0), (0, padding)], constant_values=-mx.inf) if padding else logits
+    best_in_set = padded.reshape(rows, -1, sets).argmax(axis=1)
+    ids = (best_in_set * sets + mx.arange(sets, dtype=mx.uint32))[:, :vocab_size]  # [rows, sets]
+    candidates = head.take(ids).astype(mx.float32)
+    if candidates.bias is not None:
+        candidates = candidates.with_arrays({"bias": candidates.bias[:, None]})
+    recomputed = _multiply(x.astype(mx.float32)[:, None], candidates)  # [rows, 1, sets]
+    return mx.put_along_axis(logits.astype(mx.float32), ids, recomputed.squeeze(1), axis=1)
 
 
 class ReferenceLinear:
@@ -57,32 +102,36 @@ class ReferenceLinear:
         mx.eval(self._matrix.arrays)
 
     def __call__(self, x: mx.array, norm: Norm | None = None, residual: mx.array | None = None) -> mx.array:
-        matrix = self._matrix
         if norm is not None:
             x = rms_norm(x, norm)
-        x = x.astype(self._dtype)
-        if matrix.scales is None:
-            y = x @ matrix.weight.T
-        else:
-            y = mx.quantized_matmul(
-                x,
-                matrix.weight,
-                matrix.scales,
-                matrix.biases,
-                transpose=True,
-                group_size=matrix.group_size,
-                bits=matrix.bits,
-                mode=matrix.mode,
-            )
-        if matrix.bias is not None:
-            y = y + matrix.bias
+        y = _multiply(x.astype(self._dtype), self._matrix)
         return y if residual is None else residual + y
 
     def logits(self, x: mx.array, norm: Norm | None = None) -> mx.array:
-        return self(x, norm).astype(mx.float32)
+        """Return float32 logits, in which at least those of the likeliest tokens were never rounded to 16 bits.
+
+        MLX's matmuls return the type of their operands. For a row or two, a quantized head is multiplied in float32,
+        which reads the same codes. But MLX has its kernels for 3 to 16 rows only in 16 bits, and a dense head would
+        have to be held or converted in float32. So in those cases only the likeliest tokens get float32.
+        """
+        if norm is not None:
+            x = rms_norm(x, norm)
+        x = x.astype(self._dtype)
+        if self._dtype == mx.float32:
+            return _multiply(x, self._matrix)
+        if self._matrix.scales is not None and x.shape[0] <= MAX_FLOAT32_ROWS:
+            return _multiply(x.astype(mx.float32), self._float32_matrix)
+        return _recompute_likeliest(_multiply(x, self._matrix), x, self._matrix)
 
     def rows(self, ids: mx.array) -> mx.array:
         return self._matrix.take(ids).dense(self._dtype)
+
+    @cached_property
+    def _float32_matrix(self) -> Matrix:
+        """A quantized head with float32 scales and biases. It shares its codes with the 16-bit one."""
+        matrix = self._matrix.astype(mx.float32)
+        mx.eval(matrix.arrays)
+        return matrix
 
 
 class JoinedLinear:

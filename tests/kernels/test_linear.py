@@ -3,8 +3,10 @@ import numpy as np
 import pytest
 import scipy.linalg
 
+from mlx_spec.kernels import compilation
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.matrix import Matrix
+from mlx_spec.targets.native.layers import SparseMLP
 from tests.support.arrays import matrix, normal
 from tests.support.models import assert_close, assert_same_bits
 
@@ -94,3 +96,60 @@ def test_experts_match_a_dense_computation(backend, bits, rows):
     g, u = (mx.einsum("rkoi,ri->rko", m.dense()[chosen], x) for m in (gate, up))
     expected = mx.einsum("rkoi,rki,rk->ro", down.dense()[chosen], g * mx.sigmoid(g) * u, weights)
     assert_close(backend.as_precise().experts(gate, up, down)(x, chosen, weights), expected, 5e-5)
+
+
+def head_in_format(name, vocab_size):
+    """Return a bfloat16 head with a bias, and its weights in float32."""
+    head = matrix(vocab_size, 128, bits=4 if name == "affine" else 0)
+    if name == "mxfp4":
+        codes, scales = mx.quantize(head.weight, mode="mxfp4")
+        head = Matrix(codes, head.bias, scales, bits=4, group_size=32, mode="mxfp4")
+    return head, head.dense()
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+@pytest.mark.parametrize("vocab_size", [40, 1000])
+@pytest.mark.parametrize("format", ["affine", "mxfp4", "dense"])
+def test_the_best_logit_of_a_16_bit_head_is_not_rounded(format, vocab_size, rows):
+    head, weights = head_in_format(format, vocab_size)
+    x = normal(rows, 128).astype(mx.bfloat16)
+    expected = np.array(x.astype(mx.float32)) @ np.array(weights).T + np.array(head.bias.astype(mx.float32))
+    logits = Backend(mx.bfloat16).embedding_table(head).logits(x)
+    assert logits.dtype == mx.float32
+    errors = np.abs(np.array(logits) - expected)
+    assert errors[np.arange(rows), expected.argmax(axis=1)].max() < 1e-4
+    is_all_float32 = rows == 1 and format != "dense"
+    assert errors.max() < (1e-4 if is_all_float32 else 0.25)
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+@pytest.mark.parametrize(("lower", "higher"), [(3, 130), (130, 3), (7, 999), (990, 999)])
+def test_float32_logits_decide_a_16_bit_tie(lower, higher, rows):
+    weights = np.zeros((1000, 64), np.float32)
+    weights[[lower, higher], 0] = 16
+    weights[higher, 1] = 1 / 64  # The next bfloat16 above 16 is 16.125.
+    head = Backend(mx.bfloat16).embedding_table(Matrix(mx.array(weights)))
+    x = mx.ones((rows, 64), mx.bfloat16)
+    assert head(x)[0, lower] == head(x)[0, higher]
+    assert head.logits(x)[:, [lower, higher]].tolist() == [[16, 16 + 1 / 64]] * rows
+
+
+def test_a_compiled_sparse_mlp_agrees_with_the_plain_one(monkeypatch):
+    backend = Backend()
+    shapes = [(64, 128), (64, 128), (128, 64)]
+    layer = SparseMLP(
+        backend=backend,
+        norm=backend.norm(mx.ones(128), 1e-6),
+        router=backend.linear(matrix(6, 128)),
+        experts=backend.experts(*(matrix(*shape, seed=seed, experts=[5]) for seed, shape in enumerate(shapes))),
+        experts_per_token=2,
+        renormalize=True,
+        shared_gate_up=backend.gated_linear(matrix(64, 128), matrix(64, 128, seed=1)),
+        shared_down=backend.linear(matrix(128, 64)),
+    )
+    inputs = [normal(1, 128), normal(40, 128)]
+    monkeypatch.setattr(compilation, "should_compile", lambda: False)
+    expected = [layer(x) for x in inputs]
+    monkeypatch.setattr(compilation, "should_compile", lambda: True)
+    for x, plain in zip(inputs, expected, strict=True):
+        assert_close(layer(x), plain, 1e-5)

@@ -13,6 +13,7 @@ import mlx.core as mx
 
 from mlx_spec.kernels.attention import Attention, AttentionSpec, ReferenceAttention
 from mlx_spec.kernels.backend import Backend
+from mlx_spec.kernels.compilation import compiled
 from mlx_spec.kernels.delta import DeltaNet, DeltaState
 from mlx_spec.kernels.experts import Experts
 from mlx_spec.kernels.kv_cache import LayerKVCache
@@ -124,6 +125,12 @@ class MLP:
         return self.down(self.gate_up(x, self.norm), residual=x)
 
 
+@compiled(shapeless=True)
+def _add_experts(x: mx.array, routed: mx.array, shared: mx.array, shared_gate: mx.array) -> mx.array:
+    """Add the outputs of the chosen experts and of the shared one to `x`. `shared_gate` is `[rows, 1]`."""
+    return x + (routed + mx.sigmoid(shared_gate) * shared)
+
+
 @dataclass(frozen=True)
 class SparseMLP:
     """A mixture of experts: a few experts chosen for each row, plus one gated expert that all rows share."""
@@ -142,8 +149,8 @@ class SparseMLP:
         logits = self.router(normed)
         chosen, logprobs = self.backend.top_k(logits[:, :-1], self.experts_per_token)
         weights = mx.softmax(logprobs, axis=-1) if self.renormalize else mx.exp(logprobs)
-        shared = mx.sigmoid(logits[:, -1:]) * self.shared_down(self.shared_gate_up(normed))
-        return x + (self.experts(normed, chosen, weights) + shared)
+        shared = self.shared_down(self.shared_gate_up(normed))
+        return _add_experts(x, self.experts(normed, chosen, weights), shared, logits[:, -1:])
 
 
 @dataclass(frozen=True)

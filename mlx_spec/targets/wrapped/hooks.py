@@ -161,7 +161,9 @@ class _MatrixHook(_Hook):
         if state.uses_builtin or state.table is None:
             return builtin(x)
         rows = x.reshape(-1, x.shape[-1]).astype(hooks.backend.dtype)
-        return state.table(rows).reshape(*x.shape[:-1], -1)
+        # The model's own code may go on to scale or cap the logits, which it then does in float32 too.
+        y = state.table.logits(rows) if state.is_head else state.table(rows)
+        return y.reshape(*x.shape[:-1], -1)
 
 
 @cache
