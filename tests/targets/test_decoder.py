@@ -142,6 +142,6 @@ def test_sixteen_bit_activations_as_on_a_gpu(tiny, kind, dtype):
     narrow = native_target(folder, Backend(dtype))
     wide = native_target(folder, Backend(mx.float32))
     logits = run(narrow, after_prompt(narrow), tree, [0, 2])
-    assert logits.dtype == dtype
+    assert logits.dtype == mx.float32
     error = mx.abs(logits - run(wide, after_prompt(wide), tree, [0, 2])).mean()
     assert error < 12 * mx.finfo(dtype).eps  # the logits are of order 1
