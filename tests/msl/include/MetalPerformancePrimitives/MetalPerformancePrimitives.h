@@ -53,3 +53,5 @@ struct matmul2d {
 };
 
 }  // namespace mpp::tensor_ops
+
+#include "untransposed.h"
