@@ -167,6 +167,7 @@ class LeaderTarget(WrappedTarget):
     """The target of rank 0. It has the followers run each pass along with it."""
 
     link: FollowerLink = field(repr=False)
+    can_run_ahead = False  # The followers get each pass's tokens from the host.
 
     def make_cache(self) -> LeaderCache:
         local_cache = super().make_cache()
@@ -174,7 +175,7 @@ class LeaderTarget(WrappedTarget):
 
     def verify(self, inputs: Sequence[VerifyInput]) -> list[VerifyOutput]:
         encoded_inputs = []
-        for cache, tree, scored, target_layer_ids in inputs:
+        for cache, tree, scored, target_layer_ids, _ in inputs:
             assert isinstance(cache, LeaderCache)
             encoded_inputs.append((cache.handle.id, tree.tokens, tree.parents, scored, list(target_layer_ids)))
         self.link.is_in_step = False

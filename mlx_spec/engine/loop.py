@@ -1,18 +1,22 @@
 """The one decode loop: draft, verify, accept, commit.
 
 Plain decoding is a tree of one node, a prefill chunk is a chain, and a single user is a batch of one.
+
+A GPU would be idle while the caller handles a round's tokens. So there a round queues the next round's first work
+before it gives out any token: the next draft, or in plain decoding the whole next pass.
 """
 
-from collections.abc import Generator
-from time import perf_counter
+from collections.abc import Generator, Mapping
 
 import mlx.core as mx
 
-from mlx_spec.engine.protocols import Target
-from mlx_spec.engine.sequence import SampledToken, Sequence
+from mlx_spec.engine.acceptance import SampledToken
+from mlx_spec.engine.drafting import queue_drafts, read_trees
+from mlx_spec.engine.protocols import Target, VerifyInput
+from mlx_spec.engine.sequence import QueuedPass, Sequence
 from mlx_spec.engine.state import SequenceState
+from mlx_spec.engine.timing import WorkTimer
 from mlx_spec.engine.tree import Tree
-from mlx_spec.engine.tree_size.policy import cut_trees
 from mlx_spec.kernels.stream import engine_stream
 
 
@@ -20,15 +24,18 @@ def run_round(target: Target, sequences: list[Sequence]) -> Generator[tuple[Sequ
     """Advance all `sequences` by one pass of the target, and yield each new token with its sequence.
 
     A token is accepted only when it is taken from the generator. So if the generator is closed early, or a sequence's
-    `finish_reason` is set between two tokens, the state holds exactly the tokens that were taken.
+    `finish_reason` is set between two tokens, the state holds no token that was not taken.
 
-    If drafting or accepting fails for one sequence, it ends with the exception as its `error`, and the others go on. An
-    exception in the pass or in a commit is raised, and spoils all sequences of the round.
+    If accepting fails for one sequence, it ends with the exception as its `error`, and the others go on. A drafter's
+    failure ends the sequences that it was drafting for. An exception in the pass or in a commit is raised, and spoils
+    all sequences of the round.
     """
     trees: list[Tree] = []
-    with engine_stream(), target.backend.running_round(lambda: _count_rows(trees)):
-        trees = _draft(sequences)
+    with engine_stream(), target.backend.running_round(lambda: sum(map(len, trees))):
+        trees = _draft(target, sequences)
         _verify(target, sequences, trees)
+        if target.backend.overlaps_python:
+            _draft_ahead(target, sequences)
     try:
         for sequence in sequences:
             while (sampled := _accept(sequence)) is not None:
@@ -39,72 +46,88 @@ def run_round(target: Target, sequences: list[Sequence]) -> Generator[tuple[Sequ
                 sequence.commit()
 
 
-def _draft(sequences: list[Sequence]) -> list[Tree]:
-    """Return the tree to verify for each sequence."""
-    trees = [_propose(sequence) for sequence in sequences]
-
-    # The trees of automatic size compete for the rows of the pass. Prefill chunks are left out of that calculation,
-    # because their rows cost less than a tree's and are soon gone.
-    indices = []
-    policies = []
-    fixed_rows = 0
-    for index, sequence in enumerate(sequences):
-        if not sequence.is_decoding:
-            continue
-        if sequence.policy is None:
-            fixed_rows += len(trees[index])
-        else:
-            indices.append(index)
-            policies.append(sequence.policy)
-    if policies:
-        cut = cut_trees(policies, [trees[index] for index in indices], fixed_rows)
-        for index, tree in zip(indices, cut, strict=True):
-            trees[index] = tree
-    return trees
+def _draft(target: Target, sequences: list[Sequence]) -> list[Tree]:
+    """Queue the drafts that the last round has not queued, and return the tree to verify for each sequence."""
+    decoding = [sequence for sequence in sequences if sequence.is_decoding]
+    texts = {sequence: sequence.tokens for sequence in decoding if sequence.queued_draft is None}
+    queue_drafts(target.backend, texts, batch_size=len(decoding))
+    return read_trees(sequences)
 
 
-def _propose(sequence: Sequence) -> Tree:
-    """Return one sequence's draft, and record how long it took."""
-    started = perf_counter()
-    tree = Tree.chain(sequence.tokens[-1:])  # If drafting fails, the sequence ends, but the pass needs its row.
-    with sequence.ending_on_error():
-        tree = sequence.propose()
-    seconds = perf_counter() - started
-    if sequence.is_decoding:
-        sequence.draft_seconds += seconds
-        policy = sequence.policy
-        if policy is not None and policy.draft_budget > 1:
-            policy.costs.record_draft(policy.draft_budget, seconds)
-    return tree
+def _draft_ahead(target: Target, sequences: list[Sequence]) -> None:
+    """Queue the next round's drafts, on the assumption that the caller will take all of this round's tokens."""
+    texts = {}
+    for sequence in sequences:
+        with sequence.ending_on_error():
+            if sequence.error is None and (tokens := sequence.look_ahead()) is not None:
+                texts[sequence] = tokens
+    queue_drafts(target.backend, texts, batch_size=sum(sequence.is_decoding for sequence in sequences))
 
 
 def _verify(target: Target, sequences: list[Sequence], trees: list[Tree]) -> None:
-    """Run the target once over all trees, wait for the result, and record how long it took."""
-    started = perf_counter()
-    inputs = [sequence.verify_input(tree) for sequence, tree in zip(sequences, trees, strict=True)]
-    outputs = target.verify(inputs)
-    results = []
-    for sequence, verify_input, output in zip(sequences, inputs, outputs, strict=True):
-        results.append(sequence.sample_tree(verify_input, output))
-    mx.eval(results)
-    seconds = perf_counter() - started
+    """Run the target once over all trees, wait for its tokens, and record how long that took.
 
-    for sequence in sequences:
+    A sequence whose pass was queued by the last round keeps that pass, which has only the root of its tree.
+    """
+    runs_ahead = _should_run_ahead(target, sequences, trees)
+    inputs = {}
+    for sequence, tree in zip(sequences, trees, strict=True):
+        if not sequence.has_pass:
+            inputs[sequence] = sequence.verify_input(tree)
+    _queue_pass(target, inputs)
+    timers = {sequence: sequence.queued_pass.timer for sequence in sequences if sequence.queued_pass is not None}
+    results = [sequence.sample_tree(runs_ahead) for sequence in sequences]
+
+    next_timer = None
+    if runs_ahead:
+        target.backend.submit(results)
+        inputs = {sequence: sequence.next_verify_input() for sequence in sequences if sequence.error is None}
+        next_timer = _queue_pass(target, inputs, submit=True)
+    _wait(results, timers)
+    if next_timer is not None:
+        next_timer.restart()
+
+
+def _should_run_ahead(target: Target, sequences: list[Sequence], trees: list[Tree]) -> bool:
+    """Return whether to queue the next pass on this one's tokens before they are read, as mlx-lm does."""
+    if not target.backend.overlaps_python or not target.can_run_ahead:
+        return False
+    return all(len(tree) == 1 for tree in trees) and all(sequence.may_run_ahead for sequence in sequences)
+
+
+def _queue_pass(target: Target, inputs: Mapping[Sequence, VerifyInput], submit: bool = False) -> WorkTimer:
+    """Build one pass over `inputs`, make it each sequence's `queued_pass`, and return its timer."""
+    timer = WorkTimer(size=sum(len(part.tree) for part in inputs.values()))
+    if not inputs:
+        return timer
+    with timer.running():
+        outputs = target.verify(list(inputs.values()))
+        if submit:
+            target.backend.submit([output.logits for output in outputs])
+    for (sequence, verify_input), output in zip(inputs.items(), outputs, strict=True):
+        sequence.queued_pass = QueuedPass(verify_input, output, timer)
+    return timer
+
+
+def _wait(results: list[mx.array], timers: Mapping[Sequence, WorkTimer]) -> None:
+    """Evaluate `results`, and record the time of each sequence's pass."""
+    distinct_timers = list(dict.fromkeys(timers.values()))
+    for timer in distinct_timers:
+        timer.wait(results)
+    for sequence, timer in timers.items():
         if sequence.is_decoding:
-            sequence.verify_seconds += seconds
-    policies = [sequence.policy for sequence in sequences if sequence.policy is not None]
-    if policies and all(sequence.is_decoding for sequence in sequences):
-        policies[0].costs.record_verify(_count_rows(trees), seconds)  # All policies of a model share their costs.
+            sequence.verify_seconds += timer.seconds()
+    policies = [sequence.policy for sequence in timers if sequence.policy is not None]
+    if policies and len(distinct_timers) == 1 and all(sequence.is_decoding for sequence in timers):
+        costs = policies[0].costs  # All policies of a model share their costs.
+        (timer,) = distinct_timers
+        costs.record_verify(timer.size, timer.seconds(estimate=costs.verify(timer.size)))
 
 
 def _accept(sequence: Sequence) -> SampledToken | None:
     with engine_stream(), sequence.ending_on_error():
         return sequence.accept()
     return None  # The sequence has ended with an error.
-
-
-def _count_rows(trees: list[Tree]) -> int:
-    return sum(len(tree) for tree in trees)
 
 
 def prefill(target: Target, state: SequenceState, tokens: list[int], step_size: int) -> None:

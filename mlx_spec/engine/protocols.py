@@ -74,12 +74,20 @@ class VerifyInput(NamedTuple):
         tree: The nodes to run. In a prefill it is a chain of prompt tokens.
         scored: The number of nodes that need logits, counted from the last.
         target_layer_ids: The layers whose outputs the drafter reads.
+        queued_token: `[1]`, the token of a tree with one node, if the device is still sampling it. The token in `tree`
+            is then only a placeholder.
     """
 
     cache: TargetCache
     tree: Tree
     scored: int
     target_layer_ids: Sequence[int] = ()
+    queued_token: mx.array | None = None
+
+    @property
+    def token_ids(self) -> mx.array:
+        """The token of each node, `[nodes]`."""
+        return mx.array(self.tree.tokens) if self.queued_token is None else self.queued_token
 
 
 class VerifyOutput(NamedTuple):
@@ -100,6 +108,10 @@ class Target(Protocol):
     """The model whose text is produced."""
 
     backend: Backend
+
+    @property
+    def can_run_ahead(self) -> bool:
+        """Whether `verify` takes a `queued_token`, and whether a cache can discard a pass by committing no node."""
 
     def make_cache(self) -> TargetCache:
         """Return an empty cache for one sequence."""
@@ -173,6 +185,11 @@ class DraftRequest(NamedTuple):
     rng: np.random.Generator | None = None
     lookup_chain: Sequence[tuple[int, float]] = ()
     as_published: bool = False
+
+    @property
+    def draft_size(self) -> int:
+        """The number of nodes that a trained drafter is run for. At 1 it does not run."""
+        return self.size if self.draft_budget is None else self.draft_budget
 
     def noise_keys(self, depths: int) -> mx.array:
         """Return the keys `[depths, 2]` of the target's sampling noise for the root's children, theirs, and so on."""

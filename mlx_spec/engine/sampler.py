@@ -65,18 +65,26 @@ class Sampler:
         Returns:
             The token, and the logits as the processors and the grammar left them.
         """
-        settings = self._settings
-        for processor in settings.logits_processors:
+        if self.rng is None:
+            token, logits = self.queue_node(logits, history, position)
+            mx.eval(token, logits)
+            return int(token.item()), logits  # type: ignore[arg-type]
+        sampling = self._settings.sampling
+        logits = self._process(logits, history)
+        logprobs = log_softmax(filter_logits(logits, sampling) / sampling.temperature)
+        probabilities = np.exp(np.array(logprobs[0], np.float64))
+        return accept_or_resample(probabilities, proposal, self.rng), logits
+
+    def queue_node(self, logits: mx.array, history: list[int], position: int) -> tuple[mx.array, mx.array]:
+        """Do what `sample_node` does without rejection sampling, and return the token as a lazy array `[1]`."""
+        logits = self._process(logits, history)
+        sampler = self._settings.sampler
+        if sampler is None:
+            return self.sample(logits, [position]), logits
+        token = sampler(logits - mx.logsumexp(logits, axis=-1, keepdims=True))
+        return token.reshape(1).astype(mx.int32), logits
+
+    def _process(self, logits: mx.array, history: list[int]) -> mx.array:
+        for processor in self._settings.logits_processors:
             logits = processor(mx.array(history), logits)
-        if self.matcher is not None:
-            logits = self.matcher.restrict(logits)
-        if self.rng is not None:
-            logprobs = log_softmax(filter_logits(logits, settings.sampling) / settings.sampling.temperature)
-            probabilities = np.exp(np.array(logprobs[0], np.float64))
-            return accept_or_resample(probabilities, proposal, self.rng), logits
-        if settings.sampler is None:
-            token = self.sample(logits, [position])
-        else:
-            token = settings.sampler(logits - mx.logsumexp(logits, axis=-1, keepdims=True))
-        mx.eval(token, logits)
-        return int(token.item()), logits  # type: ignore[arg-type]
+        return logits if self.matcher is None else self.matcher.restrict(logits)

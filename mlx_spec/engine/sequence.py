@@ -2,67 +2,44 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import mlx.core as mx
 
-from mlx_spec.engine.protocols import DraftInput, DraftRequest, GrammarMatcher, VerifyInput, VerifyOutput
+from mlx_spec.engine.acceptance import SampledToken, VerifiedTree
+from mlx_spec.engine.protocols import DraftInput, DraftRequest, PendingDraft, VerifyInput, VerifyOutput
 from mlx_spec.engine.sampler import Sampler
 from mlx_spec.engine.settings import SequenceSettings
 from mlx_spec.engine.state import SequenceState
-from mlx_spec.engine.tree import TARGET, Origin, Tree
+from mlx_spec.engine.timing import WorkTimer
+from mlx_spec.engine.tree import Tree
 from mlx_spec.engine.tree_size.policy import LARGEST_TREE, TreeSizePolicy
 from mlx_spec.kernels.backend import Backend
 
-
-class SampledToken(NamedTuple):
-    """A token of the reply, and what it was sampled from.
-
-    Attributes:
-        token: The token id.
-        logits: `[rows, V]`, after any logits processors. Its row is sliced out only if somebody asks for it.
-        row: The row of `logits` that gave the token.
-        matcher: The grammar whose mask has still to be applied to that row, if any.
-        tree: The tree that was verified.
-        node: The node of that tree that holds the token, or None if the token was not in the draft.
-    """
-
-    token: int
-    logits: mx.array
-    row: int
-    matcher: GrammarMatcher | None
-    tree: Tree
-    node: int | None
-
-    @property
-    def source(self) -> str:
-        return TARGET if self.node is None else self.tree.origin(self.node).source
+PLACEHOLDER_TREE = Tree.chain([0])  # stands for a token that the device is still sampling
 
 
-@dataclass
-class _VerifiedTree:
-    """The result of a pass, while its tokens are being accepted.
+class QueuedDraft(NamedTuple):
+    """A sequence's part of a draft that has not been read. `nodes` is the number that the drafter was run for."""
 
-    Attributes:
-        unscored: The number of leading nodes that have no logits. They are prompt tokens.
-        sampled: The token that was sampled ahead at each scored node, if the sampler does that.
-        node: The node at which the next token is sampled, or None when the accepted path has left the tree.
-        path: The nodes to commit. A node joins it when the token that was sampled at it is given out.
-    """
+    pending: PendingDraft
+    nodes: int
+    timer: WorkTimer
 
-    tree: Tree
+
+class QueuedPass(NamedTuple):
+    """A sequence's part of a pass at whose nodes no sample has been queued."""
+
+    verify_input: VerifyInput
     output: VerifyOutput
-    unscored: int
-    sampled: mx.array | None
-    node: int | None
-    path: list[int]
+    timer: WorkTimer
 
 
 class Sequence:
     """One prompt and its reply.
 
-    In each round, the loop calls `propose`, `verify_input`, `sample_tree`, `accept` and `commit`, in that order.
+    In each round, the loop calls `draft_input`, `verify_input`, `sample_tree`, `accept` and `commit`, in that order.
+    On a GPU it also starts on the next round before it calls `accept`, with `look_ahead` or `next_verify_input`.
 
     Attributes:
         tokens: The prompt, and then the reply so far.
@@ -72,6 +49,8 @@ class Sequence:
         finish_reason: "stop", "length" or "error" once the sequence has ended.
         error: The exception that ended it, if any.
         chunk_size: The greatest number of prompt tokens in the next round. The scheduler sets it.
+        queued_draft: The draft for the next pass, between being queued and being read.
+        queued_pass: The next pass, between being queued and `sample_tree`.
     """
 
     def __init__(
@@ -94,8 +73,12 @@ class Sequence:
         self.finish_reason: str | None = None
         self.error: Exception | None = None
         self.chunk_size = settings.prefill_step_size
+        self.queued_draft: QueuedDraft | None = None
+        self.queued_pass: QueuedPass | None = None
         self._sampler = Sampler(settings, backend)
-        self._verified: _VerifiedTree | None = None
+        self._verified: VerifiedTree | None = None
+        self._drafters_path: list[int] | None = None  # the nodes that `look_ahead` has shown the drafter
+        self._is_root_committed = False  # set by `next_verify_input`
         self._first_position = state.cache.length - len(state.tokens)  # above 0 after a caller's `prompt_cache`
 
     @property
@@ -108,147 +91,205 @@ class Sequence:
         """Whether the prefill is over. Its last pass gives the reply's first token."""
         return self.generated > 0
 
+    @property
+    def has_pass(self) -> bool:
+        """Whether the pass that gives the next token has been queued already."""
+        return self.queued_pass is not None or self._verified is not None
+
+    @property
+    def _next_position(self) -> int:
+        """The position that the next token will have."""
+        return self._first_position + len(self.tokens)
+
     @contextmanager
     def ending_on_error(self) -> Iterator[None]:
         """Make an exception end this sequence alone, so that the others in its batch go on."""
         try:
             yield
         except Exception as error:  # noqa: BLE001 - the owner of the request raises it
-            self.error = error
-            self.finish_reason = "error"
+            self.fail(error)
 
-    def propose(self) -> Tree:
-        """Return the nodes for the next pass: a chunk of the prompt, or else a draft tree on the newest token."""
-        quantization = self.settings.quantization
-        if quantization is not None and self._positions_until_quantized() is None:
-            self.state.cache.quantize(quantization.group_size, quantization.bits)
-        if not self.is_decoding:
-            return self._next_prompt_chunk()
-        self.passes += 1
-        return self._draft()
+    def fail(self, error: Exception) -> None:
+        self.error = error
+        self.finish_reason = "error"
 
-    def _positions_until_quantized(self) -> int | None:
-        """Return how many more positions the cache takes before it is quantized, or None if that is not to come."""
-        quantization = self.settings.quantization
-        length = self.state.cache.length
-        if quantization is None or length >= max(quantization.start, 1):
-            return None
-        return quantization.start - length
+    # The draft step.
 
-    def _next_prompt_chunk(self) -> Tree:
+    def next_prompt_chunk(self) -> Tree:
         start = len(self.state.tokens)
         boundaries = [*self.settings.checkpoint_lengths, self.prompt_length]
-        if self._positions_until_quantized() is not None:
+        if self._positions_until_quantized(self.state.cache.length) is not None:
             # As in mlx-lm, a cache that is long enough is quantized before the prompt's last token runs.
             boundaries.append(self.prompt_length - 1)
         next_boundary = min(boundary for boundary in boundaries if boundary > start)
         end = min(start + self.chunk_size, next_boundary)
         return Tree.chain(self.tokens[start:end])
 
-    def _draft(self) -> Tree:
+    def draft_input(self, tokens: list[int], batch_size: int) -> DraftInput | None:
+        """Return what to ask the drafter for, or None if the next pass has only the root.
+
+        Args:
+            tokens: The text to draft from: `self.tokens`, or the result of `look_ahead`.
+            batch_size: The number of sequences that are decoding.
+        """
         state = self.state
         settings = self.settings
         size = settings.tree_size if self.policy is None else LARGEST_TREE
-        max_depth = self._max_depth(size)
+        position = self._first_position + len(tokens) - 1
+        max_depth = self._max_depth(size, len(tokens) - self.prompt_length, position)
         if state.draft_state is None or max_depth == 0:
             if self.policy is not None:
                 self.policy.draft_budget = 1
-            return Tree.chain(self.tokens[-1:])
+            return None
+        draft_budget = None
+        if self.policy is not None:
+            # If the pass is queued already, the draft only shows whether prompt lookup has begun to pay.
+            draft_budget = self.policy.choose_draft_budget(batch_size, may_draft=self.queued_pass is None)
+        uncommitted = position - state.cache.length
         rng = self._sampler.rng
         request = DraftRequest(
             size,
             max_depth,
-            position=state.cache.length,
+            position,
             sampling=settings.sampling,
-            draft_budget=None if self.policy is None else self.policy.choose_draft_budget(),
-            chain=settings.chains_only or not state.cache.may_branch(size),
+            draft_budget=draft_budget,
+            chain=settings.chains_only or not state.cache.may_branch(uncommitted + size),
             matcher=self._sampler.matcher if rng is None else None,  # A sampled chain must stay as it was drawn.
             rng=rng,
         )
-        assert state.drafter is not None
-        (pending,) = state.drafter.submit([DraftInput(state.draft_state, self.tokens, request)])
-        return pending.wait()
+        return DraftInput(state.draft_state, tokens, request)
 
-    def _max_depth(self, size: int) -> int:
+    def _max_depth(self, size: int, generated: int, position: int) -> int:
         """Return the depth beyond which a node would pass `max_tokens`, or the point where the cache is quantized."""
         max_depth = size - 1
         if self.settings.max_tokens > 0:
-            max_depth = min(max_depth, self.settings.max_tokens - self.generated - 1)
-        positions = self._positions_until_quantized()
+            max_depth = min(max_depth, self.settings.max_tokens - generated - 1)
+        positions = self._positions_until_quantized(position)
         if positions is not None:
             max_depth = min(max_depth, positions - 1)
         return max_depth
 
-    def verify_input(self, tree: Tree) -> VerifyInput:
-        """Return this sequence's input to the pass. Of a prompt, only the last token needs logits."""
+    def _positions_until_quantized(self, length: int) -> int | None:
+        """Return how many more positions a cache of `length` takes before it is quantized, or None if that is over."""
+        quantization = self.settings.quantization
+        if quantization is None or length >= max(quantization.start, 1):
+            return None
+        return quantization.start - length
+
+    # The verify step.
+
+    def verify_input(self, tree: Tree, queued_token: mx.array | None = None) -> VerifyInput:
+        """Return this sequence's input to a pass. Of a prompt, only the last token needs logits."""
+        quantization = self.settings.quantization
+        if quantization is not None and self._positions_until_quantized(self.state.cache.length) is None:
+            with self.ending_on_error():
+                self.state.cache.quantize(quantization.group_size, quantization.bits)
         if self.is_decoding:
             scored = len(tree)
         elif len(self.state.tokens) + len(tree) == self.prompt_length:
             scored = 1
         else:
             scored = 0
-        return self.state.verify_input(tree, scored)
+        return self.state.verify_input(tree, scored, queued_token)
 
-    def sample_tree(self, verify_input: VerifyInput, output: VerifyOutput) -> mx.array:
-        """Keep the output of the pass, queue a sample at each scored node, and return the array to evaluate."""
-        tree = verify_input.tree
-        unscored = len(tree) - verify_input.scored
-        sampled = None
-        if verify_input.scored and self._sampler.samples_ahead:
-            first_position = self.state.cache.length + 1
-            positions = [first_position + depth for depth in tree.depths[unscored:]]
-            sampled = self._sampler.sample(output.logits, positions)
-        first_node = unscored if verify_input.scored else None
-        self._verified = _VerifiedTree(tree, output, unscored, sampled, first_node, path=list(range(unscored)))
-        return output.logits if sampled is None else sampled
+    def sample_tree(self, runs_ahead: bool) -> mx.array:
+        """Queue the samples of the queued pass, and return the array to evaluate.
+
+        Args:
+            runs_ahead: Whether `next_verify_input` will be called in this round.
+        """
+        if self._verified is not None:  # The last round was closed before this sequence's token was taken.
+            return self._verified.result
+        assert self.queued_pass is not None
+        verify_input, output, _ = self.queued_pass
+        self.queued_pass = None
+        tree = verify_input.tree if verify_input.queued_token is None else Tree.chain(self.tokens[-1:])
+        self._verified = VerifiedTree(tree, output, verify_input.scored, self._sampler, self.settings)
+        if self.is_decoding:
+            self.passes += 1
+        with self.ending_on_error():
+            self._verified.queue_samples(self.tokens, self._next_position, is_needed_on_device=runs_ahead)
+        return self._verified.result
+
+    # These methods start on the next round early.
+
+    @property
+    def may_run_ahead(self) -> bool:
+        """Whether the round after this one will be plain decoding, if this one is."""
+        is_last_token = self.generated + 1 == self.settings.max_tokens
+        if not self.is_decoding or is_last_token or self._verified is not None or self._sampler.rng is not None:
+            return False
+        if self.policy is not None:
+            return not self.policy.will_draft()
+        return self.settings.tree_size == 1 or self.state.draft_state is None
+
+    def next_verify_input(self) -> VerifyInput:
+        """Commit the root, which is the only node, and return the input of a pass over the token that it will give."""
+        assert self._verified is not None
+        self.state.commit_to_cache(self._verified.tree, [0])
+        self._is_root_committed = True
+        return self.verify_input(PLACEHOLDER_TREE, queued_token=self._verified.result)
+
+    def look_ahead(self) -> list[int] | None:
+        """Show the drafter all that this round will accept, and return the text with the new tokens.
+
+        The result is None if no draft can start yet, or if none will be needed.
+        """
+        verified = self._verified
+        will_draft = self.state.draft_state is not None and self.settings.tree_size > 1 and self.queued_pass is None
+        if verified is None or not will_draft or not self.is_decoding or not self._sampler.samples_ahead:
+            return None
+        tokens, path = verified.sample_all(self.tokens, self._next_position)
+        if tokens[-1] in self.settings.eos_ids or self.generated + len(tokens) == self.settings.max_tokens:
+            return None
+        self.state.show_drafter(verified.output, path)
+        self._drafters_path = path
+        return self.tokens + tokens
+
+    # The accept and commit steps.
 
     def accept(self) -> SampledToken | None:
         """Return the target's next token along the tree, or None when the accepted path has left the tree."""
-        verified = self._verified
-        if verified is None or verified.node is None or self.finish_reason:
+        if self._verified is None or self.finish_reason:
             return None
-        sampled = self._sample_at(verified, verified.node)
-        token = sampled.token
-        is_eos = token in self.settings.eos_ids
-        if self._sampler.matcher is not None and not is_eos:
-            self._sampler.matcher = self._sampler.matcher.take(token)
-        verified.path.append(verified.node)
-        verified.node = sampled.node
-        self.tokens.append(token)
+        sampled = self._verified.take(self.tokens, self._next_position)
+        if sampled is None:
+            return None
+        self.tokens.append(sampled.token)
         if self.policy is not None:
-            self.policy.calibration.observe(token)
-        if is_eos:
+            self.policy.calibration.observe(sampled.token)
+        if sampled.token in self.settings.eos_ids:
             self.finish_reason = "stop"
         elif self.generated == self.settings.max_tokens:
             self.finish_reason = "length"
         return sampled
 
-    def _sample_at(self, verified: _VerifiedTree, node: int) -> SampledToken:
-        tree = verified.tree
-        logits = verified.output.logits
-        row = node - verified.unscored
-        if verified.sampled is not None:
-            token = memoryview(verified.sampled)[row]  # type: ignore[arg-type]  # far quicker than indexing in MLX
-            if self._sampler.may_keep(token):
-                return SampledToken(token, logits, row, self._sampler.matcher, tree, tree.child(node, token))
-        position = self._first_position + len(self.tokens)
-        token, logits = self._sampler.sample_node(logits[row : row + 1], self.tokens, position, _proposal(tree, node))
-        return SampledToken(token, logits, row=0, matcher=None, tree=tree, node=tree.child(node, token))
-
     def commit(self) -> None:
-        """Keep the path that was accepted in this round, and discard the other nodes."""
+        """Keep the path whose tokens were taken in this round, and discard the other nodes."""
         verified = self._verified
-        self._verified = None
         if verified is None:
             return
-        self.state.commit(verified.tree, verified.output, verified.path)
-        if len(self.state.tokens) in self.settings.checkpoint_lengths:
-            self.state.checkpoint()
+        state = self.state
+        if self._is_root_committed:
+            state.show_drafter(verified.output, [0])
+            self._is_root_committed = False
+        elif self.queued_pass is None:
+            self._commit_path(verified)
+        # The pass that is queued builds on this one's token. If that was not taken, it is kept for the next round.
+        if self.queued_pass is None or verified.path:
+            self._verified = None
+        if len(state.tokens) in self.settings.checkpoint_lengths:
+            state.checkpoint()
 
-
-def _proposal(tree: Tree, node: int) -> tuple[int, Origin] | None:
-    """Return the token and the origin of the first child of `node`, if it has one."""
-    children = tree.children(node)
-    if not children:
-        return None
-    return tree.tokens[children[0]], tree.origin(children[0])
+    def _commit_path(self, verified: VerifiedTree) -> None:
+        state = self.state
+        verified.forget_waiting_tokens()
+        drafters_path = self._drafters_path
+        self._drafters_path = None
+        if drafters_path == verified.path:
+            state.commit_to_cache(verified.tree, verified.path)
+            return
+        if drafters_path is not None and state.draft_state is not None:  # The drafter has seen too much.
+            state.draft_state.rewind(len(state.tokens))
+            self.queued_draft = None
+        state.commit(verified.tree, verified.output, verified.path)

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 import mlx.core as mx
 
 from mlx_spec.engine.checks import whole_number
+from mlx_spec.engine.penalties import Penalties
 from mlx_spec.engine.protocols import GrammarMatcher
 from mlx_spec.engine.sampling_options import checked_values
 from mlx_spec.kernels.layout import MAX_NODES
@@ -38,7 +39,8 @@ class SequenceSettings:
         tree_size: The number of nodes in each round. With a `TreeSizePolicy`, it is only the first draft budget.
         sampling: How tokens are sampled, unless there is a `sampler`.
         sampler: The caller's own sampler.
-        logits_processors: The penalties, and then the caller's own processors.
+        penalties: The penalties and `logit_bias`, if any of them changes the logits.
+        logits_processors: The caller's own processors, which come after the penalties.
         eos_ids: The tokens that end the reply.
         prefill_step_size: The greatest number of this sequence's prompt tokens in one pass.
         matcher: The grammar's state before the reply's first token, if there is a grammar.
@@ -52,6 +54,7 @@ class SequenceSettings:
     tree_size: int = 1
     sampling: SamplingParams = field(default_factory=SamplingParams)
     sampler: SamplerFunction | None = None
+    penalties: Penalties | None = None
     logits_processors: Sequence[LogitsProcessor] = ()
     eos_ids: frozenset[int] = frozenset()
     prefill_step_size: int = DEFAULT_PREFILL_STEP_SIZE

@@ -40,6 +40,7 @@ class SequenceState:
         self.draft_state = None if drafter is None else drafter.start()
         self.quantization: KVQuantization | None = None
         self._checkpoints: list[CacheCheckpoint] = []
+        self._has_pending_pass = False
 
     @property
     def nbytes(self) -> int:
@@ -55,6 +56,7 @@ class SequenceState:
         other = copy.copy(self)
         other.tokens = list(self.tokens)
         other.cache = self.cache.fork()
+        other.discard_pass()
         other._checkpoints = list(self._checkpoints)
         if self.draft_state is not None:
             other.draft_state = self.draft_state.fork()
@@ -80,6 +82,7 @@ class SequenceState:
 
     def rewind(self, length: int) -> None:
         """Go back to `length` tokens. It must be a result of `reusable`, and above 0."""
+        self.discard_pass()
         if length >= len(self.tokens):
             return
         self._checkpoints = [checkpoint for checkpoint in self._checkpoints if checkpoint.length <= length]
@@ -91,15 +94,31 @@ class SequenceState:
         if self.draft_state is not None:
             self.draft_state.rewind(length)
 
-    def verify_input(self, tree: Tree, scored: int) -> VerifyInput:
-        """Return the input of a pass over `tree`, in which the last `scored` nodes get logits."""
+    def discard_pass(self) -> None:
+        """Forget a pass that was never committed. One is left over when a reply ends while its next pass is queued."""
+        if self._has_pending_pass:
+            self.cache.commit([])
+            self._has_pending_pass = False
+
+    def verify_input(self, tree: Tree, scored: int, queued_token: mx.array | None = None) -> VerifyInput:
+        """Begin a pass over `tree`, in which the last `scored` nodes get logits, and return its input."""
+        self._has_pending_pass = True
         target_layer_ids = () if self.drafter is None else self.drafter.target_layer_ids
-        return VerifyInput(self.cache, tree, scored, target_layer_ids)
+        return VerifyInput(self.cache, tree, scored, target_layer_ids, queued_token)
 
     def commit(self, tree: Tree, output: VerifyOutput, path: Sequence[int]) -> None:
         """Keep the nodes `path` of a verified tree, and show the drafter their hidden states."""
+        self.commit_to_cache(tree, path)
+        self.show_drafter(output, path)
+
+    def commit_to_cache(self, tree: Tree, path: Sequence[int]) -> None:
+        """Do the target's half of `commit`."""
         self.cache.commit(path)
         self.tokens.extend(tree.tokens[node] for node in path)
+        self._has_pending_pass = False
+
+    def show_drafter(self, output: VerifyOutput, path: Sequence[int]) -> None:
+        """Do the drafter's half of `commit`."""
         if not path or self.draft_state is None or output.aux_hidden is None or output.final_hidden is None:
             return
         is_contiguous = path[-1] == len(path) - 1

@@ -70,6 +70,14 @@ class Tree:
             depths.append(0 if parent < 0 else depths[parent] + 1)
         return depths
 
+    @property
+    def paths(self) -> list[list[int]]:
+        """The tokens that lead from the root to each node. The root's own token is left out."""
+        paths: list[list[int]] = []
+        for token, parent in zip(self.tokens, self.parents, strict=True):
+            paths.append([] if parent < 0 else [*paths[parent], token])
+        return paths
+
     def origin(self, node: int) -> Origin:
         return self.origins[node] if self.origins else Origin()
 

@@ -5,16 +5,15 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 import mlx.core as mx
-from mlx_lm.sample_utils import make_logits_processors
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from mlx_spec.engine.checks import real_number, whole_number
+from mlx_spec.engine.penalties import Penalties
 from mlx_spec.engine.protocols import Drafter, GrammarMatcher, PromptCache, VerifyInput
 from mlx_spec.engine.sampling_options import checked_values
 from mlx_spec.engine.settings import (
     DEFAULT_PREFILL_STEP_SIZE,
     KVQuantization,
-    LogitsProcessor,
     SequenceSettings,
     checked_max_tokens,
     checked_sampling,
@@ -58,14 +57,14 @@ def sequence_settings(
             raise ArgumentError(f"mlx-lm knows no format for the tool calls of {model.name}. Leave out tools.")
         if options.get("json_schema") is not None:
             raise ArgumentError("A reply that follows a JSON schema cannot call tools. Give one of the two.")
-    processors = [*_penalties(model, options), *(options.get("logits_processors") or ())]
     prefill_step_size = options.get("prefill_step_size", DEFAULT_PREFILL_STEP_SIZE)
     return SequenceSettings(
         max_tokens=checked_max_tokens(max_tokens),
         tree_size=checked_tree_size(options.get("tree_size", "auto"), auto=model.target.backend.first_draft_budget),
         sampling=sampling,
         sampler=sampler,
-        logits_processors=processors,
+        penalties=_penalties(model, options),
+        logits_processors=list(options.get("logits_processors") or ()),
         eos_ids=frozenset(tokenizer.eos_token_ids),
         prefill_step_size=whole_number("prefill_step_size", prefill_step_size, 1),
         matcher=_grammar_matcher(model, tokenizer, prompt, options),
@@ -135,8 +134,8 @@ def _grammar_matcher(
     return matcher
 
 
-def _penalties(model: Model, options: GenerationOptions) -> list[LogitsProcessor]:
-    """Return mlx-lm's logits processors for the penalties and `logit_bias`. Those that change nothing are left out."""
+def _penalties(model: Model, options: GenerationOptions) -> Penalties | None:
+    """Return the penalties and `logit_bias`, or None if they would change nothing."""
     keywords = {}
     for kind, neutral in NEUTRAL_PENALTIES.items():
         name = f"{kind}_penalty"
@@ -147,9 +146,8 @@ def _penalties(model: Model, options: GenerationOptions) -> list[LogitsProcessor
             keywords.update(values)
     logit_bias = _logit_bias(model, options)
     if not logit_bias and not keywords:
-        return []
-    with engine_stream():
-        return make_logits_processors(logit_bias, **keywords)
+        return None
+    return Penalties(logit_bias, **keywords)
 
 
 def _logit_bias(model: Model, options: GenerationOptions) -> dict[int, float]:

@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
+from mlx_spec.engine.acceptance import SampledToken
 from mlx_spec.engine.loop import prefill
-from mlx_spec.engine.sequence import SampledToken, Sequence
+from mlx_spec.engine.sequence import Sequence
 from mlx_spec.engine.settings import DEFAULT_MAX_TOKENS
 from mlx_spec.engine.state import SequenceState
 from mlx_spec.engine.tree_size.policy import TreeSizePolicy
@@ -125,7 +126,9 @@ class Request:
             return None
         if self.settings.rejection:  # Its text depends on the tree sizes, so those must not depend on timings.
             return None
-        return TreeSizePolicy(self.model.policy_history, first_budget=self.settings.tree_size)
+        has_drafter = self.model.trained_drafter is not None or self.options.get("draft_model") is not None
+        uses_budget = has_drafter or self.settings.matcher is not None  # Prompt lookup needs none.
+        return TreeSizePolicy(self.model.policy_history, first_budget=self.settings.tree_size if uses_budget else 1)
 
     def respond(self, sampled: SampledToken) -> GenerationResponse:
         """Return the response for the sequence's newest token. A stop string in its text ends the request."""
@@ -152,6 +155,8 @@ class Request:
             return
         # mlx-lm's cache holds the last token too, but that one has not been through the target yet.
         state = self.sequence.state
+        with engine_stream():
+            state.discard_pass()
         prefill(self.model.target, state, self.sequence.tokens[len(state.tokens) :], step_size=1)
         with engine_stream():
             state.cache.copy_to(self._prompt_cache)

@@ -6,7 +6,8 @@ from time import perf_counter
 
 import mlx.core as mx
 
-from mlx_spec.engine.sequence import SampledToken, Sequence
+from mlx_spec.engine.acceptance import SampledToken
+from mlx_spec.engine.sequence import Sequence
 from mlx_spec.engine.tree import TARGET
 from mlx_spec.generation.output_parser import OutputParser, ToolCall
 from mlx_spec.generation.stop_strings import TextStream

@@ -6,7 +6,7 @@ import mlx.core as mx
 import pytest
 
 from mlx_spec import stream_generate
-from mlx_spec.engine import loop
+from mlx_spec.engine import drafting, loop, timing
 from mlx_spec.engine.sequence import Sequence
 from mlx_spec.engine.settings import SequenceSettings
 from mlx_spec.engine.state import SequenceState
@@ -35,9 +35,9 @@ class RecordingCosts(CostModel):
         self.drafts = []
         self.passes = []
 
-    def record_draft(self, nodes, seconds):
+    def record_draft(self, nodes, seconds, batch_size):
         self.drafts.append((nodes, seconds))
-        super().record_draft(nodes, seconds)
+        super().record_draft(nodes, seconds, batch_size)
 
     def record_verify(self, rows, seconds):
         self.passes.append((rows, seconds))
@@ -69,7 +69,7 @@ class TimedModel:
         self.model.policy_history.costs = self.costs
         monkeypatch.setattr(type(model.target), "verify", self._timed_verify)
         monkeypatch.setattr(mx, "eval", self._timed_eval)
-        monkeypatch.setattr(loop, "perf_counter", lambda: self.now)
+        monkeypatch.setattr(timing, "perf_counter", lambda: self.now)
 
     def _timed_propose(self, tokens, request):
         nodes = request.size if request.draft_budget is None else request.draft_budget
@@ -196,13 +196,13 @@ def test_trees_are_cut_given_the_rows_of_fixed_size_trees_but_not_those_of_prefi
     automatic = timed.sequence("auto")
     timed.run_rounds([fixed, automatic], rounds=4)
     calls = []
-    cut_trees = loop.cut_trees
+    cut_trees = drafting.cut_trees
 
     def recording_cut_trees(policies, trees, fixed_rows):
         calls.append((policies, fixed_rows))
         return cut_trees(policies, trees, fixed_rows)
 
-    monkeypatch.setattr(loop, "cut_trees", recording_cut_trees)
+    monkeypatch.setattr(drafting, "cut_trees", recording_cut_trees)
     prefilling = [timed.sequence(size, prefill_step_size=7) for size in (5, "auto")]
     timed.run_rounds([fixed, *prefilling, automatic], rounds=1)
     fixed_rows, *chunks, _ = timed.tree_sizes[-1]

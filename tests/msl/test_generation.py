@@ -116,9 +116,7 @@ def test_a_round_in_bfloat16_reads_back_twice(on_metal, monkeypatch):
     next(responses)
     with recording_read_backs() as read_backs:
         next(responses)
-    candidates = ("mx.eval", "mlx_spec.engine.protocols")
-    sampled_tokens = ("mx.eval", "mlx_spec.engine.loop")
-    assert read_backs == [candidates, sampled_tokens]
+    assert read_backs == [("mx.eval", "mlx_spec.engine.timing")] * 2  # the candidates, and then the sampled tokens
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,6 @@ from dataclasses import asdict
 import pytest
 
 from mlx_spec.engine.sampling_options import SAMPLING_OPTIONS, Declared, SamplingOption
-from mlx_spec.generation import checks
 from mlx_spec.server.errors import APIError
 from mlx_spec.server.schemas import TextCompletionBody, with_sampling_fields
 from mlx_spec.server.service import Service
@@ -27,19 +26,12 @@ def prepare(service, body):
 
 
 @pytest.mark.parametrize("body", [TEXT, CHAT], ids=["text", "chat"])
-def test_each_declared_option_reaches_the_engine(service, monkeypatch, body):
+def test_each_declared_option_reaches_the_engine(service, body):
     values = {}  # All are different, and none is a default.
     for number, (name, option) in enumerate(SAMPLING_OPTIONS.items(), start=1):
         values[name] = number if option.number_type is int else number / 100
-    penalties = {}
-
-    def record_penalties(logit_bias, **keywords):
-        penalties.update(keywords)
-        return []
-
-    monkeypatch.setattr(checks, "make_logits_processors", record_penalties)
-    request = prepare(service, {**body, **values})
-    assert {**asdict(request.settings.sampling), **penalties} == values
+    settings = prepare(service, {**body, **values}).settings
+    assert {**asdict(settings.sampling), **asdict(settings.penalties)} == {**values, "logit_bias": {}}
 
 
 def test_a_newly_declared_option_becomes_a_field_and_a_keyword(monkeypatch):

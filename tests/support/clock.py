@@ -2,7 +2,7 @@
 
 import itertools
 
-from mlx_spec.engine import loop
+from mlx_spec.engine import timing
 
 
 def use_steady_clock(monkeypatch):
@@ -10,4 +10,4 @@ def use_steady_clock(monkeypatch):
 
     A model remembers its timings, so the test also needs a model that has not run under the real clock.
     """
-    monkeypatch.setattr(loop, "perf_counter", itertools.count().__next__)
+    monkeypatch.setattr(timing, "perf_counter", itertools.count().__next__)

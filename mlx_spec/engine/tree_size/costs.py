@@ -1,6 +1,7 @@
 """Estimates how long a pass and a draft of each size take on this machine, from the timings of earlier rounds."""
 
 from bisect import bisect
+from collections import defaultdict
 from dataclasses import dataclass
 
 WARM_UP_TIMINGS = 3  # Of a size's first timings the least counts, because the first may include compiling a kernel.
@@ -79,7 +80,7 @@ class CostModel:
         self.rounds = 0
         self._scale = 1.0
         self._verify = _CostCurve()
-        self._draft = _CostCurve()
+        self._drafts: dict[int, _CostCurve] = defaultdict(_CostCurve)  # by `_batch_class`
 
     @property
     def is_ready(self) -> bool:
@@ -90,9 +91,9 @@ class CostModel:
         """Return the expected seconds for a pass of the target over `rows` rows."""
         return self._scale * self._verify.cost(rows)
 
-    def draft(self, nodes: int) -> float:
-        """Return the expected seconds for a draft of `nodes` nodes. The root alone needs no draft."""
-        return self._scale * self._draft.cost(nodes) if nodes > 1 else 0.0
+    def draft(self, nodes: int, batch_size: int = 1) -> float:
+        """Return the expected seconds for one sequence's share of a batch's draft. The root alone needs no draft."""
+        return self._scale * self._drafts[_batch_class(batch_size)].cost(nodes) if nodes > 1 else 0.0
 
     def last_timed(self, rows: int) -> int:
         """Return the number of the last round whose pass had `rows` rows, or 0 if none had."""
@@ -103,5 +104,10 @@ class CostModel:
         self.rounds += 1
         self._scale *= self._verify.record(rows, max(seconds, SHORTEST_TIME) / self._scale, self.rounds)
 
-    def record_draft(self, nodes: int, seconds: float) -> None:
-        self._draft.record(nodes, max(seconds, SHORTEST_TIME) / self._scale, self.rounds)
+    def record_draft(self, nodes: int, seconds: float, batch_size: int = 1) -> None:
+        self._drafts[_batch_class(batch_size)].record(nodes, max(seconds, SHORTEST_TIME) / self._scale, self.rounds)
+
+
+def _batch_class(batch_size: int) -> int:
+    """Group batch sizes by powers of two. The more sequences share the drafter's pass, the less each of them pays."""
+    return (batch_size - 1).bit_length()

@@ -65,13 +65,15 @@ class TreeSizePolicy:
 
     Attributes:
         draft_budget: The budget of the present round.
+        batch_size: The number of sequences that are decoding in that round. They share the drafter's pass.
     """
 
     def __init__(self, history: PolicyHistory, first_budget: int) -> None:
-        """`first_budget` is the budget that is tried when none is known to pay."""
+        """`first_budget` is the budget that is tried when none is known to pay. At 1 the drafter never runs."""
         self.costs = history.costs
         self.calibration = Calibration()
         self.draft_budget = 1
+        self.batch_size = 1
         self._first_budget = first_budget
         self._marginal_gains: dict[int, _MarginalGain] = {}
         self._tokens_per_round = 1.0
@@ -101,16 +103,36 @@ class TreeSizePolicy:
     def is_exploring(self) -> bool:
         return self._round % EXPLORE_EVERY == 0
 
-    def choose_draft_budget(self) -> int:
+    def draft_cost(self, budget: int) -> float:
+        """Return the seconds that this sequence's share of a draft is expected to take."""
+        return self.costs.draft(budget, self.batch_size)
+
+    def will_draft(self) -> bool:
+        """Return whether the next round's budget would be above 1, as far as is known now."""
+        if not self.costs.is_ready or self._first_budget == 1:
+            return False
+        return self._round + 1 >= self._retry_round or self._best_budget(self._expected_throughput()) > 1
+
+    def choose_draft_budget(self, batch_size: int = 1, may_draft: bool = True) -> int:
         """Begin a round, and return the number of nodes that the drafter should be run for."""
         self._round += 1
-        self.draft_budget = self._next_budget() if self.costs.is_ready else 1
+        self.batch_size = batch_size
+        if not self.costs.is_ready:
+            self.draft_budget = 1
+        elif may_draft and self._first_budget > 1:
+            self.draft_budget = self._next_budget()
+        else:
+            self.draft_budget = 1
+            self.calibration.decay()
         return self.draft_budget
 
+    def _expected_throughput(self) -> float:
+        if self._throughput > 0:
+            return self._throughput
+        return self.speedup / max(self.costs.verify(1), SHORTEST_TIME)
+
     def _next_budget(self) -> int:
-        throughput = self._throughput
-        if throughput == 0:
-            throughput = self.speedup / max(self.costs.verify(1), SHORTEST_TIME)
+        throughput = self._expected_throughput()
         best = self._best_budget(throughput)
         if best > 1:
             self._pause = FIRST_PAUSE
@@ -123,7 +145,7 @@ class TreeSizePolicy:
         if self._round < self._retry_round:
             self.calibration.decay()
             return 1
-        retry_cost = throughput * self.costs.draft(self._first_budget)
+        retry_cost = throughput * self.draft_cost(self._first_budget)
         sufficient_pause = max(FIRST_PAUSE, retry_cost / RETRY_SHARE)
         self._retry_round = self._round + self._pause
         self._pause = min(2 * self._pause, sufficient_pause, LONGEST_PAUSE)
@@ -138,7 +160,7 @@ class TreeSizePolicy:
             if budget not in self._marginal_gains:
                 continue
             gain += self._marginal_gains[budget].tokens
-            value = gain - throughput * self.costs.draft(budget)
+            value = gain - throughput * self.draft_cost(budget)
             if value > best_value:
                 best = budget
                 best_value = value
@@ -227,7 +249,7 @@ def cut_trees(policies: Sequence[TreeSizePolicy], trees: Sequence[Tree], fixed_r
     count = _choose_node_count(costs, expected_tokens, base_rows, throughput, policies[0].is_exploring)
 
     rows = base_rows + count
-    seconds = costs.verify(rows) + sum(costs.draft(policy.draft_budget) for policy in policies)
+    seconds = costs.verify(rows) + sum(policy.draft_cost(policy.draft_budget) for policy in policies)
     cut = []
     for index, (policy, tree) in enumerate(zip(policies, trees, strict=True)):
         kept = sorted(entry.node for entry in ranked[:count] if entry.tree_index == index)

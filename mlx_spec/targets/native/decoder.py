@@ -32,6 +32,7 @@ class NativeTarget:
     head: EmbeddingTable
     vocab_size: int
     embedding_scale: float = 1.0
+    can_run_ahead = True
 
     @property
     def hidden_size(self) -> int:
@@ -76,18 +77,16 @@ class NativeTarget:
         self, inputs: Sequence[VerifyInput], kept_layer_ids: Collection[int]
     ) -> tuple[mx.array, dict[int, mx.array]]:
         """Return the last layer's output, and the outputs of the layers `kept_layer_ids` by their ids."""
-        tokens = []
         layouts = []
         states_by_sequence = []
         for part in inputs:
             assert isinstance(part.cache, NativeCache)
-            tokens.extend(part.tree.tokens)
             layouts.append(TreeLayout.tree(part.cache.length, part.tree.parents))
             states_by_sequence.append(part.cache.states)
         states_by_layer = zip(*states_by_sequence, strict=True)
 
         layer_outputs = {}
-        x = self.embedding.rows(mx.array(tokens))
+        x = self.embedding.rows(mx.concatenate([part.token_ids for part in inputs]))
         for index, (layer, states) in enumerate(zip(self.layers, states_by_layer, strict=True)):
             x = layer(x, states, layouts)
             if index in kept_layer_ids:

@@ -126,6 +126,7 @@ class KVView:
     def fork(self) -> "KVView":
         other = copy.copy(self)
         other._cache = copy_cache(self._cache)
+        other.commit([])
         return other
 
     def quantize(self, group_size: int, bits: int) -> None:
@@ -192,7 +193,7 @@ class RollbackView:
         raise NotImplementedError("A recurrent state cannot be cut short. Restore a cache checkpoint instead.")
 
     def fork(self) -> "RollbackView":
-        return RollbackView(self.cache)
+        return RollbackView(self.cache if self._before_pass is None else self._before_pass)
 
     def quantize(self, group_size: int, bits: int) -> None:
         """Do nothing, since this state does not grow with the sequence."""

@@ -68,6 +68,7 @@ class FallbackTarget:
 
     backend: Backend
     model: nn.Module
+    can_run_ahead = False  # A pass cannot be discarded.
 
     def make_cache(self) -> FallbackCache:
         return FallbackCache(self.make_prompt_cache())

@@ -90,6 +90,7 @@ class WrappedTarget:
     num_layers: int
     embedding_scale: float = 1.0
     verifies_trees: bool = False  # if false, it verifies only chains
+    can_run_ahead = True
 
     def make_cache(self) -> WrappedCache:
         template = self.make_prompt_cache()
@@ -103,15 +104,16 @@ class WrappedTarget:
         return [self._verify_sequence(part) for part in inputs]
 
     def _verify_sequence(self, part: VerifyInput) -> VerifyOutput:
-        cache, tree, scored, target_layer_ids = part
+        cache, tree, scored, target_layer_ids, _ = part
+        tokens = part.token_ids
         assert isinstance(cache, WrappedCache)
         context = PassContext(layout=self._layout(cache.length, tree, scored), last_row_only=scored <= 1)
-        logits = self._run_model(tree.tokens, cache, context)
+        logits = self._run_model(tokens, cache, context)
 
         def replay(rows: int) -> None:
             # Each layer gets the input that it had before, so only what its own state depends on is ever evaluated.
             inputs = {index: x[:, :rows] for index, x in context.layer_inputs.items()}
-            self._run_model(tree.tokens[:rows], cache, PassContext(replayed_inputs=inputs))
+            self._run_model(tokens[:rows], cache, PassContext(replayed_inputs=inputs))
 
         cache.last_pass_rows = len(tree)
         cache.replay = replay if any(isinstance(view, RollbackView) for view in cache.states) else None
@@ -138,10 +140,10 @@ class WrappedTarget:
             return None
         return TreeLayout.tree(start, tree.parents)
 
-    def _run_model(self, tokens: Sequence[int], cache: WrappedCache, context: PassContext) -> mx.array:
+    def _run_model(self, tokens: mx.array, cache: WrappedCache, context: PassContext) -> mx.array:
         """Call the model with `context` in effect for its hooks, and return its logits without the batch axis."""
         self.hooks.current_pass = context
         try:
-            return self.model(mx.array([list(tokens)]), cache=cache.begin_pass(context.layout))[0]
+            return self.model(tokens[None], cache=cache.begin_pass(context.layout))[0]
         finally:
             self.hooks.current_pass = PassContext()
