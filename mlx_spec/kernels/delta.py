@@ -13,16 +13,19 @@ the input projection. The code uses these letters, as mlx-lm does.
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import mlx.core as mx
-from mlx_lm.models.gated_delta import gated_delta_update, normalize_qk
 
-from mlx_spec.kernels.layout import TreeLayout
-from mlx_spec.kernels.linear import rms_norm, swiglu
+from mlx_spec.kernels.delta_ops import DeltaWeights, commit_tree, path_arrays, run_chain, run_short_chain, run_tree
+from mlx_spec.kernels.layout import MAX_NODES, TreeLayout
 from mlx_spec.kernels.matrix import Norm
 
 L2_EPS = 1e-6  # The epsilon in the L2 normalization of q and k.
+
+# Takes a path through a pass, and returns the window and the matrices at its end. Forks of a state share such a
+# function, so it must hold the arrays that it needs and not the state.
+StateAfter = Callable[[Sequence[int]], tuple[mx.array, mx.array]]
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,11 @@ class DeltaSpec:
     def channels(self) -> int:
         """The number of channels that go through the convolution: those of q, k and v."""
         return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
+    @property
+    def input_size(self) -> int:
+        """The number of channels that the projections give: those of q, k, v, z, b and a."""
+        return self.channels + self.value_heads * (self.value_dim + 2)
 
     @property
     def conv_width(self) -> int:
@@ -111,56 +119,6 @@ def window_after(window: mx.array, inputs: mx.array, path: Sequence[int]) -> mx.
     return mx.concatenate([window[len(path) :], newest])
 
 
-class _StepInputs(NamedTuple):
-    """The inputs of the recurrence, each `[rows, heads, ...]`, in the order of mlx-lm's `gated_delta_update`."""
-
-    q: mx.array
-    k: mx.array
-    v: mx.array
-    a: mx.array
-    b: mx.array
-
-
-def _run_chain(spec: DeltaSpec, steps: _StepInputs, matrices: mx.array) -> tuple[mx.array, mx.array]:
-    """Run mlx-lm's recurrence over consecutive rows, and return their outputs and the matrices after the last."""
-    batched = [array[None] for array in steps]
-    outputs, final_matrices = gated_delta_update(*batched, spec.a_log, spec.dt_bias, matrices[None])
-    return outputs[0], final_matrices[0]
-
-
-def _solve_tree(spec: DeltaSpec, steps: _StepInputs, matrices: mx.array, layout: TreeLayout) -> mx.array:
-    """Return the outputs of a tree's nodes, `[rows, value_heads, value_dim]`, without forming a state for each node.
-
-    With `c` the sum of `log g` from the root, and `j` running over the ancestors of node `t`:
-
-        u_t = beta_t (v_t - exp(c_t) S k_t - sum_j exp(c_t - c_j) (k_j . k_t) u_j)
-        o_t = exp(c_t) S q_t + sum_{j and t} exp(c_t - c_j) (k_j . q_t) u_j
-    """
-    # From here on, the first axis is the value head and the second is the node.
-    q, k, v, a, b = (array.astype(mx.float32).swapaxes(0, 1) for array in steps)
-    repeats = spec.value_heads // spec.key_heads
-    q = mx.repeat(q, repeats, axis=0)
-    k = mx.repeat(k, repeats, axis=0)
-
-    log_g = -mx.exp(spec.a_log)[:, None] * mx.logaddexp(a + spec.dt_bias[:, None], 0)
-    c = mx.where(layout.mask, log_g[:, None], 0).sum(axis=-1, keepdims=True)
-    decays = mx.exp(mx.where(layout.mask, c - c.swapaxes(1, 2), -mx.inf))
-    beta = mx.sigmoid(b)[..., None]
-
-    k_and_q = mx.concatenate([k, q], axis=1)
-    state_times_k, state_times_q = mx.split(k_and_q @ matrices.swapaxes(1, 2), 2, axis=1)
-    k_dot_k, q_dot_k = mx.split(k_and_q @ k.swapaxes(1, 2), 2, axis=1)
-
-    # The equations for u are a triangular system. Each iteration makes the nodes of one more depth exact.
-    coupling = mx.tril(beta * decays * k_dot_k, k=-1)
-    uncoupled = beta * (v - mx.exp(c) * state_times_k)
-    u = uncoupled
-    for _ in range(layout.height):
-        u = mx.addmm(uncoupled, coupling, u, alpha=-1.0)
-    outputs = mx.exp(c) * state_times_q + (decays * q_dot_k) @ u
-    return outputs.swapaxes(0, 1)
-
-
 class ReferenceDeltaState:
     """A `DeltaState` that holds the window and the matrices as `export` returns them.
 
@@ -173,8 +131,7 @@ class ReferenceDeltaState:
     def __init__(self, spec: DeltaSpec, dtype: mx.Dtype) -> None:
         self.window = mx.zeros((spec.conv_width - 1, spec.channels), dtype)
         self.matrices = mx.zeros((spec.value_heads, spec.value_dim, spec.key_dim))
-        # Each pass leaves a function here, which takes a path and returns the window and the matrices at its end.
-        self.after: Callable[[Sequence[int]], tuple[mx.array, mx.array]] | None = None
+        self.after: StateAfter | None = None  # set by a pass, until its commit
 
     def commit(self, path: Sequence[int]) -> None:
         if path and self.after is not None:
@@ -198,50 +155,52 @@ class ReferenceDeltaNet:
     def __init__(self, spec: DeltaSpec, dtype: mx.Dtype) -> None:
         self._spec = spec
         self._dtype = dtype
+        self._weights = DeltaWeights(
+            conv=spec.conv,
+            conv1d=mx.contiguous(spec.conv.T[..., None].astype(dtype)),
+            a_log=spec.a_log,
+            dt_bias=spec.dt_bias,
+            q_scale=mx.full(spec.key_dim, 1 / spec.key_dim, dtype),
+            k_scale=mx.full(spec.key_dim, spec.key_dim**-0.5, dtype),
+            qk_eps=L2_EPS / spec.key_dim,
+            norm=spec.norm.weight,
+            norm_eps=spec.norm.eps,
+        )
+        mx.eval(self._weights)
 
     def new_state(self) -> ReferenceDeltaState:
         return ReferenceDeltaState(self._spec, self._dtype)
 
     def __call__(self, x: mx.array, state: DeltaState, layout: TreeLayout) -> mx.array:
         assert isinstance(state, ReferenceDeltaState)
-        spec = self._spec
-        rows, width = x.shape
-        qkv, z, b, a = mx.split(x, [spec.channels, width - 2 * spec.value_heads, width - spec.value_heads], axis=1)
-        # A fork shares `state_after`, so that function must not look at `state`, which may have moved on.
-        window_before, matrices_before = state.export()
-        q, k, v = self._convolve(qkv, window_before, layout)
-        steps = _StepInputs(q, k, v, a, b)
+        window, matrices = state.export()
         if layout.is_chain:
-            outputs, matrices_after_chain = _run_chain(spec, steps, matrices_before)
+            outputs, state.after = self._run_chain(x, window, matrices)
         else:
-            outputs = _solve_tree(spec, steps, matrices_before, layout)
-            matrices_after_chain = None
+            outputs, state.after = self._run_tree(x, window, matrices, layout)
+        return outputs
+
+    def _run_chain(self, x: mx.array, window: mx.array, matrices: mx.array) -> tuple[mx.array, StateAfter]:
+        rows = x.shape[0]
+        run = run_short_chain if rows <= MAX_NODES else run_chain
+        outputs, final_window, final_matrices = run(self._weights, x, window, matrices)
 
         def state_after(path: Sequence[int]) -> tuple[mx.array, mx.array]:
-            window = window_after(window_before, qkv, path)
-            if matrices_after_chain is not None and len(path) == rows:
-                return window, matrices_after_chain
-            nodes = mx.array(list(path))
-            steps_on_path = _StepInputs(*(array[nodes] for array in steps))
-            _, matrices = _run_chain(spec, steps_on_path, matrices_before)
-            return window, matrices
+            if len(path) == rows:
+                return final_window, final_matrices
+            _, state_after_prefix = self._run_chain(x[: len(path)], window, matrices)
+            return state_after_prefix(path)
 
-        state.after = state_after
-        gate = z.reshape(outputs.shape).astype(mx.float32)
-        gated = swiglu(gate, rms_norm(outputs, spec.norm))
-        return gated.astype(self._dtype).reshape(rows, -1)
+        return outputs, state_after
 
-    def _convolve(self, qkv: mx.array, window: mx.array, layout: TreeLayout) -> tuple[mx.array, mx.array, mx.array]:
-        """Return q, k and v, each `[rows, heads, dim]`, after the convolution, SiLU, and the L2 norm of q and k."""
-        spec = self._spec
-        rows = qkv.shape[0]
-        history = mx.concatenate([window, qkv])[layout.conv_indices(spec.conv_width)]
-        convolved = (history.astype(mx.float32) * spec.conv).sum(axis=1)
-        activated = (convolved * mx.sigmoid(convolved)).astype(self._dtype)
+    def _run_tree(
+        self, x: mx.array, window: mx.array, matrices: mx.array, layout: TreeLayout
+    ) -> tuple[mx.array, StateAfter]:
+        rows = x.shape[0]
+        width = self._spec.conv_width
+        outputs, updates = run_tree(self._weights, x, window, matrices, layout.mask, layout.conv_indices(width))
 
-        key_channels = spec.key_heads * spec.key_dim
-        q, k, v = mx.split(activated, [key_channels, 2 * key_channels], axis=1)
-        q = q.reshape(rows, spec.key_heads, -1)
-        k = k.reshape(rows, spec.key_heads, -1)
-        q, k = normalize_qk(q, k, inv_scale=spec.key_dim**-0.5, eps=L2_EPS)
-        return q, k, v.reshape(rows, spec.value_heads, -1)
+        def state_after(path: Sequence[int]) -> tuple[mx.array, mx.array]:
+            return commit_tree(updates, matrices, *path_arrays(tuple(path), rows, width - 1))
+
+        return outputs, state_after

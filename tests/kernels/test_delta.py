@@ -1,7 +1,11 @@
+from unittest.mock import Mock
+
 import mlx.core as mx
 import numpy as np
+import pytest
 from hypothesis import example, given
 
+from mlx_spec.kernels import compilation, delta_ops
 from mlx_spec.kernels.delta import DeltaSpec, ReferenceDeltaNet
 from mlx_spec.kernels.layout import TreeLayout
 from mlx_spec.kernels.matrix import Norm
@@ -56,17 +60,69 @@ def test_each_node_has_the_window_and_state_of_its_ancestors(backend, parents):
         assert_close(outputs, np.stack([after[node][0] for node in range(len(parents))]), 2e-3)
 
 
-def test_a_fork_commits_its_own_path_after_the_original_has_moved_on():
-    x = RNG.standard_normal((3, 616))
+def states_along(x, path):
+    """Return the outputs of the rows `path`, and the window and the state after them, starting from zeros."""
+    outputs = []
+    window = np.zeros((3, 352))
+    state = np.zeros((4, 64, 24))
+    for node in path:
+        output, window, state = step(x[node], window, state)
+        outputs.append(output)
+    return outputs, window, state
+
+
+@pytest.mark.parametrize(
+    ("parents", "path"),
+    [([-1, 0, 0], [0, 2]), ([-1, 0, 0], []), ([-1, 0, 1], [0, 1]), (range(-1, 69), range(70)), (range(-1, 69), [0])],
+)
+def test_a_fork_commits_its_own_path_after_the_original_has_moved_on(parents, path):
+    x = np.random.default_rng(0).standard_normal((len(parents), 616))
     net = ReferenceDeltaNet(SPEC, mx.float32)
     state = net.new_state()
-    net(mx.array(x, mx.float32), state, TreeLayout.tree(0, [-1, 0, 0]))
+    net(mx.array(x, mx.float32), state, TreeLayout.tree(0, parents))
     fork = state.fork()
     state.commit([0, 1])
-    net(mx.array(x, mx.float32), state, TreeLayout.chain(2, 3))
+    net(mx.array(x[:3], mx.float32), state, TreeLayout.chain(2, 3))
     state.commit([0, 1, 2])
-    fork.commit([0, 2])
-    _, *after_root = step(x[0], np.zeros((3, 352)), np.zeros((4, 64, 24)))
-    _, *expected = step(x[2], *after_root)
+    fork.commit(path)
+    _, *expected = states_along(x, path)
     for ours, theirs in zip(fork.export(), expected, strict=True):
         assert_close(ours, theirs, 1e-4)
+
+
+def test_a_deep_tree_of_equal_keys_stays_accurate():
+    """With no decay and full writes, the nodes depend on each other as strongly as they can."""
+    row = np.random.default_rng(0).standard_normal(616)
+    row[608:612] = 10
+    row[612:] = -20
+    x = np.tile(row, (64, 1))
+    net = ReferenceDeltaNet(SPEC, mx.float32)
+    outputs = net(mx.array(x, mx.float32), net.new_state(), TreeLayout.tree(0, [-1, *range(62), 0]))
+    expected, _, _ = states_along(x, range(63))
+    assert_close(outputs[:63], np.stack(expected), 2e-3)
+
+
+def test_trees_of_one_size_share_a_trace(monkeypatch):
+    monkeypatch.setattr(compilation, "should_compile", lambda: True)
+    traced = Mock(wraps=delta_ops._invert_triangular)
+    monkeypatch.setattr(delta_ops, "_invert_triangular", traced)
+    for parents in ([-1, 0, 0, 0, 0, 0], [-1, 0, 1, 2, 3, 0]):
+        net = ReferenceDeltaNet(SPEC, mx.float32)
+        net(mx.zeros((6, 616)), net.new_state(), TreeLayout.tree(0, parents))
+    assert traced.call_count == 1
+
+
+@pytest.mark.slow  # On a CPU, each fused kernel starts a C++ compiler.
+@pytest.mark.parametrize(
+    ("parents", "path"),
+    [([-1], [0]), ([-1, 0, 1, 2], [0, 1, 2, 3]), ([-1, 0, 0, 2, 1], [0, 2, 3]), ([-1, 0, 1, 1, 3], [0])],
+)
+def test_the_compiled_reference_implementation_is_right(monkeypatch, parents, path):
+    monkeypatch.setattr(compilation, "should_compile", lambda: True)
+    x = np.random.default_rng(0).standard_normal((len(parents), 616))
+    net = ReferenceDeltaNet(SPEC, mx.float32)
+    state = net.new_state()
+    outputs = net(mx.array(x, mx.float32), state, TreeLayout.tree(0, parents))
+    state.commit(path)
+    for ours, theirs in zip((outputs[mx.array(path)], *state.export()), states_along(x, path), strict=True):
+        assert_close(ours, np.array(theirs), 2e-3)

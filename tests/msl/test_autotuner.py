@@ -112,7 +112,7 @@ def test_a_temporary_error_is_not_saved(message, monkeypatch, caplog):
     assert is_used(autotuner, case("gumbel"))
 
 
-@pytest.mark.parametrize("source", ["attention_merge", "delta_commit", "grow", "matmul_simd", "sample"])
+@pytest.mark.parametrize("source", ["attention_merge", "delta_tree", "grow", "matmul_simd", "sample"])
 @pytest.mark.slow
 def test_a_kernel_that_fails_later_falls_back_in_mid_reply(source, monkeypatch, caplog):
     options = {"drafter": FIXTURES / "dflash", "weaver": FIXTURES / "weaver_v2", "bits": 4, "precise": True}

@@ -7,7 +7,8 @@ import mlx.core as mx
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.delta import DeltaSpec
 from mlx_spec.kernels.layout import TreeLayout
-from mlx_spec.kernels.metal.dispatcher import Dispatcher, KernelCase
+from mlx_spec.kernels.metal.delta import DRAFT_ROWS, delta_net_cases
+from mlx_spec.kernels.metal.dispatcher import TYPICAL_PREFILL_ROWS, Dispatcher, KernelCase
 from mlx_spec.kernels.metal.workloads.base import (
     ACCEPTED_PATH,
     NORM_EPS,
@@ -36,36 +37,45 @@ def _delta_net(
     a_log = normal(value_heads) - 2
     dt_bias = normal(value_heads, seed=1)
     norm = backend.norm(1 + 0.1 * normal(value_dim), NORM_EPS)
-    delta_net = backend.delta_net(DeltaSpec(key_heads, value_heads, key_dim, value_dim, conv, a_log, dt_bias, norm))
-    window = normal(conv_width - 1, channels)
-    matrices = 0.1 * normal(value_heads, value_dim, key_dim)
+    spec = DeltaSpec(key_heads, value_heads, key_dim, value_dim, conv, a_log, dt_bias, norm)
+    delta_net = backend.delta_net(spec)
     if chain:
         layout = TreeLayout.chain(0, rows)
-        path = list(range(rows))
+        is_draft = rows == DRAFT_ROWS
+        path = list(range(len(ACCEPTED_PATH) if is_draft else rows))
     else:
         layout = TreeLayout.tree(0, TREE_PARENTS[:rows])
         path = [node for node in ACCEPTED_PATH if node < rows]
 
-    def layer(x: mx.array) -> mx.array:
-        state = delta_net.new_state()
-        state.restore(window, matrices)
-        outputs = delta_net(x, state, layout)
-        state.commit(path)
-        return mx.concatenate([array.astype(mx.float32).flatten() for array in (outputs, *state.export())])
-
     # The rows have a component in common, as real ones do. Independent keys would hardly act on each other.
-    input_size = channels + value_heads * (value_dim + 2)
-    x = 0.5 * normal(rows, input_size) + normal(1, input_size, seed=1)
-    return one_after_another([layer] * limits.layers, x.astype(backend.dtype))
+    def inputs(seed: int) -> mx.array:
+        x = 0.5 * normal(rows, spec.input_size, seed=seed) + normal(1, spec.input_size)
+        return x.astype(backend.dtype)
+
+    # Two passes come first, so that the outputs depend on a window and on matrices that a commit has changed.
+    state = delta_net.new_state()
+    state.restore(normal(conv_width - 1, channels), 0.1 * normal(value_heads, value_dim, key_dim))
+    mx.eval(delta_net(inputs(seed=1), state, layout))
+    state.commit(path)
+    mx.eval(delta_net(inputs(seed=2), state, layout))
+
+    # A call is one commit and the pass that reads it. That is a round's work, whichever of the two does the commit's.
+    def layer(x: mx.array) -> mx.array:
+        fork = state.fork()
+        fork.commit(path)
+        return delta_net(x, fork, layout)
+
+    return one_after_another([layer] * limits.layers, inputs(seed=3))
 
 
 WORKLOADS: dict[str, Callable[..., Workload]] = {"delta_net": _delta_net}
 
 
 def survey(dispatcher: Dispatcher) -> list[KernelCase]:
-    """Return the cases that `mlx-spec doctor` autotunes: some shapes of Qwen3.5-9B and its drafter."""
+    """Return the cases that `mlx-spec doctor` autotunes: plain decoding, a tree and a prefill chunk of Qwen3.5-9B."""
     sizes = {"key_heads": 16, "value_heads": 32, "key_dim": 128, "value_dim": 128, "taps": 4}
     return [
-        dispatcher.case("delta_net", rows=1, chain=True, **sizes),
-        dispatcher.case("delta_net", rows=16, chain=False, **sizes),
+        *delta_net_cases(dispatcher, rows=1, chain=True, sizes=sizes),
+        *delta_net_cases(dispatcher, rows=DRAFT_ROWS, chain=False, sizes=sizes),
+        *delta_net_cases(dispatcher, rows=TYPICAL_PREFILL_ROWS, chain=True, sizes=sizes),
     ]
