@@ -31,7 +31,7 @@ class TreeLayout:
     start: int
     depths: mx.array
     mask: mx.array
-    parents: Sequence[int] = ()
+    parents: tuple[int, ...] = ()
     height: int = 0
     _conv_indices: dict[int, mx.array] = field(default_factory=dict)  # The results of `conv_indices`, by width.
 
@@ -87,12 +87,17 @@ class TreeLayout:
 @lru_cache(maxsize=128)
 def _tree_shape(parents: tuple[int, ...]) -> tuple[mx.array, mx.array, int, dict[int, mx.array]]:
     """Return a tree's depths, mask and height, and a cache of windows that all layouts of this shape share."""
-    mask = np.eye(len(parents), dtype=bool)
+    # A new shape is made while the GPU waits, and a NumPy call for each node would take several times as long.
+    rows = len(parents)
+    mask = bytearray(rows * rows)
+    depths = [0] * rows
     for node, parent in enumerate(parents):
+        start = node * rows
         if parent >= 0:
-            mask[node] |= mask[parent]
-    depths = mask.sum(axis=1, dtype=np.int32) - 1
-    return mx.array(depths), mx.array(mask), int(depths.max()), {}
+            mask[start : start + rows] = mask[parent * rows : (parent + 1) * rows]
+            depths[node] = depths[parent] + 1
+        mask[start + node] = True
+    return mx.array(depths), mx.array(np.ndarray((rows, rows), bool, mask)), max(depths), {}
 
 
 @lru_cache(maxsize=16)
