@@ -116,6 +116,9 @@ class MetalBackend(Backend):
     def sample(self, logits: mx.array, sampling: SamplingParams, keys: mx.array) -> mx.array:
         rows, size = logits.shape
         dispatcher = self.dispatcher
+        if self.exact:  # The kernel gives each row a threadgroup of its own, so one case stands for any number of rows.
+            case = dispatcher.case("sample", rows=1, size=size, exact=True)
+            return dispatcher.run_exact((case,), lambda _: launch_sample(self._library, logits, sampling, keys))
         return dispatcher.run(
             dispatcher.case("sample", rows=coarse_row_bucket(rows), size=size),
             kernel=lambda: launch_sample(self._library, logits, sampling, keys),

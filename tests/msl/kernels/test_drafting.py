@@ -12,7 +12,7 @@ from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.sampling import SamplingParams, log_softmax
 from tests.msl.kernels.common import BF16, F16, F32, assert_near
 from tests.support.arrays import normal
-from tests.support.metal import metal_backend
+from tests.support.metal import make_autotuner, metal_backend
 from tests.support.models import assert_close
 
 pytestmark = pytest.mark.metal
@@ -50,6 +50,19 @@ def test_sample(rows, size, dtype, filters):
     keys = sampling.keys(range(rows))
     expected = Backend().sample(logits, sampling, keys)
     assert metal_backend(dtype).sample(logits, sampling, keys).tolist() == expected.tolist()
+
+
+def test_the_exact_mode_samples_with_the_kernel_even_if_it_is_slower(empty_cache):
+    autotuner = make_autotuner(kernel_seconds=3.0)
+    backend = autotuner.backend(BF16, exact=True)
+    logits = 2 * normal(8, 1100)
+    sampling = SamplingParams(1.5, top_p=0.9, top_k=50)
+    keys = sampling.keys(range(8))
+    together = backend.sample(logits, sampling, keys).tolist()
+    launches = autotuner.library.launches
+    alone = [backend.sample(logits[row : row + 1], sampling, keys[row : row + 1]).item() for row in range(8)]
+    assert alone == together == Backend().sample(logits, sampling, keys).tolist()
+    assert autotuner.library.launches == launches + 8
 
 
 @pytest.mark.parametrize("shape", [(15, 512), (1, 7), (3, 33)], ids=str)

@@ -27,8 +27,8 @@ def _top_k(backend: Backend, limits: WorkloadLimits, rows: int, size: int, k: in
 def _sample(backend: Backend, limits: WorkloadLimits, rows: int, size: int) -> Workload:
     settings = [SamplingParams(temperature=0.7, top_p=0.9, top_k=20, min_p=0.01), SamplingParams(temperature=1.0)]
     layers = [partial(backend.sample, sampling=sampling, keys=sampling.keys(range(rows))) for sampling in settings]
-    logits = 4 * normal(rows, min(size, limits.vocabulary))
-    return one_after_another(layers, logits.astype(backend.dtype))
+    logits = 4 * normal(rows, min(size, limits.vocabulary))  # A target's logits are float32 in every dtype.
+    return one_after_another(layers, logits)
 
 
 def _gumbel(backend: Backend, limits: WorkloadLimits, pool: int) -> Workload:
