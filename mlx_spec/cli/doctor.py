@@ -13,9 +13,10 @@ from typer import Exit, Option
 
 from mlx_spec.cli.flags import JsonFlag
 from mlx_spec.cli.terminal import note
-from mlx_spec.errors import ArgumentError
+from mlx_spec.errors import ArgumentError, MlxSpecError
 
 if TYPE_CHECKING:
+    from mlx_spec.kernels.metal.autotuner import Autotuner
     from mlx_spec.kernels.metal.compare import AutotuneResult
     from mlx_spec.kernels.metal.dispatcher import KernelCase
 
@@ -94,14 +95,31 @@ def _check_metal_kernels(recheck: bool) -> _KernelReport:
         surveyed = survey_cases(autotuner)
         for case in surveyed:
             autotuner.result(case)
+        exact_mode = _describe_exact_mode(autotuner)
     results = autotuner.results()
     cases = sorted(results, key=lambda case: (case.kernel, case.dtype_name))
     return _KernelReport(
         backend="metal",
-        details={"tensor_ops": autotuner.chip.has_tensor_operations},
+        details={"tensor_ops": autotuner.chip.has_tensor_operations, **exact_mode},
         results={case: results[case] for case in cases},
         surveyed=surveyed,
     )
+
+
+def _describe_exact_mode(autotuner: "Autotuner") -> dict[str, object]:
+    """Return the report's fields that say what `--exact` costs here, or why it cannot run."""
+    import mlx.core as mx
+
+    from mlx_spec.kernels.metal import exact_cost
+
+    exact = autotuner.backend(mx.bfloat16, exact=True)
+    usual = autotuner.backend(mx.bfloat16)
+    try:
+        cost = exact_cost.measure_exact_cost(exact, usual, autotuner.timer, exact_cost.QWEN_9B)
+    except MlxSpecError as error:
+        return {"exact_mode": f"unavailable. {error}"}
+    text = f"takes {cost.plain}x the time in plain decoding, {cost.tree}x for a tree, and {cost.prefill}x in a prefill"
+    return {"exact_mode": text, "exact_time_ratios": cost._asdict()}
 
 
 def _check_cpu_kernels() -> _KernelReport:
@@ -110,7 +128,8 @@ def _check_cpu_kernels() -> _KernelReport:
 
     try:
         best_build = list(runnable_builds())[-1]
-        return _KernelReport(backend="cpu", details={"cpu_kernels": best_build, "cores": usable_cores()})
+        details = {"cpu_kernels": best_build, "cores": usable_cores(), "exact_mode": "costs nothing on this backend"}
+        return _KernelReport(backend="cpu", details=details)
     except KernelsUnavailable as error:
         return _KernelReport(backend="mlx", details={"cpu_kernels": f"none: {error}"})
 
@@ -134,6 +153,8 @@ def _describe_machine() -> dict[str, object]:
 
 def _print_fields(fields: dict[str, object]) -> None:
     for name, value in fields.items():
+        if isinstance(value, dict):  # Only the JSON has these figures. The text has them in a sentence.
+            continue
         if isinstance(value, list):
             value = ", ".join(value) if value else "none"
         print(f"{name.replace('_', ' '):<16}{value}")
@@ -164,7 +185,9 @@ def _result_line(case: "KernelCase", result: "AutotuneResult") -> str:
     if not detail:
         detail = f"{result.milliseconds:.2f} ms, reference {result.reference_milliseconds:.2f} ms"
     shape = dict(case.shape)
-    sizes = "".join(f", {name} {shape[name]}" for name in ("rows", "context") if name in shape)
+    sizes = "".join(f", {name} {shape[name]}" for name in ("rows", "context", "variant") if name in shape)
+    if case.is_exact:
+        sizes += ", exact"
     return f"{case.kernel:<16}{case.dtype_name:<10}{outcome:<10}{detail}{sizes}"
 
 

@@ -69,6 +69,13 @@ class ModelFlags:
     precise: Annotated[
         bool, _model_flag("--precise", help="Keep activations in float32, and leave the drafter unquantized.")
     ] = False
+    exact: Annotated[
+        bool,
+        _model_flag(
+            "--exact",
+            help="Give the same text with any drafter, tree size or batch, bit for bit. On a Mac it is slower.",
+        ),
+    ] = False
     trust_remote_code: Annotated[
         bool, _model_flag("--trust-remote-code", help="Allow Python code in the model's folder to run.")
     ] = False

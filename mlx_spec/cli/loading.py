@@ -38,6 +38,7 @@ def load_options(
         bits=model_flags.bits,
         backend=model_flags.backend,
         precise=model_flags.precise,
+        exact=model_flags.exact,
         trust_remote_code=model_flags.trust_remote_code,
         drafter=_name_or_none(drafter),
         weaver=_name_or_none(drafter_flags.weaver),

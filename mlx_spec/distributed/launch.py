@@ -39,6 +39,8 @@ def sharded(group: mx.distributed.Group, options: LoadOptions) -> Iterator[tuple
     """
     if group.rank() != 0:
         logging.getLogger("mlx_spec").setLevel(logging.ERROR)
+    if options.exact:
+        raise MlxSpecError("A model that is split over several ranks cannot be exact. Leave out --exact.")
     if options.adapter_path is not None:
         raise MlxSpecError("An adapter cannot be split over ranks. Fuse it into the model first, with mlx_lm.fuse.")
     loaded = load_target(options, build=partial(shard, group=group), ranks=group.size())

@@ -120,6 +120,11 @@ def _refuse_unsupported(model: Model, options: GenerationOptions) -> None:
     for name in unsupported:
         if options.get(name) is not None:
             raise ArgumentError(f"mlx-spec does not support {name}. Leave it out, or use mlx-lm for this call.")
+    if model.target.backend.exact:
+        if options.get("kv_bits") is not None:
+            raise ArgumentError("A quantized KV cache cannot be exact. Leave out either kv_bits or `exact`.")
+        if options.get("acceptance") == "rejection":
+            raise ArgumentError("With rejection sampling the text cannot be `exact`. Leave out one of the two.")
 
 
 def _grammar_matcher(

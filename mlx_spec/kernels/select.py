@@ -37,34 +37,42 @@ def metal_autotuner() -> Autotuner:
     return Autotuner(MetalLibrary(compiler), Chip.detect())
 
 
-def check_backend(name: str) -> None:
+def check_backend(name: str, exact: bool = False) -> None:
     """Raise an error if the backend cannot run here. Call this before anything is downloaded for it."""
     if name not in BACKENDS:
         raise ArgumentError(f"Unknown backend {name!r}. Choose one of: {', '.join(BACKENDS)}.")
     if name == "metal" and not has_metal():
         raise MlxSpecError("The metal backend needs a Mac with Apple Silicon. Use backend 'auto'.")
-    if name == "cpu":
+    uses_metal = name in ("auto", "metal") and has_metal()
+    if exact and not uses_metal and not _wants_cpu_kernels(name):
+        raise ArgumentError("The exact mode needs our own kernels: the metal or the cpu backend. Leave out `exact`.")
+    if name == "cpu" or (exact and not uses_metal):
         try:
             best_library()
         except KernelsUnavailable as error:
-            raise MlxSpecError(f"The CPU kernels cannot run: {error}. Or use backend 'mlx'.") from error
+            advice = "Or leave out `exact`." if exact else "Or use backend 'mlx'."
+            raise MlxSpecError(f"The CPU kernels cannot run: {error}. {advice}") from error
 
 
-def select_backend(name: str, dtype: mx.Dtype, precise: bool) -> Backend:
+def _wants_cpu_kernels(name: str) -> bool:
+    return name == "cpu" or (name == "auto" and sys.platform == "linux" and not on_gpu())
+
+
+def select_backend(name: str, dtype: mx.Dtype, precise: bool, exact: bool = False) -> Backend:
     """Return the backend of this name, or for "auto" the fastest one that can run here.
 
     Args:
         name: One of `BACKENDS`.
         dtype: The model's own dtype. Only a GPU keeps it, because float32 is faster than 16 bits on a CPU.
         precise: Whether to compute in full float32, whatever the model's dtype.
+        exact: Whether a row's result must not depend on the other rows of its pass.
     """
-    check_backend(name)
+    check_backend(name, exact)
     if name in ("auto", "metal") and has_metal():
-        return metal_autotuner().backend(dtype, precise)
-    on_linux_cpu = sys.platform == "linux" and not on_gpu()
-    if name == "cpu" or (name == "auto" and on_linux_cpu):
+        return metal_autotuner().backend(dtype, precise, exact)
+    if _wants_cpu_kernels(name):
         try:
-            return CpuBackend(best_library(), precise)
+            return CpuBackend(best_library(), precise, exact)
         except KernelsUnavailable as error:
             logger.warning(f"Using MLX's built-in operations, which are far slower than the CPU kernels: {error}.")
     if on_gpu():

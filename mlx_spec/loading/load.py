@@ -39,6 +39,7 @@ def load(
     bits: int | None = None,
     backend: str = "auto",
     precise: bool = False,
+    exact: bool = False,
 ) -> tuple[Model, TokenizerWrapper]: ...
 
 
@@ -59,6 +60,7 @@ def load(
     bits: int | None = None,
     backend: str = "auto",
     precise: bool = False,
+    exact: bool = False,
 ) -> tuple[Model, TokenizerWrapper, Config]: ...
 
 
@@ -78,6 +80,7 @@ def load(
     bits: int | None = None,
     backend: str = "auto",
     precise: bool = False,
+    exact: bool = False,
 ) -> tuple[Model, TokenizerWrapper] | tuple[Model, TokenizerWrapper, Config]:
     """Load a model and its drafter, and download them first if necessary. The positional arguments are mlx-lm's.
 
@@ -98,6 +101,8 @@ def load(
         bits: 4 or 8 quantizes an unquantized model once, and keeps the result. Zoo models already have 4 bits.
         backend: "metal" or "cpu" for our kernels, "mlx" for MLX's own operations, or "auto" for the best here.
         precise: Keep activations in float32, and the drafter unquantized.
+        exact: Make the text independent of the drafter, the tree size and the batch, bit for bit. On Metal this costs
+            some speed. A model or a backend that cannot promise it is refused.
 
     Returns:
         The model and its tokenizer, and with `return_config` also its config.
@@ -113,6 +118,7 @@ def load(
         bits=bits,
         backend=backend,
         precise=precise,
+        exact=exact,
         revision=revision,
         adapter_path=adapter_path,
         trust_remote_code=trust_remote_code,
@@ -162,4 +168,4 @@ def _check_options(options: LoadOptions) -> None:
             raise ArgumentError(f"The {what} must be a name, a hub id or a path, not {name!r}.")
     if options.bits not in (None, 4, 8):
         raise ArgumentError(f"bits must be 4 or 8, not {options.bits!r}. Leave it out to use the model as stored.")
-    check_backend(options.backend)
+    check_backend(options.backend, options.exact)

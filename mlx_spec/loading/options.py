@@ -38,6 +38,7 @@ class LoadOptions(DrafterOptions):
     revision: str | None = None
     bits: int | None = None
     backend: str = AUTO
+    exact: bool = False
     adapter_path: str | None = None
     trust_remote_code: bool = False
     tokenizer_config: dict[str, Any] | None = None

@@ -43,7 +43,7 @@ def open_model(
             trust_remote_code=options.trust_remote_code,
         )
         has_own_caches = hasattr(mlx_lm_model, "make_cache")
-        backend = select_backend(options.backend, activation_dtype(mlx_lm_model), options.precise)
+        backend = select_backend(options.backend, activation_dtype(mlx_lm_model), options.precise, options.exact)
         target = build(mlx_lm_model, backend)
     if isinstance(target, TreeTarget):
         vocab_size = target.vocab_size

@@ -12,6 +12,7 @@ import mlx.nn as nn
 from mlx_lm.models.base import create_causal_mask
 
 from mlx_spec.engine.protocols import Target
+from mlx_spec.errors import MlxSpecError
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.layout import TreeLayout
 from mlx_spec.targets.native.decoder import NativeTarget
@@ -50,6 +51,10 @@ def build_target(model: nn.Module, backend: Backend) -> Target:
         backend = backend.for_target(list(read_parts(text_model, backend)))
         _self_test(text_model.model.layers, backend)
     except NotNative as reason:
+        if backend.exact:
+            raise MlxSpecError(
+                f"The exact mode needs our own layers, and this model runs on mlx-lm's: {reason}. Leave out `exact`."
+            ) from None
         logger.debug(f"This model runs on mlx-lm's own layers: {reason}.")
         return wrap(model, backend.for_wrapped_target())
     return _build_native_target(text_model, backend)

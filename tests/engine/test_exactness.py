@@ -6,7 +6,7 @@ import pytest
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.sample_utils import make_logits_processors
 
-from mlx_spec import load, stream_generate
+from mlx_spec import MlxSpecError, load, stream_generate
 from mlx_spec.engine.loop import run_round
 from mlx_spec.engine.sequence import Sequence
 from mlx_spec.engine.settings import SequenceSettings
@@ -174,3 +174,17 @@ def test_sequences_that_share_rounds_get_the_tokens_that_they_get_alone(tiny, ki
         list(run_round(model.target, running))
         running = [sequence for sequence in running if sequence.finish_reason is None]
     assert [sequence.tokens for sequence in sequences] == expected
+
+
+@pytest.mark.cpu_kernels
+def test_the_exact_mode_changes_nothing_on_the_cpu_and_refuses_what_it_cannot_promise(tiny, llama):
+    model, tokenizer = load(tiny(), exact=True)
+    expected = logprobs_of(stream_generate(*llama, PROMPT, 6))
+    assert mx.array_equal(logprobs_of(stream_generate(model, tokenizer, PROMPT, 6)), expected)
+
+    for options in ({"kv_bits": 8}, {"acceptance": "rejection", "temperature": 1.0}):
+        with pytest.raises(ValueError, match="exact"):
+            next(stream_generate(model, tokenizer, PROMPT, 6, **options))
+    for folder, options in ((tiny(), {"backend": "mlx"}), (tiny("gemma3_text"), {}), (tiny(mode="mxfp4"), {})):
+        with pytest.raises(MlxSpecError, match="The exact mode needs"):
+            load(folder, exact=True, **options)

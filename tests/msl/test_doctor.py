@@ -8,6 +8,7 @@ import pytest
 from mlx_spec.cli.main import run
 from mlx_spec.kernels import select
 from mlx_spec.kernels.cpu import library
+from mlx_spec.kernels.metal import exact_cost
 from mlx_spec.kernels.metal.autotuner import Autotuner
 from mlx_spec.kernels.metal.dispatcher import KernelCase
 from mlx_spec.kernels.metal.library import MetalLibrary
@@ -23,6 +24,11 @@ ONLY_GUMBEL = [flag for name in WORKLOADS if name != "gumbel" for flag in ("--di
 
 @pytest.fixture
 def doctor(monkeypatch, capsys):
+    small = exact_cost.LayerSizes(
+        128, 128, 2, 1, head_dim=64, delta_head_dim=32, context=9, tree_nodes=3, prefill_rows=66
+    )
+    monkeypatch.setattr(exact_cost, "QWEN_9B", small)
+
     def doctor(autotuner_factory, *arguments):
         monkeypatch.setattr(select, "has_metal", lambda: True)
         monkeypatch.setattr(select, "metal_autotuner", autotuner_factory)
@@ -50,7 +56,8 @@ def test_the_json_keeps_its_released_words_and_the_text_counts_the_cases_of_mode
     assert "have 1 more shapes, and our kernels are faster at 1 of them" in out
 
     report = json.loads(doctor(make_autotuner, "--json")[1])
-    assert list(report)[-4:] == ["switched_off", "backend", "tensor_ops", "verdicts"]
+    assert list(report)[-5:] == ["switched_off", "backend", "tensor_ops", "exact_mode", "verdicts"]
+    assert report["exact_mode"].startswith("unavailable. The exact mode needs our ")
     assert report["verdicts"][0] == {
         "kernel": "gumbel",
         "dtype": "bfloat16",

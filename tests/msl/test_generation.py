@@ -34,8 +34,8 @@ def on_metal(monkeypatch):
             used.add(source["name"].removeprefix("mlx_spec_"))
             return compile_kernel(**source)
 
-        def backend(dtype, precise):
-            return MetalBackend(MetalLibrary(recording), UseEveryKernel(), chip, dtype, precise)
+        def backend(dtype, precise, exact):
+            return MetalBackend(MetalLibrary(recording), UseEveryKernel(), chip, dtype, precise, exact)
 
         with monkeypatch.context() as patch:
             use_autotuner(patch, SimpleNamespace(backend=backend))

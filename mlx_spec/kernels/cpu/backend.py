@@ -5,6 +5,7 @@ from typing import Self
 
 import mlx.core as mx
 
+from mlx_spec.errors import MlxSpecError
 from mlx_spec.kernels.attention import Attention, AttentionSpec
 from mlx_spec.kernels.backend import Backend, ModelPart
 from mlx_spec.kernels.cpu.attention import CpuAttention, can_attend
@@ -43,8 +44,8 @@ class CpuBackend(Backend):
     name = "cpu"
     first_draft_budget = 4
 
-    def __init__(self, library: CpuLibrary, precise: bool = False) -> None:
-        super().__init__(mx.float32, precise)
+    def __init__(self, library: CpuLibrary, precise: bool = False, exact: bool = False) -> None:
+        super().__init__(mx.float32, precise, exact)
         self.library = library
 
     def for_target(self, parts: Iterable[ModelPart]) -> Self:
@@ -52,6 +53,8 @@ class CpuBackend(Backend):
         # results to int8 would magnify such a difference enough to change a token.
         if all(_has_kernel(part) for part in parts):
             return self
+        if self.exact:
+            raise MlxSpecError("The exact mode needs a CPU kernel for each layer of the model. Leave out `exact`.")
         return self.as_precise()
 
     def for_wrapped_target(self) -> Self:

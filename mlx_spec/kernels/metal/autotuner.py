@@ -73,7 +73,7 @@ class Autotuner:
         self.library = library
         self.chip = chip
         self._limits = limits
-        self._timer = timer
+        self.timer = timer
         versions = {"mlx": version("mlx"), "mlx_spec": version("mlx-spec"), "sources": sources_digest()}
         self._environment = {**asdict(chip), **versions}
         self._path = results_path(self._environment)
@@ -166,7 +166,7 @@ class Autotuner:
         kernel_backend = MetalBackend(self.library, selector, self.chip, case.dtype, exact=case.is_exact)
         kernel = build_workload(kernel_backend, self._limits, **shape)
         reference = build_workload(Backend(case.dtype), self._limits, **shape)
-        return compare(kernel, reference, case.dtype, self._timer)
+        return compare(kernel, reference, case.dtype, self.timer)
 
     def _add_result(self, case: KernelCase, result: AutotuneResult) -> None:
         self._results[case] = result

@@ -7,9 +7,11 @@ from time import perf_counter
 
 import mlx.core as mx
 
+from mlx_spec.errors import MlxSpecError
 from mlx_spec.kernels.attention import Attention, AttentionSpec
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.delta import DeltaNet, DeltaSpec
+from mlx_spec.kernels.experts import Experts
 from mlx_spec.kernels.frontier import Frontier, rescore
 from mlx_spec.kernels.linear import EmbeddingTable, Linear
 from mlx_spec.kernels.matrix import Matrix
@@ -105,8 +107,13 @@ class MetalBackend(Backend):
             return super().attention(spec)
         return MetalAttention(self.dispatcher, spec)
 
+    def experts(self, gate: Matrix, up: Matrix, down: Matrix) -> Experts:
+        if self.exact:
+            raise MlxSpecError("The exact mode has no Metal kernel for a mixture of experts. Leave out `exact`.")
+        return super().experts(gate, up, down)
+
     def delta_net(self, spec: DeltaSpec) -> DeltaNet:
-        if not supports_delta_net(spec):
+        if not supports_delta_net(spec) and not self.exact:
             return super().delta_net(spec)
         return MetalDeltaNet(self.dispatcher, spec)
 

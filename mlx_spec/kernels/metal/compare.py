@@ -64,9 +64,9 @@ def compare(kernel: Workload, reference: Workload, dtype: mx.Dtype, timer: Timer
             detail = f"it differs from the reference implementation by {difference.max().item():.2g}"
             return AutotuneResult(WRONG, detail)
 
-    seconds, reference_seconds = _best_times(kernel, reference, timer, REPEATS)
+    seconds, reference_seconds = best_times(kernel, reference, timer, REPEATS)
     if abs(seconds - reference_seconds) < CLOSE_DIFFERENCE * reference_seconds:
-        extra_seconds, extra_reference_seconds = _best_times(kernel, reference, timer, EXTRA_REPEATS)
+        extra_seconds, extra_reference_seconds = best_times(kernel, reference, timer, EXTRA_REPEATS)
         seconds = min(seconds, extra_seconds)
         reference_seconds = min(reference_seconds, extra_reference_seconds)
     return AutotuneResult(
@@ -76,7 +76,7 @@ def compare(kernel: Workload, reference: Workload, dtype: mx.Dtype, timer: Timer
     )
 
 
-def _best_times(kernel: Workload, reference: Workload, timer: Timer, repeats: int) -> tuple[float, float]:
+def best_times(kernel: Workload, reference: Workload, timer: Timer, repeats: int) -> tuple[float, float]:
     """Return the shortest time of each. They take turns, so that a change in the GPU's clock rate affects both."""
     seconds = math.inf
     reference_seconds = math.inf

@@ -10,10 +10,11 @@ from mlx_spec.kernels.metal.workloads import SURVEYS
 
 def survey_cases(autotuner: Autotuner) -> list[KernelCase]:
     """Return the cases in each dtype, without the kernels that are switched off or that this Mac would never use."""
+    dispatchers = [autotuner.backend(dtype).dispatcher for dtype in (mx.bfloat16, mx.float16, mx.float32)]
+    dispatchers.append(autotuner.backend(mx.bfloat16, exact=True).dispatcher)
     switched_off = read_switched_off()
     cases: list[KernelCase] = []
-    for dtype in (mx.bfloat16, mx.float16, mx.float32):
-        dispatcher = autotuner.backend(dtype).dispatcher
+    for dispatcher in dispatchers:
         for survey in SURVEYS:
             cases.extend(case for case in survey(dispatcher) if case.kernel not in switched_off)
-    return cases
+    return list(dict.fromkeys(cases))

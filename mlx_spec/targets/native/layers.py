@@ -6,7 +6,6 @@ stream `x`, of shape `[rows, hidden_size]`, applies its own input norm, and retu
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import Protocol, cast
 
 import mlx.core as mx
@@ -21,6 +20,7 @@ from mlx_spec.kernels.layout import TreeLayout
 from mlx_spec.kernels.linear import Linear
 from mlx_spec.kernels.matrix import Norm
 from mlx_spec.kernels.quantized_cache import QuantizedReferenceKVCache
+from mlx_spec.kernels.rows import split_rows
 
 MixerState = LayerKVCache | DeltaState  # what a mixer remembers of one sequence
 
@@ -41,8 +41,7 @@ class FeedForward(Protocol):
 
 
 def _split_by_sequence(x: mx.array, layouts: Sequence[TreeLayout]) -> list[mx.array]:
-    boundaries = list(accumulate(layout.depths.size for layout in layouts[:-1]))
-    return list(mx.split(x, boundaries)) if boundaries else [x]
+    return split_rows(x, [layout.depths.size for layout in layouts])
 
 
 @dataclass(frozen=True)
