@@ -1,43 +1,57 @@
-// The 4-bit matmul for M1 to M4, with 8x8 SIMD-group matrices. Weights go from device memory straight into matrix
-// registers. A lane holds one word of each of its two columns, and step i multiplies nibble i of all eight words.
+// The matmul for M1 to M4, with 8x8 SIMD-group matrices. It computes the transpose of the tile, so that four lanes
+// share a matrix row and each of them can load a whole run of 32 weights. Of 128 inputs, step i multiplies input i of
+// each 16. So a lane of the right operand holds 16 consecutive inputs, for each of its two rows.
+// uses matmul_inputs.metal
+// uses matmul_weights.metal
 // uses matmul.metal
 
-// kernel(x, words, scales, biases, layer_bias, residual) -> (out)
-const int t = thread_position_in_grid.x, tile = thread_position_in_grid.y, part = t / 32;
-const int r = matrix_row(t % 32), c = matrix_column(t % 32);
-const int rows = x_shape[0], inputs = x_shape[1], outputs = words_shape[0];
-threadgroup float sums[8 * 16 * 32];
+// kernel(x, words, scales, biases, norm_weight, norm_bias, eps, signs, layer_bias, residual) -> (out)
+typedef MatmulTile<T, STEPS, ROWS, STRIPS> Tile;
+const MatmulInputs<T> inputs = {x, norm_weight, norm_bias, signs, eps, x_shape[0], x_shape[1]};
+const MatmulOutputs<T, OUT> outputs = {signs + inputs.size, layer_bias, residual, out, words_shape[0]};
+threadgroup float4 memory[Tile::BYTES / 16];
+threadgroup float squares[32];
+Tile tile;
+start_tile(tile, inputs, memory, squares, threadgroup_position_in_grid, int(thread_index_in_threadgroup));
 
+constexpr int ROW_TILES = Tile::SIMD_ROWS / 8;
+const int r = matrix_row(tile.t % 32);
+const int c = matrix_column(tile.t % 32);
 simdgroup_matrix<float, 8, 8> products[ROW_TILES][4];
-UNROLL for (int m = 0; m < ROW_TILES; m++)
+UNROLL for (int m = 0; m < ROW_TILES; m++) {
   UNROLL for (int n = 0; n < 4; n++) products[m][n] = matrix_of(0.0f, 0.0f);
-
-for (int k = 64 * part; k < inputs; k += 512) {
-  float own[ROW_TILES][16];
-  UNROLL for (int m = 0; m < ROW_TILES; m++)
-    UNROLL for (int i = 0; i < 16; i += 4) load4(x + min(8 * m + r, rows - 1) * inputs + k + 8 * c + i, own[m] + i);
-  UNROLL for (int n = 0; n < 4; n++) {
-    uint word[2];
-    float scale[2], offset[2];
-    UNROLL for (int e = 0; e < 2; e++) {
-      const size_t at = size_t(weight_row(tile, 8 * n + c + e, outputs, GATED)) * size_t(inputs) + size_t(k + 8 * r);
-      word[e] = words[at / 8];
-      scale[e] = float(scales[at / GROUP]);
-      offset[e] = float(biases[at / GROUP]);
-    }
-    UNROLL for (int i = 0; i < 8; i++) {
-      const simdgroup_matrix<float, 8, 8> weights =
-          matrix_of(float((word[0] >> (4 * i)) & 15u) * scale[0] + offset[0],
-                    float((word[1] >> (4 * i)) & 15u) * scale[1] + offset[1]);
-      UNROLL for (int m = 0; m < ROW_TILES; m++)
-        simdgroup_multiply_accumulate(products[m][n], matrix_of(own[m][i], own[m][8 + i]), weights, products[m][n]);
-    }
-  }
 }
 
-UNROLL for (int m = 0; m < ROW_TILES; m++)
-  UNROLL for (int n = 0; n < 4; n++)
-    UNROLL for (int e = 0; e < 2; e++)
-      sums[(16 * part + 8 * m + r) * 32 + 8 * n + c + e] = products[m][n].thread_elements()[e];
-threadgroup_barrier(mem_flags::mem_threadgroup);
-finish_tile<T, GATED, BIASED, RESIDUAL>(sums, t, tile, rows, outputs, layer_bias, residual, out);
+int start = 0;
+while (start < inputs.size) {
+  const int end = start_chunk(tile, start);
+  for (int k = start + 128 * tile.slice; k < end; k += 128 * Tile::SLICES) {
+    WeightRun<T, BITS> runs[4];
+    UNROLL for (int n = 0; n < 4; n++) {
+      const int row = weight_row<1>(tile, tile.own_column + 8 * n + r, outputs.size);
+      load_run<GROUP>(words, scales, biases, row, k + 16 * c, inputs.size, runs[n]);
+    }
+    T values[ROW_TILES][2][16];
+    UNROLL for (int m = 0; m < ROW_TILES; m++) {
+      UNROLL for (int e = 0; e < 2; e++) load_inputs<16>(tile, tile.own_row + 8 * m + c + e, k + 16 * r, values[m][e]);
+    }
+    UNROLL for (int i = 0; i < 16; i++) {
+      simdgroup_matrix<float, 8, 8> right[ROW_TILES];
+      UNROLL for (int m = 0; m < ROW_TILES; m++) right[m] = matrix_of(float(values[m][0][i]), float(values[m][1][i]));
+      UNROLL for (int n = 0; n < 4; n++) {
+        const simdgroup_matrix<float, 8, 8> left = matrix_of(weight_at(runs[n], i), weight_at(runs[n], 16 + i));
+        UNROLL for (int m = 0; m < ROW_TILES; m++)
+          simdgroup_multiply_accumulate(products[m][n], left, right[m], products[m][n]);
+      }
+    }
+  }
+  finish_chunk(tile);
+  start = end;
+}
+
+UNROLL for (int m = 0; m < ROW_TILES; m++) {
+  UNROLL for (int n = 0; n < 4; n++) {
+    UNROLL for (int e = 0; e < 2; e++) *own_sum(tile, 8 * m + c + e, 8 * n + r) = products[m][n].thread_elements()[e];
+  }
+}
+finish_tile(tile, outputs);

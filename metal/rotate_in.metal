@@ -1,15 +1,17 @@
-// The steps before a Hadamard-rotated matrix: the RMS norm, the signs and the Hadamard transform. `weights` and
-// `offsets` are the norm's weight and bias. `x` and `out` are [rows][size], and one thread computes one value.
+// The steps before a Hadamard-rotated matrix: the RMS norm, the signs and the Hadamard transform. `x` and `out` are
+// [rows][size]. A threadgroup takes one row, and a thread takes a block of 32 values at a time.
+// uses matmul_inputs.metal
 
-// kernel(x, signs, weights, offsets, eps) -> (out)
-const int lane = thread_index_in_simdgroup, i = thread_position_in_grid.x, size = x_shape[1];
-const int first = int(thread_position_in_grid.y) * size;
+// kernel(x, norm_weight, norm_bias, eps, signs) -> (out)
+const MatmulInputs<T> inputs = {x, norm_weight, norm_bias, signs, eps, x_shape[0], x_shape[1]};
+const int t = thread_index_in_threadgroup;
+const int row = threadgroup_position_in_grid.y;
+threadgroup float squares[32];
 
-float value = float(x[first + i]);
-if (NORMED) {
-  float squares = 0.0f;
-  for (int j = lane; j < size; j += 32) squares += float(x[first + j]) * float(x[first + j]);
-  value *= precise::rsqrt(simd_sum(squares) / float(size) + eps) * float(weights[i]);
-  if (BIASED) value += float(offsets[i]);
+const float factor = input_factor<STEPS, 1>(inputs, row, t, squares);
+for (int k = 32 * t; k < inputs.size; k += 32 * 256) {
+  float block[32];
+  load_values<32>(input_at(inputs, row, k), block);
+  transform_block<STEPS>(inputs, k, factor, block);
+  UNROLL for (int i = 0; i < 32; i += 4) *(device vec<T, 4>*)(out + row * inputs.size + k + i) = round4<T>(block + i);
 }
-out[first + i] = hadamard32(value * signs[i], lane);

@@ -15,7 +15,7 @@ from mlx_spec.kernels.frontier import Frontier, ReferenceFrontier, rescore
 from mlx_spec.kernels.gradients import TrainingOps
 from mlx_spec.kernels.linear import EmbeddingTable, JoinedLinear, Linear, ReferenceLinear, rms_norm, swiglu
 from mlx_spec.kernels.matrix import Matrix, Norm, stack
-from mlx_spec.kernels.rotation import RotatedLinear, rotate
+from mlx_spec.kernels.rotation import RotatedLinear, between_rotations
 from mlx_spec.kernels.sampling import SamplingParams, argmax, gumbel, sample, top_k
 
 # A piece of a model that may need a kernel. The triple is the gate, up and down matrices of a mixture of experts.
@@ -158,8 +158,16 @@ class Backend:
         return JoinedLinear([self.linear(gate, up)], gate=self.swiglu)
 
     def rotated_linear(self, matrix: Matrix, gated: bool, inner: Linear | None = None) -> Linear:
-        """Return a layer for a matrix that lies between two Hadamard rotations. `RotatedLinear` has the arguments."""
-        return RotatedLinear(self, matrix, gated, inner)
+        """Return a layer for a matrix that lies between two Hadamard rotations.
+
+        Args:
+            matrix: The weights, with the signs of both rotations and the bias.
+            gated: Whether SwiGLU combines the two halves of the outputs.
+            inner: Takes the place of the matmul, if it is given.
+        """
+        if inner is None:
+            inner = ReferenceLinear(between_rotations(matrix), self.dtype)
+        return RotatedLinear(matrix, self.dtype, gated, inner)
 
     def experts(self, gate: Matrix, up: Matrix, down: Matrix) -> Experts:
         """Return the experts of a mixture-of-experts layer, without its router.
@@ -196,13 +204,6 @@ class Backend:
     def rms_norm(self, x: mx.array, norm: Norm) -> mx.array:
         """Normalize `x` along its last axis. To normalize the input of a `Linear`, pass `norm` to it instead."""
         return rms_norm(x, norm)
-
-    def rotate(self, x: mx.array, signs: mx.array, signs_first: bool) -> mx.array:
-        """Return the blockwise Hadamard transform of `x [rows, channels]`, in float32.
-
-        `signs [channels]` multiplies the input if `signs_first` is set, and the result otherwise.
-        """
-        return rotate(x, signs, signs_first)
 
     def swiglu(self, gate: mx.array, up: mx.array) -> mx.array:
         """Return `silu(gate) * up`, for two arrays of the same shape."""

@@ -56,21 +56,64 @@ def swiglu(gate: mx.array, up: mx.array) -> mx.array:
     return gate * mx.sigmoid(gate) * up
 
 
-def _multiply(x: mx.array, matrix: Matrix) -> mx.array:
-    """Return `x @ matrix.T + bias`. An affine or dense matrix must have the type of `x`, or MLX converts all of it."""
+class OutputSteps:
+    """The elementwise steps after a matmul, which a GPU runs as one dispatch.
+
+    Args:
+        signs: `[outputs]` to multiply by, if any.
+        bias: `[outputs]` to add after that, if any.
+        gated: Whether SwiGLU then combines the two halves of the outputs.
+    """
+
+    def __init__(self, signs: mx.array | None, bias: mx.array | None, gated: bool) -> None:
+        parts = 2 if gated else 1
+        self._gated = gated
+        self._signs = None if signs is None else list(mx.split(signs, parts))
+        self._biases = None if bias is None else list(mx.split(bias, parts))
+        self._has_steps = gated or signs is not None or bias is not None
+        mx.eval(self._signs, self._biases)
+
+    def __call__(self, y: mx.array, residual: mx.array | None) -> mx.array:
+        """Apply the steps to `y [rows, outputs]`, and add `residual` to the result."""
+        if not self._has_steps:
+            return y if residual is None else residual + y
+        # The halves are views. They are taken here, because MLX does not fuse operations across a split.
+        parts = list(mx.split(y, 2, axis=-1)) if self._gated else [y]
+        return _combine(parts, self._signs, self._biases, residual)
+
+
+@compiled(shapeless=True)
+def _combine(
+    parts: list[mx.array], signs: list[mx.array] | None, biases: list[mx.array] | None, residual: mx.array | None
+) -> mx.array:
+    """Compute `OutputSteps` from all the outputs, or from those of the gate and those of the up projection."""
+    if signs is not None:
+        parts = [part * part_signs for part, part_signs in zip(parts, signs, strict=True)]
+    if biases is not None:
+        parts = [part + bias for part, bias in zip(parts, biases, strict=True)]
+    y = parts[0] if len(parts) == 1 else swiglu(*parts)
+    return y if residual is None else residual + y
+
+
+def _product(x: mx.array, matrix: Matrix) -> mx.array:
+    """Return `x @ matrix.T`. An affine or dense matrix must have the type of `x`, or MLX converts all of it."""
     if matrix.scales is None:
-        y = x @ matrix.weight.swapaxes(-1, -2)
-    else:
-        y = mx.quantized_matmul(
-            x,
-            matrix.weight,
-            matrix.scales,
-            matrix.biases,
-            transpose=True,
-            group_size=matrix.group_size,
-            bits=matrix.bits,
-            mode=matrix.mode,
-        )
+        return x @ matrix.weight.swapaxes(-1, -2)
+    return mx.quantized_matmul(
+        x,
+        matrix.weight,
+        matrix.scales,
+        matrix.biases,
+        transpose=True,
+        group_size=matrix.group_size,
+        bits=matrix.bits,
+        mode=matrix.mode,
+    )
+
+
+def _multiply(x: mx.array, matrix: Matrix) -> mx.array:
+    """Return `x @ matrix.T + bias`."""
+    y = _product(x, matrix)
     return y if matrix.bias is None else y + matrix.bias
 
 
@@ -94,18 +137,21 @@ def _recompute_likeliest(logits: mx.array, x: mx.array, head: Matrix) -> mx.arra
 
 
 class ReferenceLinear:
-    """The reference implementation of `Linear` and `EmbeddingTable`, for one dense or quantized matrix."""
+    """The reference implementation of `Linear` and `EmbeddingTable`, for one dense or quantized matrix.
 
-    def __init__(self, matrix: Matrix, dtype: mx.Dtype) -> None:
+    If `gated` is set, `matrix` holds a gate projection and then an up projection, which SwiGLU combines.
+    """
+
+    def __init__(self, matrix: Matrix, dtype: mx.Dtype, gated: bool = False) -> None:
         self._matrix = matrix.astype(dtype)
         self._dtype = dtype
+        self._output_steps = OutputSteps(None, self._matrix.bias, gated)
         mx.eval(self._matrix.arrays)
 
     def __call__(self, x: mx.array, norm: Norm | None = None, residual: mx.array | None = None) -> mx.array:
         if norm is not None:
             x = rms_norm(x, norm)
-        y = _multiply(x.astype(self._dtype), self._matrix)
-        return y if residual is None else residual + y
+        return self._output_steps(_product(x.astype(self._dtype), self._matrix), residual)
 
     def logits(self, x: mx.array, norm: Norm | None = None) -> mx.array:
         """Return float32 logits, in which at least those of the likeliest tokens were never rounded to 16 bits.

@@ -153,3 +153,21 @@ def test_a_compiled_sparse_mlp_agrees_with_the_plain_one(monkeypatch):
     monkeypatch.setattr(compilation, "should_compile", lambda: True)
     for x, plain in zip(inputs, expected, strict=True):
         assert_close(layer(x), plain, 1e-5)
+
+
+@pytest.mark.slow  # On a CPU, MLX starts a C++ compiler for each fused kernel.
+def test_compiled_linear_layers_agree_with_the_plain_ones(monkeypatch):
+    """These calls share one compiled function, and differ in which of its optional arrays they pass."""
+    backend = Backend()
+    signs = {"input_signs": mx.sign(normal(128)), "output_signs": mx.sign(normal(64))}
+    plain = matrix(64, 128)
+    rotated = plain.with_arrays(signs)
+    layers = [backend.linear(weights) for weights in (plain, rotated, rotated.with_arrays({"bias": None}))]
+    layers.append(backend.gated_linear(rotated, matrix(64, 128, seed=1).with_arrays(signs)))
+    norm = backend.norm(1 + 0.1 * normal(128), 1e-6, normal(128))
+    calls = [(normal(1, 128), norm, normal(1, 64)), (normal(5, 128), norm, normal(5, 64)), (normal(5, 128),)]
+    results = []
+    for is_compiled in (False, True):
+        monkeypatch.setattr(compilation, "should_compile", lambda is_compiled=is_compiled: is_compiled)
+        results.append(mx.concatenate([layer(*arguments) for layer in layers for arguments in calls]))
+    assert_close(*results, 1e-5)

@@ -20,7 +20,9 @@ from mlx_spec.kernels.metal.autotuner import Autotuner
 from mlx_spec.kernels.metal.chip import Chip
 from mlx_spec.kernels.metal.compare import FASTER, SLOWER, AutotuneResult
 from mlx_spec.kernels.metal.library import MetalLibrary
+from mlx_spec.kernels.metal.steps import Step
 from mlx_spec.kernels.metal.workloads.base import WorkloadLimits
+from mlx_spec.kernels.rotation import hadamard
 from mlx_spec.zoo import cards
 
 ON_MAC = mx.metal.is_available()
@@ -81,7 +83,7 @@ def simulate(chip, patch):
     patch(cards, "on_gpu", lambda: True)
     patch(select, "has_metal", lambda: True)
     patch(select, "metal_autotuner", cache(lambda: FixedAutotuner(stand_in_compiler, chip, is_faster=_is_matmul)))
-    patch(mx, "quantized_matmul", _quantized_matmul)
+    patch(mx, "quantized_matmul", quantized_matmul_as_on_a_gpu)
 
 
 def _is_matmul(case):
@@ -100,7 +102,7 @@ def _dense(words, scales, biases, **quantization):
     return _dense_weights[key]
 
 
-def _quantized_matmul(x, w, scales, biases=None, transpose=True, group_size=None, bits=None, mode="affine"):
+def quantized_matmul_as_on_a_gpu(x, w, scales, biases=None, transpose=True, group_size=None, bits=None, mode="affine"):
     """A GPU adds up the products in float32. MLX on a CPU adds them in 16 bits, and is also far slower."""
     if w.ndim != 2 or not transpose:
         return _builtin_quantized_matmul(x, w, scales, biases, transpose, group_size, bits, mode)
@@ -115,26 +117,64 @@ def _tensor_operand(values, dtype):
     return ((values.view(mx.uint32) + 0x1000) & 0xFFFFE000).view(mx.float32)  # round away the lowest 13 bits
 
 
+def _steps_before(x, steps, norm_weight, norm_bias, eps, signs):
+    """Return the matmul's inputs, and the factor by which a late norm multiplies its products."""
+    values = x.astype(mx.float32)
+    factor = 1
+    if Step.NORM in steps:
+        factor = mx.rsqrt((values * values).mean(axis=1, keepdims=True) + eps)
+        if Step.LATE_NORM not in steps:
+            values, factor = values * factor, 1
+        values = values * norm_weight
+    if Step.NORM_BIAS in steps:
+        values = values + norm_bias
+    if Step.ROTATE_INPUT in steps:
+        values = hadamard(values * signs[: x.shape[1]])
+    return values.astype(x.dtype), factor
+
+
+def _weights(words, scales, biases, bits, group_size):
+    """Return a kernel's matrix in float32. If `biases` has bytes, it holds zero points."""
+    if bits == 0:
+        return words.astype(mx.float32)
+    if biases.dtype == mx.uint8:
+        zero_points = biases if bits == 8 else mx.stack([biases & 15, biases >> 4], axis=-1).flatten(1)
+        biases = -scales.astype(mx.float32) * zero_points[:, : scales.shape[1]]
+        return mx.dequantize(words, scales.astype(mx.float32), biases, group_size, bits)
+    return _dense(words, scales, biases, group_size=group_size, bits=bits)
+
+
+def _stand_in_rotate_in(inputs, template, **_):
+    x, *parameters = inputs
+    return [_steps_before(x, Step(dict(template)["STEPS"]), *parameters)[0]]
+
+
 def stand_in_compiler(name, **_):
-    """Take the place of `mx.fast.metal_kernel` for the two matmul kernels."""
-    has_tensor_operations = {"mlx_spec_matmul_simd": False, "mlx_spec_matmul_tensor": True}[name]
+    """Take the place of `mx.fast.metal_kernel` for the matmul kernels, and for the rotation that may precede one."""
+    if name == "mlx_spec_rotate_in":
+        return _stand_in_rotate_in
+    assert name.startswith("mlx_spec_matmul_")
 
     def launch(inputs, template, **_):
-        x, words, scales, biases, offsets, residual = inputs
-        flags = dict(template)
-        left = x.astype(mx.float32)
-        right = _dense(words, scales, biases, group_size=flags["GROUP"], bits=4)
-        if has_tensor_operations:
+        x, words, scales, biases, norm_weight, norm_bias, eps, signs, layer_bias, residual = inputs
+        parameters = dict(template)
+        steps = Step(parameters["STEPS"])
+        left, factor = _steps_before(x, steps, norm_weight, norm_bias, eps, signs)
+        left = left.astype(mx.float32)
+        right = _weights(words, scales, biases, parameters["BITS"], parameters["GROUP"])
+        if name == "mlx_spec_matmul_tensor":
             left = _tensor_operand(left, x.dtype)
             right = _tensor_operand(right, x.dtype)
-        y = left @ right.T
-        if flags["BIASED"]:
-            y += offsets
-        if flags["GATED"]:
+        y = left @ right.T * factor
+        if Step.ROTATE_OUTPUT in steps:
+            y = hadamard(y) * signs[x.shape[1] :]
+        if Step.BIAS in steps:
+            y += layer_bias
+        if Step.SWIGLU in steps:
             gate, up = mx.split(y, 2, axis=1)
             y = gate * mx.sigmoid(gate) * up
-        if flags["RESIDUAL"]:
+        if Step.RESIDUAL in steps:
             y += residual
-        return [y.astype(x.dtype)]
+        return [y.astype(parameters["OUT"])]
 
     return launch

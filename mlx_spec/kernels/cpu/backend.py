@@ -15,12 +15,14 @@ from mlx_spec.kernels.cpu.frontier import CpuFrontier
 from mlx_spec.kernels.cpu.gradients import CpuTrainingOps
 from mlx_spec.kernels.cpu.library import READS_INPUTS_ONLY, CpuLibrary
 from mlx_spec.kernels.cpu.linear import PackedLinear, can_pack, can_pack_gated, interleave
+from mlx_spec.kernels.cpu.rotation import CpuRotatedLinear
 from mlx_spec.kernels.delta import DeltaNet, DeltaSpec
 from mlx_spec.kernels.experts import Experts
 from mlx_spec.kernels.frontier import Frontier
 from mlx_spec.kernels.gradients import TrainingOps
 from mlx_spec.kernels.linear import EmbeddingTable, Linear
 from mlx_spec.kernels.matrix import Matrix, Norm
+from mlx_spec.kernels.rotation import between_rotations
 from mlx_spec.kernels.sampling import SamplingParams
 
 
@@ -71,6 +73,11 @@ class CpuBackend(Backend):
             return super().gated_linear(gate, up)
         return PackedLinear(self.library, interleave(gate, up), self.precise, gated=True)
 
+    def rotated_linear(self, matrix: Matrix, gated: bool, inner: Linear | None = None) -> Linear:
+        if inner is None:
+            inner = self.embedding_table(between_rotations(matrix))
+        return CpuRotatedLinear(self.library, self, matrix, gated, inner)
+
     def experts(self, gate: Matrix, up: Matrix, down: Matrix) -> Experts:
         if not can_pack_experts(gate, up, down):
             return super().experts(gate, up, down)
@@ -97,10 +104,6 @@ class CpuBackend(Backend):
         size = x.shape[-1]
         numbers = (x.size // size, size, norm.eps, norm.bias is not None)
         return self.library["norm"](inputs, [(x.shape, mx.float32)], numbers, READS_INPUTS_ONLY)[0]
-
-    def rotate(self, x: mx.array, signs: mx.array, signs_first: bool) -> mx.array:
-        numbers = (*x.shape, signs_first)
-        return self.library["rotate"]([x, signs], [(x.shape, mx.float32)], numbers, READS_INPUTS_ONLY)[0]
 
     def swiglu(self, gate: mx.array, up: mx.array) -> mx.array:
         return self.library["swiglu"]([gate, up], [(gate.shape, mx.float32)], (gate.size,), READS_INPUTS_ONLY)[0]

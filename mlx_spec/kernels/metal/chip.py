@@ -8,6 +8,7 @@ import mlx.core as mx
 
 M5_GENERATION = 17  # the number in the architecture's name
 FIRST_MACOS_WITH_TENSOR_OPERATIONS = (26, 2)
+FIRST_MACOS_WITH_PACKED_TENSORS = (26, 4)
 
 
 @dataclass(frozen=True)
@@ -33,5 +34,13 @@ class Chip:
     @property
     def has_tensor_operations(self) -> bool:
         """Whether a kernel can reach the neural accelerators, which it does through Metal 4's tensor operations."""
-        version = tuple(map(int, re.findall(r"\d+", self.macos)))
-        return self.has_neural_accelerators and version >= FIRST_MACOS_WITH_TENSOR_OPERATIONS
+        return self.has_neural_accelerators and self._macos_version >= FIRST_MACOS_WITH_TENSOR_OPERATIONS
+
+    @property
+    def has_packed_tensors(self) -> bool:
+        """Whether the tensor operations also take 4-bit integers, two in a byte."""
+        return self.has_neural_accelerators and self._macos_version >= FIRST_MACOS_WITH_PACKED_TENSORS
+
+    @property
+    def _macos_version(self) -> tuple[int, ...]:
+        return tuple(map(int, re.findall(r"\d+", self.macos)))

@@ -1,28 +1,39 @@
-"""Launches the kernels that run before and after a Hadamard-rotated matrix.
-
-With MLX's built-in operations, these steps make up most of the GPU dispatches in one of Weaver's expansion steps.
-"""
+"""The linear layers of the `metal` backend whose matrix lies between two Hadamard rotations."""
 
 from functools import partial
 
 import mlx.core as mx
 
-from mlx_spec.kernels.linear import Linear
+from mlx_spec.kernels.linear import Linear, ReferenceLinear
 from mlx_spec.kernels.matrix import Matrix, Norm
 from mlx_spec.kernels.metal.dispatcher import Dispatcher, KernelCase, coarse_row_bucket
 from mlx_spec.kernels.metal.library import SIMD_WIDTH
-from mlx_spec.kernels.rotation import RotatedLinear, RotationOps
+from mlx_spec.kernels.metal.matmul import Matmul
+from mlx_spec.kernels.metal.matmul_variants import supports_matmul
+from mlx_spec.kernels.metal.steps import launch_rotate_in
+from mlx_spec.kernels.rotation import RotatedLinear, between_rotations
 
 
 class MetalRotatedLinear(RotatedLinear):
-    """A rotated layer with one kernel for all that comes before its matmul, and one for all that comes after."""
+    """A rotated layer whose rotations are fused into our matmul. `Backend.rotated_linear` explains the arguments.
 
-    def __init__(
-        self, dispatcher: Dispatcher, steps: RotationOps, matrix: Matrix, gated: bool, inner: Linear | None = None
-    ) -> None:
-        super().__init__(steps, matrix, gated, inner)
+    Where MLX's built-in matmul runs instead, one kernel does all that comes before it, and one all that comes after.
+    """
+
+    def __init__(self, dispatcher: Dispatcher, matrix: Matrix, gated: bool, inner: Linear | None) -> None:
+        matrix = matrix.astype(dispatcher.dtype)
+        self._matmul = None
+        if inner is None:
+            inner = ReferenceLinear(between_rotations(matrix), dispatcher.dtype)
+            if supports_matmul(matrix, dispatcher.exact):
+                self._matmul = Matmul(dispatcher, matrix, gated)
+        super().__init__(matrix, dispatcher.dtype, gated, inner)
         self._dispatcher = dispatcher
         self._cases_by_rows: dict[int, KernelCase] = {}
+
+    def __call__(self, x: mx.array, norm: Norm | None = None, residual: mx.array | None = None) -> mx.array:
+        unfused = partial(super().__call__, x, norm, residual)
+        return unfused() if self._matmul is None else self._matmul(x, norm, residual, reference=unfused)
 
     def _case(self, rows: int) -> KernelCase:
         if rows not in self._cases_by_rows:
@@ -33,7 +44,7 @@ class MetalRotatedLinear(RotatedLinear):
     def _before(self, x: mx.array, norm: Norm | None) -> mx.array:
         return self._dispatcher.run(
             self._case(x.shape[0]),
-            kernel=partial(self._launch_rotate_in, x, norm),
+            kernel=partial(launch_rotate_in, self._dispatcher.library, x, norm, self._input_signs),
             reference=partial(super()._before, x, norm),
         )
 
@@ -43,20 +54,6 @@ class MetalRotatedLinear(RotatedLinear):
             kernel=partial(self._launch_rotate_out, y, residual),
             reference=partial(super()._after, y, residual),
         )
-
-    def _launch_rotate_in(self, x: mx.array, norm: Norm | None) -> mx.array:
-        rows, size = x.shape
-        signs = self._input_signs  # also the placeholder for an absent input
-        weight, eps, bias = (signs, 0.0, None) if norm is None else norm
-        (rotated,) = self._dispatcher.library.launch(
-            "rotate_in",
-            inputs=[x, signs, weight, signs if bias is None else bias, float(eps)],
-            template=[("NORMED", norm is not None), ("BIASED", bias is not None)],
-            grid=(size, rows, 1),
-            threadgroup=(SIMD_WIDTH, 1, 1),
-            outputs=[(x.shape, mx.float32)],
-        )
-        return rotated
 
     def _launch_rotate_out(self, y: mx.array, residual: mx.array | None) -> mx.array:
         rows, size = y.shape

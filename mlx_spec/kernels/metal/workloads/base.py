@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-from mlx_spec.kernels.matrix import Matrix
+from mlx_spec.kernels.matrix import Matrix, pack_zero_points
 
 Workload = Callable[[], list[mx.array]]  # builds the lazy outputs anew at each call
 LayerFunction = Callable[[mx.array], mx.array]
@@ -49,8 +49,16 @@ def one_after_another(layers: Sequence[LayerFunction], x: mx.array) -> Workload:
     return run
 
 
-def random_matrix(outputs: int, inputs: int, group_size: int, seed: int) -> Matrix:
-    """Return a 4-bit matrix with random codes, centered on zero and scaled so that its outputs are about 1."""
-    half_words = mx.random.randint(0, 2**16, (outputs, inputs // 4), mx.uint16, key=mx.random.key(seed))
-    scales = (1 + 0.1 * normal(outputs, inputs // group_size, seed=seed)) * 0.2 / inputs**0.5
-    return Matrix(half_words.view(mx.uint32), scales=scales, biases=-7.5 * scales, bits=4, group_size=group_size)
+def random_matrix(
+    outputs: int, inputs: int, group_size: int, seed: int, bits: int = 4, zero_points: bool = False
+) -> Matrix:
+    """Return a random matrix, centered on zero and scaled so that its outputs are about 1. With 0 bits it is dense."""
+    if bits == 0:
+        return Matrix(normal(outputs, inputs, seed=seed) / inputs**0.5)
+    key = mx.random.key(seed)
+    words = mx.random.randint(0, 2**16, (outputs, inputs * bits // 16), mx.uint16, key=key).view(mx.uint32)
+    scales = (1 + 0.1 * normal(outputs, inputs // group_size, seed=seed)) * 3.2 / 2**bits / inputs**0.5
+    middle = 2 ** (bits - 1)
+    centers = mx.random.randint(middle - 1, middle + 1, scales.shape, mx.uint8, key=key)
+    packed = pack_zero_points(centers, bits) if zero_points else None
+    return Matrix(words, None, scales, -scales * centers, bits, group_size, zero_points=packed)

@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import mlx.core as mx
 
 from mlx_spec.kernels.backend import Backend
-from mlx_spec.kernels.linear import Linear
 from mlx_spec.kernels.matrix import Matrix, Norm
 from mlx_spec.kernels.metal.dispatcher import Dispatcher, KernelCase
-from mlx_spec.kernels.metal.linear import matmul_source
+from mlx_spec.kernels.metal.matmul import KERNEL_NAMES
+from mlx_spec.kernels.metal.matmul_variants import NARROW, PACKED, WIDE, has_packed_matmul, matmul_source
 from mlx_spec.kernels.metal.workloads.base import (
     NORM_EPS,
+    LayerFunction,
     Workload,
     WorkloadLimits,
     normal,
@@ -19,23 +21,54 @@ from mlx_spec.kernels.metal.workloads.base import (
     random_matrix,
 )
 
-MIN_MATRIX_OUTPUTS = 64
+# A matrix is cut to a multiple of this many outputs, which every variant takes, with or without SwiGLU.
+OUTPUTS_MULTIPLE = 64
 
 
 def _matmul(
-    backend: Backend, limits: WorkloadLimits, rows: int, outputs: int, inputs: int, group_size: int, gated: bool
+    backend: Backend,
+    limits: WorkloadLimits,
+    rows: int,
+    outputs: int,
+    inputs: int,
+    group_size: int,
+    gated: bool,
+    bits: int = 4,
+    normed: bool = False,
+    norm_bias: bool = False,
+    rotated: bool = False,
+    biased: bool = False,
+    residual: bool = False,
+    zero_points: bool = False,
+    float32_output: bool = False,
 ) -> Workload:
-    outputs = min(outputs, max(MIN_MATRIX_OUTPUTS, limits.matrix_weights // inputs))
+    most_outputs = max(1, limits.matrix_weights // inputs // OUTPUTS_MULTIPLE) * OUTPUTS_MULTIPLE
+    width = min(outputs, most_outputs) // (2 if gated else 1)
+    optional_arrays = {
+        "bias": 0.5 * normal(width) if biased else None,
+        "input_signs": mx.sign(normal(inputs, seed=1)) if rotated else None,
+        "output_signs": mx.sign(normal(width, seed=2)) if rotated else None,
+    }
+    norm = None
+    if normed:
+        norm = backend.norm(1 + 0.1 * normal(inputs), NORM_EPS, 0.3 * normal(inputs, seed=3) if norm_bias else None)
+    added = normal(rows, width, seed=4).astype(backend.dtype) if residual else None
+    mx.eval(added)
 
-    def make_layer(seed: int) -> Linear:
-        if not gated:
-            return backend.linear(random_matrix(outputs, inputs, group_size, seed))
-        gate = random_matrix(outputs // 2, inputs, group_size, seed=2 * seed)
-        up = random_matrix(outputs // 2, inputs, group_size, seed=2 * seed + 1)
-        return backend.gated_linear(gate, up)
+    def make_matrix(seed: int) -> Matrix:
+        return random_matrix(width, inputs, group_size, seed, bits, zero_points).with_arrays(optional_arrays)
 
-    layers = [make_layer(seed) for seed in range(limits.layers)]
-    return one_after_another(layers, normal(rows, inputs).astype(backend.dtype))
+    def make_layer(seed: int) -> LayerFunction:
+        matrix = make_matrix(2 * seed)
+        if float32_output:
+            return partial(backend.embedding_table(matrix).logits, norm=norm)
+        layer = backend.gated_linear(matrix, make_matrix(2 * seed + 1)) if gated else backend.linear(matrix)
+        return partial(layer, norm=norm, residual=added)
+
+    x = normal(rows, inputs)
+    if normed:
+        x = 3 * x  # so that a kernel cannot skip the norm unnoticed
+    return one_after_another([make_layer(seed) for seed in range(limits.layers)], x.astype(backend.dtype))
 
 
 def _rotate(backend: Backend, limits: WorkloadLimits, rows: int, inputs: int, outputs: int, gated: bool) -> Workload:
@@ -50,21 +83,26 @@ def _rotate(backend: Backend, limits: WorkloadLimits, rows: int, inputs: int, ou
     return one_after_another([lambda x: layer(x, norm)] * limits.layers, normal(rows, inputs).astype(backend.dtype))
 
 
-WORKLOADS: dict[str, Callable[..., Workload]] = {
-    "matmul_4": _matmul,
-    "matmul_8": _matmul,
-    "matmul_16": _matmul,
-    "rotate": _rotate,
-}
+WORKLOADS: dict[str, Callable[..., Workload]] = dict.fromkeys(KERNEL_NAMES.values(), _matmul)
+WORKLOADS["rotate"] = _rotate
 
 
 def survey(dispatcher: Dispatcher) -> list[KernelCase]:
     """Return the cases that `mlx-spec doctor` autotunes: some shapes of Qwen3.5-9B and its drafter."""
-    gate_up = {"outputs": 24576, "inputs": 4096, "group_size": 64, "gated": True}
-    down = {"outputs": 4096, "inputs": 12288, "group_size": 64, "gated": False}
-    cases = [dispatcher.case("rotate", rows=1, inputs=2048, outputs=4096, gated=True)]
-    if matmul_source(dispatcher) is not None:
-        cases.append(dispatcher.case("matmul_4", rows=4, **gate_up))
-        cases.append(dispatcher.case("matmul_8", rows=8, **down))
-        cases.append(dispatcher.case("matmul_16", rows=16, **gate_up))
+    quantization = {"bits": 4, "group_size": 64}
+    gate_up = {"outputs": 24576, "inputs": 4096, "gated": True, "normed": True, **quantization}
+    down = {"outputs": 4096, "inputs": 12288, "gated": False, "residual": True, **quantization}
+    cases = [
+        dispatcher.case("rotate", rows=1, inputs=2048, outputs=4096, gated=True),
+        dispatcher.case("matmul_1", rows=1, variant=WIDE, **gate_up),
+    ]
+    if matmul_source(dispatcher) is None:
+        return cases
+    cases.append(dispatcher.case("matmul_4", rows=4, variant=WIDE, **gate_up))
+    cases.append(dispatcher.case("matmul_8", rows=8, variant=WIDE, **down))
+    cases.append(dispatcher.case("matmul_16", rows=16, variant=WIDE, **gate_up))
+    cases.append(dispatcher.case("matmul_16", rows=16, variant=NARROW, **gate_up))
+    if has_packed_matmul(dispatcher):
+        cases.append(dispatcher.case("matmul_16", rows=16, variant=PACKED, **gate_up))
+    cases.append(dispatcher.case("matmul_32", rows=32, variant=WIDE, **down))
     return cases

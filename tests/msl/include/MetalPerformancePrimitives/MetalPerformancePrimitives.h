@@ -1,4 +1,4 @@
-// The one form of Metal 4's matmul2d that MLX uses: 16x32x16, with every operand in registers.
+// The form of Metal 4's matmul2d that MLX's matmuls use: 16x32x16, with every operand in registers.
 #pragma once
 
 namespace mpp::tensor_ops {
@@ -55,3 +55,4 @@ struct matmul2d {
 }  // namespace mpp::tensor_ops
 
 #include "untransposed.h"
+#include "packed.h"
