@@ -134,7 +134,7 @@ def build_round(model: Model, state: SequenceState) -> list[mx.array]:
     state.commit(tree, output, ACCEPTED_PATH)
     for layer_state in state.cache.states:
         if isinstance(layer_state, ReferenceKVCache):
-            arrays.extend(layer_state.buffers)
+            arrays.append(layer_state.buffers)
         else:
             arrays.extend(layer_state.export())
     return arrays

@@ -8,13 +8,17 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import mlx.core as mx
-from mlx.utils import tree_map
 from mlx_lm.models.base import scaled_dot_product_attention
 
-from mlx_spec.kernels.kv_cache import LayerKVCache, QuantizedArrays, ReferenceKVCache
-from mlx_spec.kernels.layout import TreeLayout
+from mlx_spec.kernels.attention_mask import attention_mask, first_visible_key, pending_rows, row_positions
+from mlx_spec.kernels.compilation import compiled
+from mlx_spec.kernels.kv_cache import LayerKVCache, ReferenceKVCache
+from mlx_spec.kernels.layout import MAX_NODES, TreeLayout
 from mlx_spec.kernels.linear import rms_norm
 from mlx_spec.kernels.matrix import Norm
+from mlx_spec.kernels.quantized_cache import QuantizedReferenceKVCache
+
+ReferenceCache = ReferenceKVCache | QuantizedReferenceKVCache
 
 
 class Rope(NamedTuple):
@@ -97,6 +101,64 @@ class Attention(Protocol):
         """Commit the keys and values `kv [rows, keys + values]` of a chain of rows that have no queries."""
 
 
+def _norm_and_rotate(x: mx.array, norm: Norm | None, rope: Rope | None, positions: mx.array) -> mx.array:
+    """Apply the head norm and RoPE to `x [rows, heads, dim]`, and return it as `[1, heads, rows, dim]`.
+
+    `positions` has each row's position, or is a scalar: the first of consecutive positions.
+    """
+    is_consecutive = positions.ndim == 0
+    # MLX's RoPE takes consecutive positions only, so otherwise each row becomes a batch entry with its own offset.
+    # The norm comes after this change of axes. It has to copy its input anyway, and RoPE can then work in place.
+    x = x.swapaxes(0, 1)[None] if is_consecutive else x[:, :, None]
+    if norm is not None:
+        x = rms_norm(x, norm)
+    if rope is not None:
+        x = rope.rotate(x, positions)
+    return x if is_consecutive else x.swapaxes(0, 2)
+
+
+def _prepare_keys_and_values(
+    kv: mx.array, positions: mx.array, head_dim: int, norm: Norm | None, rope: Rope | None
+) -> tuple[mx.array, mx.array]:
+    """Turn `kv [rows, keys + values]` into keys and values as a cache holds them, `[1, kv_heads, rows, head_dim]`."""
+    keys, values = mx.split(mx.unflatten(kv, 1, (-1, head_dim)), 2, axis=1)
+    return _norm_and_rotate(keys, norm, rope, positions), values.swapaxes(0, 1)[None]
+
+
+def _prepare_heads(
+    qkv: mx.array,
+    positions: mx.array,
+    heads: int,
+    kv_heads: int,
+    head_dim: int,
+    norms: tuple[Norm, Norm] | None,
+    rope: Rope | None,
+) -> tuple[mx.array, mx.array, mx.array]:
+    """Turn the projections into queries, keys and values, each `[1, its heads, rows, head_dim]`."""
+    query_norm, key_norm = norms or (None, None)
+    queries_and_gates, kv = mx.split(qkv, [qkv.shape[1] - 2 * kv_heads * head_dim], axis=1)
+    queries = mx.unflatten(queries_and_gates, 1, (heads, -1))[..., :head_dim]
+    keys, values = _prepare_keys_and_values(kv, positions, head_dim, key_norm, rope)
+    return _norm_and_rotate(queries, query_norm, rope, positions), keys, values
+
+
+def _gated_rows(output: mx.array, qkv: mx.array) -> mx.array:
+    """Multiply `output [1, heads, rows, head_dim]` by the gates in `qkv`. Return `[rows, heads * head_dim]`."""
+    _, heads, rows, head_dim = output.shape
+    gates = mx.unflatten(qkv[:, : 2 * heads * head_dim], 1, (heads, -1))[..., head_dim:]
+    return _apply_gate(output[0].swapaxes(0, 1), gates).reshape(rows, -1)
+
+
+@compiled(shapeless=True)
+def _apply_gate(x: mx.array, gates: mx.array) -> mx.array:
+    return x * mx.sigmoid(gates)
+
+
+# Each number of rows is traced anew, so these are not for the chunks of a prefill, which can have any length.
+_compiled_prepare_keys_and_values = compiled()(_prepare_keys_and_values)
+_compiled_prepare_heads = compiled()(_prepare_heads)
+
+
 class ReferenceAttention:
     """The reference implementation of `Attention`, which takes the sequences one at a time."""
 
@@ -108,73 +170,46 @@ class ReferenceAttention:
         return ReferenceKVCache(self._spec.kv_heads, self._spec.head_dim, self._dtype)
 
     def __call__(self, qkv: mx.array, caches: Sequence[LayerKVCache], layouts: Sequence[TreeLayout]) -> mx.array:
+        if len(caches) == 1:
+            return self._attend(qkv, caches[0], layouts[0])
         outputs = []
         start = 0
         for cache, layout in zip(caches, layouts, strict=True):
-            assert isinstance(cache, ReferenceKVCache)
             end = start + layout.depths.size
             outputs.append(self._attend(qkv[start:end], cache, layout))
             start = end
-        return outputs[0] if len(outputs) == 1 else mx.concatenate(outputs)
+        return mx.concatenate(outputs)
 
     def append(self, kv: mx.array, cache: LayerKVCache, layout: TreeLayout) -> None:
-        assert isinstance(cache, ReferenceKVCache)
-        self._write(kv, cache, layout)
-        cache.commit(range(kv.shape[0]))
-
-    def _attend(self, qkv: mx.array, cache: ReferenceKVCache, layout: TreeLayout) -> mx.array:
-        """Attend from the rows of one sequence."""
+        assert isinstance(cache, ReferenceCache)
         spec = self._spec
-        rows, width = qkv.shape
-        queries_and_gates, kv = mx.split(qkv, [width - 2 * spec.kv_heads * spec.head_dim], axis=1)
-        queries_and_gates = queries_and_gates.reshape(rows, spec.heads, -1)
-        keys, values = self._write(kv, cache, layout)
-        query_norm = spec.norms[0] if spec.norms else None
-        queries = self._norm_and_rotate(queries_and_gates[..., : spec.head_dim], query_norm, layout)
-
-        batched = tree_map(lambda array: array[None], (queries, keys, values))
-        # mlx-lm's function calls MLX's built-in attention, unless the cache has `bits` and so is quantized.
-        output = scaled_dot_product_attention(*batched, cache, spec.scale, self._mask(cache.length, layout))
-        output = output[0].swapaxes(0, 1)
-        if spec.gated:
-            output = output * mx.sigmoid(queries_and_gates[..., spec.head_dim :])
-        return output.reshape(rows, -1)
-
-    def _write(self, kv: mx.array, cache: ReferenceKVCache, layout: TreeLayout) -> Sequence[mx.array | QuantizedArrays]:
-        """Leave `kv [rows, keys + values]` pending in the cache, and return all of the cache's keys and values."""
-        spec = self._spec
-        rows, pending = layout.mask.shape
-        keys, values = mx.split(kv.reshape(rows, -1, spec.head_dim), 2, axis=1)
+        rows = kv.shape[0]
+        prepare = _compiled_prepare_keys_and_values if rows <= MAX_NODES else _prepare_keys_and_values
         key_norm = spec.norms[1] if spec.norms else None
-        keys = self._norm_and_rotate(keys, key_norm, layout)
-        return cache.write(keys, values.swapaxes(0, 1), earlier=pending - rows)
+        keys, values = prepare(kv, row_positions(layout), spec.head_dim, key_norm, spec.rope)
+        cache.write(keys, values, earlier=0)
+        cache.commit(range(rows))
 
-    def _norm_and_rotate(self, x: mx.array, norm: Norm | None, layout: TreeLayout) -> mx.array:
-        """Apply the head norm and RoPE to `x [rows, heads, dim]`, and return it as `[heads, rows, dim]`."""
-        rope = self._spec.rope
-        if norm is not None:
-            x = rms_norm(x, norm)
-        if rope is None:
-            return x.swapaxes(0, 1)
-        if layout.is_chain:
-            return rope.rotate(x.swapaxes(0, 1)[None], layout.start)[0]
-        # MLX's RoPE takes consecutive positions only, so each row becomes a batch entry with an offset of its own.
-        rotated = rope.rotate(x[:, :, None], layout.start + layout.depths)
-        return rotated[:, :, 0].swapaxes(0, 1)
+    def _attend(self, qkv: mx.array, cache: LayerKVCache, layout: TreeLayout) -> mx.array:
+        """Attend from the rows of one sequence."""
+        assert isinstance(cache, ReferenceCache)
+        spec = self._spec
+        rows = qkv.shape[0]
+        prepare = _compiled_prepare_heads if rows <= MAX_NODES else _prepare_heads
+        positions = row_positions(layout)
+        queries, keys, values = prepare(qkv, positions, spec.heads, spec.kv_heads, spec.head_dim, spec.norms, spec.rope)
+        cache.write(keys, values, earlier=pending_rows(layout) - rows)
+        return self._attend_to_buffer(queries, qkv, cache, layout)
 
-    def _mask(self, length: int, layout: TreeLayout) -> mx.array | str | None:
-        """Return the mask over `length` committed positions and the pending rows, as MLX's attention takes it."""
-        window = self._spec.window
-        rows, pending = layout.mask.shape
-        exceeds_window = 0 < window < length + pending
-        if layout.is_chain and not exceeds_window:
-            return "causal" if rows > 1 else None
-        mask = mx.concatenate([mx.ones((rows, length), mx.bool_), layout.mask], axis=1)
-        if not exceeds_window:
-            return mask
-        if self._spec.anchored:
-            return mask & (mx.arange(length + pending) > layout.start - window)
-        # A pending row's slot is not its position. A key's position is the number of visible keys before it.
-        key_positions = mx.cumsum(mask.astype(mx.int32), axis=1) - 1
-        query_positions = (layout.start + layout.depths)[:, None]
-        return mask & (mx.abs(key_positions - query_positions) < window)
+    def _attend_to_buffer(
+        self, queries: mx.array, qkv: mx.array, cache: ReferenceCache, layout: TreeLayout
+    ) -> mx.array:
+        """Run MLX's attention from `queries [1, heads, rows, head_dim]`, whose own keys are in the cache's buffer."""
+        spec = self._spec
+        keys, values = cache.read(first_visible_key(layout.start, spec.window))
+        mask = attention_mask(layout, cache.length, spec.window, spec.anchored)
+        # mlx-lm's function calls MLX's built-in attention, unless the cache has `bits` and so is quantized.
+        output = scaled_dot_product_attention(queries, keys, values, cache, spec.scale, mask)
+        if spec.gated:
+            return _gated_rows(output, qkv)
+        return output.swapaxes(1, 2).reshape(qkv.shape[0], -1)

@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Protocol
 
 import mlx.core as mx
@@ -56,79 +57,121 @@ def grown_capacity(needed: int) -> int:
     return math.ceil((needed + spare) / CAPACITY_MULTIPLE) * CAPACITY_MULTIPLE
 
 
+@lru_cache(maxsize=64)
+def _path_indices(path: tuple[int, ...]) -> mx.array:
+    """Return a path as an array. All layers commit the same path, so only the first has to make it."""
+    return mx.array(path, mx.uint32)
+
+
 class ReferenceKVCache:
-    """A `LayerKVCache` whose buffers are the keys and the values, each `[kv_heads, capacity, head_dim]`."""
+    """A `LayerKVCache` in one buffer of shape `[2, kv_heads, capacity, head_dim]`: the keys, and then the values.
+
+    MLX updates the buffer in place only if no unfinished work on the GPU reads it, and copies all of it otherwise. So
+    the pending rows are also kept apart, and a commit gathers from those and never from the buffer.
+
+    In plain decoding, a pass is queued before the last one has ended. Its row is written to the buffer just before its
+    attention, as in mlx-lm, so that a whole pass lies between a read of the buffer and the next write to it.
+    """
 
     can_rewind = True
 
     def __init__(self, kv_heads: int, head_dim: int, dtype: mx.Dtype) -> None:
         self.length = 0
-        empty = (kv_heads, 0, head_dim)
-        self.buffers = [mx.zeros(empty, dtype), mx.zeros(empty, dtype)]
-        # The pending rows are also kept apart, one array for each buffer, and a commit gathers from these.
-        # Gathering from a buffer while writing to it would make MLX copy the whole buffer.
-        self._pending: list[mx.array] = []
-        self._pending_is_in_buffers = False
+        self.buffers = mx.zeros((2, kv_heads, 0, head_dim), dtype)
+        self.pending: mx.array | None = None  # `[2, kv_heads, pending rows, head_dim]`
+        self._pending_in_buffer = 0  # how many of the first pending rows also lie in the buffer, after the committed
 
-    def pending_with(self, rows: list[mx.array], earlier: int) -> list[mx.array]:
-        """Return the first `earlier` pending rows followed by the new `rows`, as one array for each buffer."""
+    def pending_with(self, rows: mx.array, earlier: int) -> mx.array:
+        """Return the first `earlier` pending rows followed by `rows [2, kv_heads, rows, head_dim]`."""
         if not earlier:
             return rows
-        return [mx.concatenate([old[:, :earlier], new], axis=1) for old, new in zip(self._pending, rows, strict=True)]
+        assert self.pending is not None
+        return mx.concatenate([self.pending[:, :, :earlier], rows], axis=2)
 
-    def set_pending(self, pending: list[mx.array]) -> None:
-        """Make these keys and values the pending rows, without writing them to the buffers."""
-        self._pending = pending
-        self._pending_is_in_buffers = False
+    def set_pending(self, pending: mx.array | None) -> None:
+        """Replace the pending rows, without writing them to the buffer."""
+        self.pending = pending
+        self._pending_in_buffer = 0
 
-    def write(self, keys: mx.array, values: mx.array, earlier: int) -> Sequence[mx.array | QuantizedArrays]:
-        """Add pending rows after the first `earlier` ones, and write them to the buffers too.
+    def write_joined(self, rows: mx.array, earlier: int) -> None:
+        """Add `rows [2, kv_heads, rows, head_dim]` after the first `earlier` pending rows, and in the buffer too."""
+        self.pending = self.pending_with(rows, earlier)
+        if earlier <= self._pending_in_buffer:
+            self._write_slots(rows, self.length + earlier)
+        else:
+            self._write_slots(self.pending, self.length)
+        self._pending_in_buffer = self.pending.shape[2]
 
-        `keys` and `values` are `[kv_heads, rows, head_dim]`. The result is all the keys and all the values, both
-        committed and pending.
+    def write(self, keys: mx.array, values: mx.array, earlier: int) -> None:
+        """Do what `write_joined` does, for keys and values that are apart, each `[1, kv_heads, rows, head_dim]`."""
+        # The joined rows are lazy. They are computed only if a commit or a later step has to read them.
+        rows = mx.concatenate([keys, values])
+        if earlier > self._pending_in_buffer:
+            self.write_joined(rows, earlier)
+            return
+        self._write_keys_and_values(keys, values, self.length + earlier)
+        self.pending = self.pending_with(rows, earlier)
+        self._pending_in_buffer = earlier + keys.shape[2]
+
+    def read(self, first: int) -> tuple[mx.array, mx.array]:
+        """Return the keys and the values from slot `first` on, each `[1, kv_heads, slots, head_dim]`.
+
+        They end with the pending rows that `write` or `write_joined` has added.
         """
-        end = self._write_pending([keys, values], earlier)
-        return [buffer[:, :end] for buffer in self.buffers]
+        end = self.length + self._pending_in_buffer
+        return self.buffers[:1, :, first:end], self.buffers[1:, :, first:end]
 
     def commit(self, path: Sequence[int]) -> None:
-        if path:
-            is_prefix = path[-1] == len(path) - 1
-            # The first pending rows already lie in their final slots, if they were written to the buffers.
-            if not (is_prefix and self._pending_is_in_buffers):
-                nodes = slice(len(path)) if is_prefix else mx.array(list(path))
-                self._write_buffers([rows[:, nodes] for rows in self._pending], self.length)
-        self.length += len(path)
-        self._pending = []
+        count = len(path)
+        if count:
+            assert self.pending is not None
+            if path[-1] != count - 1:
+                self._write_slots(mx.take(self.pending, _path_indices(tuple(path)), axis=2), self.length)
+            elif count > self._pending_in_buffer:
+                self._write_first_pending(self.pending, count)
+        self.length += count
+        self.set_pending(None)
 
     def rewind(self, length: int) -> None:
         self.length = length
+        self.set_pending(None)
 
     def fork(self) -> "ReferenceKVCache":
         other = copy.copy(self)
-        other.buffers = list(self.export())
-        other._pending = []
+        other.buffers = self.buffers[:, :, : self.length]
+        other.set_pending(None)
         return other
 
     def export(self) -> tuple[mx.array, mx.array]:
-        keys, values = self.buffers
-        return keys[:, : self.length], values[:, : self.length]
+        return self.buffers[0, :, : self.length], self.buffers[1, :, : self.length]
 
     def restore(self, keys: mx.array, values: mx.array) -> None:
-        self.length = self._write_buffers([keys, values], start=0)
+        self._write_keys_and_values(keys[None], values[None], start=0)
+        self.length = keys.shape[1]
 
-    def _write_pending(self, rows: list[mx.array], earlier: int) -> int:
-        """Add `rows` after the first `earlier` pending rows, and return the number of slots that are now in use."""
-        self._pending = self.pending_with(rows, earlier)
-        self._pending_is_in_buffers = True
-        return self._write_buffers(self._pending, self.length)
+    def _write_first_pending(self, pending: mx.array, count: int) -> None:
+        """Write the first `count` pending rows after the committed positions."""
+        if count < pending.shape[2]:
+            self._write_slots(pending[:, :, :count], self.length)
+        elif self.buffers.size:
+            self._write_slots(pending, self.length)
+        else:  # The rows become the buffer, so a cache that is filled only once costs no copy.
+            self.buffers = pending.astype(self.buffers.dtype)
 
-    def _write_buffers(self, rows: list[mx.array], start: int) -> int:
-        """Write one array to each buffer from slot `start`, growing it if needed. Return the slot after the last."""
-        end = start + rows[0].shape[1]
-        for index, new in enumerate(rows):
-            heads, capacity, dim = self.buffers[index].shape
-            if capacity < end:
-                room = mx.zeros((heads, grown_capacity(end) - capacity, dim), self.buffers[index].dtype)
-                self.buffers[index] = mx.concatenate([self.buffers[index], room], axis=1) if capacity else room
-            self.buffers[index][:, start:end] = new
-        return end
+    def _write_slots(self, rows: mx.array, start: int) -> None:
+        end = start + rows.shape[2]
+        self._reserve(end)
+        self.buffers[:, :, start:end] = rows
+
+    def _write_keys_and_values(self, keys: mx.array, values: mx.array, start: int) -> None:
+        end = start + keys.shape[2]
+        self._reserve(end)
+        self.buffers[:1, :, start:end] = keys
+        self.buffers[1:, :, start:end] = values
+
+    def _reserve(self, slots: int) -> None:
+        """Grow the buffer if it has fewer slots than this."""
+        _, kv_heads, capacity, head_dim = self.buffers.shape
+        if capacity < slots:
+            room = mx.zeros((2, kv_heads, grown_capacity(slots) - capacity, head_dim), self.buffers.dtype)
+            self.buffers = mx.concatenate([self.buffers, room], axis=2) if capacity else room

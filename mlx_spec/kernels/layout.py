@@ -1,6 +1,6 @@
 """The positions of one sequence's rows in a pass, and which of them attend to each other."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 
@@ -26,6 +26,7 @@ class TreeLayout:
         parents: The index of each row's parent. It is empty unless the rows are a tree whose shape the host knows,
             and no row was pending before them.
         height: The greatest depth in that tree.
+        attention_inputs: The arrays that attention_mask.py has made from this layout, which all layers share.
     """
 
     start: int
@@ -34,6 +35,7 @@ class TreeLayout:
     parents: tuple[int, ...] = ()
     height: int = 0
     _conv_indices: dict[int, mx.array] = field(default_factory=dict)  # The results of `conv_indices`, by width.
+    attention_inputs: dict[Hashable, mx.array] = field(default_factory=dict, init=False)
 
     @classmethod
     def tree(cls, start: int, parents: Sequence[int]) -> "TreeLayout":

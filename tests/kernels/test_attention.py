@@ -1,9 +1,12 @@
+from unittest.mock import Mock
+
 import mlx.core as mx
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from mlx_spec.kernels import attention_mask, compilation
 from mlx_spec.kernels.attention import AttentionSpec, Rope
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.layout import TreeLayout
@@ -91,3 +94,29 @@ def test_an_export_is_a_copy_that_restores(backend):
     assert_close(*outputs, 1e-6)
     for array, values in zip(snapshot, before, strict=True):
         assert_same_bits(array, values)
+
+
+def test_the_layers_of_a_pass_share_one_mask(monkeypatch):
+    dense_mask = Mock(wraps=attention_mask._dense_mask)
+    monkeypatch.setattr(attention_mask, "_dense_mask", dense_mask)
+    spec = SPECS["plain"]
+    layout = TreeLayout.tree(7, [-1, 0, 0])
+    for _ in range(3):
+        attention, cache = after_context(Backend(), spec, 7)
+        attention(inputs(spec, 3), [cache], [layout])
+    assert dense_mask.call_count == 1
+
+
+@pytest.mark.slow  # On a CPU, each fused kernel starts a C++ compiler.
+@each_spec
+def test_the_compiled_reference_implementation_is_right_at_each_position(monkeypatch, spec):
+    results = []
+    for is_compiled in (True, False):
+        monkeypatch.setattr(compilation, "should_compile", lambda answer=is_compiled: answer)
+        attention, cache = after_context(Backend(), spec, 9)
+        outputs = []
+        for parents in ([-1], [-1], [-1, 0, 0, 1], [-1, 0, 1, 1], [-1, 0, 1, 2]):
+            outputs.append(attention(inputs(spec, len(parents)), [cache], [TreeLayout.tree(cache.length, parents)]))
+            cache.commit(path_to(parents, len(parents) - 1))
+        results.append(mx.concatenate(outputs))
+    assert_close(*results, 1e-5)

@@ -57,7 +57,7 @@ def test_the_hybrid_with_dflash_and_weaver(on_metal):
     assert model.backend == "metal"
     assert tokens(model, tokenizer, 5, tree_size=8, **SAMPLED) == expected[:5]
     assert used == {
-        *("attention_prepare", "attention_split", "attention_merge", "delta_tree"),
+        *("attention_prepare", "attention_split", "attention_merge", "attention_short", "delta_tree"),
         *("matmul_simd", "top_k", "gumbel", "rescore", "grow", "sample", "matmul_vector"),
     }
     drafted = list(

@@ -1,24 +1,53 @@
-"""Launches the three kernels of tree attention. MLX's built-in attention takes plain decoding and long prefills."""
+"""Chooses the Metal kernels for each call of an attention layer.
+
+- A tree or a block takes three kernels: one prepares the heads, one attends to splits of the keys, and one merges
+  those. MLX's built-in attention takes the place of the last two wherever it is faster.
+- Plain decoding and a long prefill take the first kernel, and then MLX's built-in attention.
+- An expansion step of Weaver takes a single kernel.
+- The exact mode has one way for all calls.
+"""
 
 import math
+from collections.abc import Callable
 
 import mlx.core as mx
 
+from mlx_spec.errors import MlxSpecError
 from mlx_spec.kernels.attention import AttentionSpec, ReferenceAttention
-from mlx_spec.kernels.kv_cache import ReferenceKVCache
+from mlx_spec.kernels.attention_mask import pending_rows
+from mlx_spec.kernels.backend import TF32
+from mlx_spec.kernels.kv_cache import LayerKVCache, ReferenceKVCache
 from mlx_spec.kernels.layout import MAX_NODES, TreeLayout
-from mlx_spec.kernels.metal.dispatcher import Dispatcher, KernelCase, row_bucket
-from mlx_spec.kernels.metal.library import MAX_THREADGROUP, SIMD_WIDTH, Template
+from mlx_spec.kernels.metal.attention_exact import ExactAttention
+from mlx_spec.kernels.metal.attention_kernels import AttentionKernels
+from mlx_spec.kernels.metal.dispatcher import (
+    TYPICAL_PREFILL_ROWS,
+    TYPICAL_TREE_ROWS,
+    Dispatcher,
+    KernelCase,
+    coarse_row_bucket,
+)
+from mlx_spec.kernels.metal.library import MAX_THREADGROUP, SIMD_WIDTH
 
-# The cached keys are divided into splits, which run in parallel. Each split writes a partial result that has to be
-# read again, so the splits should be neither short nor many.
-MIN_SPLIT_LENGTH = 128
-MAX_SPLITS = 32
-KEY_TILE = 32  # keys that the kernel takes in one step; a split's length is a multiple of it
-QUERIES_PER_SIMD_GROUP = 8
-MAX_DIMS_PER_SIMD_GROUP = 128  # two SIMD-groups share a wider head: see attention_split.metal
-# Each context length at which the kernel is autotuned, and the longest context to which that result applies.
+Variants = tuple[KernelCase, ...]
+
+# The numbers of the variants. All but the last begin with attention_prepare.metal.
+SIMD_MATRICES = 0
+TENSOR_OPERATIONS = 1
+BUILT_IN = 2
+SHORT_CONTEXT = 3
+SPLIT_SOURCES = {SIMD_MATRICES: "attention_split", TENSOR_OPERATIONS: "attention_tensor"}
+
+# The numbers of rows at which the variants for a tree are raced. A tree counts as the next of them.
+AUTOTUNED_ROWS = (2, 4, 8, 16, MAX_NODES)
+# Each context length at which they are raced, and the longest context to which that result applies.
 AUTOTUNED_CONTEXTS = {64: 256, 1024: 3072, 8192: math.inf}
+# The other calls are autotuned at one context each, because what they save does not depend on it.
+PREPARE_CONTEXT = 64
+WEAVER_CONTEXT = 16
+# The exact mode's kernels are checked at this shape. No timing decides whether they run.
+EXACT_CONTEXT = 1024
+EXACT_ROWS = 16
 
 
 def supports_attention(spec: AttentionSpec) -> bool:
@@ -26,142 +55,150 @@ def supports_attention(spec: AttentionSpec) -> bool:
     return spec.head_dim % SIMD_WIDTH == 0 and spec.head_dim <= MAX_THREADGROUP
 
 
+def tree_variants(dispatcher: Dispatcher) -> list[int]:
+    """Return the variants that may attend from a tree, on this chip and in this dtype."""
+    # Tensor operations round float32 to TF32, which has ten bits of mantissa.
+    allows_rounding = dispatcher.dtype != mx.float32 or (not dispatcher.precise and mx.config.get(TF32, 1))
+    if dispatcher.chip.has_tensor_operations and allows_rounding:
+        return [TENSOR_OPERATIONS, SIMD_MATRICES, BUILT_IN]
+    return [SIMD_MATRICES, BUILT_IN]
+
+
 class MetalAttention(ReferenceAttention):
-    """Attention that launches the Metal kernels where they are faster. It uses the reference's KV cache."""
+    """Attention that launches the Metal kernels where they are faster, and always in the exact mode.
+
+    It uses the reference implementation's KV cache.
+
+    Raises:
+        MlxSpecError: If the kernels do not support the layer. Only the exact mode has to build such a layer.
+    """
 
     def __init__(self, dispatcher: Dispatcher, spec: AttentionSpec) -> None:
+        if not supports_attention(spec):
+            raise MlxSpecError(
+                f"The exact mode needs attention heads of 32, 64, 96 ... {MAX_THREADGROUP} channels, and this model's "
+                f"have {spec.head_dim}. Load it without `exact`."
+            )
         super().__init__(spec, dispatcher.dtype)
         self._dispatcher = dispatcher
-        self._library = dispatcher.library
-        self._cases_by_rows: dict[int, list[KernelCase]] = {}  # one case for each of `AUTOTUNED_CONTEXTS`
+        self._kernels = AttentionKernels(dispatcher, spec)
+        self._exact = ExactAttention(dispatcher.library, self._kernels, spec) if dispatcher.exact else None
+        self._exact_cases = (self._case(rows=EXACT_ROWS, context=EXACT_CONTEXT, exact=True),)
 
-        # A kernel needs all its inputs, so a model without norms or without RoPE passes placeholders.
-        rope = spec.rope
-        norm_weights = [norm.weight for norm in spec.norms] if spec.norms else [mx.ones(spec.head_dim)] * 2
-        eps = spec.norms[0].eps if spec.norms else 0
-        self._norm_weights = mx.stack(norm_weights).astype(mx.float32)
-        self._rope_periods = rope.periods if rope else mx.ones(1)
-        self._eps_and_rope_scale = mx.array([eps, rope.scale if rope else 1], mx.float32)
-        self._rope_dims = 2 * rope.periods.size if rope else 0
-        mx.eval(self._norm_weights, self._rope_periods, self._eps_and_rope_scale)
+        # By a tree's number of rows, the variants for each of `AUTOTUNED_CONTEXTS`. They are added at their first use.
+        self._tree_cases: dict[int, list[Variants]] = {}
+        self._tree_variants = tree_variants(dispatcher)
+        # These are by the coarse bucket of the rows.
+        self._built_in_cases: dict[int, KernelCase] = {}
+        self._append_cases: dict[int, KernelCase] = {}
+        self._weaver_cases: dict[int, KernelCase] = {}
+        for rows in (1, TYPICAL_TREE_ROWS, TYPICAL_PREFILL_ROWS):
+            self._built_in_cases[rows] = self._case(variant=BUILT_IN, rows=rows, context=PREPARE_CONTEXT)
+            self._append_cases[rows] = self._case(variant=BUILT_IN, rows=rows, context=PREPARE_CONTEXT, append=True)
+        for rows in (1, TYPICAL_TREE_ROWS):
+            self._weaver_cases[rows] = self._case(variant=SHORT_CONTEXT, rows=rows, context=WEAVER_CONTEXT, weaver=True)
 
-        is_wide = spec.head_dim > MAX_DIMS_PER_SIMD_GROUP and spec.head_dim % (2 * SIMD_WIDTH) == 0
-        self._head_parts = 2 if is_wide else 1
-        sizes: Template = [
-            ("T", dispatcher.dtype),
-            ("HEADS", spec.heads),
-            ("KV_HEADS", spec.kv_heads),
-            ("DIM", spec.head_dim),
-        ]
-        self._prepare_template = [
-            *sizes,
-            ("ROPE_DIMS", self._rope_dims),
-            ("INTERLEAVED", rope is not None and rope.interleaved),
-            ("NORMED", spec.norms is not None),
-            ("GATED", spec.gated),
-        ]
-        # An anchored window is the same for all rows, so it needs no mask: the splits just start at its first key.
-        self._split_template = [*sizes, ("WINDOW", 0 if spec.anchored else spec.window), ("PARTS", self._head_parts)]
-        self._merge_template = [*sizes, ("GATED", spec.gated)]
-
-    def _attend(self, qkv: mx.array, cache: ReferenceKVCache, layout: TreeLayout) -> mx.array:
-        reference = super()._attend
-        rows, pending = layout.mask.shape
-        # To apply a window, the kernel needs the depth of each pending row, and a layout has only those of its own.
-        lacks_depths = self._spec.window > 0 and pending > rows
-        if rows > MAX_NODES or pending == 1 or lacks_depths:
-            return reference(qkv, cache, layout)
-        return self._dispatcher.run(
-            self._case(rows, cache.length),
-            kernel=lambda: self._launch(qkv, cache, layout),
-            reference=lambda: reference(qkv, cache, layout),
+    def _case(self, **shape: int) -> KernelCase:
+        spec = self._spec
+        return self._dispatcher.case(
+            "attention",
+            heads=spec.heads,
+            kv_heads=spec.kv_heads,
+            head_dim=spec.head_dim,
+            rope_dims=self._kernels.rope_dims,
+            window=spec.window,
+            normed=spec.norms is not None,
+            gated=spec.gated,
+            **shape,
         )
 
-    def _case(self, rows: int, context_length: int) -> KernelCase:
-        if rows not in self._cases_by_rows:
-            self._autotune_all_contexts(rows)
-        cases = zip(self._cases_by_rows[rows], AUTOTUNED_CONTEXTS.values(), strict=True)
-        return next(case for case, longest in cases if context_length <= longest)
+    def append(self, kv: mx.array, cache: LayerKVCache, layout: TreeLayout) -> None:
+        assert isinstance(cache, ReferenceKVCache)
+        if (exact := self._exact) is not None:
+            self._dispatcher.run_exact(self._exact_cases, lambda _: exact.append(kv, cache, layout))
+            return
+        rows = kv.shape[0]
 
-    def _autotune_all_contexts(self, rows: int) -> None:
-        """Autotune every context length now, so that no autotuning interrupts a reply as its context grows."""
-        spec = self._spec
-        shape = {
-            "rows": row_bucket(rows),
-            "heads": spec.heads,
-            "kv_heads": spec.kv_heads,
-            "head_dim": spec.head_dim,
-            "rope_dims": self._rope_dims,
-            "window": spec.window,
-            "normed": spec.norms is not None,
-            "gated": spec.gated,
-        }
-        cases = [self._dispatcher.case("attention", context=context, **shape) for context in AUTOTUNED_CONTEXTS]
-        self._cases_by_rows[rows] = cases
-        for case in cases:
-            self._dispatcher.selector.fastest((case,))
+        def kernel() -> None:
+            cache.set_pending(self._kernels.prepare_keys_and_values(kv, layout.depths, layout.start))
+            cache.commit(range(rows))
 
-    def _launch(self, qkv: mx.array, cache: ReferenceKVCache, layout: TreeLayout) -> mx.array:
-        rows, pending = layout.mask.shape
-        first_key_head = self._spec.heads
-        first_value_head = first_key_head + self._spec.kv_heads
-        heads = self._prepare_heads(qkv, layout)
-        new_kv = [heads[first_key_head:first_value_head], heads[first_value_head:]]
-        pending_kv = cache.pending_with(new_kv, pending - rows)
-        output = self._merge_splits(self._attend_to_splits(heads, cache, pending_kv, layout), qkv)
-        cache.set_pending(pending_kv)
+        reference = super().append
+        self._dispatcher.run(self._append_cases[coarse_row_bucket(rows)], kernel, lambda: reference(kv, cache, layout))
+
+    def _attend(self, qkv: mx.array, cache: LayerKVCache, layout: TreeLayout) -> mx.array:
+        assert isinstance(cache, ReferenceKVCache)
+        if (exact := self._exact) is not None:
+            return self._dispatcher.run_exact(self._exact_cases, lambda _: exact.attend(qkv, cache, layout))
+
+        def kernel(case: KernelCase) -> mx.array:
+            return self._launch(case.variant, qkv, cache, layout)
+
+        def reference() -> mx.array:
+            return ReferenceAttention._attend(self, qkv, cache, layout)
+
+        rows = qkv.shape[0]
+        pending = pending_rows(layout)
+        has_window = self._spec.window > 0
+        # Only Weaver puts rows at positions that its context already has. That context is one block, and never grows.
+        is_weaver_step = layout.start < cache.length and not has_window and rows <= MAX_NODES
+        # To apply a window, the split kernels need the depth of each pending row, and a layout has only its own rows'.
+        lacks_depths = has_window and pending > rows
+        variants: Variants
+        if is_weaver_step:
+            variants = (self._weaver_cases[coarse_row_bucket(rows)],)
+        elif pending == 1 or rows > MAX_NODES or lacks_depths:
+            variants = (self._built_in_cases[coarse_row_bucket(rows)],)
+        else:
+            if rows not in self._tree_cases:
+                self._add_tree_cases(rows, cache.length, kernel, reference)
+            variants = self._tree_cases[rows][_context_index(cache.length)]
+        return self._dispatcher.run_fastest(variants, kernel, reference)
+
+    def _add_tree_cases(
+        self,
+        rows: int,
+        context_length: int,
+        kernel: Callable[[KernelCase], mx.array],
+        reference: Callable[[], mx.array],
+    ) -> None:
+        """Autotune every context length, and compile each winner, so that neither interrupts a reply as it grows."""
+        bucket = next(size for size in AUTOTUNED_ROWS if rows <= size)
+        cases_by_context = []
+        for context in AUTOTUNED_CONTEXTS:
+            cases = [self._case(variant=variant, rows=bucket, context=context) for variant in self._tree_variants]
+            cases_by_context.append(tuple(cases))
+        self._tree_cases[rows] = cases_by_context
+        if bucket == MAX_NODES:  # A layer that gets so many rows also gets the chunks of a prefill.
+            self._dispatcher.selector.fastest((self._built_in_cases[TYPICAL_PREFILL_ROWS],))
+
+        winners = [self._dispatcher.selector.fastest(cases) for cases in cases_by_context]
+        own_winner = winners[_context_index(context_length)]
+        for winner in winners:
+            if winner is not None and (own_winner is None or winner.variant != own_winner.variant):
+                # The result is dropped, and the real call replaces the pending rows that this one leaves.
+                self._dispatcher.run_fastest((winner,), kernel, reference)
+
+    def _launch(self, variant: int, qkv: mx.array, cache: ReferenceKVCache, layout: TreeLayout) -> mx.array:
+        kernels = self._kernels
+        if variant == SHORT_CONTEXT:
+            output, pending = kernels.attend_to_short_context(qkv, cache, layout)
+            cache.set_pending(pending)
+            return output
+
+        heads = kernels.prepare(qkv, layout.depths, layout.start)
+        earlier = pending_rows(layout) - qkv.shape[0]
+        if variant == BUILT_IN:
+            cache.write_joined(heads.keys_and_values, earlier)
+            return self._attend_to_buffer(heads.all_heads[:, : self._spec.heads], qkv, cache, layout)
+
+        pending = cache.pending_with(heads.keys_and_values, earlier)
+        partials = kernels.attend_to_splits(SPLIT_SOURCES[variant], heads.all_heads, cache, pending, layout)
+        output = kernels.merge(partials, qkv)
+        cache.set_pending(pending)
         return output
 
-    def _prepare_heads(self, qkv: mx.array, layout: TreeLayout) -> mx.array:
-        """Apply the norms and RoPE, and return the query, key and value heads as `[all heads, rows, head_dim]`."""
-        rows = qkv.shape[0]
-        all_heads = self._spec.heads + 2 * self._spec.kv_heads
-        (heads,) = self._library.launch(
-            "attention_prepare",
-            inputs=[qkv, self._norm_weights, self._rope_periods, layout.depths, layout.start, self._eps_and_rope_scale],
-            template=self._prepare_template,
-            grid=(SIMD_WIDTH, all_heads, rows),
-            threadgroup=(SIMD_WIDTH, 1, 1),
-            outputs=[((all_heads, rows, self._spec.head_dim), self._dtype)],
-        )
-        return heads
 
-    def _attend_to_splits(
-        self, heads: mx.array, cache: ReferenceKVCache, pending_kv: list[mx.array], layout: TreeLayout
-    ) -> list[mx.array]:
-        """Return two arrays: each split's weighted sum of values, and the maximum and the total of its softmax."""
-        spec = self._spec
-        queries = spec.heads * heads.shape[1]
-        first_visible = max(0, layout.start - spec.window + 1) if spec.window else 0
-        visible_keys = cache.length - first_visible
-        split_length = max(MIN_SPLIT_LENGTH, math.ceil(visible_keys / (KEY_TILE * MAX_SPLITS)) * KEY_TILE)
-        cache_splits = math.ceil(visible_keys / split_length)
-        splits = cache_splits + 1  # the pending rows are the last split
-
-        threads = SIMD_WIDTH * self._head_parts * math.ceil(queries / (QUERIES_PER_SIMD_GROUP * spec.kv_heads))
-        threadgroup = min(threads, MAX_THREADGROUP)
-        padded_threads = math.ceil(threads / threadgroup) * threadgroup
-        cached_kv = cache.buffers if cache.length else pending_kv  # an empty cache is not read, so any array will do
-        sizes = mx.array([cache.length, layout.start, first_visible, split_length, cache_splits])
-        return self._library.launch(
-            "attention_split",
-            inputs=[heads, *cached_kv, *pending_kv, layout.mask, layout.depths, sizes, spec.scale],
-            template=self._split_template,
-            grid=(padded_threads, spec.kv_heads, splits),
-            threadgroup=(threadgroup, 1, 1),
-            outputs=[((splits, queries, spec.head_dim), mx.float32), ((splits, queries, 2), mx.float32)],
-        )
-
-    def _merge_splits(self, partial_results: list[mx.array], qkv: mx.array) -> mx.array:
-        """Combine the splits and apply the output gate, which is in `qkv`. Return `[rows, heads * head_dim]`."""
-        spec = self._spec
-        rows = qkv.shape[0]
-        (output,) = self._library.launch(
-            "attention_merge",
-            inputs=[*partial_results, qkv],
-            template=self._merge_template,
-            grid=(spec.head_dim, spec.heads, rows),
-            threadgroup=(spec.head_dim, 1, 1),
-            outputs=[((rows, spec.heads * spec.head_dim), self._dtype)],
-        )
-        return output
+def _context_index(length: int) -> int:
+    """Return the index of the one of `AUTOTUNED_CONTEXTS` that stands for a context of this length."""
+    return sum(length > longest for longest in AUTOTUNED_CONTEXTS.values())

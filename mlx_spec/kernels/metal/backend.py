@@ -108,7 +108,7 @@ class MetalBackend(Backend):
         return super().experts(gate, up, down)
 
     def attention(self, spec: AttentionSpec) -> Attention:
-        if not supports_attention(spec):
+        if not self.exact and not supports_attention(spec):
             return super().attention(spec)
         return MetalAttention(self.dispatcher, spec)
 

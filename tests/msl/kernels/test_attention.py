@@ -1,17 +1,27 @@
 """The attention kernels against the reference implementation, on awkward shapes and the 9B's."""
 
+import mlx.core as mx
 import pytest
 
+from mlx_spec.errors import MlxSpecError
 from mlx_spec.kernels.attention import AttentionSpec, Rope
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.layout import TreeLayout
 from mlx_spec.kernels.matrix import Norm
+from mlx_spec.kernels.metal import attention_exact
+from mlx_spec.kernels.metal.attention import BUILT_IN, SHORT_CONTEXT, SIMD_MATRICES, TENSOR_OPERATIONS
+from mlx_spec.kernels.metal.dispatcher import KernelCase
 from tests.msl.kernels.common import BF16, F16, F32, assert_near, random_parents
 from tests.support.arrays import normal
-from tests.support.metal import metal_backend
+from tests.support.mac import M2, M5, FixedAutotuner
+from tests.support.metal import CHIPS, compiler, make_autotuner, metal_backend
+from tests.support.models import assert_same_bits
 from tests.support.trees import path_to
 
 pytestmark = pytest.mark.metal
+
+slow = pytest.mark.slow
+needs_m5 = pytest.mark.skipif(M5 not in CHIPS, reason="this Mac has no tensor operations")
 
 
 def attention_spec(name):
@@ -20,56 +30,236 @@ def attention_spec(name):
         "9b": AttentionSpec(16, 4, 256, 1 / 16, Rope.plain(64, 1e7), (norm, norm), gated=True),
         "windowed": AttentionSpec(4, 2, 128, 0.09, Rope(Rope.plain(128, 1e4).periods, 1.2), (norm, norm), window=5),
         "wide window": AttentionSpec(2, 1, 64, 0.1, window=140),
+        "anchored": AttentionSpec(2, 1, 64, 0.1, window=6, anchored=True),
         "odd": AttentionSpec(3, 1, 64, 0.125, Rope(Rope.plain(64, 1e4).periods, 1.0, interleaved=True)),
+        "gated": AttentionSpec(6, 1, 128, 0.09, Rope.plain(32, 1e4), (norm, norm), gated=True),
+        "96": AttentionSpec(2, 2, 96, 0.1, Rope.plain(96, 1e4)),
+        "192": AttentionSpec(5, 1, 192, 0.07, Rope.plain(8, 1e4)),
     }[name]
 
 
+def projections(spec, rows, dtype, seed=0):
+    query_heads = 2 * spec.heads if spec.gated else spec.heads
+    return normal(rows, (query_heads + 2 * spec.kv_heads) * spec.head_dim, seed=seed).astype(dtype)
+
+
+def filled_cache(attention, spec, length, dtype):
+    cache = attention.make_cache()
+    cache.restore(*(normal(spec.kv_heads, length, spec.head_dim, seed=seed).astype(dtype) for seed in (1, 2)))
+    return cache
+
+
+def assert_like_the_reference(backend, spec, length, run):
+    """Compare what `run(attention, cache, dtype)` returns, and the cache that it leaves, with float32's results."""
+    results = []
+    for each in (backend, Backend()):
+        attention = each.attention(spec)
+        cache = filled_cache(attention, spec, length, backend.dtype)
+        results.append((*run(attention, cache, each.dtype), *cache.export()))
+    for actual, expected in zip(*results, strict=True):
+        assert_near(actual, expected, backend.dtype)
+
+
 @pytest.mark.parametrize(
-    ("name", "dtype", "nodes", "length"),
+    ("variant", "name", "dtype", "nodes", "length"),
     [
-        ("9b", BF16, 16, 300),
-        ("9b", F16, 64, 33),
-        ("9b", F32, 7, 129),
-        ("9b", BF16, 1, 5),
-        ("windowed", F32, 23, 40),
-        ("windowed", BF16, 8, 2),
-        ("wide window", F32, 9, 300),
-        ("odd", F32, 2, 0),
-        ("odd", F32, 3, 4200),
-        ("odd", F16, 33, 128),
+        (SIMD_MATRICES, "9b", BF16, 16, 140),
+        (SIMD_MATRICES, "9b", F32, 2, 40),
+        (SIMD_MATRICES, "windowed", F32, 23, 40),
+        (SIMD_MATRICES, "wide window", F32, 9, 300),
+        (SIMD_MATRICES, "odd", F32, 2, 0),
+        (SIMD_MATRICES, "odd", F16, 33, 128),
+        (BUILT_IN, "9b", BF16, 1, 5),
+        (BUILT_IN, "windowed", F32, 9, 40),
+        pytest.param(TENSOR_OPERATIONS, "9b", BF16, 16, 140, marks=needs_m5),
+        pytest.param(TENSOR_OPERATIONS, "odd", F16, 33, 128, marks=needs_m5),
+        pytest.param(TENSOR_OPERATIONS, "9b", F16, 37, 33, marks=[needs_m5, slow]),
+        pytest.param(TENSOR_OPERATIONS, "windowed", F16, 9, 40, marks=[needs_m5, slow]),
+        pytest.param(TENSOR_OPERATIONS, "192", F16, 5, 0, marks=[needs_m5, slow]),
+        pytest.param(SIMD_MATRICES, "9b", F16, 64, 33, marks=slow),
+        pytest.param(SIMD_MATRICES, "windowed", BF16, 8, 2, marks=slow),
+        pytest.param(SIMD_MATRICES, "anchored", F32, 9, 40, marks=slow),
+        pytest.param(SIMD_MATRICES, "odd", F32, 3, 4200, marks=slow),
+        pytest.param(SIMD_MATRICES, "96", F32, 5, 33, marks=slow),
+        pytest.param(SIMD_MATRICES, "192", F32, 9, 33, marks=slow),
     ],
     ids=str,
 )
-def test_attention(name, dtype, nodes, length):
+def test_a_block_and_a_tree(variant, name, dtype, nodes, length):
     spec = attention_spec(name)
     parents = random_parents(nodes)
-    results = []
-    query_heads = 2 * spec.heads if spec.gated else spec.heads
-    x = normal(nodes, (query_heads + 2 * spec.kv_heads) * spec.head_dim).astype(dtype)
-    for backend in (metal_backend(dtype), Backend()):
-        attention = backend.attention(spec)
-        cache = attention.make_cache()
-        cache.restore(*(normal(spec.kv_heads, length, spec.head_dim, seed=s).astype(dtype) for s in (1, 2)))
-        block = attention(x.astype(backend.dtype), [cache], [TreeLayout.block(length, nodes)]) if nodes < 10 else x
-        tree = attention(x.astype(backend.dtype), [cache], [TreeLayout.tree(length, parents)])
+    x = projections(spec, nodes, dtype)
+
+    def run(attention, cache, dtype):
+        layouts = [TreeLayout.block(length, nodes)] if nodes < 10 else []
+        layouts.append(TreeLayout.tree(length, parents))
+        outputs = [attention(x.astype(dtype), [cache], [layout]) for layout in layouts]
         cache.commit(path_to(parents, nodes - 1))
-        results.append((block, tree, *cache.export()))
-    for actual, expected in zip(*results, strict=True):
-        assert_near(actual, expected, dtype)
+        return outputs
+
+    chip = M5 if variant == TENSOR_OPERATIONS else M2
+    assert_like_the_reference(metal_backend(dtype, chip, variant=variant), spec, length, run)
 
 
-SHAPES = {
-    "attention": {
-        "rows": 16,
-        "context": 64,
-        "heads": 2,
-        "kv_heads": 1,
-        "head_dim": 64,
-        "rope_dims": 32,
-        "window": 0,
-        "normed": True,
-        "gated": True,
-    }
+def test_appended_rows_and_a_long_chain():
+    spec = attention_spec("windowed")
+    x = projections(spec, 70, F32)
+
+    def run(attention, cache, dtype):
+        attention.append(x[:9, spec.heads * spec.head_dim :], cache, TreeLayout.chain(3, 9))
+        output = attention(x, [cache], [TreeLayout.chain(12, 70)])
+        cache.commit(range(70))
+        return [output]
+
+    assert_like_the_reference(metal_backend(), spec, 3, run)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "start", "widths"),
+    [
+        ("odd", F32, 1, [1, 3, 16, 1]),
+        ("odd", F32, 17, [1, 2, 2]),
+        ("windowed", F32, 17, [1, 8, 8]),
+        pytest.param("gated", BF16, 1, [1, 1, 16, 4], marks=slow),
+    ],
+    ids=str,
+)
+def test_expansion_steps(name, dtype, start, widths):
+    """Weaver's steps start at position 1, inside their context. An MTP head's start after it."""
+    spec = attention_spec(name)
+    parents = [-1]
+    for width in widths[1:]:
+        earlier = len(parents)
+        parents += [earlier - 1 - row % earlier for row in range(width)]
+    tree = TreeLayout.tree(start, parents)
+    x = projections(spec, len(parents), dtype)
+
+    def run(attention, cache, dtype):
+        outputs = []
+        end = 0
+        for width in widths:
+            rows = slice(end, end + width)
+            end += width
+            layout = TreeLayout(start, tree.depths[rows], tree.mask[rows, :end])
+            outputs.append(attention(x[rows].astype(dtype), [cache], [layout]))
+        cache.commit(path_to(parents, end - 1))
+        return outputs
+
+    backend = metal_backend(dtype)
+    assert_like_the_reference(backend, spec, 17, run)
+    if start == 1:
+        assert backend._library.launches == len(widths)
+
+
+def test_the_winner_for_a_longer_context_is_compiled_at_the_first_pass(empty_cache):
+    def is_faster(case):
+        return case.variant == (BUILT_IN if case.workload_shape["context"] == 64 else SIMD_MATRICES)
+
+    autotuner = FixedAutotuner(compiler(), M2, is_faster)
+    spec = attention_spec("odd")
+    x = projections(spec, 2, F32)
+    compilations = []
+    for length in (5, 300):
+        assert_like_the_reference(
+            autotuner.backend(F32),
+            spec,
+            length,
+            lambda attention, cache, _: [attention(x, [cache], [TreeLayout.chain(cache.length, 2)])],
+        )
+        compilations.append(autotuner.library.compilations)
+    assert compilations == [3, 3]
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "length"),
+    [
+        ("gated", BF16, 122),
+        ("wide window", F32, 250),  # Float32 shows a change in the order of a sum, which bfloat16 mostly rounds away.
+        pytest.param("9b", BF16, 125, marks=slow),
+        pytest.param("9b", F32, 125, marks=slow),
+        pytest.param("windowed", F16, 0, marks=slow),
+        pytest.param("96", BF16, 0, marks=slow),
+    ],
+    ids=str,
+)
+def test_in_the_exact_mode_a_row_has_the_same_bits_in_every_pass(name, dtype, length, monkeypatch):
+    spec = attention_spec(name)
+    backend = metal_backend(dtype, exact=True)
+    attention = backend.attention(spec)
+    x = projections(spec, 70, dtype)
+    others = projections(spec, 20, dtype, seed=3)
+
+    decoded_cache = filled_cache(attention, spec, length, dtype)
+    decoded = []
+    for row in range(12):
+        decoded.append(attention(x[row : row + 1], [decoded_cache], [TreeLayout.chain(length + row, 1)]))
+        decoded_cache.commit([0])
+    decoded = mx.concatenate(decoded)
+
+    def assert_as_decoded(outputs, cache):
+        assert_same_bits(outputs[:12], decoded)
+        for stored, expected in zip(cache.export(), decoded_cache.export(), strict=True):
+            assert_same_bits(stored[:, : length + 12], expected)
+
+    # The rows are the accepted paths of two trees, each of which shares its pass with another sequence.
+    cache = filled_cache(attention, spec, length, dtype)
+    outputs = []
+    for parents in ([-1, 0, 0, 2], [-1, 0, 0, 1, 2, 4, 4, 3, 6, 8, 0, 9, 11, 9, 12, 14]):
+        path = mx.array(path_to(parents, len(parents) - 1))
+        nodes = others[: len(parents)]
+        nodes[path] = x[cache.length - length :][: path.size]
+        layouts = [TreeLayout.chain(0, 3), TreeLayout.tree(cache.length, parents)]
+        batch = attention(mx.concatenate([others[-3:], nodes]), [attention.make_cache(), cache], layouts)
+        outputs.append(batch[3:][path])
+        cache.commit(path.tolist())
+    assert_as_decoded(mx.concatenate(outputs), cache)
+
+    # They are in two chunks of a prefill, of which the second takes several launches.
+    monkeypatch.setattr(attention_exact, "MAX_PARTIAL_BYTES", 200 * spec.heads * spec.head_dim)
+    cache = filled_cache(attention, spec, length, dtype)
+    outputs = []
+    for chunk in (x[:5], x[5:]):
+        outputs.append(attention(chunk, [cache], [TreeLayout.chain(cache.length, len(chunk))]))
+        cache.commit(range(len(chunk)))
+    assert_as_decoded(mx.concatenate(outputs), cache)
+    # Another specialization might round differently on a real GPU, so all passes must share one of each kernel.
+    assert len(backend._library._largest_threadgroups) == 3
+
+    reference = Backend().attention(spec)
+    cache = filled_cache(reference, spec, length, dtype)
+    expected = reference(x.astype(F32), [cache], [TreeLayout.chain(length, 70)])
+    assert_near(mx.concatenate(outputs), expected, dtype)
+
+
+def test_the_exact_mode_refuses_heads_that_the_kernels_cannot_run():
+    with pytest.raises(MlxSpecError, match=r"^The exact mode needs attention heads .* have 80\. .*$"):
+        metal_backend(BF16, exact=True).attention(AttentionSpec(2, 1, 80, 0.1))
+
+
+HEADS = {"heads": 2, "kv_heads": 1, "head_dim": 64, "rope_dims": 32, "window": 0, "normed": True, "gated": True}
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        {"variant": BUILT_IN, "rows": 8},
+        {"variant": BUILT_IN, "rows": 8, "append": True},
+        {"variant": SHORT_CONTEXT, "rows": 8, "weaver": True},
+        pytest.param({"variant": TENSOR_OPERATIONS, "rows": 16}, marks=[needs_m5, slow]),
+        pytest.param({"exact": True, "rows": 16}, marks=slow),
+    ],
+    ids=str,
+)
+def test_each_workload_launches_its_variant(shape, empty_cache):
+    autotuner = make_autotuner(chip=CHIPS[-1])
+    assert autotuner.result(KernelCase.of("attention", BF16, context=16, **HEADS, **shape)).outcome == "admitted"
+    assert autotuner.library.launches > 0
+
+
+SHAPES = {"attention": {"rows": 16, "context": 64, **HEADS}}
+FAULTS = [("attention", "visible[row * pending_rows + key]", "key <= row")]
+BARRIER_CHECKS = {
+    "attention_short.metal": lambda: test_expansion_steps("odd", F32, start=1, widths=[1]),
+    "attention_split.metal": lambda: test_a_block_and_a_tree(SIMD_MATRICES, "9b", F32, nodes=2, length=40),
+    "attention_tensor.metal": lambda: test_a_block_and_a_tree(TENSOR_OPERATIONS, "192", F16, nodes=10, length=40),
 }
-FAULTS = [("attention", "visible[row * pending + key]", "key <= row")]
-BARRIER_CHECKS = {"attention_split.metal": lambda: test_attention("9b", F32, nodes=2, length=40)}

@@ -6,7 +6,16 @@ import mlx.core as mx
 
 from mlx_spec.kernels.attention import AttentionSpec, Rope
 from mlx_spec.kernels.backend import Backend
-from mlx_spec.kernels.layout import TreeLayout
+from mlx_spec.kernels.layout import MAX_NODES, TreeLayout
+from mlx_spec.kernels.metal.attention import (
+    BUILT_IN,
+    EXACT_CONTEXT,
+    EXACT_ROWS,
+    PREPARE_CONTEXT,
+    SHORT_CONTEXT,
+    WEAVER_CONTEXT,
+    tree_variants,
+)
 from mlx_spec.kernels.metal.dispatcher import Dispatcher, KernelCase
 from mlx_spec.kernels.metal.workloads.base import (
     NORM_EPS,
@@ -31,28 +40,50 @@ def _attention(
     window: int,
     normed: bool,
     gated: bool,
+    weaver: bool = False,
+    append: bool = False,
 ) -> Workload:
+    """Return a workload in which each layer attends from `rows` rows to a cache of its own.
+
+    With `weaver`, the root is at position 1, inside the context, and each row is the child of a row that is pending
+    from an earlier step. With `append`, the rows have no queries and are committed.
+    """
     context = min(context, limits.context)
     norm = backend.norm(1 + 0.1 * normal(head_dim), NORM_EPS)
     rope = Rope.plain(rope_dims, base=1e7) if rope_dims else None
     norms = (norm, norm) if normed else None
     attention = backend.attention(AttentionSpec(heads, kv_heads, head_dim, head_dim**-0.5, rope, norms, window, gated))
     query_heads = 2 * heads if gated else heads  # each head's gate is as wide as its query
-    qkv = normal(rows, (query_heads + 2 * kv_heads) * head_dim).astype(backend.dtype)
+    width = (2 * kv_heads if append else query_heads + 2 * kv_heads) * head_dim
+    start = 1 if weaver else context
+    parents = range(-1, rows - 1) if append or rows > MAX_NODES else TREE_PARENTS[:rows]
 
     def make_layer(seed: int) -> LayerFunction:
         cache = attention.make_cache()
         cache.restore(
             normal(kv_heads, context, head_dim, seed=2 * seed), normal(kv_heads, context, head_dim, seed=2 * seed + 1)
         )
-        layout = TreeLayout.tree(context, TREE_PARENTS[:rows])
-        if rows == 1:  # the kernel gets a single row only as the child of a row that is still pending
-            mx.eval(attention(-qkv, [cache], [layout]))
-            layout = TreeLayout(context, depths=mx.array([1]), mask=mx.array([[True, True]]))
-        mx.eval(cache.buffers)
-        return lambda x: attention(x, [cache], [layout])
+        layout = TreeLayout.tree(start, parents)
+        if weaver:
+            mx.eval(attention(normal(rows, width, seed=1).astype(backend.dtype), [cache], [layout]))
+            layout = _children_of(layout)
+        mx.eval(cache.buffers, layout.depths, layout.mask)
 
-    return one_after_another([make_layer(seed) for seed in range(limits.layers)], qkv)
+        def append_again(x: mx.array) -> mx.array:
+            cache.rewind(context)
+            attention.append(x, cache, layout)
+            return mx.concatenate(list(cache.export()))[:, context:]
+
+        return append_again if append else lambda x: attention(x, [cache], [layout])
+
+    layers = [make_layer(seed) for seed in range(limits.layers)]
+    return one_after_another(layers, normal(rows, width).astype(backend.dtype))
+
+
+def _children_of(layout: TreeLayout) -> TreeLayout:
+    """Return the layout of a further step, which has one child for each row of `layout`."""
+    sees_itself = mx.eye(layout.depths.size, dtype=mx.bool_)
+    return TreeLayout(layout.start, layout.depths + 1, mx.concatenate([layout.mask, sees_itself], axis=1))
 
 
 WORKLOADS: dict[str, Callable[..., Workload]] = {"attention": _attention}
@@ -61,7 +92,14 @@ WORKLOADS: dict[str, Callable[..., Workload]] = {"attention": _attention}
 def survey(dispatcher: Dispatcher) -> list[KernelCase]:
     """Return the cases that `mlx-spec doctor` autotunes: some shapes of Qwen3.5-9B and its drafter."""
     heads = {"heads": 16, "kv_heads": 4, "head_dim": 256, "rope_dims": 64, "window": 0, "normed": True, "gated": True}
-    return [
-        dispatcher.case("attention", rows=16, context=1024, **heads),
-        dispatcher.case("attention", rows=8, context=8192, **heads),
+    if dispatcher.exact:
+        return [dispatcher.case("attention", rows=EXACT_ROWS, context=EXACT_CONTEXT, exact=True, **heads)]
+    weaver = heads | {"kv_heads": 16, "head_dim": 128, "rope_dims": 128, "normed": False, "gated": False}
+    cases = [
+        dispatcher.case("attention", variant=BUILT_IN, rows=1, context=PREPARE_CONTEXT, **heads),
+        dispatcher.case("attention", variant=SHORT_CONTEXT, rows=8, context=WEAVER_CONTEXT, weaver=True, **weaver),
     ]
+    for variant in tree_variants(dispatcher):
+        cases.append(dispatcher.case("attention", variant=variant, rows=16, context=1024, **heads))
+        cases.append(dispatcher.case("attention", variant=variant, rows=8, context=8192, **heads))
+    return cases

@@ -1,0 +1,126 @@
+"""Attention for the exact mode, in which a row's bits depend only on its own path. See attention_exact.metal."""
+
+import math
+from functools import lru_cache
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_spec.kernels.attention import AttentionSpec
+from mlx_spec.kernels.attention_mask import first_visible_key
+from mlx_spec.kernels.kv_cache import ReferenceKVCache
+from mlx_spec.kernels.layout import TreeLayout
+from mlx_spec.kernels.metal.attention_kernels import (
+    SIMD_GROUPS_PER_THREADGROUP,
+    SOFTMAX_STATISTICS,
+    AttentionKernels,
+    PreparedHeads,
+    shared_integers,
+)
+from mlx_spec.kernels.metal.library import MIN_DEVICE_INPUT_SIZE, SIMD_WIDTH, MetalLibrary
+
+SPLIT_LENGTH = 128  # Split n has the positions from n times this on, whatever the length of the context.
+MAX_SHARED_HEADS = 4  # the query heads for which a SIMD-group has room in its registers
+MAX_PARTIAL_BYTES = 2**25  # A pass whose partial results would be larger takes its rows in several launches.
+
+
+# An input of fewer than `MIN_DEVICE_INPUT_SIZE` elements would be another specialization, which might round
+# differently. So both arrays are padded.
+@lru_cache(maxsize=128)
+def _depths_and_ancestors(parents: tuple[int, ...]) -> tuple[mx.array, mx.array]:
+    """Return each node's depth, and `[nodes, ...]`, the node at each depth of the path to each node."""
+    size = max(len(parents), MIN_DEVICE_INPUT_SIZE)
+    depths = np.zeros(size, np.int32)
+    ancestors = np.zeros((len(parents), size), np.int32)
+    for node, parent in enumerate(parents):
+        if parent >= 0:
+            depths[node] = depths[parent] + 1
+            ancestors[node] = ancestors[parent]
+        ancestors[node, depths[node]] = node
+    return mx.array(depths), mx.array(ancestors)
+
+
+class ExactAttention:
+    """Launches the same three specializations for every pass, whatever its rows are."""
+
+    def __init__(self, library: MetalLibrary, kernels: AttentionKernels, spec: AttentionSpec) -> None:
+        self._library = library
+        self._kernels = kernels
+        self._spec = spec
+        heads_per_kv_head = spec.heads // spec.kv_heads
+        self._shared_heads = max(n for n in range(1, MAX_SHARED_HEADS + 1) if heads_per_kv_head % n == 0)
+        self._template = [
+            *kernels.sizes,
+            ("WINDOW", spec.window),
+            ("SHARED", self._shared_heads),
+            ("SPLIT_LENGTH", SPLIT_LENGTH),
+        ]
+
+    def attend(self, qkv: mx.array, cache: ReferenceKVCache, layout: TreeLayout) -> mx.array:
+        """Attend from the rows of one sequence, which must be a tree, and leave them pending in its cache."""
+        rows = qkv.shape[0]
+        assert len(layout.parents) == rows
+        heads = self._kernels.prepare(qkv, self._depths(layout), layout.start)
+        if layout.is_chain:
+            cache.write_joined(heads.keys_and_values, earlier=0)
+        else:
+            cache.set_pending(heads.keys_and_values)
+
+        spec = self._spec
+        splits = len(self._splits(layout, range(rows)))
+        bytes_per_row = splits * spec.heads * (spec.head_dim + SOFTMAX_STATISTICS) * mx.float32.size
+        rows_per_launch = max(1, MAX_PARTIAL_BYTES // bytes_per_row)
+        if rows <= rows_per_launch:
+            return self._kernels.merge(self._attend_to_splits(heads, cache, layout, range(rows)), qkv)
+
+        outputs = []
+        for first_row in range(0, rows, rows_per_launch):
+            some_rows = range(first_row, min(first_row + rows_per_launch, rows))
+            partials = self._attend_to_splits(heads, cache, layout, some_rows)
+            outputs.append(self._kernels.merge(partials, qkv[some_rows.start : some_rows.stop]))
+            # Without this dependency, MLX would allocate the partial results of many launches before it merged any.
+            heads = heads._replace(all_heads=mx.depends(heads.all_heads, outputs[-1]))
+        return mx.concatenate(outputs)
+
+    def append(self, kv: mx.array, cache: ReferenceKVCache, layout: TreeLayout) -> None:
+        """Do what `Attention.append` does."""
+        cache.set_pending(self._kernels.prepare_keys_and_values(kv, self._depths(layout), layout.start))
+        cache.commit(range(kv.shape[0]))
+
+    def _depths(self, layout: TreeLayout) -> mx.array:
+        if layout.depths.size >= MIN_DEVICE_INPUT_SIZE:
+            return layout.depths
+        depths, _ = _depths_and_ancestors(tuple(layout.parents))
+        return depths
+
+    def _splits(self, layout: TreeLayout, rows: range) -> range:
+        """Return the numbers of the splits in which these rows may see a key."""
+        least_depth = rows[0] if layout.is_chain else 0
+        greatest_depth = min(rows[-1], layout.height)
+        first_key = first_visible_key(layout.start + least_depth, self._spec.window)
+        last_key = layout.start + greatest_depth
+        return range(first_key // SPLIT_LENGTH, last_key // SPLIT_LENGTH + 1)
+
+    def _attend_to_splits(
+        self, heads: PreparedHeads, cache: ReferenceKVCache, layout: TreeLayout, rows: range
+    ) -> mx.array:
+        """Return the partial results of some rows of the pass."""
+        spec = self._spec
+        # A chain's keys are in the buffer already, so its ancestors are never looked up.
+        cached = cache.length + len(layout.parents) if layout.is_chain else cache.length
+        _, ancestors = _depths_and_ancestors((-1,) if layout.is_chain else tuple(layout.parents))
+        buffer = cache.buffers if cached else heads.keys_and_values  # an empty cache is not read, so any array will do
+        splits = self._splits(layout, rows)
+        sizes = shared_integers((cached, layout.start, rows.start, len(rows), splits.start))
+        tree_inputs = [heads.keys_and_values, ancestors, self._depths(layout)]
+        threadgroup = SIMD_WIDTH * min(len(rows), SIMD_GROUPS_PER_THREADGROUP)
+        threads = math.ceil(SIMD_WIDTH * len(rows) / threadgroup) * threadgroup
+        (partials,) = self._library.launch(
+            "attention_exact",
+            inputs=[heads.all_heads, buffer, *tree_inputs, sizes, self._kernels.scale],
+            template=self._template,
+            grid=(threads, spec.heads // self._shared_heads, len(splits)),
+            threadgroup=(threadgroup, 1, 1),
+            outputs=[((len(splits), spec.heads * len(rows), spec.head_dim + SOFTMAX_STATISTICS), mx.float32)],
+        )
+        return partials
