@@ -5,7 +5,7 @@ It reads the counts of a round from stdin: python -m bench.metal_counts FOLDER |
 
 import json
 import sys
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class ChipRates(NamedTuple):
@@ -31,35 +31,55 @@ CHIPS = {
 PUBLISHED_BY_UZU = {"M5": "70-86 ms; 92 tok/s at 7.5 tokens per pass"}
 REACHABLE_SHARE_OF_BANDWIDTH = 122 / 153  # Others measured this on a base M5.
 
-# These are the best and the worst shares of the binding limit that other engines' kernels have been seen to reach.
-BEST_EFFICIENCY = 0.75
-WORST_EFFICIENCY = 0.59
 
-READ_BACKS = 2  # The host waits for the GPU after the draft, and after the target's pass.
+class Assumptions(NamedTuple):
+    """One end of the projected range.
+
+    Attributes:
+        efficiency: The share of the binding limit that the kernels reach. Other engines' kernels span this range.
+        dispatch_microseconds: The GPU's time between two dispatches, of which the second depends on the first.
+    """
+
+    efficiency: float
+    dispatch_microseconds: float
+
+
+BEST = Assumptions(efficiency=0.75, dispatch_microseconds=3)
+WORST = Assumptions(efficiency=0.59, dispatch_microseconds=5)
 READ_BACK_MILLISECONDS = 0.5
-ROWS = 16
-FLOPS_PER_WEIGHT_AND_ROW = 2  # one multiplication and one addition
 TOKENS_PER_PASS = 6.0  # uzu gets 5.9 to 6.4 on code with this drafter.
 
 
-def round_milliseconds(counts: dict[str, float], chip: ChipRates, efficiency: float) -> float:
-    """Return the projected time of a round, which is bound either by reading memory or by arithmetic."""
+def limit_milliseconds(phase: dict[str, int], chip: ChipRates) -> float:
+    """Return the least time for one phase of a round, which is bound either by memory or by arithmetic."""
     tflops = chip.tflops
     if tflops is None:  # Assume the M4 Pro's ratio of arithmetic to bandwidth.
         tflops = chip.gb_per_second * M4_PRO_TFLOPS / M4_PRO_GB_PER_SECOND
-    bytes_read = counts["stored_bytes_read"] + counts["builtin_matmul_bytes"]
-    reading_seconds = bytes_read / (chip.gb_per_second * 1e9 * REACHABLE_SHARE_OF_BANDWIDTH)
-    arithmetic_seconds = FLOPS_PER_WEIGHT_AND_ROW * ROWS * counts["weights_multiplied"] / (tflops * 1e12)
-    return 1000 * max(reading_seconds, arithmetic_seconds) / efficiency + READ_BACKS * READ_BACK_MILLISECONDS
+    # Activations are small, so all threadgroups but the first should find them in the GPU's caches.
+    activation_bytes = phase["bytes_read_once"] - phase["stored_bytes_read_once"]
+    bytes_moved = phase["stored_bytes_read"] + activation_bytes + phase["bytes_written"]
+    memory_seconds = bytes_moved / (chip.gb_per_second * 1e9 * REACHABLE_SHARE_OF_BANDWIDTH)
+    arithmetic_seconds = phase["matmul_flops"] / (tflops * 1e12)
+    return 1000 * max(memory_seconds, arithmetic_seconds)
+
+
+def round_milliseconds(counts: dict[str, Any], chip: ChipRates, assumptions: Assumptions) -> float:
+    """Return the projected time of a round. Python is taken to be as slow as on the machine that did the counting."""
+    working = sum(limit_milliseconds(phase, chip) for phase in counts["phases"].values()) / assumptions.efficiency
+    dispatching = counts["dispatches"] * assumptions.dispatch_microseconds / 1000
+    reading_back = counts["read_backs"] * READ_BACK_MILLISECONDS
+    waiting_for_python = sum(counts["gap_milliseconds"].values())
+    gpu_milliseconds = working + dispatching + waiting_for_python
+    return max(gpu_milliseconds, counts["python_milliseconds"]) + reading_back
 
 
 def main() -> None:
-    counts = json.load(sys.stdin)
+    counts = json.load(sys.stdin)["metal"]["round"]
     print(f"| Chip | Projected round, ms | Projected tok/s at {TOKENS_PER_PASS:g} per pass | uzu, published |")
     print("|---|---|---|---|")
     for name, chip in CHIPS.items():
-        shortest = round_milliseconds(counts, chip, BEST_EFFICIENCY)
-        longest = round_milliseconds(counts, chip, WORST_EFFICIENCY)
+        shortest = round_milliseconds(counts, chip, BEST)
+        longest = round_milliseconds(counts, chip, WORST)
         slowest = 1000 * TOKENS_PER_PASS / longest
         fastest = 1000 * TOKENS_PER_PASS / shortest
         published = PUBLISHED_BY_UZU.get(name, "")
