@@ -61,13 +61,22 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="keeps the replies for the next run")
     parser.add_argument("every", type=int, help="use one prompt in so many")
     parser.add_argument("files", type=Path, nargs="+", help="prompt files, each of which gets a row")
+    parser.add_argument("--wide-steps", action="store_true", help="grow the trees as on a GPU, on any backend")
+    parser.add_argument("--arm", action="append", help='measure only this column, such as "Weaver, 16"')
     arguments = parser.parse_args()
 
     model, tokenizer = load("smollm2-360m", lookup=False)
     assert model.context_length is not None
     # Training stores only the end of a prompt. Here the drafter gets all of it, as it does in a real reply.
     dataset.KEPT_PROMPT_TOKENS = model.context_length
+    assert isinstance(model.trained_drafter, DFlashDrafter)
+    if arguments.wide_steps:
+        model.trained_drafter.backend.prefers_wide_steps = True
     arms = make_arms(model)
+    if arguments.arm:
+        if not set(arguments.arm) <= set(arms):
+            parser.error(f"--arm takes one of these: {'; '.join(arms)}")
+        arms = {name: arms[name] for name in arguments.arm}
     print("prompts", *arms, sep=" | ")
     for file in arguments.files:
         tasks = [Task(f"{file.stem}-{index}", prompt.messages) for index, prompt in enumerate(read_prompts(file))]

@@ -8,31 +8,20 @@ calls those rows *pool rows*, since DFlash has one candidate pool for each.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
 
-from mlx_spec.engine.tree import Origin
+from mlx_spec.drafters.candidates import Candidate, SearchResult
+from mlx_spec.drafters.schedule import SearchGoal, choose_schedule
 from mlx_spec.kernels.backend import Backend
-from mlx_spec.kernels.frontier import Expansions, ExpansionStep
+from mlx_spec.kernels.frontier import Expansions, ExpansionStep, Guessing
 from mlx_spec.kernels.rows import split_rows
 
-MAX_CHILDREN = 8
 POOL_SIZE = 32  # the tokens that are considered as a node's children, unless the drafter has its own number
 SUBMIT_EVERY = 2  # expansion steps
-
-
-@dataclass(slots=True, eq=False)
-class Candidate:
-    """A node that may become part of the draft tree. `logprob` is its log-probability given its parent."""
-
-    token: int
-    logprob: float = 0.0
-    origin: Origin = Origin()  # noqa: RUF009 - it is immutable
-    children: list["Candidate"] = field(default_factory=list)
 
 
 class BatchStep(NamedTuple):
@@ -79,11 +68,13 @@ class PerDepthScorer(NamedTuple):
     Attributes:
         max_depths: The greatest depth of a child, for each sequence.
         ids: `[pool rows, pool]`, the token ids of each candidate pool.
+        logprobs: `[pool rows, pool]`, their log-probabilities if the path is not known. Nodes are guessed from these.
         score: Called for each expansion step in turn. It returns log-probabilities `[nodes, pool]`.
     """
 
     max_depths: Sequence[int]
     ids: mx.array
+    logprobs: mx.array
     score: Callable[[BatchStep], mx.array]
 
     def per_node(self) -> PerNodeScorer:
@@ -95,44 +86,30 @@ class PerDepthScorer(NamedTuple):
 Scorer = PerDepthScorer | PerNodeScorer
 
 
-class SearchGoal(NamedTuple):
-    """The tree that one sequence's search is for.
-
-    Attributes:
-        root: The root's token.
-        size: The number of nodes that the tree will be pruned to, the root included.
-        exhaustive: Whether to expand every node that could possibly be needed, so that the very best tree is found.
-        chain: Whether to follow only the best child of each node.
-    """
-
-    root: int
-    size: int
-    exhaustive: bool = False
-    chain: bool = False
-
-
 class Search:
-    """One sequence's best-first search. It has as many steps as its greatest depth.
+    """One sequence's best-first search."""
 
-    The best tree of `size` nodes needs `size - 1` expansions. If there are that many steps, each expands one node.
-    Otherwise the first step expands the root, and the other `steps - 1` share the remaining `size - 2` expansions. Each
-    then does twice its share, since some of its nodes will turn out not to be needed.
-    """
+    def __init__(
+        self, backend: Backend, goal: SearchGoal, pool_ids: mx.array, pool_logprobs: mx.array | None = None
+    ) -> None:
+        """Prepare the first step.
 
-    def __init__(self, backend: Backend, goal: SearchGoal, pool_ids: mx.array) -> None:
-        """`pool_ids [depths, pool]` has the tokens that a node at each depth may have as children."""
-        steps, pool_size = pool_ids.shape
-        width = 1
-        if 1 < steps < goal.size - 1 and not goal.chain:
-            width = goal.size - 2 if goal.exhaustive else 2 * (goal.size - 2) // (steps - 1)
-        children = 1 if goal.chain else min(pool_size, goal.size - 1)
-        if steps > 1 and not goal.exhaustive:
-            children = min(children, MAX_CHILDREN)
+        Args:
+            backend: The drafter's backend.
+            goal: The tree that is wanted.
+            pool_ids: `[depths, pool]`, the tokens that a node at each depth may have as children.
+            pool_logprobs: Their log-probabilities whatever the path, if the drafter has such. Wide steps need them.
+        """
+        max_depth, pool_size = pool_ids.shape
+        schedule = choose_schedule(goal, max_depth, pool_size, backend.prefers_wide_steps and pool_logprobs is not None)
+        guessing = None
+        if pool_logprobs is not None and schedule.first_width > 1:
+            guessing = Guessing(pool_logprobs, schedule.first_width)
 
-        self.steps_left = steps
+        self.steps_left = schedule.steps
         self._root = goal.root
-        self._width = width
-        self._frontier = backend.frontier(goal.root, pool_ids, children, capacity=1 + (steps - 1) * width)
+        self._width = schedule.width
+        self._frontier = backend.frontier(goal.root, pool_ids, schedule.children, schedule.capacity, guessing)
 
     @property
     def step(self) -> ExpansionStep:
@@ -151,7 +128,7 @@ class Search:
 
     def read(self) -> Candidate:
         """Return the root, from which all candidates can be reached."""
-        return _link_candidates(self._root, self._read_expansions())
+        return SearchResult(self._read_expansions()).root(self._root)
 
     def _read_expansions(self) -> Expansions:
         return self._frontier.read()
@@ -195,7 +172,8 @@ def grow(backend: Backend, goals: Sequence[SearchGoal], scorer: Scorer) -> Seque
     if isinstance(scorer, PerNodeScorer):
         return _grow_per_node(backend, goals, scorer)
     pools = split_rows(scorer.ids, scorer.max_depths)
-    searches = [Search(backend, goal, pool_ids) for goal, pool_ids in zip(goals, pools, strict=True)]
+    logprobs = split_rows(scorer.logprobs, scorer.max_depths)
+    searches = [Search(backend, *arguments) for arguments in zip(goals, pools, logprobs, strict=True)]
     _run_steps(backend, searches, lambda parts: scorer.score(batch_step(parts, scorer.max_depths)))
     return searches
 
@@ -254,21 +232,3 @@ def _grow_per_node(backend: Backend, goals: Sequence[SearchGoal], scorer: PerNod
 
     _run_steps(backend, searches, score)
     return searches
-
-
-def _link_candidates(root_token: int, expansions: Expansions) -> Candidate:
-    """Turn the frontier's arrays into linked candidates, and return their root."""
-    tokens = expansions.tokens.tolist()
-    logprobs = expansions.logprobs.tolist()
-    children_per_node = expansions.tokens.shape[1]
-    root = Candidate(root_token)
-    children_of: list[list[Candidate]] = []
-    for node, child_number in enumerate(expansions.child_numbers.tolist()):
-        children = list(map(Candidate, tokens[node], logprobs[node]))
-        children_of.append(children)
-        if node == 0:
-            root.children = children
-        elif child_number >= 0:  # Otherwise the node only filled a step that had too few real ones.
-            parent, child = divmod(child_number, children_per_node)
-            children_of[parent][child].children = children
-    return root

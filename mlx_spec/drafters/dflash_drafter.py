@@ -72,10 +72,10 @@ class DFlashDrafter:
         self.backend.submit(ids)
         if self.weaver is not None:
             contexts = [_state(part).weaver_context(block) for part, block in zip(inputs, blocks, strict=True)]
-            return PerDepthScorer(max_depths, ids, self.weaver.scorer(contexts, ids, logprobs))
+            return PerDepthScorer(max_depths, ids, logprobs, self.weaver.scorer(contexts, ids, logprobs))
         if dflash.selector is not None:
-            return PerDepthScorer(max_depths, ids, dflash.selector.scorer(hidden, ids, logprobs))
-        return PerDepthScorer(max_depths, ids, lambda step: logprobs[step.pool_rows])
+            return PerDepthScorer(max_depths, ids, logprobs, dflash.selector.scorer(hidden, ids, logprobs))
+        return PerDepthScorer(max_depths, ids, logprobs, lambda step: logprobs[step.pool_rows])
 
     def _run_blocks(self, inputs: Sequence[DraftInput]) -> list[mx.array]:
         """Run DFlash, and return each sequence's hidden states `[rows, H]` that predict the tokens after its root."""

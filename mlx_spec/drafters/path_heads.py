@@ -32,11 +32,11 @@ class Selector:
     def scorer(self, hidden: mx.array, pool_ids: mx.array, pool_logits: mx.array) -> Callable[[BatchStep], mx.array]:
         """Return the `score` of a `PerDepthScorer`. `hidden` and the pools have a row for each pool row."""
         projected = self._projection(hidden)
-        vectors = self._successors.rows(pool_ids.flatten()).reshape(*pool_ids.shape, -1)
+        rescore = self._backend.rescorer(self._successors, pool_ids, pool_logits)
 
         def score(step: BatchStep) -> mx.array:
             queries = self._predecessors.rows(step.tokens) * projected[step.pool_rows]
-            return self._backend.rescore(queries, vectors, pool_logits, step.pool_rows)
+            return rescore(queries, step.pool_rows)
 
         return score
 

@@ -5,9 +5,11 @@ from functools import partial
 
 import mlx.core as mx
 
-from mlx_spec.drafters.builder import BatchStep, Candidate, PerNodeScorer, Scorer, SearchGoal, grow
+from mlx_spec.drafters.builder import BatchStep, PerNodeScorer, Scorer, grow
+from mlx_spec.drafters.candidates import Candidate
 from mlx_spec.drafters.pruning import merge, prune
 from mlx_spec.drafters.rejection import sample_chain
+from mlx_spec.drafters.schedule import SearchGoal
 from mlx_spec.engine.protocols import DraftInput, DraftRequest, PendingDraft
 from mlx_spec.engine.tree import LOOKUP, Tree
 from mlx_spec.kernels.backend import Backend
@@ -40,7 +42,7 @@ def submit_drafts(
     drafts = [without_drafter(part) for part in inputs]
     batch: dict[int, DraftInput] = {}
     for index, part in enumerate(inputs):
-        size = _draft_size(part.request)
+        size = part.request.draft_size
         if size == 1 or not can_draft(part):
             continue
         request = part.request._replace(size=size, max_depth=min(part.request.max_depth, size - 1))
@@ -81,10 +83,6 @@ def add_sampling_noise(
     return log_softmax(logprobs + temperature * backend.gumbel(ids, keys))
 
 
-def _draft_size(request: DraftRequest) -> int:
-    return request.size if request.draft_budget is None else request.draft_budget
-
-
 def _goal(part: DraftInput) -> SearchGoal:
     request = part.request
     return SearchGoal(part.tokens[-1], request.size, exhaustive=request.as_published, chain=request.chain)
@@ -93,7 +91,7 @@ def _goal(part: DraftInput) -> SearchGoal:
 def _read_tree(read_root: Callable[[], Candidate], request: DraftRequest) -> Tree:
     """Add prompt lookup's chain to the drafter's candidates, and return the tree of the likeliest."""
     root = read_root()
-    size = _draft_size(request)
+    size = request.draft_size
     is_sampled = request.rng is not None and len(root.children) > 0
     if not is_sampled:  # A sampled chain has to stay as it was drawn.
         merge(root, request.lookup_chain, LOOKUP)

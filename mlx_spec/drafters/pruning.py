@@ -4,9 +4,8 @@ import heapq
 import math
 from collections.abc import Sequence
 from itertools import count
-from typing import NamedTuple
 
-from mlx_spec.drafters.builder import Candidate
+from mlx_spec.drafters.candidates import Candidate
 from mlx_spec.engine.protocols import DraftRequest, GrammarMatcher
 from mlx_spec.engine.tree import GRAMMAR, Origin, Tree
 
@@ -15,15 +14,10 @@ MAX_USEFUL_SURPRISAL = -math.log(0.01)  # On no machine is a less likely path wo
 MAX_FORBIDDEN_SHARE = 0.9
 
 
-class _Path(NamedTuple):
-    """A path from the root to `node`. In a heap, the likeliest path comes first."""
-
-    surprisal: float  # minus the path's log-probability
-    order: int  # breaks ties, so that the later fields are never compared
-    node: Candidate
-    parent: Candidate | None
-    depth: int
-    parent_matcher: GrammarMatcher | None
+# A path from the root to a node: its surprisal, which is minus its log-probability; a serial number, so that the later
+# fields are never compared; the node; its parent; its depth; and the grammar's state at the parent. In a heap, the
+# likeliest path comes first. It is a plain tuple because the GPU waits while a hundred of them are made.
+_Path = tuple[float, int, Candidate, Candidate | None, int, GrammarMatcher | None]
 
 
 def merge(root: Candidate, chain: Sequence[tuple[int, float]], source: str) -> None:
@@ -55,17 +49,16 @@ def prune(root: Candidate, request: DraftRequest, size: int) -> Tree:
     max_surprisal = math.inf if request.draft_budget is None else MAX_USEFUL_SURPRISAL
     kept_children: dict[Candidate, list[Candidate]] = {}
     order = count()
-    heap = [_Path(0.0, next(order), root, parent=None, depth=0, parent_matcher=None)]
+    heap: list[_Path] = [(0.0, next(order), root, None, 0, None)]
     while heap and len(kept_children) < size:
-        path = heapq.heappop(heap)
-        node = path.node
+        surprisal, _, node, parent, depth, parent_matcher = heapq.heappop(heap)
         kept_children[node] = []
-        if path.parent is not None:
-            kept_children[path.parent].append(node)
-        if path.depth == request.max_depth or len(kept_children) == size:
+        if parent is not None:
+            kept_children[parent].append(node)
+        if depth == request.max_depth or len(kept_children) == size:
             continue
 
-        matcher = request.matcher if path.parent_matcher is None else path.parent_matcher.after(node.token)
+        matcher = request.matcher if parent_matcher is None else parent_matcher.after(node.token)
         if request.matcher is not None:
             if matcher is None:
                 continue
@@ -74,12 +67,11 @@ def prune(root: Candidate, request: DraftRequest, size: int) -> Tree:
                 size = min(request.size, size + 1)
 
         # This comparison also drops a NaN, which a drafter that overflows can give.
-        children = [child for child in node.children if path.surprisal - child.logprob < max_surprisal]
+        children = [child for child in node.children if surprisal - child.logprob < max_surprisal]
         if request.chain:
             children = heapq.nlargest(1, children, key=lambda child: child.logprob)
         for child in children:
-            surprisal = path.surprisal - child.logprob
-            heapq.heappush(heap, _Path(surprisal, next(order), child, node, path.depth + 1, matcher))
+            heapq.heappush(heap, (surprisal - child.logprob, next(order), child, node, depth + 1, matcher))
     return _flatten(root, kept_children)
 
 

@@ -119,7 +119,7 @@ class Weaver:
             pool_logits: `[pool rows, pool]`, DFlash's logits for them.
         """
         caches_by_layer = self._prefill(contexts)
-        vectors = self._head.rows(pool_ids.flatten()).astype(self._backend.dtype).reshape(*pool_ids.shape, -1)
+        rescore = self._backend.rescorer(self._head, pool_ids, pool_logits)
 
         def score(step: BatchStep) -> mx.array:
             positions = None if self._positions is None else self._positions[step.depths]
@@ -129,7 +129,7 @@ class Weaver:
             for layer, caches in zip(self._layers, caches_by_layer, strict=True):
                 x = layer(x, [caches[index] for index in step.parts], layouts)
             queries = self._query_out(x, self._query_norm)
-            return self._backend.rescore(queries, vectors, pool_logits, step.pool_rows)
+            return rescore(queries, step.pool_rows)
 
         return score
 

@@ -11,10 +11,11 @@ import mlx.core as mx
 from mlx_spec.kernels.attention import Attention, AttentionSpec, ReferenceAttention
 from mlx_spec.kernels.delta import DeltaNet, DeltaSpec, ReferenceDeltaNet
 from mlx_spec.kernels.experts import Experts, ReferenceExperts
-from mlx_spec.kernels.frontier import Frontier, ReferenceFrontier, rescore
+from mlx_spec.kernels.frontier import Frontier, Guessing, ReferenceFrontier
 from mlx_spec.kernels.gradients import TrainingOps
 from mlx_spec.kernels.linear import EmbeddingTable, JoinedLinear, Linear, ReferenceLinear, rms_norm, swiglu
 from mlx_spec.kernels.matrix import Matrix, Norm, stack
+from mlx_spec.kernels.rescoring import ReferenceRescorer, Rescorer
 from mlx_spec.kernels.rotation import RotatedLinear, between_rotations
 from mlx_spec.kernels.sampling import SamplingParams, argmax, gumbel, sample, top_k
 
@@ -43,6 +44,8 @@ class Backend:
         first_draft_budget: The nodes that `tree_size="auto"` drafts at first. From there, auto ranges from 1
             to 32 by what it measures. A value of 1 means that auto never drafts on this backend.
         overlaps_python: Whether the device works while Python does, so that it pays to queue work early.
+        prefers_wide_steps: Whether a drafter's step costs about the same for 16 nodes as for one, as on a GPU. A draft
+            tree is then grown in a few wide steps, and otherwise with as few nodes as possible.
         dtype: The type of the activations.
         precise: Whether to compute in full float32, with no 16-bit or int8 activations and no TF32.
         exact: Whether a row's result must be the same, bit for bit, whatever other rows are in its pass.
@@ -53,6 +56,7 @@ class Backend:
     compiles_kernels = False
     first_draft_budget = 8
     overlaps_python = False
+    prefers_wide_steps = False
 
     def __init__(self, dtype: mx.Dtype = mx.float32, precise: bool = False, exact: bool = False) -> None:
         self.dtype = mx.float32 if precise else dtype
@@ -184,16 +188,29 @@ class Backend:
         """Return the tree attention that runs between a layer's input and output projections."""
         return ReferenceAttention(spec, self.dtype)
 
-    def frontier(self, root: int, pool_ids: mx.array, children: int, capacity: int) -> Frontier:
-        """Return the state of the search for one draft tree, with only the root to expand: see frontier.py.
+    def frontier(
+        self, root: int, pool_ids: mx.array, children: int, capacity: int, guessing: Guessing | None = None
+    ) -> Frontier:
+        """Return the state of the search for one draft tree, with its first step ready: see frontier.py.
 
         Args:
             root: The token at the root of the tree.
             pool_ids: `[depths, pool]`, the candidate pool: the tokens that a node at each depth may have as children.
             children: How many of its likeliest children each expanded node keeps.
             capacity: The most nodes that will be expanded, the root included.
+            guessing: If given, a step may also expand the guessed children of its own nodes.
         """
-        return ReferenceFrontier(root, pool_ids, children, capacity)
+        return ReferenceFrontier(root, pool_ids, children, capacity, guessing)
+
+    def rescorer(self, table: EmbeddingTable, pool_ids: mx.array, logits: mx.array) -> Rescorer:
+        """Return the function that scores one round's candidates, given a query for each node.
+
+        Args:
+            table: Has a vector for each token, such as the LM head.
+            pool_ids: `[depths, pool]`, the candidate pool.
+            logits: `[depths, pool]`, the candidates' logits, which do not depend on the path to a node.
+        """
+        return ReferenceRescorer(table, pool_ids, logits)
 
     def training_ops(self) -> TrainingOps:
         """Return the differentiable operations with which a drafter is trained."""
@@ -240,17 +257,3 @@ class Backend:
             Their ids, likeliest first, and their log-probabilities over the whole row. Each is `[rows, k]`.
         """
         return top_k(logits, k)
-
-    def rescore(self, queries: mx.array, vectors: mx.array, logits: mx.array, depths: mx.array) -> mx.array:
-        """Score the candidate children of some nodes, by adding `query . vector` to each candidate's logit.
-
-        Args:
-            queries: `[nodes, dim]`, one query for each node.
-            vectors: `[depths, pool, dim]`, one vector for each token of the candidate pool.
-            logits: `[depths, pool]`, the candidates' logits, which do not depend on the path to a node.
-            depths: `[nodes]`, the depth of each node, which selects its row of the pool.
-
-        Returns:
-            `[nodes, pool]` log-probabilities, normalized over the pool.
-        """
-        return rescore(queries, vectors, logits, depths)

@@ -180,6 +180,11 @@ class ReferenceLinear:
         return matrix
 
 
+def stored_matrix(table: EmbeddingTable) -> Matrix | None:
+    """Return a table's weights without copying them, or None if it does not hold them in one of MLX's formats."""
+    return table._matrix if isinstance(table, ReferenceLinear) else None
+
+
 class JoinedLinear:
     """A `Linear` made of layers that share an input, with their outputs concatenated.
 

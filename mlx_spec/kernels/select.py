@@ -78,6 +78,7 @@ def select_backend(name: str, dtype: mx.Dtype, precise: bool, exact: bool = Fals
     if on_gpu():
         backend = Backend(dtype, precise)
         backend.overlaps_python = True
+        backend.prefers_wide_steps = True
         return backend
     backend = Backend(mx.float32, precise)
     # On a CPU, MLX's built-in operations take as long for each extra row as for the first, so drafting cannot pay.

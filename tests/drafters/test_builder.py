@@ -1,5 +1,6 @@
 """The tree builder, pruning and prompt lookup, checked against brute force."""
 
+import copy
 import itertools
 import math
 
@@ -11,11 +12,14 @@ from hypothesis import strategies as st
 
 from mlx_spec import draft
 from mlx_spec.drafters import pruning
-from mlx_spec.drafters.builder import Candidate, PerDepthScorer, SearchGoal, grow
+from mlx_spec.drafters.builder import PerDepthScorer, grow
+from mlx_spec.drafters.candidates import Candidate
 from mlx_spec.drafters.lookup import NgramIndex
 from mlx_spec.drafters.pruning import merge
+from mlx_spec.drafters.schedule import Schedule, SearchGoal
 from mlx_spec.engine.protocols import DraftRequest
 from mlx_spec.kernels.backend import Backend
+from mlx_spec.kernels.frontier import Guessing
 from tests.support.trees import path_to
 
 POOL_SIZE = 4
@@ -36,6 +40,17 @@ def pool_ids(depths):
     return mx.arange(depths * POOL_SIZE).reshape(depths, POOL_SIZE)
 
 
+def pool_logprobs(depths, seed):
+    """Return the log-probabilities from which nodes are guessed. They are often wrong about the best child."""
+    return mx.array(np.stack([logprobs_after([depth], seed) for depth in range(depths)]), mx.float32)
+
+
+def with_wide_steps(backend):
+    backend = copy.copy(backend)
+    backend.prefers_wide_steps = True
+    return backend
+
+
 def build(backend, depths, size, seed, exhaustive, per_node=False):
     tokens = []
 
@@ -45,7 +60,7 @@ def build(backend, depths, size, seed, exhaustive, per_node=False):
         assert [len(path) - 1 for path in paths] == step.depths.tolist()
         return mx.array(np.stack([logprobs_after(path, seed) for path in paths]), mx.float32)
 
-    scorer = PerDepthScorer([depths], pool_ids(depths), score)
+    scorer = PerDepthScorer([depths], pool_ids(depths), pool_logprobs(depths, seed), score)
     if per_node:
         scorer = scorer.per_node()
     (search,) = grow(backend, [SearchGoal(ROOT, size, exhaustive)], scorer)
@@ -94,14 +109,87 @@ def test_every_backend_and_both_kinds_of_scorer_build_the_same_tree(cpu, depths,
     assert all(parent < node for node, parent in enumerate(tree.parents))
 
 
-def test_a_drafter_whose_scores_are_nan_proposes_nothing(backend):
-    scorer = PerDepthScorer([3], pool_ids(3), lambda step: mx.full((step.depths.size, POOL_SIZE), mx.nan))
-    (search,) = grow(backend, [SearchGoal(root=7, size=9)], scorer)
+def expanded_in_wide_steps(schedule, depths, seed):
+    """Return the paths that each step of a search with guesses expands, by a plain best-first search on the host."""
+    guesses = np.array(pool_logprobs(depths, seed))
+    open_paths = {(ROOT,): 0.0}
+    steps = []
+    for width in [schedule.first_width] + [schedule.width] * (schedule.steps - 1):
+        estimates = dict(open_paths)
+        step = []
+        while estimates and len(step) < width:
+            path = max(estimates, key=estimates.get)
+            score = estimates.pop(path)
+            step.append(path)
+            depth = len(path) - 1
+            if depth + 1 < depths:
+                guess = depth * POOL_SIZE + guesses[depth].argmax()
+                estimates[*path, guess] = score + min(guesses[depth].max(), -0.001)
+        for path in step:
+            score = open_paths.pop(path, None)
+            if score is not None and len(path) < depths:  # A wrong guess has no score.
+                logprobs = logprobs_after(path, seed)
+                for column in np.argsort(-logprobs)[: schedule.children]:
+                    open_paths[*path, (len(path) - 1) * POOL_SIZE + column] = score + logprobs[column]
+        steps.append(step)
+    return steps
+
+
+@given(
+    depths=st.integers(2, 9),
+    schedule=st.builds(Schedule, st.integers(1, 4), st.just(2), st.integers(1, 16), st.integers(1, POOL_SIZE)),
+    seed=st.integers(0, 999),
+)
+def test_a_search_that_guesses_expands_the_nodes_with_the_best_estimates(depths, schedule, seed):
+    schedule = schedule._replace(first_width=depths)
+    guessing = Guessing(pool_logprobs(depths, seed), depths)
+    frontier = Backend().frontier(ROOT, pool_ids(depths), schedule.children, schedule.capacity, guessing)
+    tokens = []
+    for number, expected in enumerate(expanded_in_wide_steps(schedule, depths, seed), start=1):
+        tokens += frontier.step.tokens.tolist()
+        paths = [tuple(itertools.compress(tokens, row)) for row in frontier.step.mask.tolist()]
+        assert [path for path in paths if path[0] == ROOT] == expected  # The others are padding.
+        logprobs = mx.array(np.stack([logprobs_after(path, seed) for path in paths]), mx.float32)
+        frontier.grow(logprobs, schedule.width if number < schedule.steps else 0)
+
+
+@given(depths=st.integers(3, 9), size=st.integers(4, 32), seed=st.integers(0, 999))
+def test_a_tree_from_wide_steps_has_the_drafters_probabilities(backend, depths, size, seed):
+    tree = build(with_wide_steps(backend), min(depths, size - 1), size, seed, exhaustive=False)
+    paths = paths_of(tree)
+    assert len(set(paths)) == size
+    expected = [logprobs_after(path[:-1], seed)[path[-1] % POOL_SIZE] for path in paths[1:]]
+    assert tree.logprobs[1:] == pytest.approx(expected, abs=1e-5)
+
+
+def test_five_wide_steps_reach_a_depth_of_fifteen_past_four_wrong_guesses():
+    depths = 15
+    guesses = mx.log(mx.array([[0.9, 0.06, 0.03, 0.01]] * depths))
+    is_wrong = mx.array([depth in (1, 4, 5, 11) for depth in range(depths)])
+    scores = mx.log(mx.where(is_wrong[:, None], mx.array([1e-4, 1, 1e-5, 1e-6]), mx.array([1, 1e-4, 1e-5, 1e-6])))
+    widths = []
+
+    def score(step):
+        widths.append(step.depths.size)
+        return scores[step.depths]
+
+    scorer = PerDepthScorer([depths], pool_ids(depths), guesses, score)
+    (search,) = grow(with_wide_steps(Backend()), [SearchGoal(ROOT, 16)], scorer)
+    assert prune(search.read(), 16).tokens[1:] == (pool_ids(depths)[:, 0] + is_wrong).tolist()
+    assert widths == [15, 16, 16, 16, 16]
+
+
+@pytest.mark.parametrize("wide", [False, True])
+def test_a_drafter_whose_scores_are_nan_proposes_nothing(backend, wide):
+    nans = mx.full((3, POOL_SIZE), mx.nan)
+    scorer = PerDepthScorer([3], pool_ids(3), nans, lambda step: nans[step.depths])
+    (search,) = grow(with_wide_steps(backend) if wide else backend, [SearchGoal(root=7, size=9)], scorer)
     assert prune(search.read(), 9).tokens == [7]
 
 
 def test_a_merged_chain_shares_nodes_and_probability_with_the_drafters_candidates():
-    root = Candidate(0, children=[Candidate(1, math.log(0.6)), Candidate(2, math.log(0.4))])
+    root = Candidate(0)
+    root.children = [Candidate(1, math.log(0.6)), Candidate(2, math.log(0.4))]
     merge(root, [(2, math.log(0.5)), (3, math.log(0.8))], "lookup")
     tree = prune(root, 9)
     assert tree.tokens == [0, 2, 3, 1]

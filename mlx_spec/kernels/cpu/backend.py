@@ -11,17 +11,18 @@ from mlx_spec.kernels.backend import Backend, ModelPart
 from mlx_spec.kernels.cpu.attention import CpuAttention, can_attend
 from mlx_spec.kernels.cpu.delta import CpuDeltaNet, can_run_delta_net
 from mlx_spec.kernels.cpu.experts import CpuExperts, can_pack_experts
-from mlx_spec.kernels.cpu.frontier import CpuFrontier
+from mlx_spec.kernels.cpu.frontier import CpuFrontier, CpuRescorer
 from mlx_spec.kernels.cpu.gradients import CpuTrainingOps
 from mlx_spec.kernels.cpu.library import READS_INPUTS_ONLY, CpuLibrary
 from mlx_spec.kernels.cpu.linear import PackedLinear, can_pack, can_pack_gated, interleave
 from mlx_spec.kernels.cpu.rotation import CpuRotatedLinear
 from mlx_spec.kernels.delta import DeltaNet, DeltaSpec
 from mlx_spec.kernels.experts import Experts
-from mlx_spec.kernels.frontier import Frontier
+from mlx_spec.kernels.frontier import Frontier, Guessing
 from mlx_spec.kernels.gradients import TrainingOps
 from mlx_spec.kernels.linear import EmbeddingTable, Linear
 from mlx_spec.kernels.matrix import Matrix, Norm
+from mlx_spec.kernels.rescoring import Rescorer
 from mlx_spec.kernels.rotation import between_rotations
 from mlx_spec.kernels.sampling import SamplingParams
 
@@ -93,8 +94,15 @@ class CpuBackend(Backend):
             return super().attention(spec)
         return CpuAttention(self.library, spec)
 
-    def frontier(self, root: int, pool_ids: mx.array, children: int, capacity: int) -> Frontier:
+    def frontier(
+        self, root: int, pool_ids: mx.array, children: int, capacity: int, guessing: Guessing | None = None
+    ) -> Frontier:
+        if guessing is not None:  # Every node costs a CPU time, so only a benchmark of the GPU's search guesses here.
+            return super().frontier(root, pool_ids, children, capacity, guessing)
         return CpuFrontier(self.library, root, pool_ids, children, capacity)
+
+    def rescorer(self, table: EmbeddingTable, pool_ids: mx.array, logits: mx.array) -> Rescorer:
+        return CpuRescorer(self.library, table, pool_ids, logits)
 
     def training_ops(self) -> TrainingOps:
         return CpuTrainingOps(self.library)
@@ -128,9 +136,3 @@ class CpuBackend(Backend):
         outputs = [((rows, k), mx.int32), ((rows, k), mx.float32)]
         ids, logprobs = self.library["top_k"]([logits.astype(mx.float32)], outputs, (rows, size, k), READS_INPUTS_ONLY)
         return ids, logprobs
-
-    def rescore(self, queries: mx.array, vectors: mx.array, logits: mx.array, depths: mx.array) -> mx.array:
-        nodes = queries.shape[0]
-        _, pool, dim = vectors.shape
-        inputs = [queries, vectors, logits, depths]
-        return self.library["rescore"](inputs, [((nodes, pool), mx.float32)], (nodes, pool, dim), READS_INPUTS_ONLY)[0]

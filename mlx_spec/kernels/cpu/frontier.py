@@ -1,9 +1,25 @@
-"""Launches the `grow` kernel in frontier.h."""
+"""Launches the `rescore` and `grow` kernels in frontier.h."""
 
 import mlx.core as mx
 
-from mlx_spec.kernels.cpu.library import WRITES_LAST_INPUT, CpuLibrary
+from mlx_spec.kernels.cpu.library import READS_INPUTS_ONLY, WRITES_LAST_INPUT, CpuLibrary
 from mlx_spec.kernels.frontier import ExpansionStep, TableFrontier
+from mlx_spec.kernels.linear import EmbeddingTable
+
+
+class CpuRescorer:
+    """A `Rescorer` that unpacks the pool's rows of the table once for all expansion steps."""
+
+    def __init__(self, library: CpuLibrary, table: EmbeddingTable, pool_ids: mx.array, logits: mx.array) -> None:
+        self._kernel = library["rescore"]
+        self._vectors = table.rows(pool_ids.flatten()).astype(mx.float32)
+        self._logits = logits
+
+    def __call__(self, queries: mx.array, depths: mx.array) -> mx.array:
+        nodes, dim = queries.shape
+        pool = self._logits.shape[1]
+        inputs = [queries, self._vectors, self._logits, depths]
+        return self._kernel(inputs, [((nodes, pool), mx.float32)], (nodes, pool, dim), READS_INPUTS_ONLY)[0]
 
 
 class CpuFrontier(TableFrontier):

@@ -12,7 +12,7 @@ from mlx_spec.kernels.attention import Attention, AttentionSpec
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.delta import DeltaNet, DeltaSpec
 from mlx_spec.kernels.experts import Experts
-from mlx_spec.kernels.frontier import Frontier, rescore
+from mlx_spec.kernels.frontier import Frontier, Guessing
 from mlx_spec.kernels.linear import EmbeddingTable, Linear
 from mlx_spec.kernels.matrix import Matrix
 from mlx_spec.kernels.metal.attention import MetalAttention, supports_attention
@@ -22,16 +22,11 @@ from mlx_spec.kernels.metal.dispatcher import Dispatcher, KernelSelector, coarse
 from mlx_spec.kernels.metal.frontier import MetalFrontier
 from mlx_spec.kernels.metal.library import MetalLibrary
 from mlx_spec.kernels.metal.linear import make_gated_linear, make_linear
+from mlx_spec.kernels.metal.rescoring import make_rescorer
 from mlx_spec.kernels.metal.rotation import MetalRotatedLinear
-from mlx_spec.kernels.metal.sampling import (
-    MAX_TOP_K,
-    RESCORE_ALIGNMENT,
-    launch_gumbel,
-    launch_rescore,
-    launch_sample,
-    launch_top_k,
-)
+from mlx_spec.kernels.metal.sampling import MAX_TOP_K, launch_gumbel, launch_sample, launch_top_k
 from mlx_spec.kernels.metal.stalls import StallDetector
+from mlx_spec.kernels.rescoring import Rescorer
 from mlx_spec.kernels.sampling import SamplingParams, gumbel, sample, top_k
 
 logger = logging.getLogger(__name__)
@@ -43,6 +38,7 @@ class MetalBackend(Backend):
     name = "metal"
     compiles_kernels = True
     overlaps_python = True
+    prefers_wide_steps = True
 
     def __init__(
         self,
@@ -122,8 +118,13 @@ class MetalBackend(Backend):
             return super().delta_net(spec)
         return MetalDeltaNet(self.dispatcher, spec)
 
-    def frontier(self, root: int, pool_ids: mx.array, children: int, capacity: int) -> Frontier:
-        return MetalFrontier(self.dispatcher, root, pool_ids, children, capacity)
+    def frontier(
+        self, root: int, pool_ids: mx.array, children: int, capacity: int, guessing: Guessing | None = None
+    ) -> Frontier:
+        return MetalFrontier(self.dispatcher, root, pool_ids, children, capacity, guessing)
+
+    def rescorer(self, table: EmbeddingTable, pool_ids: mx.array, logits: mx.array) -> Rescorer:
+        return make_rescorer(self.dispatcher, table, pool_ids, logits)
 
     def sample(self, logits: mx.array, sampling: SamplingParams, keys: mx.array) -> mx.array:
         rows, size = logits.shape
@@ -155,15 +156,4 @@ class MetalBackend(Backend):
         )
         return dispatcher.run(
             case, kernel=lambda: launch_top_k(self._library, logits, k), reference=lambda: top_k(logits, k)
-        )
-
-    def rescore(self, queries: mx.array, vectors: mx.array, logits: mx.array, depths: mx.array) -> mx.array:
-        _, pool, size = vectors.shape
-        if size % RESCORE_ALIGNMENT != 0:
-            return rescore(queries, vectors, logits, depths)
-        dispatcher = self.dispatcher
-        return dispatcher.run(
-            dispatcher.case("rescore", rows=coarse_row_bucket(queries.shape[0]), pool=pool, size=size),
-            kernel=lambda: launch_rescore(self._library, queries, vectors, logits, depths),
-            reference=lambda: rescore(queries, vectors, logits, depths),
         )

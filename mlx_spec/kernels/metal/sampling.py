@@ -1,16 +1,14 @@
-"""Launches the kernels that sample tokens and score draft candidates. They keep no state.
+"""Launches the kernels that sample tokens and select draft candidates. They keep no state.
 
-Each function has the arguments and the result of its reference implementation, in `kernels/sampling.py` or
-`kernels/frontier.py`.
+Each function has the arguments and the result of its reference implementation, in `kernels/sampling.py`.
 """
 
 import mlx.core as mx
 
 from mlx_spec.kernels.metal.library import MAX_THREADGROUP, SIMD_WIDTH, MetalLibrary
-from mlx_spec.kernels.sampling import SamplingParams, log_softmax
+from mlx_spec.kernels.sampling import SamplingParams
 
 MAX_TOP_K = 512  # the largest `k` of `launch_top_k`
-RESCORE_ALIGNMENT = 8  # the vectors of `launch_rescore` must have a multiple of this many elements
 
 
 def launch_sample(library: MetalLibrary, logits: mx.array, sampling: SamplingParams, keys: mx.array) -> mx.array:
@@ -54,20 +52,3 @@ def launch_top_k(library: MetalLibrary, logits: mx.array, k: int) -> tuple[mx.ar
         outputs=[((rows, k), mx.int32), ((rows, k), mx.float32)],
     )
     return ids, logprobs
-
-
-def launch_rescore(
-    library: MetalLibrary, queries: mx.array, vectors: mx.array, logits: mx.array, depths: mx.array
-) -> mx.array:
-    """Return Weaver's log-probabilities `[nodes, pool]` for the candidate pool at each node's depth."""
-    nodes = queries.shape[0]
-    pool = vectors.shape[1]
-    (scores,) = library.launch(
-        "rescore",
-        inputs=[queries, vectors, logits, depths],
-        template=[],
-        grid=(SIMD_WIDTH, pool, nodes),
-        threadgroup=(SIMD_WIDTH, MAX_THREADGROUP // SIMD_WIDTH, 1),
-        outputs=[((nodes, pool), mx.float32)],
-    )
-    return log_softmax(scores)

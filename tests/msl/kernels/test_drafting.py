@@ -5,10 +5,14 @@ import numpy as np
 import pytest
 import scipy.special
 
-from mlx_spec.drafters.builder import PerDepthScorer, SearchGoal, grow
+from mlx_spec.drafters.builder import PerDepthScorer, grow
 from mlx_spec.drafters.pruning import prune
+from mlx_spec.drafters.schedule import SearchGoal
 from mlx_spec.engine.protocols import DraftRequest
 from mlx_spec.kernels.backend import Backend
+from mlx_spec.kernels.linear import ReferenceLinear
+from mlx_spec.kernels.matrix import Matrix
+from mlx_spec.kernels.metal.rescoring import ONE_THREADGROUP_PER_NODE, SPLIT_POOL
 from mlx_spec.kernels.sampling import SamplingParams, log_softmax
 from tests.msl.kernels.common import BF16, F16, F32, assert_near
 from tests.support.arrays import normal
@@ -73,49 +77,84 @@ def test_gumbel(shape):
 
 
 @pytest.mark.parametrize(
-    ("pool", "size", "dtype"), [(512, 4096, BF16), (5, 200, F16), (33, 8, F32), (9, 6, F32)], ids=str
+    ("pool", "size", "bits", "dtype", "variant"),
+    [
+        (512, 4096, 4, BF16, ONE_THREADGROUP_PER_NODE),
+        (70, 96, 8, F16, SPLIT_POOL),
+        (5, 528, 0, F32, ONE_THREADGROUP_PER_NODE),
+        (9, 64, 6, F32, None),  # These last two have no kernel.
+        (9, 6, 0, F32, None),
+    ],
+    ids=str,
 )
-def test_rescore(pool, size, dtype):
+def test_rescore(pool, size, bits, dtype, variant):
+    matrix = Matrix(normal(600, size) / size**0.5).astype(dtype)
+    matrix = matrix.quantized(bits) if bits else matrix
     queries = normal(2, size).astype(dtype)
-    vectors = (normal(3, pool, size) / size**0.5).astype(dtype)
-    rest = normal(3, pool), mx.array([2, 0])
-    expected = Backend().rescore(queries.astype(F32), vectors.astype(F32), *rest)
-    assert_near(metal_backend(dtype).rescore(queries, vectors, *rest), expected, F32)
+    ids = (mx.arange(3 * pool) * 7 % 600).reshape(3, pool)
+    logits = normal(3, pool)
+    depths = mx.array([2, 0])
+    all_products = queries.astype(F32) @ matrix.dense().T
+    expected = log_softmax(logits[depths] + mx.take_along_axis(all_products, ids[depths], axis=1))
+    for backend in (metal_backend(dtype, variant=variant), Backend(dtype)):
+        assert_near(backend.rescorer(ReferenceLinear(matrix, dtype), ids, logits)(queries, depths), expected, F32)
 
 
-@pytest.mark.parametrize("exhaustive", [False, True])
-@pytest.mark.parametrize(("depths", "pool", "size"), [(15, 512, 16), (7, 32, 64), (1, 3, 2), (3, 2, 40), (2, 70, 7)])
-def test_frontier(depths, pool, size, exhaustive):
+def search(backend, scorer, size, exhaustive, wide):
+    """Return the tree that a search finds, and the real nodes of each of its steps."""
+    steps = []
+
+    def score(step):
+        mask = step.parts[0].mask
+        nodes = zip(step.tokens.tolist(), step.depths.tolist(), mask.tolist(), strict=True)
+        steps.append([(token, depth, row) for token, depth, row in nodes if row[0]])  # Padding does not see the root.
+        return scorer.score(step)
+
+    backend.prefers_wide_steps = wide
+    (result,) = grow(backend, [SearchGoal(scorer.ids.size, size, exhaustive)], scorer._replace(score=score))
+    return prune(result.read(), DraftRequest(size, size - 1), size), steps
+
+
+@pytest.mark.parametrize("kind", ["narrow", "wide", "exhaustive"])
+@pytest.mark.parametrize(("depths", "pool", "size"), [(15, 512, 16), (7, 32, 64), (1, 3, 2), (3, 2, 40), (4, 70, 7)])
+def test_frontier(depths, pool, size, kind):
     ids = mx.arange(depths * pool).reshape(depths, pool)
-    logits = normal(depths * pool + 1, pool)
+    guesses = log_softmax(3 * normal(depths, pool))
+    noise = normal(depths * pool + 97, pool)
 
-    def tree(backend):
-        def score(step):  # it depends on each field of the expansion step
-            return log_softmax(3 * logits[step.tokens] + 0.1 * logits[step.depths + step.parts[0].mask.sum(axis=1)])
+    def score(step):  # It depends on each field of the expansion step, and differs for each node.
+        mask = step.parts[0].mask
+        ancestors = (mask * mx.arange(mask.shape[1])).sum(axis=1) % 97
+        return log_softmax(guesses[step.depths] + 2 * noise[step.tokens] + noise[ancestors])
 
-        goal = SearchGoal(depths * pool, size, exhaustive)
-        (search,) = grow(backend, [goal], PerDepthScorer([depths], ids, score))
-        return prune(search.read(), DraftRequest(size, size - 1), size)
+    arguments = PerDepthScorer([depths], ids, guesses, score), size, kind == "exhaustive", kind == "wide"
+    assert search(metal_backend(), *arguments) == search(Backend(), *arguments)
 
-    assert tree(metal_backend()) == tree(Backend())
+
+def test_frontier_with_scores_that_are_nan():
+    nans = mx.full((4, 8), mx.nan)
+    scorer = PerDepthScorer([4], mx.arange(32).reshape(4, 8), nans, lambda step: nans[step.depths])
+    tree, _ = search(metal_backend(), scorer, size=8, exhaustive=False, wide=True)
+    assert tree.tokens == [32]
 
 
 SHAPES = {
     "frontier": {"pool": 16},
     "gumbel": {"pool": 16},
-    "rescore": {"rows": 8, "pool": 16, "size": 128},
+    "rescore": {"rows": 8, "pool": 16, "size": 128, "bits": 4},
     "sample": {"rows": 8, "size": 1100},
     "top_k": {"rows": 8, "size": 1100, "k": 16},
 }
 FAULTS = [
-    ("frontier", "+ logprob;", ";"),
+    ("frontier", "node_score += logprob;", ""),
     ("gumbel", "keys[2 * row + 1]", "0u"),
-    ("rescore", "depths[node] * pool + ", ""),
+    ("rescore", "depths[node] * pool", "0"),
     ("sample", "temperature * ", "0.0f * "),
     ("top_k", " - precise::log(sum)", " * INFINITY"),
 ]
 BARRIER_CHECKS = {
-    "grow.metal": lambda: test_frontier(depths=3, pool=40, size=12, exhaustive=False),
+    "grow.metal": lambda: test_frontier(depths=4, pool=40, size=12, kind="wide"),
+    "rescore.metal": lambda: test_rescore(40, 16, 0, F32, ONE_THREADGROUP_PER_NODE),
     "sample.metal": lambda: test_sample(1, 300, F32, {"top_k": 7}),
     "top_k.metal": lambda: test_top_k(2000, 5, F32),
 }

@@ -6,11 +6,16 @@ from functools import partial
 import mlx.core as mx
 
 from mlx_spec.kernels.backend import Backend
+from mlx_spec.kernels.frontier import Guessing
+from mlx_spec.kernels.linear import ReferenceLinear
+from mlx_spec.kernels.matrix import Matrix
 from mlx_spec.kernels.metal.dispatcher import Dispatcher, KernelCase
+from mlx_spec.kernels.metal.rescoring import ONE_THREADGROUP_PER_NODE, SPLIT_POOL
 from mlx_spec.kernels.metal.workloads.base import Workload, WorkloadLimits, normal, one_after_another
 from mlx_spec.kernels.sampling import SamplingParams, log_softmax
 
 DRAFT_DEPTH = 7
+FRONTIER_STEPS = 3
 
 
 def _top_k(backend: Backend, limits: WorkloadLimits, rows: int, size: int, k: int) -> Workload:
@@ -37,29 +42,36 @@ def _gumbel(backend: Backend, limits: WorkloadLimits, pool: int) -> Workload:
     return one_after_another([layer] * limits.layers, tokens)
 
 
-def _rescore(backend: Backend, limits: WorkloadLimits, rows: int, pool: int, size: int) -> Workload:
-    depth = limits.layers
-    vectors = (normal(depth, pool, size) / size**0.5).astype(backend.dtype)
-    logits = normal(depth, pool)
-    layers = []
-    for first_depth in range(depth):
-        depths = (first_depth + mx.arange(rows)) % depth
-        layers.append(partial(backend.rescore, vectors=vectors, logits=logits, depths=depths))
-    return one_after_another(layers, normal(rows, size).astype(backend.dtype))
+def _rescore(backend: Backend, limits: WorkloadLimits, rows: int, pool: int, size: int, bits: int) -> Workload:
+    table_rows = min(DRAFT_DEPTH * pool, max(pool, limits.matrix_weights // size))
+    matrix = Matrix(normal(table_rows, size) / size**0.5).astype(backend.dtype)
+    table = ReferenceLinear(matrix.quantized(bits) if bits else matrix, backend.dtype)
+    pool_ids = (mx.arange(DRAFT_DEPTH * pool) % table_rows).reshape(DRAFT_DEPTH, pool)
+    logits = normal(DRAFT_DEPTH, pool)
+    step_depths = [(1 + step + mx.arange(rows)) % DRAFT_DEPTH for step in range(limits.layers)]
+    queries = normal(rows, size, seed=1).astype(backend.dtype)
+    mx.eval(pool_ids, logits, step_depths)
+
+    def run() -> list[mx.array]:
+        rescore = backend.rescorer(table, pool_ids, logits)  # What it prepares for a round is part of its time.
+        return one_after_another([partial(rescore, depths=depths) for depths in step_depths], queries)()
+
+    return run
 
 
 def _frontier(backend: Backend, limits: WorkloadLimits, pool: int) -> Workload:
     pool_ids = mx.arange(DRAFT_DEPTH * pool).reshape(DRAFT_DEPTH, -1)
     logprobs = log_softmax(3 * normal(DRAFT_DEPTH, pool))
+    # The guesses come from similar scores, so that some are right and some are wrong.
+    guessing = Guessing(log_softmax(logprobs + 2 * normal(DRAFT_DEPTH, pool, seed=1)), first_width=DRAFT_DEPTH)
     children = min(4, pool)
-    width = min(2, pool)
-    steps = DRAFT_DEPTH - 1
-    capacity = 1 + 2 * steps
+    width = min(4, pool)
+    capacity = DRAFT_DEPTH + FRONTIER_STEPS * width
 
     def run() -> list[mx.array]:
-        frontier = backend.frontier(root=0, pool_ids=pool_ids, children=children, capacity=capacity)
+        frontier = backend.frontier(0, pool_ids, children, capacity, guessing)
         outputs: list[mx.array] = []
-        for _ in range(steps):
+        for _ in range(FRONTIER_STEPS):
             # The factor depends on the token, so that two nodes of one depth give their children different scores.
             factor = 1 + 0.01 * frontier.step.tokens[:, None] % 0.7
             frontier.grow(logprobs[frontier.step.depths] * factor, width)
@@ -83,7 +95,8 @@ def survey(dispatcher: Dispatcher) -> list[KernelCase]:
     return [
         dispatcher.case("frontier", pool=512),
         dispatcher.case("gumbel", pool=512),
-        dispatcher.case("rescore", rows=8, pool=512, size=4096),
+        dispatcher.case("rescore", variant=ONE_THREADGROUP_PER_NODE, rows=8, pool=512, size=4096, bits=4),
+        dispatcher.case("rescore", variant=SPLIT_POOL, rows=8, pool=512, size=4096, bits=4),
         dispatcher.case("sample", rows=8, size=248320),
         dispatcher.case("top_k", rows=8, size=2**18, k=512),
     ]
