@@ -146,7 +146,7 @@ def _gated_rows(output: mx.array, qkv: mx.array) -> mx.array:
     """Multiply `output [1, heads, rows, head_dim]` by the gates in `qkv`. Return `[rows, heads * head_dim]`."""
     _, heads, rows, head_dim = output.shape
     gates = mx.unflatten(qkv[:, : 2 * heads * head_dim], 1, (heads, -1))[..., head_dim:]
-    return _apply_gate(output[0].swapaxes(0, 1), gates).reshape(rows, -1)
+    return _apply_gate(output.squeeze(0).swapaxes(0, 1), gates).reshape(rows, -1)
 
 
 @compiled(shapeless=True)

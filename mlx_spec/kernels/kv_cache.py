@@ -143,7 +143,9 @@ class ReferenceKVCache:
         return other
 
     def export(self) -> tuple[mx.array, mx.array]:
-        return self.buffers[0, :, : self.length], self.buffers[1, :, : self.length]
+        # An integer index would be a gather, which copies the whole buffer.
+        keys, values = mx.split(self.buffers[:, :, : self.length], 2)
+        return keys.squeeze(0), values.squeeze(0)
 
     def restore(self, keys: mx.array, values: mx.array) -> None:
         self._write_keys_and_values(keys[None], values[None], start=0)
