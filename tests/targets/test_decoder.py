@@ -1,12 +1,17 @@
 """Compares native models with mlx-lm's, and tree verification with plain decoding."""
 
+from dataclasses import replace
+
 import mlx.core as mx
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from mlx_lm.models.cache import QuantizedKVCache
 
+from mlx_spec import load
 from mlx_spec.engine.protocols import VerifyInput
 from mlx_spec.engine.tree import Tree
+from mlx_spec.errors import ArgumentError
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.select import select_backend
 from mlx_spec.targets.native.decoder import NativeTarget
@@ -145,3 +150,13 @@ def test_sixteen_bit_activations_as_on_a_gpu(tiny, kind, dtype):
     assert logits.dtype == mx.float32
     error = mx.abs(logits - run(wide, after_prompt(wide), tree, [0, 2])).mean()
     assert error < 12 * mx.finfo(dtype).eps  # the logits are of order 1
+
+
+def test_the_exact_mode_refuses_a_quantized_prompt_cache(tiny):
+    target = load(tiny(), backend="mlx")[0].target
+    prompt_cache = [QuantizedKVCache() for _ in target.layers]
+    for cache in prompt_cache:
+        cache.update_and_fetch(mx.ones((1, 1, 3, 64)), mx.ones((1, 1, 3, 64)))
+    exact_target = replace(target, backend=Backend(exact=True))
+    with pytest.raises(ArgumentError, match="cannot be exact"):
+        exact_target.make_cache().copy_from(prompt_cache)

@@ -34,6 +34,7 @@ class NativeCache(PerLayerCache[MixerState]):
     """The `TargetCache` of a native model. Unlike mlx-lm's caches, its states have no batch axis."""
 
     layers: list[DecoderLayer] = field(default_factory=list)
+    exact: bool = False  # whether the model runs in the exact mode
 
     def may_branch(self, nodes: int) -> bool:
         return True
@@ -61,6 +62,8 @@ class NativeCache(PerLayerCache[MixerState]):
         """Fill the state of the attention layer `index` from one of mlx-lm's KV caches."""
         keys, values = tree_map(lambda array: array[0], read_keys_and_values(cache))
         if isinstance(cache, QuantizedKVCache):
+            if self.exact:
+                raise ArgumentError("A quantized prompt_cache cannot be exact. Leave out either it or `exact`.")
             self.states[index] = QuantizedReferenceKVCache(keys, values, cache.group_size, cache.bits)
             return
         kv_heads, positions, head_dim = keys.shape

@@ -43,7 +43,8 @@ class NativeTarget:
         return len(self.layers)
 
     def make_cache(self) -> NativeCache:
-        return NativeCache(states=[layer.mixer.new_state() for layer in self.layers], layers=self.layers)
+        states = [layer.mixer.new_state() for layer in self.layers]
+        return NativeCache(states, layers=self.layers, exact=self.backend.exact)
 
     def make_prompt_cache(self) -> list[MlxLmCache]:
         return [make_mlx_lm_cache(layer) for layer in self.layers]
