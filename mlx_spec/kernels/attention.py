@@ -20,6 +20,11 @@ from mlx_spec.kernels.quantized_cache import QuantizedReferenceKVCache
 
 ReferenceCache = ReferenceKVCache | QuantizedReferenceKVCache
 
+# On Metal, MLX has a fused attention for wider heads than this only if the rows are few, or are a long prefill.
+MAX_FUSED_HEAD_DIM = 128
+MAX_FUSED_ROWS = 8
+MAX_FUSED_QUERIES = 32  # for each KV head
+
 
 class Rope(NamedTuple):
     """A rotary position embedding (RoPE).
@@ -206,10 +211,29 @@ class ReferenceAttention:
     ) -> mx.array:
         """Run MLX's attention from `queries [1, heads, rows, head_dim]`, whose own keys are in the cache's buffer."""
         spec = self._spec
+        rows = qkv.shape[0]
         keys, values = cache.read(first_visible_key(layout.start, spec.window))
-        mask = attention_mask(layout, cache.length, spec.window, spec.anchored)
+        stacked_heads = self._heads_to_stack(rows)
+        mask = attention_mask(layout, cache.length, spec.window, spec.anchored, copies=stacked_heads)
         # mlx-lm's function calls MLX's built-in attention, unless the cache has `bits` and so is quantized.
-        output = scaled_dot_product_attention(queries, keys, values, cache, spec.scale, mask)
+        if stacked_heads == 1:
+            output = scaled_dot_product_attention(queries, keys, values, cache, spec.scale, mask)
+        else:
+            stacked = queries.reshape(1, spec.kv_heads, stacked_heads * rows, spec.head_dim)
+            output = scaled_dot_product_attention(stacked, keys, values, cache, spec.scale, mask).reshape(queries.shape)
         if spec.gated:
             return _gated_rows(output, qkv)
-        return output.swapaxes(1, 2).reshape(qkv.shape[0], -1)
+        return output.swapaxes(1, 2).reshape(rows, -1)
+
+    def _heads_to_stack(self, rows: int) -> int:
+        """Return the number of query heads whose rows should be given to MLX's attention as those of one head.
+
+        Where that attention is not fused, it runs two matmuls for each query head. A tree fills only a part of their
+        tiles, and each reads all the keys or values. So the heads that have the same KV head are stacked.
+        """
+        spec = self._spec
+        if spec.head_dim <= MAX_FUSED_HEAD_DIM or rows > MAX_NODES:
+            return 1
+        heads_per_kv_head = spec.heads // spec.kv_heads
+        is_fused = rows <= MAX_FUSED_ROWS and rows * heads_per_kv_head <= MAX_FUSED_QUERIES
+        return 1 if is_fused else heads_per_kv_head

@@ -24,30 +24,32 @@ def row_positions(layout: TreeLayout) -> mx.array:
     return arrays["positions"]
 
 
-def attention_mask(layout: TreeLayout, length: int, window: int, anchored: bool) -> mx.array | str | None:
-    """Return the mask in the form that MLX's attention takes: None, "causal" or a boolean `[rows, keys]`.
+def attention_mask(layout: TreeLayout, length: int, window: int, anchored: bool, copies: int) -> mx.array | str | None:
+    """Return the mask in the form that MLX's attention takes: None, "causal" or a boolean `[copies * rows, keys]`.
 
     The keys are the `length` committed positions, from `first_visible_key` of the layout's start on, and then the
-    pending rows. `AttentionSpec` explains `window` and `anchored`.
+    pending rows. `AttentionSpec` explains `window` and `anchored`. The mask is repeated `copies` times, for the
+    queries of as many heads that have been stacked.
     """
     first = first_visible_key(layout.start, window)
     committed = length - first
     if anchored or committed + pending_rows(layout) <= window:
         window = 0  # It hides none of these keys.
-    if layout.is_chain and not window:
+    if layout.is_chain and not window and copies == 1:
         return "causal" if layout.height else None
 
     arrays = layout.attention_inputs
-    key = (first, committed, window)
+    key = (first, committed, window, copies)
     if key not in arrays:
-        arrays[key] = _dense_mask(layout, first, committed, window)
+        mask = _dense_mask(layout, first, committed, window)
+        arrays[key] = mask if copies == 1 else mx.tile(mask, (copies, 1))
     return arrays[key]
 
 
 def _dense_mask(layout: TreeLayout, first: int, committed: int, window: int) -> mx.array:
     rows = layout.depths.size
     if layout.is_chain:
-        return create_causal_mask(rows, committed, window_size=window)
+        return create_causal_mask(rows, committed, window_size=window or None)
     mask = mx.concatenate([mx.ones((rows, committed), mx.bool_), layout.mask], axis=1)
     if not window:
         return mask

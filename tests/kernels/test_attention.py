@@ -11,6 +11,7 @@ from mlx_spec.kernels.attention import AttentionSpec, Rope
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.layout import TreeLayout
 from mlx_spec.kernels.matrix import Norm
+from mlx_spec.kernels.quantized_cache import QuantizedReferenceKVCache
 from tests.support.models import assert_close, assert_same_bits
 from tests.support.trees import parent_lists, path_to
 
@@ -94,6 +95,21 @@ def test_an_export_is_a_copy_that_restores(backend):
     assert_close(*outputs, 1e-6)
     for array, values in zip(snapshot, before, strict=True):
         assert_same_bits(array, values)
+
+
+@pytest.mark.parametrize("is_quantized", [False, True])
+def test_stacked_query_heads_give_what_plain_decoding_does(is_quantized):
+    spec = AttentionSpec(4, 2, 256, 0.06, Rope.plain(64, 1e7), window=6)
+    parents = [-1, 0, 0, 2, 3, 1, 4, 6, 7, 8]
+    x = inputs(spec, len(parents))
+    attention, cache = after_context(Backend(), spec, 9)
+    if is_quantized:
+        cache = QuantizedReferenceKVCache.of(*cache.export(), group_size=64, bits=8)
+    stepwise = cache.fork()
+    tree = attention(x, [cache], [TreeLayout.tree(9, parents)])
+    for node in path_to(parents, 9):
+        assert_close(attention(x[node][None], [stepwise], [TreeLayout.chain(stepwise.length, 1)])[0], tree[node], 1e-3)
+        stepwise.commit([0])
 
 
 def test_the_layers_of_a_pass_share_one_mask(monkeypatch):

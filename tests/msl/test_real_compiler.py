@@ -6,6 +6,9 @@ from dataclasses import replace
 import mlx.core as mx
 import pytest
 
+from mlx_spec.kernels.attention import AttentionSpec
+from mlx_spec.kernels.layout import TreeLayout
+from mlx_spec.kernels.metal.attention import TENSOR_OPERATIONS
 from mlx_spec.kernels.metal.library import KernelFailed
 from mlx_spec.kernels.metal.matmul_variants import NARROW, PACKED, WIDE
 from tests.support.arrays import matrix, normal
@@ -29,3 +32,14 @@ def test_the_tensor_matmul_compiles_even_where_the_gpu_cannot_load_it(variant, d
     except KernelFailed as failure:
         assert "Unable to load kernel" in str(failure.__cause__), failure.__cause__
     assert backend._library.compilations == 1
+
+
+@pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float16], ids=str)
+def test_the_tensor_attention_compiles_even_where_the_gpu_cannot_load_it(dtype):
+    backend = metal_backend(dtype, M5, variant=TENSOR_OPERATIONS)
+    attention = backend.attention(AttentionSpec(2, 1, 256, 1 / 16))
+    try:
+        attention(normal(8, 1024).astype(dtype), [attention.make_cache()], [TreeLayout.chain(0, 8)])
+    except KernelFailed as failure:
+        assert "Unable to load kernel" in str(failure.__cause__), failure.__cause__
+    assert "attention_tensor" in backend._library._kernels

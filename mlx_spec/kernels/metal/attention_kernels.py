@@ -38,6 +38,17 @@ def shared_integers(values: int | tuple[int, ...]) -> mx.array:
     return mx.array(values, mx.int32)
 
 
+@lru_cache(maxsize=64)
+def _plan_splits(length: int, start: int, window: int) -> tuple[int, mx.array]:
+    """Return the number of splits for a cache of this length, and the input `sizes` of attention_split.metal."""
+    first_visible = first_visible_key(start, window)
+    visible_keys = length - first_visible
+    split_length = max(MIN_SPLIT_LENGTH, math.ceil(visible_keys / (KEY_TILE * MAX_SPLITS)) * KEY_TILE)
+    cache_splits = math.ceil(visible_keys / split_length)
+    sizes = mx.array([length, start, first_visible, split_length, cache_splits], mx.int32)
+    return cache_splits + 1, sizes  # The pending rows are the last split.
+
+
 class AttentionKernels:
     """The kernels of one attention layer, with their constant inputs and their template parameters."""
 
@@ -111,17 +122,11 @@ class AttentionKernels:
         """Attend to the cache and to `pending [2, kv_heads, pending rows, head_dim]`. Return the input of `merge`."""
         spec = self._spec
         queries = spec.heads * all_heads.shape[2]
-        first_visible = first_visible_key(layout.start, spec.window)
-        visible_keys = cache.length - first_visible
-        split_length = max(MIN_SPLIT_LENGTH, math.ceil(visible_keys / (KEY_TILE * MAX_SPLITS)) * KEY_TILE)
-        cache_splits = math.ceil(visible_keys / split_length)
-        splits = cache_splits + 1  # the pending rows are the last split
-
+        splits, sizes = _plan_splits(cache.length, layout.start, spec.window)
         simd_groups = self._head_parts * math.ceil(queries / (QUERIES_PER_SIMD_GROUP[source] * spec.kv_heads))
         threadgroup = min(SIMD_WIDTH * simd_groups, MAX_THREADGROUP)
         threads = math.ceil(SIMD_WIDTH * simd_groups / threadgroup) * threadgroup
         buffer = cache.buffers if cache.length else pending  # an empty cache is not read, so any array will do
-        sizes = shared_integers((cache.length, layout.start, first_visible, split_length, cache_splits))
         (partials,) = self._library.launch(
             source,
             inputs=[all_heads, buffer, pending, layout.mask, layout.depths, sizes, self.scale],
