@@ -22,6 +22,8 @@ WIDE = 0
 NARROW = 1  # Tiles of half the width make more threadgroups, which a large GPU needs in order to fill its cores.
 PACKED = 2  # The tensor operations unpack the 4-bit codes themselves.
 
+# With fewer rows, MLX's vector kernels are hard to beat except by fusion, and more variants would slow the first load.
+MIN_ROWS_FOR_ALL_VARIANTS = 4
 MIN_OUTPUTS_FOR_WIDEST_TILE = 8192  # These still make 64 threadgroups.
 MAX_PACKED_INPUT_SUMS = 4096  # `matmul_packed` keeps one for each row and group, in threadgroup memory.
 
@@ -97,10 +99,10 @@ def raced_variants(
 
     tile_rows = max(rows, SIMD_MATRIX_ROWS)
     columns = _wide_columns(matrix)
-    variants = {
-        WIDE: MatmulVariant(source, tile_rows, columns, fuses_steps_before=True),
-        NARROW: MatmulVariant(source, tile_rows, max(columns // 2, fewest_columns)),
-    }
+    variants = {WIDE: MatmulVariant(source, tile_rows, columns, fuses_steps_before=True)}
+    if rows < MIN_ROWS_FOR_ALL_VARIANTS:
+        return variants
+    variants[NARROW] = MatmulVariant(source, tile_rows, max(columns // 2, fewest_columns))
     packed = MatmulVariant("matmul_packed", max(rows, TENSOR_ROWS), columns)
     if _supports_packed(dispatcher, matrix, gated, packed.rows):
         variants[PACKED] = packed

@@ -98,7 +98,7 @@ def slow(*values):
         (9, Layer(12288, 40, BF16, "residual"), NARROW),
         (8, Layer(2208, 41, F16, "norm bias swiglu", bits=6, group=32), WIDE),
         (29, Layer(640, 96, F32, "biased_norm rotations zero_points bias swiglu residual", group=128), WIDE),
-        (2, Layer(64, 33, F32, "bias residual", bits=8, group=32), NARROW),
+        (4, Layer(64, 33, F32, "bias residual", bits=8, group=32), NARROW),
         slow(16, Layer(1088, 4104, BF16, "norm swiglu"), WIDE),
         slow(16, Layer(4096, 4096, BF16, "residual"), WIDE),
         slow(32, Layer(1024, 8200, BF16, "norm logits", bits=8), WIDE),
@@ -133,7 +133,7 @@ def test_one_row(layer):
         (11, Layer(448, 96, BF16, "norm rotations zero_points bias swiglu")),
         (19, Layer(96, 96, F16, "logits", group=32)),
         slow(16, Layer(12288, 64, BF16, "residual")),
-        slow(2, Layer(256, 8224, BF16, "norm", group=128)),
+        slow(4, Layer(256, 8224, BF16, "norm", group=128)),
     ],
     ids=str,
 )
@@ -315,5 +315,5 @@ FAULTS = [("matmul_8", "16 + i", "i"), ("rotate", "* float(signs[width + i])", "
 BARRIER_CHECKS = {
     "matmul.metal": lambda: test_matmul(M2, 2, Layer(1088, 33, BF16, "norm"), WIDE),
     "matmul_inputs.metal": lambda: test_one_row(Layer(64, 33, F16, "norm")),
-    "matmul_packed.metal": lambda: test_the_packed_tensor_matmul(2, Layer(256, 64)),
+    "matmul_packed.metal": lambda: test_the_packed_tensor_matmul(4, Layer(256, 64)),
 }
