@@ -13,6 +13,8 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 from mlx_spec import Model, load
 from mlx_spec.chat.prompt_files import read_prompts
 from mlx_spec.drafters.dflash_drafter import DFlashDrafter
+from mlx_spec.drafters.draft_vocabulary import DraftVocabulary
+from mlx_spec.engine.protocols import TreeTarget
 from mlx_spec.kernels.sampling import SamplingParams
 from mlx_spec.kernels.stream import engine_stream
 from mlx_spec.training import dataset
@@ -62,6 +64,7 @@ def main() -> None:
     parser.add_argument("every", type=int, help="use one prompt in so many")
     parser.add_argument("files", type=Path, nargs="+", help="prompt files, each of which gets a row")
     parser.add_argument("--wide-steps", action="store_true", help="grow the trees as on a GPU, on any backend")
+    parser.add_argument("--first-tokens", type=int, help="replace the draft vocabulary with the first so many ids")
     parser.add_argument("--arm", action="append", help='measure only this column, such as "Weaver, 16"')
     arguments = parser.parse_args()
 
@@ -72,6 +75,11 @@ def main() -> None:
     assert isinstance(model.trained_drafter, DFlashDrafter)
     if arguments.wide_steps:
         model.trained_drafter.backend.prefers_wide_steps = True
+    if arguments.first_tokens is not None:
+        assert isinstance(model.target, TreeTarget)
+        with engine_stream():
+            vocabulary = DraftVocabulary.of_first(min(arguments.first_tokens, model.vocab_size), model.target)
+        model = replace(model, trained_drafter=replace(model.trained_drafter, vocabulary=vocabulary))
     arms = make_arms(model)
     if arguments.arm:
         if not set(arguments.arm) <= set(arms):

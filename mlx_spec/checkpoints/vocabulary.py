@@ -1,6 +1,7 @@
 """Reads and writes a draft vocabulary: the token ids that a drafter may propose, the most frequent first.
 
-`mlx-spec train` writes this file in the folder of the drafter and its Weaver. Published drafters do not have one.
+`mlx-spec train` writes this file in the folder of the drafter and its Weaver. Published drafters do not have one,
+and get the first tokens of a large vocabulary instead: see drafters/draft_vocabulary.py.
 """
 
 from pathlib import Path

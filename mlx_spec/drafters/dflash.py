@@ -6,6 +6,7 @@ The context's keys and values are not made from tokens, but projected from the t
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -119,7 +120,6 @@ class _DFlashLayer:
         )
         self.causal = shape.causal
         self.attention = backend.attention(spec)
-        self.context_kv = backend.linear(*weights.context_kv)
         self._backend = backend
         self._convolutions = [Convolution(part, backend) for part in weights.convolutions]
         self._attention_norm = backend.norm(weights.attention_norm, config.eps)
@@ -158,6 +158,7 @@ class DFlash:
         config = checkpoint.config
         self.config = config
         self.dtype = backend.dtype
+        self.has_own_head = checkpoint.head is not None
         self.head_ids = checkpoint.head_ids
         self._backend = backend
         self._embedding = embedding if checkpoint.embedding is None else backend.embedding_table(checkpoint.embedding)
@@ -167,6 +168,9 @@ class DFlash:
         mx.eval(self.head_ids)
         self._fc = backend.linear(checkpoint.fc)
         self._context_norm = backend.norm(checkpoint.context_norm, config.eps)
+        # One layer projects the context to the keys and values of all layers, side by side.
+        self._context_kv = backend.linear(*(matrix for layer in checkpoint.layers for matrix in layer.context_kv))
+        self._context_kv_ends = list(accumulate(2 * shape.kv_heads * shape.head_dim for shape in config.layers))
         self._layers = [_DFlashLayer(shape, checkpoint.layers.pop(0), config, backend) for shape in config.layers]
         self._norm = backend.norm(checkpoint.norm, config.eps)
 
@@ -184,8 +188,9 @@ class DFlash:
         layouts = [TreeLayout.chain(own[0].length, rows) for own, rows in zip(caches, row_counts, strict=True)]
         context = self._fc(mx.concatenate(list(aux_hidden)))
         self._backend.submit(context)  # This is a round's first work, and the device is idle until it comes.
+        kv_by_layer = mx.split(self._context_kv(context, self._context_norm), self._context_kv_ends[:-1], axis=1)
         for index, layer in enumerate(self._layers):
-            keys_and_values = split_rows(layer.context_kv(context, self._context_norm), row_counts)
+            keys_and_values = split_rows(kv_by_layer[index], row_counts)
             for own, kv, layout in zip(caches, keys_and_values, layouts, strict=True):
                 layer.attention.append(kv, own[index], layout)
 

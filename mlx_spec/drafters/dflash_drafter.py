@@ -5,7 +5,7 @@ depth does not depend on the path that leads to it.
 """
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import mlx.core as mx
@@ -120,20 +120,27 @@ class DFlashDrafter:
     ) -> list[tuple[mx.array, mx.array | None]]:
         """Return each sequence's logits, and the token of each column unless the columns are the token ids."""
         dflash = self.dflash
+        heads = [None if part.request.as_published else _state(part).draft_head(part.tokens) for part in inputs]
         results: dict[int, tuple[mx.array, mx.array | None]] = {}
-        for_whole_head = {}
-        for index, (part, hidden) in enumerate(zip(inputs, own_hidden, strict=True)):
-            head = None if part.request.as_published else _state(part).draft_head(part.tokens)
-            if head is None:
-                for_whole_head[index] = hidden
-            else:
-                results[index] = (dflash.config.finish_logits(head(hidden)), head.ids)
-        if for_whole_head:
-            logits = dflash.logits(mx.concatenate(list(for_whole_head.values())))
-            row_counts = [hidden.shape[0] for hidden in for_whole_head.values()]
-            for index, own_logits in zip(for_whole_head, split_rows(logits, row_counts), strict=True):
-                results[index] = (own_logits, dflash.head_ids)
+        for_whole_head = {index: own_hidden[index] for index, head in enumerate(heads) if head is None}
+        for index, logits in _for_all(dflash.logits, for_whole_head):
+            results[index] = (logits, dflash.head_ids)
+        if self.vocabulary is not None:
+            for_vocabulary = {index: own_hidden[index] for index, head in enumerate(heads) if head is not None}
+            for index, logits in _for_all(self.vocabulary.head, for_vocabulary):
+                head = heads[index]
+                assert head is not None
+                logits = head.add_context_logits(logits, own_hidden[index])
+                results[index] = (dflash.config.finish_logits(logits), head.ids)
         return [results[index] for index in range(len(inputs))]
+
+
+def _for_all(layer: Callable[[mx.array], mx.array], inputs: dict[int, mx.array]) -> list[tuple[int, mx.array]]:
+    """Call `layer` once on the rows of all `inputs`, and return each one's key with its rows of the result."""
+    if not inputs:
+        return []
+    outputs = layer(mx.concatenate(list(inputs.values())))
+    return list(zip(inputs, split_rows(outputs, [rows.shape[0] for rows in inputs.values()]), strict=True))
 
 
 class DFlashState:
@@ -190,7 +197,7 @@ class DFlashState:
         if self._drafter.vocabulary is None:
             return None
         if self._head is None:
-            self._head = DraftVocabularyHead(self._drafter.vocabulary)
+            self._head = DraftVocabularyHead(self._drafter.vocabulary, self._drafter.backend)
         self._head.update(tokens)
         return self._head if self._head.suits_text else None
 

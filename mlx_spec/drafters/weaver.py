@@ -17,6 +17,7 @@ from mlx_spec.kernels.kv_cache import LayerKVCache
 from mlx_spec.kernels.layout import TreeLayout
 from mlx_spec.kernels.linear import EmbeddingTable
 from mlx_spec.kernels.matrix import Matrix, Norm
+from mlx_spec.kernels.rows import split_rows
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,13 @@ class _WeaverLayer:
             inner = inner * (1 + mx.erf(inner * 0.5**0.5)) / 2
         return self._down(inner, residual=x)
 
+    def append(self, x: mx.array, caches: Sequence[LayerKVCache], layouts: Sequence[TreeLayout]) -> None:
+        """Commit the keys and values of chains of rows whose outputs nothing needs."""
+        keys_and_values = self._qkv(x, self._attention_norm)[:, x.shape[1] :]
+        parts = split_rows(keys_and_values, [layout.depths.size for layout in layouts])
+        for kv, cache, layout in zip(parts, caches, layouts, strict=True):
+            self.attention.append(kv, cache, layout)
+
 
 class Weaver:
     """The model's weights. It keeps no state between rounds."""
@@ -142,11 +150,10 @@ class Weaver:
             positions = mx.concatenate([padded[:rows] for rows in row_counts])
         x = self._state_in(mx.concatenate(list(contexts)), self._state_norm, residual=positions)
         layouts = [TreeLayout.chain(0, rows) for rows in row_counts]
-        caches_by_layer = []
-        for layer in self._layers:
-            caches = [layer.attention.make_cache() for _ in contexts]
-            x = layer(x, caches, layouts)  # The last layer's output is never evaluated, only its keys and values.
+        caches_by_layer = [[layer.attention.make_cache() for _ in contexts] for layer in self._layers]
+        for layer, caches in zip(self._layers[:-1], caches_by_layer[:-1], strict=True):
+            x = layer(x, caches, layouts)
             for cache, rows in zip(caches, row_counts, strict=True):
                 cache.commit(range(rows))
-            caches_by_layer.append(caches)
+        self._layers[-1].append(x, caches_by_layer[-1], layouts)
         return caches_by_layer

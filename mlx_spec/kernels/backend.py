@@ -13,7 +13,15 @@ from mlx_spec.kernels.delta import DeltaNet, DeltaSpec, ReferenceDeltaNet
 from mlx_spec.kernels.experts import Experts, ReferenceExperts
 from mlx_spec.kernels.frontier import Frontier, Guessing, ReferenceFrontier
 from mlx_spec.kernels.gradients import TrainingOps
-from mlx_spec.kernels.linear import EmbeddingTable, JoinedLinear, Linear, ReferenceLinear, rms_norm, swiglu
+from mlx_spec.kernels.linear import (
+    EmbeddingTable,
+    JoinedLinear,
+    Linear,
+    ReferenceLinear,
+    rms_norm,
+    stored_matrix,
+    swiglu,
+)
 from mlx_spec.kernels.matrix import Matrix, Norm, stack
 from mlx_spec.kernels.rescoring import ReferenceRescorer, Rescorer
 from mlx_spec.kernels.rotation import RotatedLinear, between_rotations
@@ -140,6 +148,20 @@ class Backend:
         `linear` builds its layers with this method too, so this is where a backend chooses its matmul kernel.
         """
         return ReferenceLinear(matrix, self.dtype)
+
+    def first_outputs(self, table: EmbeddingTable, count: int) -> EmbeddingTable:
+        """Return a layer with only the first `count` outputs of one of this backend's tables. It copies no weights."""
+        matrix = stored_matrix(table)
+        assert matrix is not None
+        return self.embedding_table(matrix.take(slice(count)))
+
+    def some_outputs(self, table: EmbeddingTable, ids: mx.array) -> Callable[[mx.array], mx.array]:
+        """Return a function that computes a few outputs `ids` of a table, without its bias.
+
+        Unlike the other layers, it can be made during a round: a GPU is not waited for, and nothing is autotuned.
+        """
+        rows = table.rows(ids).astype(self.dtype)
+        return lambda x: x @ rows.T
 
     def linear(self, *matrices: Matrix) -> Linear:
         """Return one layer that multiplies its input by all `matrices`, and concatenates their outputs in order.

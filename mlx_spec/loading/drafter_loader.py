@@ -13,7 +13,7 @@ from mlx_spec.checkpoints.target import read_tokenizer
 from mlx_spec.checkpoints.vocabulary import read_vocabulary
 from mlx_spec.drafters.dflash import DFlash
 from mlx_spec.drafters.dflash_drafter import DFlashDrafter
-from mlx_spec.drafters.draft_vocabulary import DraftVocabulary
+from mlx_spec.drafters.draft_vocabulary import choose_vocabulary
 from mlx_spec.drafters.small_model import SmallModelDrafter
 from mlx_spec.drafters.weaver import Weaver
 from mlx_spec.engine.protocols import Drafter, TreeTarget
@@ -122,7 +122,7 @@ class DrafterLoader:
         if files.weaver is not None:
             weaver = Weaver(checkpoints.read_weaver(files.weaver, shape, bits), backend, target.embedding, target.head)
         tokens = read_vocabulary([files.weaver, files.drafter], shape.vocab_size)
-        vocabulary = DraftVocabulary(tokens, target.head, backend, bits) if tokens else None
+        vocabulary = None if dflash.has_own_head else choose_vocabulary(tokens, target, bits)
         return DFlashDrafter(backend, dflash, weaver, vocabulary)
 
     def _build_small_model(self, name: str, folder: Path) -> SmallModelDrafter:

@@ -3,9 +3,11 @@
 import pytest
 
 from mlx_spec import load
+from mlx_spec.drafters import draft_vocabulary
 from mlx_spec.engine.loop import prefill
 from mlx_spec.engine.protocols import DraftInput, DraftRequest
 from mlx_spec.engine.state import SequenceState
+from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.cpu.linear import PackedLinear
 from mlx_spec.kernels.sampling import SamplingParams
 from mlx_spec.kernels.stream import engine_stream
@@ -39,8 +41,11 @@ def draft_inputs(model):
     return inputs
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_a_batch_gets_the_drafts_of_its_sequences_from_no_more_matmuls_than_one_needs(kind, monkeypatch):
+@pytest.mark.parametrize(("kind", "as_on_a_gpu"), [*((kind, False) for kind in KINDS), ("selector", True)])
+def test_a_batch_gets_the_drafts_of_its_sequences_from_no_more_matmuls_than_one_needs(kind, as_on_a_gpu, monkeypatch):
+    if as_on_a_gpu:  # The drafter takes wide steps, and has a draft vocabulary that suits all texts.
+        monkeypatch.setattr(Backend, "prefers_wide_steps", True)
+        monkeypatch.setattr(draft_vocabulary, "FIRST_TOKENS", 199)
     model, _ = load(HYBRID, **{role: FIXTURES / name for role, name in KINDS[kind].items()})
     drafter = model.default_drafter
     matmuls = []

@@ -15,6 +15,7 @@ from scipy.stats import chisquare
 from mlx_spec import Chat, MlxSpecError, draft, load, stream_generate
 from mlx_spec.checkpoints.drafters import TargetShape
 from mlx_spec.checkpoints.vocabulary import write_vocabulary
+from mlx_spec.drafters import draft_vocabulary
 from mlx_spec.drafters.draft_vocabulary import DraftVocabulary, DraftVocabularyHead
 from mlx_spec.engine.rejection import accept_or_resample
 from mlx_spec.engine.tree import DraftDistribution, Origin
@@ -204,12 +205,13 @@ def test_a_draft_vocabulary_scores_its_own_and_the_context_tokens_as_the_whole_h
     target = llama[0].target
     backend = target.backend.as_precise()
     whole_head = backend.embedding_table(Matrix(target.head.rows(mx.arange(512))))
-    head = DraftVocabularyHead(DraftVocabulary(range(100, 200), whole_head, backend, bits=None))
+    vocabulary = DraftVocabulary.from_list(range(100, 200), whole_head, backend, bits=None)
+    head = DraftVocabularyHead(vocabulary, backend)
     head.update([150, 7, 300, 7])
     assert head.suits_text
     assert sorted(head.ids.tolist()) == [7, *range(100, 200), 300]
     hidden = mx.random.normal((3, 128), key=mx.random.key(0))
-    assert_close(head(hidden), whole_head(hidden)[:, head.ids])
+    assert_close(head.add_context_logits(vocabulary.head(hidden), hidden), whole_head(hidden)[:, head.ids])
     head.update([150, 7, 300, 7, *range(400, 430)])
     assert not head.suits_text
 
@@ -222,6 +224,31 @@ def test_a_draft_vocabulary_restricts_the_drafts_of_a_reply_but_not_those_of_the
     first_draft = verified_tokens(responses)[0]
     assert max(first_draft[1:]) < 64
     assert max(draft(model, PROMPT, 8).tokens[1:]) >= 64
+
+
+def test_the_first_outputs_of_a_head_are_those_of_the_whole_head_and_take_no_memory(backend):
+    matrix = Matrix(mx.random.normal((4096, 128), key=mx.random.key(0))).quantized(4)
+    whole_head = backend.embedding_table(matrix)
+    memory_before = mx.get_active_memory()
+    first = backend.first_outputs(whole_head, 1000)
+    assert mx.get_active_memory() - memory_before < 1000
+    hidden = mx.random.normal((3, 128), key=mx.random.key(1))
+    assert_close(first(hidden), whole_head(hidden)[:, :1000])
+
+
+def test_a_published_drafter_proposes_the_first_tokens_of_a_large_vocabulary_unless_the_text_has_others(monkeypatch):
+    def first_draft(prompt):
+        return verified_tokens(list(stream_generate(model, tokenizer, prompt, 3, tree_size=16)))[0]
+
+    monkeypatch.setattr(draft_vocabulary, "FIRST_TOKENS", 64)
+    model, tokenizer = load(HYBRID, drafter=FIXTURES / "dflash", lookup=False)
+    root, *proposed = first_draft([*range(20, 40), 300])
+    assert set(proposed) <= {*range(64), 300, root}
+    root, *proposed = first_draft(list(range(300, 306)))
+    assert not set(proposed) <= {*range(64), *range(300, 306), root}
+
+    with_own_head, _ = load(HYBRID, drafter=FIXTURES / "speculators_dflash")
+    assert with_own_head.trained_drafter.vocabulary is None
 
 
 def test_the_error_for_a_damaged_draft_vocabulary_names_its_file(tmp_path):

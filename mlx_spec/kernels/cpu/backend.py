@@ -1,6 +1,6 @@
 """The `cpu` backend, which runs our C++ kernels."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Self
 
 import mlx.core as mx
@@ -68,6 +68,14 @@ class CpuBackend(Backend):
         if not can_pack(matrix):
             return super().embedding_table(matrix)
         return PackedLinear(self.library, matrix, self.precise)
+
+    def first_outputs(self, table: EmbeddingTable, count: int) -> EmbeddingTable:
+        if not isinstance(table, PackedLinear):
+            return super().first_outputs(table, count)
+        return table.first_outputs(count)
+
+    def some_outputs(self, table: EmbeddingTable, ids: mx.array) -> Callable[[mx.array], mx.array]:
+        return self.embedding_table(Matrix(table.rows(ids).astype(self.dtype)))
 
     def gated_linear(self, gate: Matrix, up: Matrix) -> Linear:
         if not can_pack_gated(gate, up):

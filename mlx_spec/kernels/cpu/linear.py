@@ -5,6 +5,7 @@ consecutive inputs, and a *block* is one group of one tile. The output comes las
 same word of neighboring outputs.
 """
 
+import copy
 import math
 
 import mlx.core as mx
@@ -139,6 +140,15 @@ class PackedLinear:
         flags = (self._bias is not None, norm is not None, has_norm_bias, residual is not None)
         numbers = (*self.format, rows, self.uses_int8, self._gated, eps, *flags)
         return self._linear_kernel(arrays, [((rows, self._outputs), mx.float32)], numbers, READS_INPUTS_ONLY)[0]
+
+    def first_outputs(self, count: int) -> "PackedLinear":
+        """Return a layer that has only the first `count` outputs, and shares its weights with this one."""
+        other = copy.copy(self)
+        other.packed = self.packed[: math.ceil(count / TILE)]
+        other.format = (count, *self.format[1:])
+        other._outputs = count
+        mx.eval(other.packed)
+        return other
 
     def logits(self, x: mx.array, norm: Norm | None = None) -> mx.array:
         return self(x, norm)
