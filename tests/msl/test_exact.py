@@ -1,0 +1,99 @@
+"""In the exact mode, every logit of a reply has the same bits whatever else is in the passes."""
+
+import mlx.core as mx
+import pytest
+
+from mlx_spec import MlxSpecError
+from mlx_spec.checkpoints.target import read_target
+from mlx_spec.engine.loop import run_round
+from mlx_spec.engine.sequence import Sequence
+from mlx_spec.engine.settings import SequenceSettings
+from mlx_spec.engine.state import SequenceState
+from mlx_spec.kernels.sampling import SamplingParams
+from mlx_spec.targets.build import build_target
+from tests.support.mac import M2
+from tests.support.metal import CHIPS, metal_backend
+from tests.support.models import assert_same_bits
+from tests.support.trees import Oracle
+
+pytestmark = pytest.mark.metal
+
+PROMPT = list(range(70, 81))
+OTHER_PROMPT = list(range(200, 270))  # Its one chunk is longer than any tree.
+TOKENS = 12
+SAMPLING = SamplingParams(temperature=0.8, top_p=0.9, seed=2)
+
+
+def make_target(folder, chip=M2, exact=True):
+    model, _ = read_target(folder)
+    return build_target(model, metal_backend(mx.bfloat16, chip, exact=exact))
+
+
+def make_sequence(target, prompt=PROMPT, drafter=None, **settings):
+    settings = SequenceSettings(**{"max_tokens": TOKENS, "tree_size": 1, "sampling": SAMPLING, **settings})
+    return Sequence(SequenceState(target, drafter), prompt, settings, target.backend)
+
+
+def logits_of(target, sequence, *others):
+    """Generate with all the sequences in one batch, and return the logits of each token of the first."""
+    rows = []
+    while sequence.finish_reason is None:
+        batch = [member for member in (*others, sequence) if member.finish_reason is None]
+        for owner, sampled in run_round(target, batch):
+            if owner is sequence:
+                rows.append(sampled.logits[sampled.row])
+    assert sequence.error is None
+    return mx.stack(rows)
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("kind", "chip"), [("qwen3_5", CHIPS[-1]), slow("qwen3_5", M2), slow("llama", M2), slow("qwen3", CHIPS[-1])]
+)
+def test_logits_do_not_depend_on_the_drafter_the_tree_size_or_the_batch(tiny, kind, chip):
+    target = make_target(tiny(kind, dtype=mx.bfloat16), chip)
+    plain = make_sequence(target)
+    expected = logits_of(target, plain)
+    assert expected.dtype == mx.float32
+
+    for size, accuracy, chunk in ((4, 0.7, 3), (16, 0.25, 512), (40, 0.15, 5)):
+        drafted = make_sequence(target, drafter=Oracle(plain.tokens, accuracy), tree_size=size, prefill_step_size=chunk)
+        assert_same_bits(logits_of(target, drafted), expected)
+        assert drafted.tokens == plain.tokens
+        assert 1 < drafted.passes < TOKENS - 2
+
+    drafted = make_sequence(target, drafter=Oracle(plain.tokens), tree_size=5)
+    prefilling = make_sequence(target, OTHER_PROMPT, max_tokens=2)
+    decoding = make_sequence(target, PROMPT[:2], drafter=Oracle([]), tree_size=3, max_tokens=4)
+    assert_same_bits(logits_of(target, drafted, prefilling, decoding), expected)
+
+    # A conversation's next turn reads the reply as a prompt, if the prefix cache has lost it.
+    as_prompt = make_sequence(target, plain.tokens[:-1], max_tokens=1)
+    assert_same_bits(logits_of(target, as_prompt), expected[-1:])
+
+
+@pytest.mark.slow
+def test_without_the_exact_mode_the_same_passes_give_other_bits(tiny):
+    target = make_target(tiny("qwen3_5", dtype=mx.bfloat16), CHIPS[-1], exact=False)
+    plain = make_sequence(target)
+    expected = logits_of(target, plain)
+    drafted = make_sequence(target, drafter=Oracle(plain.tokens, 0.25), tree_size=16, prefill_step_size=3)
+    assert not mx.array_equal(logits_of(target, drafted), expected)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "cause"),
+    [
+        ("qwen3_5_moe", {}, "mixture of experts"),
+        ("qwen3_5", {"linear_value_head_dim": 48}, "DeltaNet heads"),
+        ("llama", {"head_dim": 48}, "attention"),
+        ("llama", {"mode": "mxfp4"}, "matri"),
+        ("gemma3_text", {}, "mlx-lm's"),
+    ],
+)
+def test_a_model_that_cannot_be_exact_is_refused(tiny, kind, options, cause):
+    with pytest.raises(MlxSpecError, match=f"exact mode.*{cause}"):
+        make_target(tiny(kind, dtype=mx.bfloat16, **options))
