@@ -21,12 +21,9 @@ from mlx_spec.engine.state import SequenceState
 from mlx_spec.engine.tree import Tree
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.layout import MAX_NODES
-from mlx_spec.kernels.metal.backend import MetalBackend
-from mlx_spec.kernels.metal.library import MetalLibrary
 from mlx_spec.kernels.metal.stalls import StallDetector
 from mlx_spec.targets.native.decoder import NativeTarget
-from tests.support.mac import M5
-from tests.support.metal import UseEveryKernel
+from tests.support.mac import M5, FixedAutotuner
 
 PREFILL_STEP_SIZE = 512
 TOKENS_PER_ROUND = 6
@@ -42,7 +39,9 @@ class Arm(Protocol):
 
 def metal_backend() -> Backend:
     """Return the backend of an M5 on which the first variant of every kernel has won its race."""
-    return MetalBackend(MetalLibrary(mx.fast.metal_kernel), UseEveryKernel(), M5, mx.bfloat16)
+    autotuner = FixedAutotuner(mx.fast.metal_kernel, M5)
+    autotuner._save = lambda: None  # These results are made up, so they must stay out of the user's cache.
+    return autotuner.backend(mx.bfloat16)
 
 
 def builtin_backend() -> Backend:

@@ -132,6 +132,7 @@ def test_a_kernel_that_fails_later_falls_back_in_mid_reply(source, monkeypatch, 
     def breaks_at_its_second_call(**arguments):
         if next(calls, False):
             autotuner.library._largest_threadgroups = ForgetfulDict()  # so that each launch is a first one
+            autotuner.library._traced_launches.clear()
             return working(**arguments)
         raise RuntimeError("Thread group size (256) is greater than the maximum allowed")
 

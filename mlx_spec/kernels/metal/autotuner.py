@@ -105,9 +105,11 @@ class Autotuner:
                 return case
         return None
 
-    def _allowed(self, variants: Sequence[KernelCase]) -> list[KernelCase]:
+    def _allowed(self, variants: Sequence[KernelCase]) -> Sequence[KernelCase]:
         if self.library.is_stalled:
             return []
+        if not self._switched_off:
+            return variants
         return [case for case in variants if case.kernel not in self._switched_off]
 
     def result(self, case: KernelCase) -> AutotuneResult:

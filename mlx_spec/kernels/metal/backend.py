@@ -103,11 +103,6 @@ class MetalBackend(Backend):
             return super().attention(spec)
         return MetalAttention(self.dispatcher, spec)
 
-    def experts(self, gate: Matrix, up: Matrix, down: Matrix) -> Experts:
-        if self.exact:
-            raise MlxSpecError("The exact mode has no Metal kernel for a mixture of experts. Leave out `exact`.")
-        return super().experts(gate, up, down)
-
     def delta_net(self, spec: DeltaSpec) -> DeltaNet:
         if not supports_delta_net(spec) and not self.exact:
             return super().delta_net(spec)

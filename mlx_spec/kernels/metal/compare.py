@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import mlx.core as mx
 
@@ -39,7 +40,7 @@ class AutotuneResult:
     def is_faulty(self) -> bool:
         return self.outcome in (WRONG, FAILED)
 
-    @property
+    @cached_property
     def time_ratio(self) -> float:
         """The kernel's time divided by that of the reference implementation, or infinity if they were not timed."""
         if self.milliseconds is None or not self.reference_milliseconds:

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, TypeVar
+from functools import cache, cached_property
+from typing import Protocol, TypeVar
 
 import mlx.core as mx
 
@@ -18,11 +19,14 @@ TYPICAL_TREE_ROWS = 8
 TYPICAL_PREFILL_ROWS = 256
 
 
-class KernelCase(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class KernelCase:
     """A kernel with one dtype and one shape. Each case is autotuned on its own.
 
     Two keys of the shape are not passed to the workload. `variant` numbers the implementations of one kernel, which
     are raced against each other. `exact` marks a case of the exact mode, whose workload runs on an exact backend.
+
+    Cases are looked up at every launch. To make that quick they are compared by identity, so get them from `of`.
     """
 
     kernel: str
@@ -30,12 +34,12 @@ class KernelCase(NamedTuple):
     # The keyword arguments of the kernel's workload, sorted. Their names are also keys of the stored results.
     shape: tuple[tuple[str, int], ...]
 
-    @classmethod
-    def of(cls, kernel: str, dtype: mx.Dtype, **shape: int) -> "KernelCase":
+    @staticmethod
+    def of(kernel: str, dtype: mx.Dtype, **shape: int) -> "KernelCase":
         """Return the case for a shape that is given as keywords, in any order."""
-        return cls(kernel, dtype, tuple(sorted(shape.items())))
+        return _unique_case(kernel, dtype, tuple(sorted(shape.items())))
 
-    @property
+    @cached_property
     def variant(self) -> int:
         return dict(self.shape).get("variant", 0)
 
@@ -51,6 +55,9 @@ class KernelCase(NamedTuple):
     def dtype_name(self) -> str:
         """The dtype's name without its module, such as "bfloat16"."""
         return str(self.dtype).rpartition(".")[2]
+
+
+_unique_case = cache(KernelCase)
 
 
 def row_bucket(rows: int) -> int:

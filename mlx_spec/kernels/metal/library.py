@@ -10,6 +10,7 @@ from typing import TypedDict
 import mlx.core as mx
 
 from mlx_spec.errors import first_line
+from mlx_spec.kernels.compilation import compiled
 
 Kernel = Callable[..., list[mx.array]]
 Compiler = Callable[..., Kernel]  # called like `mx.fast.metal_kernel`
@@ -22,6 +23,7 @@ MAX_THREADGROUP = 256  # beyond this many threads, older chips may refuse a kern
 # MLX passes an input with fewer elements in the `constant` address space, which is a separate compilation.
 MIN_DEVICE_INPUT_SIZE = 8
 MAX_DETAIL_LENGTH = 200  # characters of a compiler's message that a warning quotes
+MAX_TRACED_LAUNCHES = 1024  # Each holds a copy of its source, which has up to 40 kB.
 
 # MLX's messages for a kernel that this GPU or this compiler will refuse every time.
 PERMANENT_ERROR = re.compile(
@@ -98,6 +100,8 @@ class MetalLibrary:
         self._largest_threadgroups: dict[Specialization, int] = {}
         # By specialization and threadgroup size, so that a source that cannot work is compiled only once.
         self._permanent_errors: dict[tuple[Specialization, int], Exception] = {}
+        # By all the arguments of `launch`, with an array's shape and dtype in its place. The oldest comes first.
+        self._traced_launches: dict[tuple[object, ...], Kernel] = {}
         # The stall detector uses these counts to tell whether a round ran a kernel, and whether it had to prepare one.
         self.launches = 0
         self.compilations = 0
@@ -111,12 +115,15 @@ class MetalLibrary:
         template: Template,
         grid: GridSize,
         threadgroup: GridSize,
-        outputs: Sequence[tuple[Sequence[int], mx.Dtype]],
+        outputs: Sequence[tuple[tuple[int, ...], mx.Dtype]],
     ) -> list[mx.array]:
         """Launch a kernel and return its outputs.
 
         The outputs are lazy, except at the first launch of a specialization. That launch is evaluated at once and on
-        its own, because MLX compiles the source only then, and an error has to be traced to this kernel.
+        its own, because MLX compiles the source only then, and an error has to be attributed to this kernel.
+
+        MLX generates a kernel's whole source at every call, which takes most of a launch's time in Python. So a launch
+        is traced by `mx.compile`, and the trace serves all later launches with the same shapes, in any layer.
 
         Args:
             name: The source's file name in `metal/`, without the suffix.
@@ -129,24 +136,48 @@ class MetalLibrary:
         Raises:
             KernelFailed: If the kernel does not compile, or its first launch fails.
         """
+        self.launches += 1
+        signatures = [(x.shape, x.dtype) if type(x) is mx.array else x for x in inputs]
+        key = (name, grid, threadgroup, *template, *signatures, *outputs)
+        traced = self._traced_launches.get(key)
+        if traced is not None:
+            return traced(*inputs)
+
         if name not in self._kernels:
             self._kernels[name] = self._compiler(**kernel_arguments(name, read_source(f"{name}.metal")))
         shapes, dtypes = zip(*outputs, strict=True)
-        options = {"template": template, "grid": grid, "threadgroup": threadgroup}
+
+        def call(*values: mx.array | float | None) -> list[mx.array]:
+            options = {"template": template, "grid": grid, "threadgroup": threadgroup}
+            return self._kernels[name](inputs=list(values), output_shapes=shapes, output_dtypes=dtypes, **options)
+
         input_types = [(x.dtype, x.size < MIN_DEVICE_INPUT_SIZE) for x in inputs if isinstance(x, mx.array)]
         specialization = (name, *template, *input_types)
         threadgroup_size = math.prod(threadgroup)
-        self.launches += 1
-        if threadgroup_size <= self._largest_threadgroups.get(specialization, 0):
-            return self._kernels[name](inputs=inputs, output_shapes=shapes, output_dtypes=dtypes, **options)
+        if threadgroup_size > self._largest_threadgroups.get(specialization, 0):
+            return self._launch_first(name, specialization, threadgroup_size, call, inputs)
 
+        if len(self._traced_launches) == MAX_TRACED_LAUNCHES:
+            del self._traced_launches[next(iter(self._traced_launches))]
+        self._traced_launches[key] = compiled()(call)
+        return call(*inputs)  # The trace is made at the next call, so a launch that never recurs does not pay for one.
+
+    def _launch_first(
+        self,
+        name: str,
+        specialization: Specialization,
+        threadgroup_size: int,
+        call: Kernel,
+        inputs: Sequence[mx.array | float | None],
+    ) -> list[mx.array]:
+        """Launch a specialization that has not run with so many threads yet, and wait for it."""
         earlier_error = self._permanent_errors.get((specialization, threadgroup_size))
         if earlier_error is not None:
             raise KernelFailed(f"{name}.metal", earlier_error)
         self.compilations += 1
         mx.eval(inputs)  # outside the `try`, so that an error in an earlier operation is not blamed on this kernel
         try:
-            results = self._kernels[name](inputs=inputs, output_shapes=shapes, output_dtypes=dtypes, **options)
+            results = call(*inputs)
             mx.eval(results)
         except (RuntimeError, ValueError) as error:
             failure = KernelFailed(f"{name}.metal", error)
