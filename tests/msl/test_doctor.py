@@ -8,13 +8,13 @@ import pytest
 from mlx_spec.cli.main import run
 from mlx_spec.kernels import select
 from mlx_spec.kernels.cpu import library
-from mlx_spec.kernels.metal import exact_cost
+from mlx_spec.kernels.metal import exact_cost, survey
 from mlx_spec.kernels.metal.autotuner import Autotuner
 from mlx_spec.kernels.metal.dispatcher import KernelCase
 from mlx_spec.kernels.metal.library import MetalLibrary
 from mlx_spec.kernels.metal.survey import survey_cases
 from mlx_spec.kernels.metal.workloads import WORKLOADS
-from tests.support.mac import M2, SMALL_WORKLOADS
+from tests.support.mac import M2, SMALL_WORKLOADS, FixedAutotuner, fixed_timer
 from tests.support.metal import compiler, is_used, make_autotuner
 
 pytestmark = [pytest.mark.metal, pytest.mark.usefixtures("empty_cache")]
@@ -80,6 +80,16 @@ def test_strict_fails_for_a_faulty_kernel_and_not_for_a_slow_one(doctor, options
     status, _, err = doctor(make_autotuner, "--strict")
     assert status == expected
     assert ("were wrong: gumbel." in err) == bool(expected)
+
+
+@pytest.mark.slow
+def test_it_reports_what_the_exact_mode_costs(doctor, monkeypatch):
+    monkeypatch.setattr(survey, "survey_cases", lambda _: [])
+    autotuner = FixedAutotuner(compiler(), M2)
+    autotuner.timer = fixed_timer(kernel_seconds=3.0)  # The exact pass is timed first, and the usual one takes 2.
+    report = json.loads(doctor(lambda: autotuner, "--json")[1])
+    assert report["exact_time_ratios"] == {"plain": 1.5, "tree": 1.5, "prefill": 1.5}
+    assert "takes 1.5x the time in plain decoding" in doctor(lambda: autotuner)[1]
 
 
 def test_strict_fails_where_no_kernel_can_run(monkeypatch, capsys):

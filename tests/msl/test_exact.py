@@ -3,17 +3,19 @@
 import mlx.core as mx
 import pytest
 
-from mlx_spec import MlxSpecError
+from mlx_spec import MlxSpecError, load, stream_generate
 from mlx_spec.checkpoints.target import read_target
 from mlx_spec.engine.loop import run_round
 from mlx_spec.engine.sequence import Sequence
 from mlx_spec.engine.settings import SequenceSettings
 from mlx_spec.engine.state import SequenceState
+from mlx_spec.kernels.metal.records import write_switched_off
 from mlx_spec.kernels.sampling import SamplingParams
+from mlx_spec.loading import load as loading
 from mlx_spec.targets.build import build_target
 from tests.support.mac import M2
-from tests.support.metal import CHIPS, metal_backend
-from tests.support.models import assert_same_bits
+from tests.support.metal import CHIPS, make_autotuner, metal_backend, use_autotuner
+from tests.support.models import FIXTURES, HYBRID, assert_same_bits
 from tests.support.trees import Oracle
 
 pytestmark = pytest.mark.metal
@@ -97,3 +99,23 @@ def test_without_the_exact_mode_the_same_passes_give_other_bits(tiny):
 def test_a_model_that_cannot_be_exact_is_refused(tiny, kind, options, cause):
     with pytest.raises(MlxSpecError, match=f"exact mode.*{cause}"):
         make_target(tiny(kind, dtype=mx.bfloat16, **options))
+
+
+@pytest.mark.slow
+def test_a_model_with_its_drafter_loads_and_generates_in_the_exact_mode(monkeypatch, empty_cache, caplog):
+    use_autotuner(monkeypatch, make_autotuner(chip=CHIPS[-1], kernel_seconds=3.0))  # Every kernel loses its race.
+    monkeypatch.setattr(loading, "warm_up", lambda _: None)
+    model, tokenizer = load(HYBRID, drafter=FIXTURES / "uzu_bundle", bits=4, exact=True)
+    replies = []
+    for size in (1, 6):
+        responses = stream_generate(model, tokenizer, PROMPT, 6, tree_size=size, repetition_penalty=1.2)
+        replies.append(mx.stack([response.logprobs for response in responses]))
+    assert_same_bits(*replies)
+    assert not caplog.text
+
+
+def test_a_kernel_that_is_switched_off_is_an_error_and_never_a_fallback(tiny, monkeypatch, empty_cache):
+    write_switched_off({"matmul_16"})
+    use_autotuner(monkeypatch, make_autotuner())
+    with pytest.raises(MlxSpecError, match="exact mode needs our matmul_16 kernel"):
+        load(tiny(dtype=mx.bfloat16), exact=True)
