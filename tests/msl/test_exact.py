@@ -9,12 +9,13 @@ from mlx_spec.engine.loop import run_round
 from mlx_spec.engine.sequence import Sequence
 from mlx_spec.engine.settings import SequenceSettings
 from mlx_spec.engine.state import SequenceState
+from mlx_spec.kernels.metal.dispatcher import KernelCase
 from mlx_spec.kernels.metal.records import write_switched_off
 from mlx_spec.kernels.sampling import SamplingParams
 from mlx_spec.loading import load as loading
 from mlx_spec.targets.build import build_target
-from tests.support.mac import M2
-from tests.support.metal import CHIPS, make_autotuner, metal_backend, use_autotuner
+from tests.support.mac import M2, FixedAutotuner
+from tests.support.metal import CHIPS, compiler, make_autotuner, metal_backend, use_autotuner
 from tests.support.models import FIXTURES, HYBRID, assert_same_bits
 from tests.support.trees import Oracle
 
@@ -119,3 +120,11 @@ def test_a_kernel_that_is_switched_off_is_an_error_and_never_a_fallback(tiny, mo
     use_autotuner(monkeypatch, make_autotuner())
     with pytest.raises(MlxSpecError, match="exact mode needs our matmul_16 kernel"):
         load(tiny(dtype=mx.bfloat16), exact=True)
+
+
+def test_a_stall_leaves_the_exact_mode_its_kernels(empty_cache):
+    autotuner = FixedAutotuner(compiler(), M2)
+    case = KernelCase.of("gumbel", mx.float32, pool=16)
+    autotuner.library.is_stalled = True
+    assert autotuner.fastest([case]) is None
+    assert autotuner.first_correct([case]) is case

@@ -90,24 +90,25 @@ class Autotuner:
 
     def fastest(self, variants: Sequence[KernelCase]) -> KernelCase | None:
         """Return the variant with the greatest gain over the reference implementation. New cases are autotuned."""
+        if self.library.is_stalled:
+            return None
         best = None
-        best_share = math.inf
-        for case in self._allowed(variants):
+        best_ratio = math.inf
+        for case in self._switched_on(variants):
             result = self.result(case)
-            if result.outcome == FASTER and result.time_ratio < best_share:
+            if result.outcome == FASTER and result.time_ratio < best_ratio:
                 best = case
-                best_share = result.time_ratio
+                best_ratio = result.time_ratio
         return best
 
     def first_correct(self, variants: Sequence[KernelCase]) -> KernelCase | None:
-        for case in self._allowed(variants):
+        """Return the first variant that is correct. The exact mode has no fallback, so it goes on after a stall."""
+        for case in self._switched_on(variants):
             if not self.result(case).is_faulty:
                 return case
         return None
 
-    def _allowed(self, variants: Sequence[KernelCase]) -> Sequence[KernelCase]:
-        if self.library.is_stalled:
-            return []
+    def _switched_on(self, variants: Sequence[KernelCase]) -> Sequence[KernelCase]:
         if not self._switched_off:
             return variants
         return [case for case in variants if case.kernel not in self._switched_off]

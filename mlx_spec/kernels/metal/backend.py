@@ -79,7 +79,7 @@ class MetalBackend(Backend):
         if library.compilations + library.autotune_runs > preparations_before:
             return  # a round that compiles or autotunes is expected to be slow
         has_stalled = self._stalls.add(rows(), seconds)
-        if has_stalled and library.launches > launches_before:
+        if has_stalled and library.launches > launches_before and not self.exact:
             library.is_stalled = True
             logger.warning(
                 f"A round stalled for {seconds:.0f} seconds, so MLX's built-in operations replace our kernels until "

@@ -106,7 +106,7 @@ class MetalLibrary:
         self.launches = 0
         self.compilations = 0
         self.autotune_runs = 0
-        self.is_stalled = False  # once this is set, no kernel is launched again in this process
+        self.is_stalled = False  # once this is set, only the exact mode launches kernels in this process
 
     def launch(
         self,
