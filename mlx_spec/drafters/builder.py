@@ -17,6 +17,7 @@ import numpy as np
 from mlx_spec.drafters.candidates import Candidate, SearchResult
 from mlx_spec.drafters.schedule import SearchGoal, choose_schedule
 from mlx_spec.kernels.backend import Backend
+from mlx_spec.kernels.compilation import compiled
 from mlx_spec.kernels.frontier import Expansions, ExpansionStep, Guessing
 from mlx_spec.kernels.rows import split_rows
 
@@ -157,14 +158,21 @@ class _PerNodeSearch(Search):
 
     def translate(self, step: ExpansionStep) -> tuple[ExpansionStep, mx.array]:
         """Return a step after the first with real tokens, and the numbers in the batch of its nodes' parents."""
-        earlier_nodes = len(self.node_numbers)
-        # A node's parent is the ancestor with the highest number.
-        parents = mx.argmax(step.mask[:, :earlier_nodes] * mx.arange(earlier_nodes), axis=1)
-        return step._replace(tokens=self.pools[parents, step.tokens]), mx.array(self.node_numbers)[parents]
+        tokens, parents = _translate(step.tokens, step.mask, self.pools, mx.array(self.node_numbers))
+        return step._replace(tokens=tokens), parents
 
     def _read_expansions(self) -> Expansions:
         expansions = super()._read_expansions()
         return expansions._replace(tokens=np.take_along_axis(np.array(self.pools), expansions.tokens, axis=1))
+
+
+@compiled()
+def _translate(columns: mx.array, mask: mx.array, pools: mx.array, node_numbers: mx.array) -> tuple[mx.array, mx.array]:
+    """Return the token in each node's column of its parent's pool, and the parent's entry of `node_numbers`."""
+    earlier_nodes = node_numbers.size
+    # A node's parent is the ancestor with the highest number.
+    parents = mx.argmax(mask[:, :earlier_nodes] * mx.array(list(range(earlier_nodes))), axis=1)
+    return pools[parents, columns], node_numbers[parents]
 
 
 def grow(backend: Backend, goals: Sequence[SearchGoal], scorer: Scorer) -> Sequence[Search]:

@@ -7,6 +7,7 @@ import mlx.core as mx
 
 from mlx_spec.drafters.builder import BatchStep, PerNodeScorer
 from mlx_spec.kernels.backend import Backend
+from mlx_spec.kernels.compilation import compiled
 from mlx_spec.kernels.matrix import Matrix
 
 
@@ -49,6 +50,13 @@ class MarkovWeights(NamedTuple):
     confidence: Matrix | None  # [1, H + rank], or [1, H]
 
 
+@compiled(shapeless=True)
+def _cap_by_confidence(logprobs: mx.array, best_logprobs: mx.array, confidence: mx.array) -> mx.array:
+    """Lower each row of `logprobs` until its best, `best_logprobs [rows, 1]`, is at most `log(sigmoid(confidence))`."""
+    log_confidence = -mx.logaddexp(-confidence.astype(mx.float32), 0)
+    return logprobs + mx.minimum(log_confidence - best_logprobs, 0)
+
+
 class MarkovHead:
     """Adds a low-rank bigram bias to a row's logits. It may also predict whether the row's best token is accepted."""
 
@@ -59,16 +67,21 @@ class MarkovHead:
         self._confidence = None if weights.confidence is None else backend.linear(weights.confidence)
         self._confidence_inputs = 0 if weights.confidence is None else weights.confidence.shape[1]
 
-    def bias(self, previous: mx.array) -> mx.array:
-        """Return the bias `[rows, draft vocabulary]` for rows that follow the tokens `previous [rows]`."""
-        return self._following(self._previous.rows(previous))
+    def embed(self, previous: mx.array) -> mx.array:
+        """Return the vectors `[rows, rank]` of the tokens `previous [rows]`, which the next two methods take."""
+        return self._previous.rows(previous)
 
-    def confidence(self, hidden: mx.array, previous: mx.array) -> mx.array | None:
+    def add_bias(self, previous_vectors: mx.array, logits: mx.array) -> mx.array:
+        """Return `logits [rows, draft vocabulary]` plus the bias for rows that follow those tokens."""
+        return self._following(previous_vectors, residual=logits)
+
+    def confidence(self, hidden: mx.array, previous_vectors: mx.array) -> mx.array | None:
         """Return the logit `[rows, 1]` of each row's acceptance probability, or None if the head predicts none."""
         if self._confidence is None:
             return None
-        inputs = mx.concatenate([hidden, self._previous.rows(previous)], axis=1)
-        return self._confidence(inputs[:, : self._confidence_inputs])
+        if self._confidence_inputs == hidden.shape[1]:
+            return self._confidence(hidden)
+        return self._confidence(mx.concatenate([hidden, previous_vectors], axis=1))
 
     def scorer(
         self,
@@ -92,11 +105,11 @@ class MarkovHead:
         pool_size = min(pool_size, logits.shape[1])
 
         def score(step: BatchStep) -> tuple[mx.array, mx.array]:
-            columns, logprobs = self._backend.top_k(logits[step.pool_rows] + self.bias(step.tokens), pool_size)
-            confidence = self.confidence(hidden[step.pool_rows], step.tokens) if use_confidence else None
+            previous = self.embed(step.tokens)
+            columns, logprobs = self._backend.top_k(self.add_bias(previous, logits[step.pool_rows]), pool_size)
+            confidence = self.confidence(hidden[step.pool_rows], previous) if use_confidence else None
             if confidence is not None:
-                log_confidence = -mx.logaddexp(-confidence.astype(mx.float32), 0)  # the log of the sigmoid
-                logprobs += mx.minimum(log_confidence - logprobs[:, :1], 0)
+                logprobs = _cap_by_confidence(logprobs, logprobs[:, :1], confidence)
             ids = columns if column_ids is None else column_ids[columns]
             return ids, logprobs
 

@@ -13,6 +13,7 @@ from mlx_spec.drafters.schedule import SearchGoal
 from mlx_spec.engine.protocols import DraftInput, DraftRequest, PendingDraft
 from mlx_spec.engine.tree import LOOKUP, Tree
 from mlx_spec.kernels.backend import Backend
+from mlx_spec.kernels.compilation import compiled
 from mlx_spec.kernels.rows import split_rows
 from mlx_spec.kernels.sampling import SamplingParams, log_softmax
 
@@ -80,7 +81,12 @@ def add_sampling_noise(
     The noise depends only on the seed, the position and the token. So the drafter can know it in advance, and it tells
     which of several likely tokens the target will sample. `keys [rows, 2]` identify the positions.
     """
-    return log_softmax(logprobs + temperature * backend.gumbel(ids, keys))
+    return _add_noise(logprobs, backend.gumbel(ids, keys), mx.array(temperature, mx.float32))
+
+
+@compiled()
+def _add_noise(logprobs: mx.array, noise: mx.array, temperature: mx.array) -> mx.array:
+    return log_softmax(logprobs + temperature * noise)
 
 
 def _goal(part: DraftInput) -> SearchGoal:

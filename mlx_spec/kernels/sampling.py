@@ -12,7 +12,9 @@ from hashlib import blake2b
 import mlx.core as mx
 import numpy as np
 
-LARGEST_FLOAT_BELOW_ONE = 1 - 2.0**-24  # in float32
+from mlx_spec.kernels.compilation import compiled
+
+LARGEST_FLOAT_BELOW_2_TO_31 = 2**31 - 128  # in float32
 
 
 @dataclass(frozen=True)
@@ -44,11 +46,16 @@ def _scramble(x: mx.array) -> mx.array:
 
 def gumbel(tokens: mx.array, keys: mx.array) -> mx.array:
     """Return standard Gumbel noise for `tokens [rows, n]` at the positions of `keys [rows, 2]`."""
-    bits = _scramble(tokens.astype(mx.uint32) + keys[:, :1])
-    bits = _scramble(bits ^ keys[:, 1:])
+    return _gumbel(tokens, keys[:, :1], keys[:, 1:])
+
+
+@compiled(shapeless=True)
+def _gumbel(tokens: mx.array, first_keys: mx.array, second_keys: mx.array) -> mx.array:
+    bits = _scramble(tokens.astype(mx.uint32) + first_keys)
+    bits = _scramble(bits ^ second_keys)
     # The top 31 bits become a number strictly between 0 and 1, so that the noise is finite.
-    uniform = ((bits >> 1).astype(mx.float32) + 0.5) * 2.0**-31
-    uniform = mx.minimum(uniform, LARGEST_FLOAT_BELOW_ONE)
+    top_bits = mx.minimum(bits >> 1, LARGEST_FLOAT_BELOW_2_TO_31)
+    uniform = (top_bits.astype(mx.float32) + 0.5) * 2.0**-31
     # With `1 - uniform` in the usual formula, the noise is largest where `uniform` is near 0 and floats are finest.
     return -mx.log(-mx.log1p(-uniform))
 

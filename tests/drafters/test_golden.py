@@ -118,8 +118,8 @@ def test_the_window_of_a_speculators_dflash2_is_not_causal_unless_its_config_say
 def test_dsparks_markov_and_confidence_heads_match_the_golden_values(backend):
     dflash = load_dflash(folder("dspark"), backend.as_precise())
     for hidden, values in run_blocks(dflash, "dspark"):
-        previous = values["previous_ids"]
-        assert_close(dflash.logits(hidden) + dflash.markov.bias(previous), values["markov_logits"])
+        previous = dflash.markov.embed(values["previous_ids"])
+        assert_close(dflash.markov.add_bias(previous, dflash.logits(hidden)), values["markov_logits"])
         assert_close(dflash.markov.confidence(hidden, previous)[:, 0], values["confidence_logits"])
 
 

@@ -24,7 +24,7 @@ from mlx_spec.kernels.metal.library import MetalLibrary
 from mlx_spec.kernels.metal.linear import make_gated_linear, make_linear
 from mlx_spec.kernels.metal.rescoring import make_rescorer
 from mlx_spec.kernels.metal.rotation import MetalRotatedLinear
-from mlx_spec.kernels.metal.sampling import MAX_TOP_K, launch_gumbel, launch_sample, launch_top_k
+from mlx_spec.kernels.metal.sampling import MAX_TOP_K, launch_gumbel, launch_sample, launch_top_k, top_k_variants
 from mlx_spec.kernels.metal.stalls import StallDetector
 from mlx_spec.kernels.rescoring import Rescorer
 from mlx_spec.kernels.sampling import SamplingParams, gumbel, sample, top_k
@@ -141,9 +141,9 @@ class MetalBackend(Backend):
             return top_k(logits, k)
         rows, size = logits.shape
         dispatcher = self.dispatcher
-        case = dispatcher.case(
-            "top_k", rows=coarse_row_bucket(rows), size=next_power_of_two(size), k=next_power_of_two(k)
-        )
-        return dispatcher.run(
-            case, kernel=lambda: launch_top_k(self._library, logits, k), reference=lambda: top_k(logits, k)
+        shape = {"rows": coarse_row_bucket(rows), "size": next_power_of_two(size), "k": next_power_of_two(k)}
+        return dispatcher.run_fastest(
+            [dispatcher.case("top_k", variant=variant, **shape) for variant in top_k_variants(size)],
+            kernel=lambda case: launch_top_k(self._library, logits, k, case.variant),
+            reference=lambda: top_k(logits, k),
         )

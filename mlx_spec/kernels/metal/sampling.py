@@ -10,6 +10,12 @@ from mlx_spec.kernels.sampling import SamplingParams
 
 MAX_TOP_K = 512  # the largest `k` of `launch_top_k`
 
+# The numbers of the variants of top-k. The second takes two dispatches, and lets a few rows occupy more of the GPU.
+WHOLE_ROWS = 0
+SPLIT_ROWS = 1
+PARTS_PER_ROW = 8
+MIN_SPLIT_SIZE = 2**14 + 1  # Each part then has more than MAX_TOP_K tokens.
+
 
 def launch_sample(library: MetalLibrary, logits: mx.array, sampling: SamplingParams, keys: mx.array) -> mx.array:
     """Sample one token from each row of `logits [rows, vocabulary]`."""
@@ -18,7 +24,7 @@ def launch_sample(library: MetalLibrary, logits: mx.array, sampling: SamplingPar
     (tokens,) = library.launch(
         "sample",
         inputs=[logits, keys, settings],
-        template=[("T", logits.dtype)],
+        template=[],
         grid=(MAX_THREADGROUP, rows, 1),
         threadgroup=(MAX_THREADGROUP, 1, 1),
         outputs=[((rows,), mx.int32)],
@@ -40,15 +46,31 @@ def launch_gumbel(library: MetalLibrary, tokens: mx.array, keys: mx.array) -> mx
     return noise
 
 
-def launch_top_k(library: MetalLibrary, logits: mx.array, k: int) -> tuple[mx.array, mx.array]:
+def top_k_variants(size: int) -> tuple[int, ...]:
+    """Return the variants of `launch_top_k` for rows of this size."""
+    return (WHOLE_ROWS, SPLIT_ROWS) if size >= MIN_SPLIT_SIZE else (WHOLE_ROWS,)
+
+
+def launch_top_k(library: MetalLibrary, logits: mx.array, k: int, variant: int) -> tuple[mx.array, mx.array]:
     """Return the ids and the log-probabilities of each row's likeliest tokens, both `[rows, k]`."""
     rows = logits.shape[0]
-    ids, logprobs = library.launch(
+    parts = PARTS_PER_ROW if variant == SPLIT_ROWS else 1
+    lists_shape = (rows, parts, k) if variant == SPLIT_ROWS else (rows, k)
+    ids, logprobs, totals = library.launch(
         "top_k",
-        inputs=[logits, k],
+        inputs=[logits, k, parts],
         template=[],
-        grid=(MAX_THREADGROUP, rows, 1),
+        grid=(MAX_THREADGROUP, rows * parts, 1),
         threadgroup=(MAX_THREADGROUP, 1, 1),
-        outputs=[((rows, k), mx.int32), ((rows, k), mx.float32)],
+        outputs=[(lists_shape, mx.int32), (lists_shape, mx.float32), ((rows, parts, 2), mx.float32)],
     )
+    if variant == SPLIT_ROWS:
+        ids, logprobs = library.launch(
+            "top_k_merge",
+            inputs=[logits, ids, totals],
+            template=[],
+            grid=(parts * k, rows, 1),
+            threadgroup=(SIMD_WIDTH, 1, 1),
+            outputs=[((rows, k), mx.int32), ((rows, k), mx.float32)],
+        )
     return ids, logprobs

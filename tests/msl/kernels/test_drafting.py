@@ -13,6 +13,7 @@ from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.linear import ReferenceLinear
 from mlx_spec.kernels.matrix import Matrix
 from mlx_spec.kernels.metal.rescoring import ONE_THREADGROUP_PER_NODE, SPLIT_POOL
+from mlx_spec.kernels.metal.sampling import SPLIT_ROWS
 from mlx_spec.kernels.sampling import SamplingParams, log_softmax
 from tests.msl.kernels.common import BF16, F16, F32, assert_near
 from tests.support.arrays import normal
@@ -35,6 +36,17 @@ def test_top_k(size, k, dtype):
     assert_close(logprobs, -np.sort(-all_logprobs)[:, :k], 1e-4)
 
 
+@pytest.mark.parametrize("k", [512, 1])
+def test_top_k_of_split_rows_with_ties_and_with_parts_that_are_all_forbidden(k):
+    size = 20001
+    logits = (3 * normal(2, size)).astype(BF16)
+    logits[1, 300:11000] = -mx.inf
+    ids, logprobs = metal_backend(BF16, variant=SPLIT_ROWS).top_k(logits, k)
+    all_logprobs = scipy.special.log_softmax(np.array(logits.astype(F32), float), axis=1)
+    assert ids.tolist() == np.argsort(-all_logprobs, kind="stable")[:, :k].tolist()
+    assert_close(logprobs, -np.sort(-all_logprobs)[:, :k], 1e-4)
+
+
 def test_top_k_when_the_best_crowd_into_few_sets_or_all_tie():
     crowded = mx.where(mx.arange(65536) % 1024 < 60, 9 + normal(65536), -mx.inf)
     logits = mx.stack([crowded, mx.zeros(65536)])
@@ -54,6 +66,17 @@ def test_sample(rows, size, dtype, filters):
     keys = sampling.keys(range(rows))
     expected = Backend().sample(logits, sampling, keys)
     assert metal_backend(dtype).sample(logits, sampling, keys).tolist() == expected.tolist()
+
+
+def test_sample_with_ties_and_with_rows_that_have_no_finite_logit():
+    sampling = SamplingParams(5.0, top_p=0.5, top_k=2)
+    keys = sampling.keys(range(24))
+    logits = mx.full((24, 300), -mx.inf)
+    logits[:, mx.array([41, 17, 299, 5])] = mx.array([2.0, 2.0, 2.0, 1.0])
+    backend = metal_backend()
+    assert set(backend.sample(logits, sampling, keys).tolist()) == {17, 41, 299}
+    broken = mx.repeat(mx.array([[mx.nan], [-mx.inf], [mx.inf], [mx.nan]]), 300, axis=1)
+    assert all(0 <= token < 300 for token in backend.sample(broken, sampling, keys[:4]).tolist())
 
 
 def test_the_exact_mode_samples_with_the_kernel_even_if_it_is_slower(empty_cache):
@@ -149,12 +172,12 @@ FAULTS = [
     ("frontier", "node_score += logprob;", ""),
     ("gumbel", "keys[2 * row + 1]", "0u"),
     ("rescore", "depths[node] * pool", "0"),
-    ("sample", "temperature * ", "0.0f * "),
+    ("sample", "temperature * gumbel", "0.0f * gumbel"),
     ("top_k", " - precise::log(sum)", " * INFINITY"),
 ]
 BARRIER_CHECKS = {
     "grow.metal": lambda: test_frontier(depths=4, pool=40, size=12, kind="wide"),
     "rescore.metal": lambda: test_rescore(40, 16, 0, F32, ONE_THREADGROUP_PER_NODE),
-    "sample.metal": lambda: test_sample(1, 300, F32, {"top_k": 7}),
+    "sample.metal": lambda: test_sample(4, 300, F32, {"top_k": 7}),
     "top_k.metal": lambda: test_top_k(2000, 5, F32),
 }

@@ -11,6 +11,7 @@ from mlx_spec.kernels.linear import ReferenceLinear
 from mlx_spec.kernels.matrix import Matrix
 from mlx_spec.kernels.metal.dispatcher import Dispatcher, KernelCase
 from mlx_spec.kernels.metal.rescoring import ONE_THREADGROUP_PER_NODE, SPLIT_POOL
+from mlx_spec.kernels.metal.sampling import SPLIT_ROWS, WHOLE_ROWS
 from mlx_spec.kernels.metal.workloads.base import Workload, WorkloadLimits, normal, one_after_another
 from mlx_spec.kernels.sampling import SamplingParams, log_softmax
 
@@ -98,5 +99,6 @@ def survey(dispatcher: Dispatcher) -> list[KernelCase]:
         dispatcher.case("rescore", variant=ONE_THREADGROUP_PER_NODE, rows=8, pool=512, size=4096, bits=4),
         dispatcher.case("rescore", variant=SPLIT_POOL, rows=8, pool=512, size=4096, bits=4),
         dispatcher.case("sample", rows=8, size=248320),
-        dispatcher.case("top_k", rows=8, size=2**18, k=512),
+        dispatcher.case("top_k", variant=WHOLE_ROWS, rows=8, size=2**17, k=512),
+        dispatcher.case("top_k", variant=SPLIT_ROWS, rows=8, size=2**17, k=512),
     ]
