@@ -45,7 +45,7 @@ def test_it_reports_and_switches(doctor):
 
     _, out, _ = doctor(make_autotuner, "--enable", "top_k", "--recheck", "--json")
     times = [(entry["kernel"], entry["verdict"]["milliseconds"]) for entry in json.loads(out)["verdicts"]]
-    assert times == [("gumbel", 1000)] * 3 + [("top_k", 1000)] * 3
+    assert times == [("gumbel", 1000)] * 3 + [("top_k", 1000)] * 6
     assert doctor(make_autotuner, "--disable", "nonsense")[0] == 2
 
 
