@@ -215,7 +215,7 @@ class DFlash:
             tokens += [anchor] + [config.mask_token] * (rows - 1)
             causal_layouts.append(TreeLayout.chain(own[0].length, rows))
             bidirectional_layouts.append(TreeLayout.block(own[0].length, rows))
-        x = self._embedding.rows(mx.array(tokens)).astype(self._backend.dtype)
+        x = self._backend.embed(self._embedding, mx.array(tokens))
         if config.embedding_scale != 1:
             x = x * config.embedding_scale
         for index, layer in enumerate(self._layers):

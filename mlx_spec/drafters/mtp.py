@@ -100,7 +100,7 @@ class MtpHead:
 
         `hidden [rows, H]` holds the states that predicted `tokens` themselves.
         """
-        embedded = self.backend.rms_norm(self.embedding.rows(tokens), self.embedding_norm)
+        embedded = self.backend.rms_norm(self.backend.embed(self.embedding, tokens), self.embedding_norm)
         normed = self.backend.rms_norm(hidden, self.hidden_norm)
         x = self.fc(mx.concatenate([embedded, normed], axis=1))
         x = self.layer(x, caches, layouts)

@@ -36,7 +36,7 @@ class Selector:
         rescore = self._backend.rescorer(self._successors, pool_ids, pool_logits)
 
         def score(step: BatchStep) -> mx.array:
-            queries = self._predecessors.rows(step.tokens) * projected[step.pool_rows]
+            queries = self._backend.embed(self._predecessors, step.tokens) * projected[step.pool_rows]
             return rescore(queries, step.pool_rows)
 
         return score
@@ -69,7 +69,7 @@ class MarkovHead:
 
     def embed(self, previous: mx.array) -> mx.array:
         """Return the vectors `[rows, rank]` of the tokens `previous [rows]`, which the next two methods take."""
-        return self._previous.rows(previous)
+        return self._backend.embed(self._previous, previous)
 
     def add_bias(self, previous_vectors: mx.array, logits: mx.array) -> mx.array:
         """Return `logits [rows, draft vocabulary]` plus the bias for rows that follow those tokens."""

@@ -131,7 +131,8 @@ class Weaver:
 
         def score(step: BatchStep) -> mx.array:
             positions = None if self._positions is None else self._positions[step.depths]
-            x = self._token_in(self._embedding.rows(step.tokens), self._token_norm, residual=positions)
+            embedded = self._backend.embed(self._embedding, step.tokens)
+            x = self._token_in(embedded, self._token_norm, residual=positions)
             # The target's hidden state has position 0.
             layouts = [TreeLayout(1, part.depths, part.mask) for part in step.parts.values()]
             for layer, caches in zip(self._layers, caches_by_layer, strict=True):

@@ -244,6 +244,10 @@ class Backend:
         """Normalize `x` along its last axis. To normalize the input of a `Linear`, pass `norm` to it instead."""
         return rms_norm(x, norm)
 
+    def embed(self, table: EmbeddingTable, ids: mx.array) -> mx.array:
+        """Return `table.rows(ids)` in this backend's type. It is for a drafter, and may round in another way."""
+        return table.rows(ids).astype(self.dtype)
+
     def swiglu(self, gate: mx.array, up: mx.array) -> mx.array:
         """Return `silu(gate) * up`, for two arrays of the same shape."""
         return swiglu(gate, up)

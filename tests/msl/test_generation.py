@@ -58,7 +58,7 @@ def test_the_hybrid_with_dflash_and_weaver(on_metal):
     assert tokens(model, tokenizer, 5, tree_size=8, **SAMPLED) == expected[:5]
     assert used == {
         *("attention_prepare", "attention_split", "attention_merge", "attention_short", "delta_tree"),
-        *("matmul_simd", "top_k", "gumbel", "rescore", "grow", "sample", "matmul_vector"),
+        *("matmul_simd", "embed", "top_k", "gumbel", "rescore", "grow", "sample", "matmul_vector"),
     }
     drafted = list(
         stream_generate(with_oracle(model, PROMPT + expected), tokenizer, PROMPT, 12, tree_size=8, **SAMPLED)

@@ -19,6 +19,7 @@ from mlx_spec.kernels.metal.attention import MetalAttention, supports_attention
 from mlx_spec.kernels.metal.chip import Chip
 from mlx_spec.kernels.metal.delta import MetalDeltaNet, supports_delta_net
 from mlx_spec.kernels.metal.dispatcher import Dispatcher, KernelSelector, coarse_row_bucket, next_power_of_two
+from mlx_spec.kernels.metal.embedding import embed
 from mlx_spec.kernels.metal.frontier import MetalFrontier
 from mlx_spec.kernels.metal.library import MetalLibrary
 from mlx_spec.kernels.metal.linear import make_gated_linear, make_linear
@@ -115,6 +116,9 @@ class MetalBackend(Backend):
 
     def rescorer(self, table: EmbeddingTable, pool_ids: mx.array, logits: mx.array) -> Rescorer:
         return make_rescorer(self.dispatcher, table, pool_ids, logits)
+
+    def embed(self, table: EmbeddingTable, ids: mx.array) -> mx.array:
+        return embed(self.dispatcher, table, ids)
 
     def sample(self, logits: mx.array, sampling: SamplingParams, keys: mx.array) -> mx.array:
         rows, size = logits.shape

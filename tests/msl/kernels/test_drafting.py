@@ -123,6 +123,16 @@ def test_rescore(pool, size, bits, dtype, variant):
         assert_near(backend.rescorer(ReferenceLinear(matrix, dtype), ids, logits)(queries, depths), expected, F32)
 
 
+@pytest.mark.parametrize(("bits", "table_dtype"), [(8, F16), (6, BF16), (0, BF16)], ids=str)  # Only 8 has a kernel.
+def test_embed(bits, table_dtype):
+    matrix = Matrix(normal(50, 96)).astype(table_dtype)
+    matrix = matrix.quantized(bits) if bits else matrix
+    ids = mx.array([49, 0, 7])
+    values = metal_backend(BF16).embed(ReferenceLinear(matrix, table_dtype), ids)
+    assert values.dtype == BF16
+    assert_near(values, matrix.dense()[ids], BF16)
+
+
 def search(backend, scorer, size, exhaustive, wide):
     """Return the tree that a search finds, and the real nodes of each of its steps."""
     steps = []
@@ -162,6 +172,7 @@ def test_frontier_with_scores_that_are_nan():
 
 
 SHAPES = {
+    "embed": {"size": 128, "bits": 4},
     "frontier": {"pool": 16},
     "gumbel": {"pool": 16},
     "rescore": {"rows": 8, "pool": 16, "size": 128, "bits": 4},
@@ -169,6 +180,7 @@ SHAPES = {
     "top_k": {"rows": 8, "size": 1100, "k": 16},
 }
 FAULTS = [
+    ("embed", "ids[row]", "row"),
     ("frontier", "node_score += logprob;", ""),
     ("gumbel", "keys[2 * row + 1]", "0u"),
     ("rescore", "depths[node] * pool", "0"),

@@ -17,6 +17,7 @@ from mlx_spec.kernels.sampling import SamplingParams, log_softmax
 
 DRAFT_DEPTH = 7
 FRONTIER_STEPS = 3
+EMBEDDING_ROWS = 64
 
 
 def _top_k(backend: Backend, limits: WorkloadLimits, rows: int, size: int, k: int) -> Workload:
@@ -41,6 +42,12 @@ def _gumbel(backend: Backend, limits: WorkloadLimits, pool: int) -> Workload:
     layer = partial(backend.gumbel, keys=SamplingParams().keys(range(DRAFT_DEPTH)))
     tokens = mx.arange(DRAFT_DEPTH * pool).reshape(DRAFT_DEPTH, -1)
     return one_after_another([layer] * limits.layers, tokens)
+
+
+def _embed(backend: Backend, limits: WorkloadLimits, size: int, bits: int) -> Workload:
+    table = ReferenceLinear(Matrix(normal(EMBEDDING_ROWS, size)).astype(backend.dtype).quantized(bits), backend.dtype)
+    ids = mx.arange(EMBEDDING_ROWS - 1, 0, -4)
+    return one_after_another([partial(backend.embed, table)] * limits.layers, ids)
 
 
 def _rescore(backend: Backend, limits: WorkloadLimits, rows: int, pool: int, size: int, bits: int) -> Workload:
@@ -83,6 +90,7 @@ def _frontier(backend: Backend, limits: WorkloadLimits, pool: int) -> Workload:
 
 
 WORKLOADS: dict[str, Callable[..., Workload]] = {
+    "embed": _embed,
     "frontier": _frontier,
     "gumbel": _gumbel,
     "rescore": _rescore,
@@ -94,6 +102,7 @@ WORKLOADS: dict[str, Callable[..., Workload]] = {
 def survey(dispatcher: Dispatcher) -> list[KernelCase]:
     """Return the cases that `mlx-spec doctor` autotunes: some shapes of Qwen3.5-9B and its drafter."""
     return [
+        dispatcher.case("embed", size=4096, bits=4),
         dispatcher.case("frontier", pool=512),
         dispatcher.case("gumbel", pool=512),
         dispatcher.case("rescore", variant=ONE_THREADGROUP_PER_NODE, rows=8, pool=512, size=4096, bits=4),
