@@ -12,6 +12,7 @@ from mlx_spec.kernels.metal.backend import MetalBackend
 from mlx_spec.kernels.metal.library import MetalLibrary
 from mlx_spec.loading import load as loading
 from tests.msl.read_backs import recording_read_backs
+from tests.support.mac import stand_in_compiler
 from tests.support.metal import CHIPS, UseEveryKernel, compiler, use_autotuner
 from tests.support.models import FIXTURES, HYBRID
 from tests.support.trees import with_oracle
@@ -24,14 +25,19 @@ SAMPLED = {"temperature": 0.8, "top_p": 0.9, "seed": 2}
 
 @pytest.fixture
 def on_metal(monkeypatch):
-    """Give a function that loads a model with every kernel in use, and also returns the set of the sources that ran."""
+    """Give a function that loads a model with every kernel in use, and also returns the set of the sources that ran.
 
-    def load_on(chip, *arguments, **options):
+    The matmul has many specializations to compile. A test that is about something else can use its stand-in.
+    """
+
+    def load_on(chip, *arguments, stand_in_matmul=False, **options):
         compile_kernel = compiler()
         used = set()
 
         def recording(**source):
             used.add(source["name"].removeprefix("mlx_spec_"))
+            if stand_in_matmul and source["name"].startswith("mlx_spec_matmul"):
+                return stand_in_compiler(**source)
             return compile_kernel(**source)
 
         def backend(dtype, precise, exact):
@@ -84,7 +90,7 @@ def test_a_llama(on_metal, tiny, chip):
 @pytest.mark.parametrize("name", ["speculators_dflash", "dspark", "dflash2", "target_qwen3_5"])
 def test_each_kind_of_drafter_proposes_what_it_does_without_the_kernels(on_metal, name):
     options = {"drafter": FIXTURES / name, "precise": True}
-    model, _, _ = on_metal(CHIPS[0], HYBRID, **options)
+    model, _, _ = on_metal(CHIPS[0], HYBRID, stand_in_matmul=True, **options)
     reference, _ = load(HYBRID, backend="mlx", **options)
     actual = draft(model, PROMPT * 2, 5)
     expected = draft(reference, PROMPT * 2, 5)
@@ -102,13 +108,15 @@ def test_a_wrapped_model_in_bfloat16_gets_our_matmul(on_metal, tiny):
 def test_a_long_prefill_and_odd_shapes_take_the_reference_implementations(on_metal, tiny):
     for overrides in ({}, {"head_dim": 48, "linear_value_head_dim": 48}):
         folder = tiny("qwen3_5_moe", 8, **overrides)
-        model, tokenizer, _ = on_metal(CHIPS[0], folder)
+        model, tokenizer, _ = on_metal(CHIPS[0], folder, stand_in_matmul=True)
         replies = [stream_generate(m, tokenizer, PROMPT * 8, 3) for m in (model, load(folder, backend="mlx")[0])]
         assert [r.token for r in replies[0]] == [r.token for r in replies[1]]
 
 
 def test_a_round_in_bfloat16_reads_back_twice(on_metal, monkeypatch):
-    model, tokenizer, _ = on_metal(CHIPS[0], HYBRID, drafter=FIXTURES / "dflash", weaver=FIXTURES / "weaver_v2")
+    model, tokenizer, _ = on_metal(
+        CHIPS[0], HYBRID, drafter=FIXTURES / "dflash", weaver=FIXTURES / "weaver_v2", stand_in_matmul=True
+    )
     assert model.target.backend.dtype == mx.bfloat16
     model = replace(model, lookup=False)
     tokens(model, tokenizer, 6, tree_size=3)  # each specialization's first launch is evaluated on its own
