@@ -99,6 +99,11 @@ class MetalBackend(Backend):
     def rotated_linear(self, matrix: Matrix, gated: bool, inner: Linear | None = None) -> Linear:
         return MetalRotatedLinear(self.dispatcher, matrix, gated, inner)
 
+    def experts(self, gate: Matrix, up: Matrix, down: Matrix) -> Experts:
+        if self.exact:  # MLX chooses the experts' matmul by the number of rows.
+            raise MlxSpecError("The exact mode has no kernel for a mixture of experts. Load the model without `exact`.")
+        return super().experts(gate, up, down)
+
     def attention(self, spec: AttentionSpec) -> Attention:
         if not self.exact and not supports_attention(spec):
             return super().attention(spec)

@@ -13,10 +13,19 @@ from mlx_spec.kernels.metal.autotuner import Autotuner
 from mlx_spec.kernels.metal.chip import Chip
 from mlx_spec.kernels.metal.library import MetalLibrary
 from mlx_spec.kernels.metal.matmul_variants import NARROW, PACKED, WIDE, matmul_source
+from tests.drafters.test_golden import folder, load_dflash, run_blocks
 from tests.msl.kernels.common import BF16, F16, F32, assert_near
 from tests.support.arrays import matrix, normal
-from tests.support.mac import M2, M5, ON_MAC, SMALL_WORKLOADS, quantized_matmul_as_on_a_gpu, stand_in_compiler
-from tests.support.metal import CHIPS, make_autotuner, metal_backend
+from tests.support.mac import (
+    M2,
+    M5,
+    ON_MAC,
+    SMALL_WORKLOADS,
+    FixedAutotuner,
+    quantized_matmul_as_on_a_gpu,
+    stand_in_compiler,
+)
+from tests.support.metal import CHIPS, compiler, make_autotuner, metal_backend
 from tests.support.models import assert_close, assert_same_bits
 
 pytestmark = pytest.mark.metal
@@ -171,6 +180,15 @@ def test_the_rotations_around_the_built_in_matmul(rows, layer, monkeypatch):
     monkeypatch.setattr(mx, "quantized_matmul", quantized_matmul_as_on_a_gpu)
     assert_near(layer.build(backend)(slice(rows)), layer.build(Backend())(slice(rows)), layer.dtype)
     assert list(backend._library._kernels) == ["rotate_in", "rotate_out"]
+
+
+@pytest.mark.parametrize("compile_kernel", [stand_in_compiler, slow(None)], ids=["stand-in", "kernels"])
+def test_uzus_drafter_in_bfloat16_stays_near_its_golden_values(compile_kernel):
+    backend = FixedAutotuner(compile_kernel or compiler(), M2, lambda case: "matmul" in case.kernel).backend(BF16)
+    for hidden, values in run_blocks(load_dflash(folder("uzu_bundle"), backend), "uzu_bundle"):
+        expected = values["draft_hidden"]
+        assert mx.abs(hidden - expected).mean() < 0.03 * mx.abs(expected).mean()
+    assert "matmul_simd" in backend._library._kernels
 
 
 def test_a_heads_logits_are_never_rounded_to_16_bits():
