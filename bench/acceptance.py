@@ -20,6 +20,7 @@ from mlx_spec.kernels.stream import engine_stream
 from mlx_spec.training import dataset
 from mlx_spec.training.prompts import Task
 from mlx_spec.training.replay import GREEDY, tokens_per_pass
+from tests.support import mac
 
 MAX_TOKENS = 256
 
@@ -64,10 +65,13 @@ def main() -> None:
     parser.add_argument("every", type=int, help="use one prompt in so many")
     parser.add_argument("files", type=Path, nargs="+", help="prompt files, each of which gets a row")
     parser.add_argument("--wide-steps", action="store_true", help="grow the trees as on a GPU, on any backend")
+    parser.add_argument("--mac", action="store_true", help="draft as on an M5: in wide steps, and in bfloat16")
     parser.add_argument("--first-tokens", type=int, help="replace the draft vocabulary with the first so many ids")
     parser.add_argument("--arm", action="append", help='measure only this column, such as "Weaver, 16"')
     arguments = parser.parse_args()
 
+    if arguments.mac:
+        mac.simulate(mac.M5, setattr)
     model, tokenizer = load("smollm2-360m", lookup=False)
     assert model.context_length is not None
     # Training stores only the end of a prompt. Here the drafter gets all of it, as it does in a real reply.

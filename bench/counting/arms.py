@@ -22,6 +22,7 @@ from mlx_spec.engine.tree import Tree
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.layout import MAX_NODES
 from mlx_spec.kernels.metal.stalls import StallDetector
+from mlx_spec.kernels.select import select_backend
 from mlx_spec.targets.native.decoder import NativeTarget
 from tests.support.mac import M5, FixedAutotuner
 
@@ -46,9 +47,8 @@ def metal_backend() -> Backend:
 
 def builtin_backend() -> Backend:
     """Return the `mlx` backend of a GPU. A Mac on which every kernel has lost its race builds the same graphs."""
-    backend = Backend(mx.bfloat16)
-    backend.overlaps_python = True
-    return backend
+    with patch("mlx_spec.kernels.select.on_gpu", return_value=True):
+        return select_backend("mlx", mx.bfloat16, precise=False)
 
 
 def load_on(backend: Backend, target: Path, drafter: Path) -> tuple[Model, TokenizerWrapper]:
