@@ -3,7 +3,7 @@
 import hashlib
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from importlib.resources import files
 from typing import TypedDict
 
@@ -100,8 +100,7 @@ class MetalLibrary:
         self._largest_threadgroups: dict[Specialization, int] = {}
         # By specialization and threadgroup size, so that a source that cannot work is compiled only once.
         self._permanent_errors: dict[tuple[Specialization, int], Exception] = {}
-        # By all the arguments of `launch`, with an array's shape and dtype in its place. The oldest comes first.
-        self._traced_launches: dict[tuple[object, ...], Kernel] = {}
+        self._traced_launches: dict[Hashable, Kernel] = {}  # by the `key` of `launch`, with the oldest first
         # The stall detector uses these counts to tell whether a round ran a kernel, and whether it had to prepare one.
         self.launches = 0
         self.compilations = 0
@@ -116,6 +115,7 @@ class MetalLibrary:
         grid: GridSize,
         threadgroup: GridSize,
         outputs: Sequence[tuple[tuple[int, ...], mx.Dtype]],
+        key: Hashable = None,
     ) -> list[mx.array]:
         """Launch a kernel and return its outputs.
 
@@ -132,13 +132,16 @@ class MetalLibrary:
             grid: The total number of threads along each axis.
             threadgroup: The number of threads in a threadgroup along each axis.
             outputs: The shape and the dtype of each output.
+            key: Identifies the trace. It must determine all the other arguments, except for the values in the arrays.
+                Without it, one is built from those arguments, which takes about as long as replaying the trace.
 
         Raises:
             KernelFailed: If the kernel does not compile, or its first launch fails.
         """
         self.launches += 1
-        signatures = [(x.shape, x.dtype) if type(x) is mx.array else x for x in inputs]
-        key = (name, grid, threadgroup, *template, *signatures, *outputs)
+        if key is None:
+            signatures = [(x.shape, x.dtype) if type(x) is mx.array else x for x in inputs]
+            key = (name, grid, threadgroup, *template, *signatures, *outputs)
         traced = self._traced_launches.get(key)
         if traced is not None:
             return traced(*inputs)

@@ -38,6 +38,7 @@ THREADGROUP = (MAX_THREADGROUP, 1, 1)
 class _MatmulLaunch(NamedTuple):
     """All of a launch that does not change from call to call."""
 
+    case: KernelCase
     variant: MatmulVariant
     template: Template
     tiles: int
@@ -151,7 +152,7 @@ class Matmul:
                 ("STRIPS", variant.columns // STRIP_COLUMNS),
                 ("STEPS", int(steps if variant.fuses_steps_before else unfused_steps)),
             ]
-            launches[case] = _MatmulLaunch(variant, template, tiles=math.ceil(outputs / variant.columns))
+            launches[case] = _MatmulLaunch(case, variant, template, tiles=math.ceil(outputs / variant.columns))
         return _MatmulPlan(tuple(launches), launches)
 
     def _launch(
@@ -181,5 +182,6 @@ class Matmul:
         # The blocks of rows are on the first axis, so those that share weights run together and find them in a cache.
         grid = (MAX_THREADGROUP * math.ceil(rows / variant.rows), launch.tiles, 1)
         outputs = [((rows, self._output_size), output_dtype)]
-        (y,) = library.launch(variant.source, inputs, launch.template, grid, THREADGROUP, outputs)
+        key = (launch.case, rows, None if norm is None else norm.eps)
+        (y,) = library.launch(variant.source, inputs, launch.template, grid, THREADGROUP, outputs, key)
         return y

@@ -191,6 +191,16 @@ def test_uzus_drafter_in_bfloat16_stays_near_its_golden_values(compile_kernel):
     assert "matmul_simd" in backend._library._kernels
 
 
+def test_layers_of_one_shape_share_a_trace_only_if_their_rows_and_norms_agree():
+    backends = metal_backend(BF16), Backend()
+    for seed, (rows, eps) in enumerate([(5, 1e-6), (5, 1e-6), (5, 1e-6), (6, 1e-6), (5, 4.0), (5, 4.0)]):
+        weights = matrix(32, 64, 4, 64, BF16, seed)
+        x = normal(rows, 64, seed=seed).astype(BF16)
+        results = [backend.linear(weights)(x, backend.norm(mx.ones(64), eps)) for backend in backends]
+        assert_near(*results, BF16)
+    assert len(backends[0]._library._traced_launches) == 3
+
+
 def test_a_heads_logits_are_never_rounded_to_16_bits():
     layer = Layer(64, 33, BF16, "logits")
     assert_close(layer.build(metal_backend(BF16))(slice(5)), layer.build(Backend())(slice(5)), 1e-4)
