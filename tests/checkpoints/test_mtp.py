@@ -78,7 +78,7 @@ def hidden_states(folder, backend=None, target=HYBRID, bits=None):
     backend = (backend or Backend()).as_precise()
     head = read_mtp(folder, native_target(target, backend), backend, bits)
     kv_cache = head.layer.mixer.new_state()
-    return head(GOLDEN["token_ids"][:ROWS], GOLDEN["target_hidden"], kv_cache, TreeLayout.chain(0, ROWS))
+    return head(GOLDEN["token_ids"][:ROWS], GOLDEN["target_hidden"], [kv_cache], [TreeLayout.chain(0, ROWS)])
 
 
 def assert_drafts_as_published(model):
