@@ -10,7 +10,7 @@ import mlx.core as mx
 
 from mlx_spec import Model, load
 from mlx_spec.engine.loop import prefill
-from mlx_spec.engine.protocols import DraftRequest, Target
+from mlx_spec.engine.protocols import DraftInput, DraftRequest, Target
 from mlx_spec.engine.state import SequenceState
 from mlx_spec.engine.tree import Tree
 from mlx_spec.kernels.stream import engine_stream
@@ -29,6 +29,13 @@ def verify(target: Target, state: SequenceState, tokens: list[int]) -> None:
     state.cache.commit([])
 
 
+def draft(state: SequenceState, tokens: list[int], size: int) -> None:
+    """Draft a tree of `size` nodes after `tokens`, and wait for it."""
+    assert state.drafter is not None and state.draft_state is not None
+    (pending,) = state.drafter.submit([DraftInput(state.draft_state, tokens, DraftRequest(size, max_depth=size - 1))])
+    pending.wait()
+
+
 def measure(model: Model, sizes: list[int], context_tokens: int, repeats: int) -> dict[str, float]:
     """Return the median milliseconds to verify and to draft a tree of each size, with the building of the graph.
 
@@ -43,8 +50,7 @@ def measure(model: Model, sizes: list[int], context_tokens: int, repeats: int) -
     for size in sorted(sizes):
         jobs[f"verify {size}"] = partial(verify, model.target, state, tokens[:size])
         if model.drafter is not None and size > 1:
-            assert state.draft_state is not None
-            jobs[f"draft {size}"] = partial(state.draft_state.propose, tokens, DraftRequest(size, max_depth=size - 1))
+            jobs[f"draft {size}"] = partial(draft, state, tokens, size)
 
     seconds: dict[str, list[float]] = {name: [] for name in jobs}
     with engine_stream():

@@ -80,7 +80,7 @@ def set_outputs(node: Node, values: list[mx.array]) -> None:
 def lazy_nodes(arrays: Iterable[mx.array], skip: Callable[[mx.array], bool] = lambda _: False) -> list[Node]:
     """Return the primitives that `arrays` still wait for, each after its inputs. The search ends where `skip` holds."""
     nodes = []
-    seen = set()
+    seen: set[int] = set()
     stack: list[mx.array | Node] = list(arrays)
     while stack:
         item = stack.pop()

@@ -1,9 +1,13 @@
-"""The scripts in `bench/` are too slow for the tests to run. Importing them at least finds a name that is gone."""
+"""Most scripts in `bench/` are too slow for the tests to run. Importing them at least finds a name that is gone."""
 
 import runpy
 from pathlib import Path
 
 import pytest
+
+from bench import verify_cost
+from mlx_spec import load
+from tests.support.models import FIXTURES, HYBRID
 
 SCRIPTS = sorted(Path(__file__).parents[2].glob("bench/[!_]*.py"))
 
@@ -19,3 +23,9 @@ def test_importing_a_script_prints_and_writes_nothing(script, capfd, tmp_path, m
     runpy.run_path(str(script), run_name=f"bench.{script.stem}")
     assert capfd.readouterr().out == ""
     assert list(tmp_path.iterdir()) == []
+
+
+def test_the_cost_of_a_round_is_measured_for_each_size():
+    model, _ = load(HYBRID, drafter=FIXTURES / "uzu_bundle")
+    milliseconds = verify_cost.measure(model, sizes=[1, 4], context_tokens=10, repeats=1)
+    assert list(milliseconds) == ["verify 1", "verify 4", "draft 4"]
