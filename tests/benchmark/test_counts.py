@@ -16,8 +16,10 @@ pytestmark = [pytest.mark.metal, pytest.mark.skipif(sys.platform != "linux", rea
 
 
 @pytest.fixture
-def folder(tiny):
+def folder(tiny, pytestconfig):
     """Give a model that fits the fixtures' drafters, and whose context is long enough for the counts."""
+    if pytestconfig.getoption("mac"):
+        pytest.skip("--mac replaces the matmul that is counted here")
     return tiny("qwen3_5", dtype=mx.bfloat16, num_hidden_layers=8, hidden_size=128, max_position_embeddings=2048)
 
 

@@ -69,6 +69,7 @@ class TimedModel:
         self.model.policy_history.costs = self.costs
         monkeypatch.setattr(type(model.target), "verify", self._timed_verify)
         monkeypatch.setattr(mx, "eval", self._timed_eval)
+        monkeypatch.setattr(model.target.backend, "overlaps_python", False)  # test_overlap.py has a GPU's clock.
         monkeypatch.setattr(timing, "perf_counter", lambda: self.now)
 
     def _timed_propose(self, tokens, request):

@@ -51,6 +51,16 @@ class FixedAutotuner(Autotuner):
         return AutotuneResult(SLOWER, milliseconds=3.0, reference_milliseconds=2.0)
 
 
+class StandInAutotuner(FixedAutotuner):
+    """Chooses only the matmul kernels, which have stand-ins. The exact mode needs others too, so it cannot run."""
+
+    def __init__(self, chip):
+        super().__init__(stand_in_compiler, chip, is_faster=lambda case: case.kernel.startswith("matmul"))
+
+    def first_correct(self, variants):
+        return None
+
+
 def fixed_timer(kernel_seconds=1.0):
     """Return a timer by which a reference implementation takes 2 seconds. The autotuner times the kernel first."""
     times = itertools.cycle([kernel_seconds, 2.0])
@@ -82,12 +92,8 @@ def simulate(chip, patch):
     patch(select, "on_gpu", lambda: True)
     patch(cards, "on_gpu", lambda: True)
     patch(select, "has_metal", lambda: True)
-    patch(select, "metal_autotuner", cache(lambda: FixedAutotuner(stand_in_compiler, chip, is_faster=_is_matmul)))
+    patch(select, "metal_autotuner", cache(lambda: StandInAutotuner(chip)))
     patch(mx, "quantized_matmul", quantized_matmul_as_on_a_gpu)
-
-
-def _is_matmul(case):
-    return case.kernel.startswith("matmul")
 
 
 def _dense(words, scales, biases, **quantization):
