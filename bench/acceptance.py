@@ -70,6 +70,8 @@ def main() -> None:
     parser.add_argument("--arm", action="append", help='measure only this column, such as "Weaver, 16"')
     arguments = parser.parse_args()
 
+    if arguments.mac and mac.ON_MAC:
+        parser.error("--mac simulates a Mac on Linux. On a real one, leave it out.")
     if arguments.mac:
         mac.simulate(mac.M5, setattr)
     model, tokenizer = load("smollm2-360m", lookup=False)
