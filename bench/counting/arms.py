@@ -42,6 +42,7 @@ def metal_backend() -> Backend:
     """Return the backend of an M5 on which the first variant of every kernel has won its race."""
     autotuner = FixedAutotuner(mx.fast.metal_kernel, M5)
     autotuner._save = lambda: None  # These results are made up, so they must stay out of the user's cache.
+    autotuner.forget()  # Nor may results that another run has saved choose the kernels.
     return autotuner.backend(mx.bfloat16)
 
 

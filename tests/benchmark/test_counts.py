@@ -10,6 +10,8 @@ import pytest
 from bench.counting import measures
 from bench.counting.arms import MlxLmArm, OurArm, load_on, metal_backend
 from bench.counting.executor import Executor
+from mlx_spec.kernels.metal.dispatcher import KernelCase
+from tests.support.mac import M5, FixedAutotuner
 from tests.support.models import FIXTURES
 
 pytestmark = [pytest.mark.metal, pytest.mark.skipif(sys.platform != "linux", reason="the GPU is simulated on Linux")]
@@ -49,3 +51,10 @@ def test_a_round_reads_all_weights_and_reads_back_twice_even_with_a_penalty(fold
     matmuls = measures.count_round(arm, executor)["operations"]["verify: matmul_tensor"]
     assert matmuls["stored_bytes_read_once"] == pytest.approx(weight_bytes(layers), rel=0.02)  # plus the norms
     assert measures.time_round(arm, executor)["read_backs"] == 2
+
+
+def test_saved_autotune_results_neither_choose_the_kernels_nor_change(empty_cache):
+    case = KernelCase.of("gumbel", mx.bfloat16, pool=32)
+    assert FixedAutotuner(None, M5, is_faster=lambda _: False).fastest([case]) is None
+    assert metal_backend().dispatcher.selector.fastest([case]) is case
+    assert FixedAutotuner(None, M5).fastest([case]) is None

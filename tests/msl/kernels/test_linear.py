@@ -183,7 +183,7 @@ def test_the_rotations_around_the_built_in_matmul(rows, layer, monkeypatch):
 
 
 @pytest.mark.parametrize("compile_kernel", [stand_in_compiler, slow(None)], ids=["stand-in", "kernels"])
-def test_uzus_drafter_in_bfloat16_stays_near_its_golden_values(compile_kernel):
+def test_uzus_drafter_in_bfloat16_stays_near_its_golden_values(compile_kernel, empty_cache):
     backend = FixedAutotuner(compile_kernel or compiler(), M2, lambda case: "matmul" in case.kernel).backend(BF16)
     for hidden, values in run_blocks(load_dflash(folder("uzu_bundle"), backend), "uzu_bundle"):
         expected = values["draft_hidden"]
