@@ -1,9 +1,11 @@
 """Compiles and autotunes a model's Metal kernels at load, so that the first reply does not wait for them."""
 
+from dataclasses import replace
 from itertools import cycle
 
 import mlx.core as mx
 
+from mlx_spec.drafters.dflash_drafter import DFlashDrafter
 from mlx_spec.drafters.small_model import SmallModelDrafter
 from mlx_spec.engine.protocols import DraftInput, DraftRequest, Target, VerifyInput
 from mlx_spec.engine.state import SequenceState
@@ -36,6 +38,10 @@ def warm_up(model: Model) -> None:
                 for rows in ROWS:
                     _build_passes(target, rows)
         _run_pass_and_drafts(model)
+        drafter = model.trained_drafter
+        if isinstance(drafter, DFlashDrafter) and drafter.vocabulary is not None:
+            # For text that the draft vocabulary does not suit, the drafter uses the target's whole LM head.
+            _run_pass_and_drafts(replace(model, trained_drafter=replace(drafter, vocabulary=None)))
         mx.clear_cache()
 
 

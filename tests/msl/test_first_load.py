@@ -4,6 +4,7 @@ import mlx.core as mx
 import pytest
 
 from mlx_spec import load, stream_generate
+from mlx_spec.drafters import draft_vocabulary
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.metal.autotuner import Autotuner
 from mlx_spec.kernels.metal.workloads import WORKLOADS
@@ -42,6 +43,23 @@ def test_a_hybrid_with_a_drafter_is_ready_for_any_reply(drafter, monkeypatch, em
         assert len(list(stream_generate(model, tokenizer, [5, 6] * length, 20, **options))) == 20
     assert (library.autotune_runs, library.compilations) == counts
     assert not caplog.text
+
+
+def test_a_published_drafter_is_ready_for_text_inside_and_outside_its_draft_vocabulary(monkeypatch, empty_cache):
+    monkeypatch.setattr(draft_vocabulary, "FIRST_TOKENS", 192)
+    autotuner = FixedAutotuner(mostly_zeros_compiler, M2)
+    library = autotuner.library
+    use_autotuner(monkeypatch, autotuner)
+    model, tokenizer = load(HYBRID, drafter=FIXTURES / "uzu_bundle", bits=4, lookup=False)
+    assert model.trained_drafter.vocabulary is not None
+
+    cases = set(autotuner.results())
+    compilations = library.compilations
+    # These have no token outside the vocabulary, then a few, and then so many that the whole head is used.
+    for prompt in ([5, 6], [5, 300, 301], list(range(300, 320))):
+        assert len(list(stream_generate(model, tokenizer, prompt, 20, tree_size=16))) == 20
+        assert set(autotuner.results()) == cases
+        assert library.compilations == compilations
 
 
 def test_no_work_is_submitted_during_a_warm_up(monkeypatch):
