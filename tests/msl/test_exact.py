@@ -14,6 +14,7 @@ from mlx_spec.kernels.metal.records import write_switched_off
 from mlx_spec.kernels.sampling import SamplingParams
 from mlx_spec.loading import load as loading
 from mlx_spec.targets.build import build_target
+from tests.msl.kernels.common import slow
 from tests.support.mac import M2, FixedAutotuner
 from tests.support.metal import CHIPS, compiler, make_autotuner, metal_backend, use_autotuner
 from tests.support.models import FIXTURES, HYBRID, assert_same_bits
@@ -47,10 +48,6 @@ def logits_of(target, sequence, *others):
                 rows.append(sampled.logits[sampled.row])
     assert sequence.error is None
     return mx.stack(rows)
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ Each of those modules also lists, for the tests of the autotuner and of the barr
 import random
 
 import mlx.core as mx
+import pytest
 
 from tests.support.models import assert_close
 
@@ -26,3 +27,7 @@ def assert_near(actual, expected, dtype):
 def random_parents(size):
     rng = random.Random(size)
     return [-1] + [rng.choice([node - 1, rng.randrange(node)]) for node in range(1, size)]
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)

@@ -14,7 +14,7 @@ from mlx_spec.kernels.metal.chip import Chip
 from mlx_spec.kernels.metal.library import MetalLibrary
 from mlx_spec.kernels.metal.matmul_variants import NARROW, PACKED, WIDE, matmul_source
 from tests.drafters.test_golden import folder, load_dflash, run_blocks
-from tests.msl.kernels.common import BF16, F16, F32, assert_near
+from tests.msl.kernels.common import BF16, F16, F32, assert_near, slow
 from tests.support.arrays import matrix, normal
 from tests.support.mac import (
     M2,
@@ -93,10 +93,6 @@ def check_matmul(chip, rows, layer, variant, sources):
     assert backend._library.launches == len(sources)
     stand_in = layer.build(metal_backend(layer.dtype, chip, stand_in_compiler, variant))(slice(rows))
     assert_near(stand_in, actual, F16 if layer.dtype == F32 else layer.dtype)  # It rounds float32 as an M5 does.
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize("chip", CHIPS, ids=lambda chip: chip.name)
