@@ -39,7 +39,7 @@ class Arm(Protocol):
 
 
 def metal_backend() -> Backend:
-    """Return the backend of an M5 on which the first variant of every kernel has won its race."""
+    """Return the backend of an M5 on which autotuning has chosen the first variant of every kernel."""
     autotuner = FixedAutotuner(mx.fast.metal_kernel, M5)
     autotuner._save = lambda: None  # These results are made up, so they must stay out of the user's cache.
     autotuner.forget()  # Nor may results that another run has saved choose the kernels.
@@ -47,7 +47,7 @@ def metal_backend() -> Backend:
 
 
 def builtin_backend() -> Backend:
-    """Return the `mlx` backend of a GPU. A Mac on which every kernel has lost its race builds the same graphs."""
+    """Return the `mlx` backend of a GPU. A Mac on which autotuning rejects every kernel builds the same graphs."""
     with patch("mlx_spec.kernels.select.on_gpu", return_value=True):
         return select_backend("mlx", mx.bfloat16, precise=False)
 
