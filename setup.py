@@ -6,6 +6,7 @@ Every extension is optional. Without a compiler the install still succeeds, and 
 import copy
 import importlib.util
 import platform
+import runpy
 import sys
 from pathlib import Path
 
@@ -13,14 +14,7 @@ from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
 
 SOURCES = Path("mlx_spec/kernels/cpu")
-# Contraction is off because the compiler would fuse a multiply and an add in some loops and not in others. A row's
-# result would then depend, in its last bits, on which loop computed it.
-FLAGS = ["-std=c++20", "-O3", "-g0", "-ffp-contract=off", "-fno-strict-aliasing", "-fvisibility=hidden"]
-X86_FLAGS = {
-    "avx2": ["-DISA_AVX2", "-mavx2", "-mfma"],
-    "avx512bw": ["-DISA_AVX512", "-DWITHOUT_VNNI", "-mavx512f", "-mavx512bw", "-mavx512vl", "-mfma"],
-    "avx512": ["-DISA_AVX512", "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512vnni", "-mfma"],
-}
+SETTINGS = runpy.run_path(str(SOURCES / "builds.py"))  # The package cannot be imported before it is built.
 
 
 class ParallelBuild(build_ext):
@@ -41,7 +35,7 @@ def extension(name: str, sources: list[Path], flags: list[str], **options: list[
         f"mlx_spec.kernels.cpu.{name}",
         [str(source) for source in sources],
         depends=[str(header) for header in sorted(SOURCES.glob("*.h"))],
-        extra_compile_args=FLAGS + flags,
+        extra_compile_args=SETTINGS["COMMON_FLAGS"] + flags,
         language="c++",
         optional=True,
         **options,
@@ -69,8 +63,10 @@ def cpu_extensions() -> list[Extension]:
         library_dirs=[str(mlx / "lib")],
         libraries=["mlx"],
     )
-    variants = {"portable": [], **(X86_FLAGS if platform.machine() == "x86_64" else {})}
-    kernels = [extension(f"_{isa}", [SOURCES / "kernels.cpp"], flags) for isa, flags in variants.items()]
+    kernels = []
+    for name, build in SETTINGS["BUILDS"].items():
+        if build.machine in (None, platform.machine()):
+            kernels.append(extension(f"_{name}", [SOURCES / "kernels.cpp"], build.flags))
     return [binding, extension("_blas", [SOURCES / "blas.cpp"], []), *kernels]
 
 

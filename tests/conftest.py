@@ -13,6 +13,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # its idle threads spin on the cores of the other workers
 
 import mlx_spec  # before MLX is imported, so that float32 matmuls get a real BLAS
+from mlx_spec.kernels.cpu import builds
 
 os.environ["MLX_ENABLE_TF32"] = "0"  # or an M5 would multiply float32 too coarsely for the golden values
 
@@ -21,7 +22,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-BUILDS = ["portable", "avx2", "avx512bw", "avx512"]
+BUILDS = [name for name, build in builds.BUILDS.items() if build.machine in (None, platform.machine())]
 
 # The files and folders of `pytest -m quick`. They download nothing, and must stay under two minutes on two cores.
 QUICK = [
@@ -115,7 +116,7 @@ def _emulated_avx512(folder):
 
 @pytest.fixture(scope="session")
 def libraries(shared_folder, pytestconfig):
-    """Return a build of the kernels by name. Where the CPU lacks AVX-512, its two instructions are emulated."""
+    """Return a build of the kernels by name. Where the CPU lacks AVX-512, its instructions are emulated."""
     from mlx_spec.kernels.cpu.library import CpuLibrary, runnable_builds
 
     _need_cpu_kernels(pytestconfig)

@@ -12,7 +12,7 @@ import mlx.core as mx
 QuantizedArrays = tuple[mx.array, mx.array, mx.array]
 
 MIN_SPARE_SLOTS = 48
-CAPACITY_MULTIPLE = 16  # The CPU kernels keep a cache in blocks of this many slots.
+CAPACITY_MULTIPLE = 16
 
 
 class LayerKVCache(Protocol):

@@ -31,7 +31,7 @@ def test_an_anchored_window_is_the_same_for_every_row(backend):
     x = inputs(unwindowed, 49)
     outputs = []
     for spec, first in ((anchored, 0), (unwindowed, 35)):
-        attention = backend.attention(spec)
+        attention = backend.as_precise().attention(spec)
         cache = attention.make_cache()
         attention.append(x[first:40, 64:], cache, TreeLayout.chain(0, 40 - first))
         outputs.append(attention(x[40:], [cache], [TreeLayout.block(40 - first, 9)]))
@@ -56,12 +56,16 @@ def after_context(backend, spec, length):
 @each_spec
 @given(parents=parent_lists(40), length=st.integers(0, 70), data=st.data())
 def test_a_tree_matches_plain_decoding_and_the_reference(cpu, spec, parents, length, data):
+    tolerance = 5e-3  # The cache is float16.
+    if data.draw(st.booleans()):
+        cpu = cpu.as_precise()
+        tolerance = 1e-4
     x = inputs(spec, len(parents))
     path = path_to(parents, data.draw(st.integers(0, len(parents) - 1)))
     attention, cache = after_context(cpu, spec, length)
     reference, reference_cache = after_context(Backend(), spec, length)
     tree = attention(x, [cache], [TreeLayout.tree(length, parents)])
-    assert_close(tree, reference(x, [reference_cache], [TreeLayout.tree(length, parents)]), 1e-4)
+    assert_close(tree, reference(x, [reference_cache], [TreeLayout.tree(length, parents)]), tolerance)
     cache.commit(path)
     reference_cache.commit(path)
 
@@ -71,17 +75,29 @@ def test_a_tree_matches_plain_decoding_and_the_reference(cpu, spec, parents, len
         stepwise.commit([0])
     for ours, plain, expected in zip(cache.export(), stepwise.export(), reference_cache.export(), strict=True):
         assert_same_bits(ours, plain)
-        assert_close(ours, expected, 1e-4)
+        assert_close(ours, expected, tolerance)
 
 
 @each_spec
 def test_the_rows_of_a_block_attend_to_later_rows(cpu, spec):
     results = []
-    for backend in (cpu, Backend()):
+    for backend in (cpu.as_precise(), Backend()):
         attention, cache = after_context(backend, spec, 21)
         results.append(attention(inputs(spec, 9), [cache], [TreeLayout.block(21, 9)]))
     assert_close(*results, 1e-4)
     assert mx.abs(results[1] - attention(inputs(spec, 9), [cache], [TreeLayout.chain(21, 9)]))[0].max() > 0.01
+
+
+def test_the_cache_rounds_to_float16_as_numpy_does_and_never_overflows(cpu):
+    finite = np.arange(0x7C00, dtype=np.uint16).view(np.float16).astype(np.float32)
+    ties = (finite[1:] + finite[:-1]) / 2
+    values = np.concatenate([finite, ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf), [65520, 1e6, 1e30]])
+    rows = np.concatenate([values, -values]).astype(np.float32).reshape(-1, 32)
+    attention = cpu.attention(AttentionSpec(1, 1, 16, 0.25))
+    cache = attention.make_cache()
+    attention.append(mx.array(rows), cache, TreeLayout.chain(0, len(rows)))
+    assert cache.buffers.dtype == mx.float16
+    assert_same_bits(mx.concatenate(cache.export(), axis=2)[0], rows.clip(-65504, 65504).astype(np.float16))
 
 
 def test_an_export_is_a_copy_that_restores(backend):

@@ -15,7 +15,10 @@ FORMATS = [
     (4, 64, mx.bfloat16),
     (4, 32, mx.float16),
     (4, 128, mx.float32),
+    (6, 64, mx.bfloat16),
+    (6, 32, mx.float16),
     (8, 64, mx.bfloat16),
+    (8, 32, mx.float16),
     (0, 0, mx.bfloat16),
     (0, 0, mx.float16),
     (0, 0, mx.float32),
@@ -31,7 +34,7 @@ def test_a_linear_layer_matches_the_reference(cpu, format, outputs, rows):
     norm = cpu.norm(1 + 0.1 * normal(256), 1e-5, 0.1 * normal(256))
     expected = Backend().linear(weights)(x, norm, residual)
     assert_close(cpu.as_precise().linear(weights)(x, norm, residual), expected, 2e-5)
-    assert_close(cpu.linear(weights)(x, norm, residual), expected, 0.04 if format[0] == 4 else 2e-5)
+    assert_close(cpu.linear(weights)(x, norm, residual), expected, 0.04 if format[0] else 2e-5)
 
 
 @pytest.mark.parametrize("up_bits", [4, 8])
@@ -45,14 +48,22 @@ def test_a_gated_layer_computes_swiglu(backend, outputs, up_bits):
 
 
 @pytest.mark.parametrize("sign", [1, -1])
-@pytest.mark.parametrize("code", [0, 15])
-def test_extreme_sums_are_exact(cpu, code, sign):
-    words = mx.full((32, 8), code * 0x11111111, mx.uint32)
-    weights = Matrix(words, scales=mx.ones((32, 1)), biases=mx.zeros((32, 1)), bits=4, group_size=64)
-    assert_same_bits(cpu.linear(weights)(mx.full((1, 64), 127.0 * sign)), mx.full((1, 32), 127.0 * sign * code * 64))
+@pytest.mark.parametrize("bits", [4, 6, 8])
+def test_extreme_sums_are_exact(cpu, bits, sign):
+    words = mx.array([[0], [0xFFFFFFFF]], mx.uint32) * mx.ones((2, 2 * bits), mx.uint32)
+    weights = Matrix(words, scales=mx.ones((2, 1)), biases=mx.zeros((2, 1)), bits=bits, group_size=64)
+    assert cpu.linear(weights)(mx.full((1, 64), 127.0 * sign)).tolist() == [[0, 127 * sign * (2**bits - 1) * 64]]
 
 
-@pytest.mark.parametrize("format", FORMATS[:5], ids=str)
+@pytest.mark.parametrize("format", FORMATS[:7], ids=str)
+def test_activations_that_int8_holds_exactly_give_the_float_result(cpu, format):
+    weights = matrix(70, 256, *format)
+    x = np.random.default_rng(0).integers(-127, 128, (13, 256)).astype(np.float32)
+    x[:, ::32] = 127
+    assert_close(cpu.linear(weights)(mx.array(x / 64)), Backend().linear(weights)(mx.array(x / 64)), 5e-5)
+
+
+@pytest.mark.parametrize("format", FORMATS[:8], ids=str)
 def test_a_row_does_not_depend_on_the_others(cpu, format):
     layer = cpu.gated_linear(matrix(272, 384, *format, seed=0), matrix(272, 384, *format, seed=1))
     x = normal(61, 384)

@@ -152,13 +152,14 @@ def test_a_request_that_cannot_start_harms_no_other(llama):
 
 
 def test_the_prefix_cache_stays_within_its_budget_and_evicts_the_least_recently_used(llama):
-    prefix_cache = PrefixCache(max_entries=10, max_bytes=500_000)
+    max_bytes = 250_000 if llama[0].target.backend.name == "cpu" else 500_000  # The CPU's cache has 16 bits.
+    prefix_cache = PrefixCache(max_entries=10, max_bytes=max_bytes)
     worker = make_worker(llama[0], prefix_cache)
 
     def cached_tokens(token):
         (deliveries,) = serve_on_this_thread(worker, Request(*llama, [token] * 100, max_tokens=1))
         (events,) = deliveries
-        assert 0 < prefix_cache.nbytes <= 500_000
+        assert 0 < prefix_cache.nbytes <= max_bytes
         return events[0].cached_tokens
 
     assert [cached_tokens(token) for token in (1, 2, 1, 3, 4, 1, 2)] == [0, 0, 99, 0, 0, 99, 0]

@@ -129,7 +129,7 @@ def test_int8_is_off_when_a_reference_implementation_takes_part(tiny, cpu, name)
 
 def test_the_hybrid_fixture_matches_transformers(backend):
     golden = mx.load(str(HYBRID / "expected.safetensors"))
-    target = native_target(HYBRID, backend)
+    target = native_target(HYBRID, backend.as_precise())
     tokens = golden["input_ids"].tolist()
     (verified,) = target.verify(
         [VerifyInput(target.make_cache(), Tree.chain(tokens), len(tokens), target_layer_ids=range(7))]

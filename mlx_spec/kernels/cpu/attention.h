@@ -1,6 +1,6 @@
 // Tree attention for several sequences: the head norms, RoPE, the write to the KV cache, and the weighted sum.
 //
-// A KV cache is laid out as [block of 16 slots][KV head][keys as [dim][slot], then values as [slot][dim]]. The
+// A KV cache is laid out as [block of 32 slots][KV head][keys as [dim][slot], then values as [slot][dim]]. The
 // committed positions come first, and then the pending rows. A node's ancestors lie in position order, and every other
 // slot gets a weight of exactly zero, so a node's sums are exactly those of plain decoding.
 #pragma once
@@ -9,31 +9,42 @@
 #include "rows.h"
 #include "threads.h"
 
-constexpr int SLOTS = PANEL;
+constexpr int SLOTS = PARTIAL_SUMS;
+constexpr int PREFETCH_BLOCKS = 2;
 
-// A view of one sequence's KV cache. CpuKVCache in attention.py owns the memory.
+// A view of one sequence's KV cache, whose entries are float or Half. CpuKVCache in attention.py owns the memory.
+template <class T>
 struct KvCache {
-  float* data;
+  T* data;
   int kv_heads, dim;
 
-  float* keys(int block, int head) const { return data + (size_t(block) * kv_heads + head) * 2 * SLOTS * dim; }
-  float* values(int block, int head) const { return keys(block, head) + SLOTS * dim; }
-  float* key(int slot, int head) const { return keys(slot / SLOTS, head) + slot % SLOTS; }  // Its stride is SLOTS.
-  float* value(int slot, int head) const { return values(slot / SLOTS, head) + slot % SLOTS * dim; }
+  T* keys(int block, int head) const { return data + (size_t(block) * kv_heads + head) * 2 * SLOTS * dim; }
+  T* values(int block, int head) const { return keys(block, head) + SLOTS * dim; }
+  T* key(int slot, int head) const { return keys(slot / SLOTS, head) + slot % SLOTS; }  // Its stride is SLOTS.
+  T* value(int slot, int head) const { return values(slot / SLOTS, head) + slot % SLOTS * dim; }
 };
 
-// One sequence's rows in a launch, with its TreeLayout and its KV cache.
-struct Sequence {
-  int first_row, rows;
-  int length, pending;    // The numbers of committed and pending slots. This pass's rows are the last pending ones.
-  int start;              // The position of a row at depth 0.
-  const int32_t* depths;  // [rows]
-  const bool* visible;    // [rows, pending]
-  KvCache cache;
+// The scores of one query. Those of up to PANEL_ROWS queries are laid out together, as [block][query][slot].
+struct Scores {
+  static constexpr int BLOCK_STRIDE = PANEL_ROWS * SLOTS;
+  float* first;
+
+  float& operator[](unsigned slot) const { return first[slot / SLOTS * BLOCK_STRIDE + slot % SLOTS]; }
 };
 
 // The arguments of one launch. AttentionSpec in ../attention.py describes the layer's settings.
+template <class T>
 struct AttentionJob {
+  // One sequence's rows in the launch, with its TreeLayout and its KV cache.
+  struct Sequence {
+    int first_row, rows;
+    int length, pending;    // The numbers of committed and pending slots. This pass's rows are the last pending ones.
+    int start;              // The position of a row at depth 0.
+    const int32_t* depths;  // [rows]
+    const bool* visible;    // [rows, pending]
+    KvCache<T> cache;
+  };
+
   int heads, kv_heads, dim;
   bool gated;  // Each head's query is followed by its output gate.
   int window;  // The sliding window, or 0 for none.
@@ -44,7 +55,8 @@ struct AttentionJob {
   float rope_scale;
   const float *qkv, *q_norm, *k_norm, *periods;
   std::vector<Sequence> sequences;
-  float *out, *queries;  // Both are [row][head][dim].
+  float* out;             // [row][head][dim]
+  const float* rotations;  // [row][cosines, then sines]
   int rows = 0;
 
   explicit AttentionJob(Arguments& args)
@@ -60,160 +72,201 @@ struct AttentionJob {
            args.buffer<bool>(), {}};
       rows += s.rows;
     }
-    for (auto& s : sequences) s.cache = {args.buffer<float>(), kv_heads, dim};
+    for (auto& s : sequences) s.cache = {args.buffer<T>(), kv_heads, dim};
     out = args.buffer_if<float>(heads);
-    static thread_local std::vector<float> scratch;
-    queries = at_least(scratch, size_t(rows) * heads * dim);
+    rotations = find_rotations();
+  }
+
+  // Returns the rotations of all rows. The layers of a pass mostly have the same, so the last ones are kept.
+  const float* find_rotations() const {
+    static thread_local std::vector<float> key, last_key, table;
+    int half = rope_dims / 2;
+    key.assign(periods, periods + half);
+    key.push_back(rope_scale);
+    size_t first_position = key.size();
+    for (auto& s : sequences)
+      for (int row = 0; row < s.rows; row++) key.push_back(s.start + s.depths[row]);
+    key.push_back(half);
+    if (key == last_key) return table.data();
+    table.resize(size_t(rows) * rope_dims);
+    for (size_t row = 0; row < size_t(rows); row++)
+      for (int i = 0; i < half; i++) {
+        float angle = key[first_position + row] * (1 / periods[i]);
+        table[row * rope_dims + i] = std::cos(angle) * rope_scale;
+        table[row * rope_dims + half + i] = std::sin(angle) * rope_scale;
+      }
+    last_key = key;
+    return table.data();
   }
 
   int query_stride() const { return gated ? 2 * dim : dim; }
   const float* input(int row) const { return qkv + size_t(row) * (heads * query_stride() + 2 * kv_heads * dim); }
 
-  void norm_and_rotate(const float* x, const float* norm, const float* cos, const float* sin, float* y) const {
+  // Applies a norm and RoPE to one head of a row of the launch.
+  void norm_and_rotate(int row, const float* x, const float* norm, float* __restrict y) const {
+    int half = rope_dims / 2;
+    const float *cos = rotations + size_t(row) * rope_dims, *sin = cos + half;
     norm ? rms_norm(x, dim, norm, nullptr, eps, y) : (void)std::copy_n(x, dim, y);
     auto rotate = [&](int i, float& a, float& b) {
       float first = a * cos[i] - b * sin[i];
       b = a * sin[i] + b * cos[i], a = first;
     };
-    int half = rope_dims / 2;
     if (interleaved)
       for (int i = 0; i < half; i++) rotate(i, y[2 * i], y[2 * i + 1]);
     else
       for (int i = 0; i < half; i++) rotate(i, y[i], y[i + half]);
   }
 
-  // Applies the norms and RoPE to one row, saves its scaled queries, and writes its keys and values to the cache.
-  void prepare(const Sequence& s, int row) const {
+  // Writes the keys and values of one head to the cache, for all of a sequence's rows.
+  void write(const Sequence& s, int kv_head) const {
     static thread_local std::vector<float> scratch;
-    float *key = at_least(scratch, 2 * dim), *cos = key + dim, *sin = cos + dim / 2;
-    for (int i = 0; i < rope_dims / 2; i++) {
-      float angle = float(s.start + s.depths[row]) * (1 / periods[i]);
-      cos[i] = std::cos(angle) * rope_scale, sin[i] = std::sin(angle) * rope_scale;
-    }
-    const float* x = input(s.first_row + row);
-    for (int h = 0; h < heads; h++, x += query_stride()) {
-      float* query = queries + (size_t(s.first_row + row) * heads + h) * dim;
-      norm_and_rotate(x, q_norm, cos, sin, query);
-      for (int i = 0; i < dim; i++) query[i] *= scale;
-    }
-    int slot = s.length + s.pending - s.rows + row;
-    for (int h = 0; h < kv_heads; h++) {
-      norm_and_rotate(x + h * dim, k_norm, cos, sin, key);
-      float* column = s.cache.key(slot, h);
-      for (int i = 0; i < dim; i++) column[i * SLOTS] = key[i];
-      std::copy_n(x + (kv_heads + h) * dim, dim, s.cache.value(slot, h));
+    float* key = at_least(scratch, dim);
+    for (int row = 0; row < s.rows; row++) {
+      const float* x = input(s.first_row + row) + heads * query_stride() + kv_head * dim;
+      norm_and_rotate(s.first_row + row, x, k_norm, key);
+      int slot = s.length + s.pending - s.rows + row;
+      T *column = s.cache.key(slot, kv_head), *value = s.cache.value(slot, kv_head);
+      for (int d = 0; d < dim; d += LANES) {
+        T rounded[LANES];
+        store_floats(rounded, load(key + d));
+        for (int i = 0; i < LANES; i++) column[(d + i) * SLOTS] = rounded[i];
+        store_floats(value + d, load(x + kv_heads * dim + d));
+      }
     }
   }
 
   // Masks one query's scores for the slots [begin, end), turns them into unnormalized softmax weights, and returns
-  // their sum. A weight is added to the lane of its position modulo LANES, and not to that of its slot. A pending
-  // slot's number is not its position, and the order of the additions must be that of plain decoding.
-  float weigh(const Sequence& s, int row, float* scores, int begin, int end, int padded_end) const {
+  // their sum. `begin` is the start of a block. A weight is added to the partial sum of its position, and not to that
+  // of its slot. A pending slot's number is not its position, and the order of the additions must be that of plain
+  // decoding.
+  float weigh(const Sequence& s, int row, Scores scores, int begin, int end) const {
     const bool* visible = s.visible + size_t(row) * s.pending;
     int here = s.start + (anchored ? 0 : s.depths[row]);
-    if (window) std::fill(scores + begin, scores + std::clamp(here - window + 1, begin, s.length), -INFINITY);
+    for (int slot = begin; window && slot < std::min(here - window + 1, s.length); slot++) scores[slot] = -INFINITY;
     for (int slot = s.length, position = s.length; slot < end; slot++) {
       bool seen = visible[slot - s.length];
       if (!seen || (window && !anchored && std::abs(here - position) >= window)) scores[slot] = -INFINITY;
       position += seen;
     }
-    std::fill(scores + end, scores + padded_end, -INFINITY);
-    float top = row_max(scores + begin, padded_end - begin);
-    int whole = s.length / LANES * LANES;
-    Floats sum{};
-    for (int slot = begin; slot < padded_end; slot += LANES) {
-      Floats weight = exponential(load(scores + slot) - top);
-      store(scores + slot, weight);
-      if (slot < whole) sum += weight;
-    }
-    float lanes[LANES];
-    store(lanes, sum);
-    for (int slot = whole, position = whole; slot < end; slot++)
-      if (slot < s.length || visible[slot - s.length]) lanes[position++ % LANES] += scores[slot];
-    return total(load(lanes));
+    if (end % SLOTS) std::fill_n(&scores[end], SLOTS - end % SLOTS, -INFINITY);
+    Floats tops = splat(-INFINITY), sums[SUM_VECTORS] = {};
+    for (int slot = begin; slot < end; slot += SLOTS)
+      UNROLL for (int v = 0; v < SUM_VECTORS; v++) tops = larger(load(&scores[slot] + v * LANES), tops);
+    float top = largest(tops);
+    int whole = s.length / SLOTS * SLOTS;
+    for (int slot = begin; slot < end; slot += SLOTS)
+      UNROLL for (int v = 0; v < SUM_VECTORS; v++) {
+        Floats weight = exponential(load(&scores[slot] + v * LANES) - top);
+        store(&scores[slot] + v * LANES, weight);
+        if (slot < whole) sums[v] += weight;
+      }
+    float lanes[PARTIAL_SUMS];
+    std::memcpy(lanes, sums, sizeof lanes);
+    for (unsigned slot = whole, position = whole; int(slot) < end; slot++)
+      if (int(slot) < s.length || visible[slot - s.length]) lanes[position++ % PARTIAL_SUMS] += scores[slot];
+    std::memcpy(sums, lanes, sizeof lanes);
+    return total(sums);
   }
 
-  // Computes the outputs of COUNT queries that share a KV head. That head's queries are numbered row by row, and these
-  // start at number `first`.
-  template <int COUNT>
-  void attend(const Sequence& s, int kv_head, int first) const {
+  // Computes the outputs of `count` queries that share a KV head, at most PANEL_ROWS. That head's queries are numbered
+  // row by row, and these start at number `first`.
+  void attend(const Sequence& s, int kv_head, int first, int count) const {
     int group = heads / kv_heads, begin = s.length, end = s.length;
-    for (int row = first / group; row <= (first + COUNT - 1) / group; row++) {
+    for (int row = first / group; row <= (first + count - 1) / group; row++) {
       begin = window ? std::clamp(s.start + (anchored ? 0 : s.depths[row]) - window + 1, 0, begin) : 0;
       int last = s.pending;
       while (last > 0 && !s.visible[size_t(row) * s.pending + last - 1]) last--;
       end = std::max(end, s.length + last);
     }
-    int first_block = begin / SLOTS, end_block = (end + SLOTS - 1) / SLOTS, stride = end_block * SLOTS;
+    int first_block = begin / SLOTS, end_block = (end + SLOTS - 1) / SLOTS, blocks = end_block - first_block;
     static thread_local std::vector<float> scratch;
-    float *scores = at_least(scratch, size_t(COUNT) * (stride + 2 * dim)), *q = scores + COUNT * stride;
-    float *mixed = q + COUNT * dim, sums[COUNT];
+    float* q = at_least(scratch, size_t(PANEL_ROWS) * (2 * dim + end_block * SLOTS));  // [dim][query]
+    float *mixed = q + PANEL_ROWS * dim, *scores = mixed + PANEL_ROWS * dim, sums[PANEL_ROWS];
     auto row_of = [&](int i) { return (first + i) / group; };
     auto head_of = [&](int i) { return kv_head * group + (first + i) % group; };
-    auto offset_of = [&](int i) { return (size_t(s.first_row + row_of(i)) * heads + head_of(i)) * dim; };
-    auto prefetch = [&](const float* block) {
-      if (first == 0)
-        for (int i = 0; i < SLOTS * dim; i += 16) __builtin_prefetch(block + i);
+    auto query_of = [&](int i) { return input(s.first_row + row_of(i)) + head_of(i) * query_stride(); };
+    // All blocks of keys are read, and then all blocks of values. This returns the one to prefetch at a step.
+    auto later = [&](int step) {
+      step = std::min(step + PREFETCH_BLOCKS, 2 * blocks - 1);
+      if (step < blocks) return s.cache.keys(first_block + step, kv_head);
+      return s.cache.values(first_block + step - blocks, kv_head);
     };
 
-    for (int i = 0; i < COUNT; i++) {
-      std::copy_n(queries + offset_of(i), dim, q + i * dim);
-      std::fill(scores + i * stride + first_block * SLOTS, scores + (i + 1) * stride, 0.0f);
+    for (int i = 0; i < count; i++) {
+      norm_and_rotate(s.first_row + row_of(i), query_of(i), q_norm, mixed);
+      for (int d = 0; d < dim; d++) q[d * PANEL_ROWS + i] = mixed[d] * scale;
     }
-    for (int b = first_block; b < end_block; b++) {
-      prefetch(b + 1 < end_block ? s.cache.keys(b + 1, kv_head) : s.cache.values(first_block, kv_head));
-      add_product<COUNT>(scores + b * SLOTS, stride, q, dim, s.cache.keys(b, kv_head), SLOTS, dim);
-    }
-    for (int i = 0; i < COUNT; i++)
-      sums[i] = weigh(s, row_of(i), scores + i * stride, first_block * SLOTS, end, stride);
-    std::fill_n(mixed, COUNT * dim, 0.0f);
-    for (int b = first_block; b < end_block; b++) {
-      if (b + 1 < end_block) prefetch(s.cache.values(b + 1, kv_head));
-      for (int d = 0; d < dim; d += PANEL)
-        add_product<COUNT>(mixed + d, dim, scores + b * SLOTS, stride, s.cache.values(b, kv_head) + d, dim,
-                           std::min(SLOTS, end - b * SLOTS));
-    }
-    for (int i = 0; i < COUNT; i++) {
-      const float* gate = input(s.first_row + row_of(i)) + head_of(i) * query_stride() + dim;
+    with_constant<PANEL_ROWS>(count, [&](auto size) {
+      for (int b = first_block; b < end_block; b++)
+        Product<T>{scores + b * Scores::BLOCK_STRIDE, SLOTS, q, 1, PANEL_ROWS, s.cache.keys(b, kv_head), SLOTS, dim,
+                   true, later(b - first_block)}.template run<size>(SLOTS);
+    });
+    for (int i = 0; i < count; i++) sums[i] = weigh(s, row_of(i), {scores + i * SLOTS}, first_block * SLOTS, end);
+    std::fill_n(mixed, count * dim, 0.0f);
+    with_constant<PANEL_ROWS>(count, [&](auto size) {
+      for (int b = first_block; b < end_block; b++)
+        Product<T>{mixed, size_t(dim), scores + b * Scores::BLOCK_STRIDE, SLOTS, 1, s.cache.values(b, kv_head),
+                   size_t(dim), std::min(SLOTS, end - b * SLOTS), false, later(blocks + b - first_block)}
+            .template run<size>(dim);
+    });
+    for (int i = 0; i < count; i++) {
+      float* y = out + (size_t(s.first_row + row_of(i)) * heads + head_of(i)) * dim;
       for (int d = 0; d < dim; d += LANES) {
         Floats value = load(mixed + i * dim + d) / sums[i];
-        store(out + offset_of(i) + d, gated ? value * sigmoid(load(gate + d)) : value);
+        store(y + d, gated ? value * sigmoid(load(query_of(i) + dim + d)) : value);
       }
     }
   }
+
+  // Writes every row's keys and values, and then attends. With no query heads, it only writes.
+  void run() const {
+    parallel_for(sequences.size() * kv_heads, [&](int i) { write(sequences[i / kv_heads], i % kv_heads); });
+    struct Task { const Sequence* sequence; int kv_head, first, count; };
+    std::vector<Task> tasks;
+    for (auto& s : sequences) {
+      int queries = s.rows * heads / kv_heads, parts = (queries + PANEL_ROWS - 1) / PANEL_ROWS;
+      for (int head = 0; head < kv_heads; head++)
+        for (int64_t part = 0; part < parts; part++) {
+          int first = queries * part / parts;
+          tasks.push_back({&s, head, first, int(queries * (part + 1) / parts - first)});
+        }
+    }
+    parallel_for(tasks.size(), [&](int i) {
+      attend(*tasks[i].sequence, tasks[i].kv_head, tasks[i].first, tasks[i].count);
+    });
+  }
 };
 
-// Writes every row's keys and values, and then attends. With no query heads, it only writes.
 KERNEL(attention) {
-  AttentionJob job(args);
-  struct Task { const Sequence* sequence; int index, first, count; };
-  std::vector<Task> tasks;
-  for (auto& s : job.sequences)
-    for (int row = 0; row < s.rows; row++) tasks.push_back({&s, row, 0, 0});
-  parallel_for(tasks.size(), [&](int i) { job.prepare(*tasks[i].sequence, tasks[i].index); }, job.rows >= 32);
-
-  tasks.clear();
-  for (auto& s : job.sequences)
-    for (int head = 0, queries = s.rows * job.heads / job.kv_heads; head < job.kv_heads; head++)
-      for (int first = 0; first < queries; first += PANEL_ROWS) tasks.push_back({&s, head, first, queries - first});
-  parallel_for(tasks.size(), [&](int i) {
-    const Task& task = tasks[i];
-    with_constant<PANEL_ROWS>(task.count,
-                              [&](auto count) { job.attend<count>(*task.sequence, task.index, task.first); });
-  });
+  bool is_half = args.integer();
+  is_half ? AttentionJob<Half>(args).run() : AttentionJob<float>(args).run();
 }
 
 // Moves pending slot path[i] to pending slot i. A path ascends, so no source is overwritten before it has been moved.
-KERNEL(commit) {
-  KvCache cache{args.buffer<float>(), args.integer(), args.integer()};
+template <class T>
+void commit(Arguments& args) {
+  KvCache<T> cache{args.buffer<T>(), args.integer(), args.integer()};
   int length = args.integer(), count = args.integer();
   for (int i = 0; i < count; i++) {
     int from = length + args.integer(), to = length + i;
     for (int h = 0; from != to && h < cache.kv_heads; h++) {
-      const float* source = cache.key(from, h);
-      float* target = cache.key(to, h);
+      const T* source = cache.key(from, h);
+      T* target = cache.key(to, h);
       for (int d = 0; d < cache.dim; d++) target[d * SLOTS] = source[d * SLOTS];
       std::copy_n(cache.value(from, h), cache.dim, cache.value(to, h));
     }
   }
+}
+
+KERNEL(commit) {
+  bool is_half = args.integer();
+  is_half ? commit<Half>(args) : commit<float>(args);
+}
+
+// Copies a cache into a buffer of at least its size, and fills the rest with zeros.
+KERNEL(copy_blocks) {
+  size_t old_blocks = args.integer(), blocks = args.integer(), block_bytes = args.integer();
+  const char* from = args.buffer<char>();
+  char* to = args.buffer<char>();
+  std::fill_n(std::copy_n(from, old_blocks * block_bytes, to), (blocks - old_blocks) * block_bytes, 0);
 }

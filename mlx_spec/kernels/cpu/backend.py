@@ -40,8 +40,8 @@ def _has_kernel(part: ModelPart) -> bool:
 class CpuBackend(Backend):
     """A backend that uses a C++ kernel wherever one fits, and the reference implementation elsewhere.
 
-    Activations are float32 between kernels. Inside a 4-bit matmul they are quantized to int8, unless `precise` is set.
-    `Backend` documents the methods.
+    Activations are float32 between kernels. Unless `precise` is set, they are quantized to int8 inside a matmul with
+    quantized weights, and the KV cache is float16. `Backend` documents the methods.
     """
 
     name = "cpu"
@@ -100,7 +100,7 @@ class CpuBackend(Backend):
     def attention(self, spec: AttentionSpec) -> Attention:
         if not can_attend(spec):
             return super().attention(spec)
-        return CpuAttention(self.library, spec)
+        return CpuAttention(self.library, spec, self.precise)
 
     def frontier(
         self, root: int, pool_ids: mx.array, children: int, capacity: int, guessing: Guessing | None = None

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <vector>
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
@@ -27,9 +28,11 @@ struct Arguments {
   }                                                                           \
   static void run_##name(Arguments args)
 
-// Returns room for `count` values, in a vector that a thread keeps between launches.
+// Returns room for `count` values, in a vector that a thread keeps between launches. It starts at a cache line.
 template <class T>
 T* at_least(std::vector<T>& scratch, size_t count) {
-  if (scratch.size() < count) scratch.resize(count);
-  return scratch.data();
+  constexpr size_t LINE = 64;
+  size_t padded = count + LINE / sizeof(T) + 1;
+  if (scratch.size() < padded) scratch.resize(padded);
+  return reinterpret_cast<T*>((reinterpret_cast<uintptr_t>(scratch.data()) + LINE - 1) / LINE * LINE);
 }

@@ -14,11 +14,11 @@ from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
+from mlx_spec.kernels.cpu.builds import BUILDS
+
 if TYPE_CHECKING:
     import mlx.core as mx
 
-# The builds, slowest first. `best_instruction_set` in kernels.cpp returns an index into this tuple.
-INSTRUCTION_SETS = ("portable", "avx2", "avx512bw", "avx512")
 MAX_THREADS = 16  # Memory bandwidth limits decoding long before it uses this many threads.
 
 # These are the usual values for the last argument of a `CpuKernel`.
@@ -128,11 +128,11 @@ def runnable_builds() -> dict[str, str]:
         KernelsUnavailable: No build can be used.
     """
     _launcher()
-    best = ctypes.CDLL(_compiled("portable")).best_instruction_set()
+    can_run = ctypes.CDLL(_compiled("portable")).can_run
     builds = {}
-    for name in INSTRUCTION_SETS[: best + 1]:
+    for name in BUILDS:
         path = _compiled(name)
-        if path:
+        if path and can_run(name.encode()):
             builds[name] = path
     return builds
 

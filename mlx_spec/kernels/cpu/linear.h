@@ -8,15 +8,15 @@
 
 constexpr int ROW_BATCH = 48;  // The sums and activations of this many rows stay in the first-level cache.
 
-// For up to this many rows, add_float_block multiplies each weight as it is unpacked. Its sums are those of
-// add_product, bit for bit.
+// For up to this many rows, add_float_block multiplies each weight as it is unpacked. Its sums are those of a
+// Product, bit for bit.
 constexpr int FUSED_ROWS = 2;
 template <int ROWS>
 INLINE void add_float_block(const Packed& weights, const uint32_t* block, const float* x, size_t stride, float* sums) {
   constexpr int VECTORS = TILE / LANES;
   Floats held[ROWS][VECTORS];
   UNROLL for (int i = 0; i < ROWS * VECTORS; i++) held[i / VECTORS][i % VECTORS] = load(sums + i * LANES);
-  weights.for_each_vector(block, [&](int input, int v, Floats values) __attribute__((always_inline)) {
+  weights.for_each_vector(block, [&](int input, int v, Floats values) ALWAYS_INLINE {
     UNROLL for (int r = 0; r < ROWS; r++) held[r][v] = multiply_add(splat(x[r * stride + input]), values, held[r][v]);
   });
   UNROLL for (int i = 0; i < ROWS * VECTORS; i++) store(sums + i * LANES, held[i / VECTORS][i % VECTORS]);
@@ -83,24 +83,24 @@ struct LinearJob {
     }, size_t(weights.outputs) * weights.inputs * (rows + 3) > 1 << 20);
   }
 
-  template <int GROUP>
+  template <int BITS, int GROUP>
   void run_int8() const {
-    static thread_local std::vector<Int8Group<GROUP>> scratch;
+    using Matmul = Int8Matmul<BITS, GROUP>;
+    static thread_local std::vector<typename Matmul::Group> scratch;
     auto* quantized = at_least(scratch, size_t(rows) * weights.groups());  // [group][row]
     parallel_for(rows, [&](int row) {
       static thread_local std::vector<float> normed;
       const float* source = normed_row(row, at_least(normed, weights.inputs));
       for (int g = 0, groups = weights.groups(); g < groups; g++)
-        quantize_group(source + g * GROUP, quantized[size_t(g) * rows + row]);
-    }, rows >= 16);
-    int own_words = INT8_PREFETCHES_CODES ? GROUP / 8 * TILE : 0;
-    for_each_block(own_words, [&](const uint32_t* block, int g, int first, int count, float* sums) {
-      for (int r = 0; r < count; r += INT8_ROWS)
-        with_constant<INT8_ROWS>(count - r, [&](auto size) {
-          add_int8_block<GROUP, size>(weights, block, quantized + size_t(g) * rows + first + r, sums + r * TILE);
-        });
+        Matmul::quantize(source + g * GROUP, quantized[size_t(g) * rows + row]);
+    });
+    for_each_block(Matmul::PREFETCHED_WORDS, [&](const uint32_t* block, int g, int first, int count, float* sums) {
+      Matmul::add_block(weights, block, quantized + size_t(g) * rows + first, count, sums);
     });
   }
+
+  template <int BITS>
+  void run_int8() const { weights.group == 64 ? run_int8<BITS, 64>() : run_int8<BITS, 32>(); }
 
   void run_float() const {
     static thread_local std::vector<float> scratch;
@@ -118,18 +118,17 @@ struct LinearJob {
         });
       alignas(64) float values[64 * TILE];
       weights.dequantize(block, values);
-      for (int r = 0; r < count; r += PANEL_ROWS)
-        with_constant<PANEL_ROWS>(count - r, [&](auto size) {
-          for (int column = 0; column < TILE; column += PANEL)
-            add_product<size>(sums + r * TILE + column, TILE, source + (first + r) * stride + g * weights.group,
-                              stride, values + column, TILE, weights.group);
-        });
+      for (int r = 0; r < count; r += PANEL_ROWS) {
+        const float* inputs = source + (first + r) * stride + g * weights.group;
+        Product<float> product{sums + r * TILE, TILE, inputs, stride, 1, values, TILE, weights.group};
+        with_constant<PANEL_ROWS>(count - r, [&](auto size) ALWAYS_INLINE { product.run<size>(TILE); });
+      }
     });
   }
 
   void run() const {
     if (!int8) return run_float();
-    weights.group == 64 ? run_int8<64>() : run_int8<32>();
+    weights.bits == 4 ? run_int8<4>() : weights.bits == 6 ? run_int8<6>() : run_int8<8>();
   }
 };
 

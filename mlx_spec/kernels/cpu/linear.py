@@ -22,10 +22,10 @@ OUTPUTS_PER_CHUNK = 8192  # A matrix is packed in chunks, which limits the size 
 
 
 def can_pack(matrix: Matrix) -> bool:
-    """Return whether the kernel supports this matrix: a dense one, or an affine one of 4 or 8 bits."""
+    """Return whether the kernel supports this matrix: a dense one, or an affine one of 4, 6 or 8 bits."""
     if matrix.scales is None:
         return matrix.shape[1] % DENSE_GROUP_SIZE == 0 and matrix.weight.dtype in FLOAT_KINDS
-    return matrix.mode == "affine" and matrix.bits in (4, 8)
+    return matrix.mode == "affine" and matrix.bits in (4, 6, 8)
 
 
 def can_pack_gated(gate: Matrix, up: Matrix) -> bool:
@@ -52,10 +52,22 @@ def _as_words(array: mx.array) -> np.ndarray:
     return np.asarray(mx.contiguous(array).view(mx.uint32))
 
 
+def _one_code_in_each_byte(words: np.ndarray) -> np.ndarray:
+    """Rearrange MLX's 6-bit codes, which follow each other bit by bit, as `Codes` in packed.h describes."""
+    low, middle, high = words.view(np.uint8).reshape(-1, 3).T
+    codes = np.stack([low, low >> 6 | middle << 2, middle >> 4 | high << 4, high >> 2], axis=1) & 0x3F
+    quads = codes.reshape(-1, 4, 4)
+    top_bits = quads[:, 3:] << np.array([[6], [4], [2]], np.uint8) & 0xC0
+    return (quads[:, :3] | top_bits).view(np.uint32)
+
+
 def _pack_chunk(matrix: Matrix, group_size: int) -> np.ndarray:
     """Return a matrix of up to `OUTPUTS_PER_CHUNK` outputs in the packed layout."""
     outputs, inputs = matrix.shape
-    words = _as_words(matrix.weight).reshape(outputs, inputs // group_size, -1)
+    words = _as_words(matrix.weight)
+    if matrix.bits == 6:
+        words = _one_code_in_each_byte(words)
+    words = words.reshape(outputs, inputs // group_size, -1)
     if matrix.scales is not None and matrix.biases is not None:
         scales_and_biases = _as_words(mx.stack([matrix.scales, matrix.biases], axis=-1))
         repeats = matrix.group_size // group_size
@@ -105,7 +117,7 @@ class PackedLinear:
             group_size = min(matrix.group_size, MAX_GROUP_SIZE)
         self.packed = _pack(matrix, group_size)
         self.format = (outputs, inputs, bits, group_size, FLOAT_KINDS.index(float_type))
-        self.uses_int8 = bits == 4 and not precise
+        self.uses_int8 = matrix.scales is not None and not precise
 
         self._linear_kernel = library["linear"]
         self._embed_kernel = library["embed"]

@@ -1,7 +1,7 @@
 // The packed layout of weights that linear.py writes: [tile of 32 outputs][group of inputs][word][output].
 //
-// A block is one group of one tile. Its 32-bit words are those of MLX's own format, followed by the scales and biases
-// if the matrix is quantized.
+// A block is one group of one tile. Its 32-bit words hold the weights, followed by the scales and biases if the matrix
+// is quantized. The words are those of MLX's own format, except at 6 bits: see Codes.
 #pragma once
 
 #include "launch.h"
@@ -12,7 +12,7 @@ constexpr int PREFETCH_WORDS = 1024;
 
 // Prefetches what lies PREFETCH_WORDS beyond the words [begin, end) of a block.
 INLINE void prefetch_ahead(const uint32_t* block, int begin, int end) {
-  for (int i = 0; i < end - begin; i += 16) __builtin_prefetch(block + PREFETCH_WORDS + begin + i);
+  for (int i = 0; i < end - begin; i += 16) prefetch(block + PREFETCH_WORDS + begin + i);
 }
 
 enum FloatKind { BFLOAT16, FLOAT16, FLOAT32 };
@@ -20,10 +20,36 @@ enum FloatKind { BFLOAT16, FLOAT16, FLOAT32 };
 // Converts the low or the high 16 bits of each word from bfloat16 or float16 to float32.
 INLINE Floats half_of(Words pair, bool high, int kind) {
   Words top = high ? pair & 0xffff0000u : pair << 16;
-  if (kind == BFLOAT16) return (Floats)top;
-  Floats size = (Floats)((top & 0x7fff0000u) >> 3) * 0x1p112f;
-  return (Floats)((Words)size | (top & 0x80000000u));
+  return kind == BFLOAT16 ? (Floats)top : from_upper_halves(top);
 }
+
+// Unpacks quantized weights, which are called codes. A run is the fewest words that hold a whole number of them.
+// `Word` is one word, or a vector with the same word of neighboring outputs.
+//
+// At 6 bits, a run's twelve bytes hold its first twelve codes in their low bits. The top two bits of the three words
+// make up the last four codes.
+template <int BITS>
+struct Codes {
+  static constexpr int RUN_WORDS = BITS == 6 ? 3 : 1;
+  static constexpr int PER_RUN = 32 * RUN_WORDS / BITS;
+
+  // Returns four of a run's codes, one in each byte. They are consecutive, except at 4 bits, where quad 0 has the
+  // even ones and quad 1 the odd ones.
+  template <class Word>
+  static INLINE Word quad(const uint32_t* run, int index) {
+    auto word = [&](int w) { return load<Word>(run + w * TILE); };
+    if (BITS == 8) return word(0);
+    if (BITS == 4) return word(0) >> 4 * index & 0x0f0f0f0fu;
+    if (index < 3) return word(index) & 0x3f3f3f3fu;
+    return (word(0) >> 6 & 0x03030303u) | (word(1) >> 4 & 0x0c0c0c0cu) | (word(2) >> 2 & 0x30303030u);
+  }
+
+  template <class Word>
+  static INLINE Word one(const uint32_t* run, int index) {
+    if (BITS == 6) return quad<Word>(run, index / 4) >> index % 4 * 8 & 0xffu;
+    return load<Word>(run) >> index * BITS & ((1u << BITS) - 1);
+  }
+};
 
 // A view of a packed matrix. PackedLinear in linear.py owns the memory.
 struct Packed {
@@ -64,6 +90,7 @@ struct Packed {
   template <class Use>
   INLINE void for_each_vector(const uint32_t* block, const Use& use) const {
     if (bits == 4) for_each_code<4>(block, use);
+    if (bits == 6) for_each_code<6>(block, use);
     if (bits == 8) for_each_code<8>(block, use);
     if (bits == 16) kind == BFLOAT16 ? for_each_half<BFLOAT16>(block, use) : for_each_half<FLOAT16>(block, use);
     if (bits == 32)
@@ -81,6 +108,7 @@ struct Packed {
     const uint32_t* at = tile(output / TILE) + output % TILE;
     for (int g = 0; g < groups(); g++, at += block_size(), out += group) {
       if (bits == 4) read_codes<4>(at, out);
+      if (bits == 6) read_codes<6>(at, out);
       if (bits == 8) read_codes<8>(at, out);
       if (bits == 16)
         for (int k = 0; k < group; k++) out[k] = half_of(splat_word(at[k / 2 * TILE]), k % 2, kind)[0];
@@ -92,14 +120,14 @@ struct Packed {
  private:
   template <int BITS, class Use>
   INLINE void for_each_code(const uint32_t* block, const Use& use) const {
-    constexpr int VECTORS = TILE / LANES, CODES = 32 / BITS;
+    constexpr int VECTORS = TILE / LANES;
     Floats scales[VECTORS], biases[VECTORS];
     UNROLL for (int v = 0; v < VECTORS; v++) read_affine(block + code_words() * TILE + v * LANES, scales[v], biases[v]);
-    for (int w = 0, count = code_words(); w < count; w++)
-      UNROLL for (int i = 0; i < CODES; i++)
+    for (int first = 0; first < group; first += Codes<BITS>::PER_RUN, block += Codes<BITS>::RUN_WORDS * TILE)
+      UNROLL for (int i = 0; i < Codes<BITS>::PER_RUN; i++)
         UNROLL for (int v = 0; v < VECTORS; v++) {
-          Words codes = load<Words>(block + w * TILE + v * LANES) >> i * BITS & ((1u << BITS) - 1);
-          use(w * CODES + i, v, multiply_add(to_floats((Ints)codes), scales[v], biases[v]));
+          Words codes = Codes<BITS>::template one<Words>(block + v * LANES, i);
+          use(first + i, v, multiply_add(to_floats((Ints)codes), scales[v], biases[v]));
         }
   }
 
@@ -116,10 +144,11 @@ struct Packed {
     const uint32_t* affine = at + code_words() * TILE;
     float scale = kind == FLOAT32 ? load<float>(affine) : half_of(splat_word(*affine), false, kind)[0];
     float bias = kind == FLOAT32 ? load<float>(affine + TILE) : half_of(splat_word(*affine), true, kind)[0];
-    for (int w = 0; w < code_words(); w++, out += 32 / BITS) {
-      uint32_t word = at[w * TILE];
+    for (int first = 0; first < group; first += Codes<BITS>::PER_RUN, at += Codes<BITS>::RUN_WORDS * TILE) {
+      int codes[Codes<BITS>::PER_RUN];
 #pragma GCC unroll 1
-      for (int i = 0; i < 32 / BITS; i++) out[i] = int(word >> i * BITS & ((1u << BITS) - 1)) * scale + bias;
+      for (int i = 0; i < Codes<BITS>::PER_RUN; i++) codes[i] = Codes<BITS>::template one<uint32_t>(at, i);
+      for (int i = 0; i < Codes<BITS>::PER_RUN; i++) out[first + i] = codes[i] * scale + bias;
     }
   }
 };

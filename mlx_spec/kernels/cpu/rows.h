@@ -4,14 +4,17 @@
 #include "simd.h"
 
 INLINE float dot(const float* a, const float* b, int size) {
-  Floats even{}, odd{};
-  int i = 0;
-  for (; i + 2 * LANES <= size; i += 2 * LANES) {
-    even = multiply_add(load(a + i), load(b + i), even);
-    odd = multiply_add(load(a + i + LANES), load(b + i + LANES), odd);
-  }
-  for (; i < size; i += LANES) even = multiply_add(load_some(a + i, size - i), load_some(b + i, size - i), even);
-  return total(even + odd);
+  Floats sums[SUM_VECTORS] = {};
+  int first = 0;
+  for (; first + PARTIAL_SUMS <= size; first += PARTIAL_SUMS)
+    UNROLL for (int v = 0; v < SUM_VECTORS; v++)
+      sums[v] = multiply_add(load(a + first + v * LANES), load(b + first + v * LANES), sums[v]);
+  if (first < size)
+    UNROLL for (int v = 0; v < SUM_VECTORS; v++) {
+      int i = first + v * LANES;
+      sums[v] = multiply_add(load_some(a + i, size - i), load_some(b + i, size - i), sums[v]);
+    }
+  return total(sums);
 }
 
 INLINE float row_max(const float* x, int size) {
@@ -22,13 +25,15 @@ INLINE float row_max(const float* x, int size) {
 
 // Returns the sum of exp(x - shift). If `terms` is given, the terms of the sum are written to it.
 INLINE float sum_exp(const float* x, int size, float shift, float* terms = nullptr) {
-  Floats sum{};
-  for (int i = 0; i < size; i += LANES) {
-    Floats term = exponential(load_some(x + i, size - i, -INFINITY) - shift);
-    if (terms) store_some(terms + i, size - i, term);
-    sum += term;
-  }
-  return total(sum);
+  Floats sums[SUM_VECTORS] = {};
+  for (int first = 0; first < size; first += PARTIAL_SUMS)
+    UNROLL for (int v = 0; v < SUM_VECTORS; v++) {
+      int i = first + v * LANES;
+      Floats term = exponential(load_some(x + i, size - i, -INFINITY) - shift);
+      if (terms) store_some(terms + i, size - i, term);
+      sums[v] += term;
+    }
+  return total(sums);
 }
 
 INLINE float log_sum_exp(const float* x, int size) {
@@ -45,21 +50,47 @@ INLINE void rms_norm(const float* x, int size, const float* weight, const float*
     for (int i = 0; i < size; i++) out[i] += bias[i];
 }
 
-constexpr int PANEL = 16;                    // The number of columns in one add_product.
-constexpr int PANEL_ROWS = 12 * LANES / 16;  // The sums of this many rows fill twelve registers.
+constexpr int PANEL_ROWS = REGISTERS == 32 ? 12 : 6;  // Two vectors of sums for each of them fit in the registers.
 
-// Computes c[r][j] += a[r][k] * b[k][j] with k ascending, for ROWS rows and PANEL columns.
-template <int ROWS>
-INLINE void add_product(float* c, size_t c_stride, const float* a, size_t a_stride, const float* b, size_t b_stride,
-                        int depth) {
-  constexpr int VECTORS = PANEL / LANES;
-  Floats sums[ROWS][VECTORS];
-  UNROLL for (int r = 0; r < ROWS; r++)
-    UNROLL for (int v = 0; v < VECTORS; v++) sums[r][v] = load(c + r * c_stride + v * LANES);
-  for (int k = 0; k < depth; k++)
+// The operands of c[r][j] += a[r][k] * b[k][j]. Each stride is the distance from one value of an index to the next.
+template <class T>
+struct Product {
+  float* c;
+  size_t c_row_stride;
+  const float* a;
+  size_t a_row_stride, a_depth_stride;
+  const T* b;
+  size_t b_depth_stride;
+  int depth;
+  bool overwrites = false;   // The sums start at zero, and not at `c`.
+  const T* later = nullptr;  // If this is given, it is a matrix like `b` that is prefetched meanwhile.
+
+  // Computes ROWS rows and `columns` columns, with k ascending. `columns` must be a multiple of 16.
+  template <int ROWS>
+  INLINE void run(int columns) const {
+    int column = 0;
+    for (; column + 2 * LANES <= columns; column += 2 * LANES) run_panel<ROWS, 2>(column);
+    if (LANES == 16 && column < columns) run_panel<ROWS, 1>(column);
+  }
+
+ private:
+  template <int ROWS, int VECTORS>
+  INLINE void run_panel(int column) const {
+    Floats sums[ROWS][VECTORS];
     UNROLL for (int r = 0; r < ROWS; r++)
       UNROLL for (int v = 0; v < VECTORS; v++)
-        sums[r][v] = multiply_add(splat(a[r * a_stride + k]), load(b + k * b_stride + v * LANES), sums[r][v]);
-  UNROLL for (int r = 0; r < ROWS; r++)
-    UNROLL for (int v = 0; v < VECTORS; v++) store(c + r * c_stride + v * LANES, sums[r][v]);
-}
+        sums[r][v] = overwrites ? Floats{} : load(c + r * c_row_stride + column + v * LANES);
+#pragma GCC unroll 1
+    for (int k = 0; k < depth; k++) {
+      if (later) prefetch(later + k * b_depth_stride + column);
+      Floats values[VECTORS];
+      UNROLL for (int v = 0; v < VECTORS; v++) values[v] = load_floats(b + k * b_depth_stride + column + v * LANES);
+      UNROLL for (int r = 0; r < ROWS; r++) {
+        Floats factor = splat(a[r * a_row_stride + k * a_depth_stride]);
+        UNROLL for (int v = 0; v < VECTORS; v++) sums[r][v] = multiply_add(factor, values[v], sums[r][v]);
+      }
+    }
+    UNROLL for (int r = 0; r < ROWS; r++)
+      UNROLL for (int v = 0; v < VECTORS; v++) store(c + r * c_row_stride + column + v * LANES, sums[r][v]);
+  }
+};

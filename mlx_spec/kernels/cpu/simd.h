@@ -9,23 +9,34 @@
 
 #if defined(ISA_AVX512) || defined(ISA_AVX2)
 #include <immintrin.h>
+#elif defined(ISA_NEON)
+#include <arm_neon.h>
 #endif
 
 #if defined(ISA_AVX512)
-constexpr int LANES = 16;
+constexpr int LANES = 16, REGISTERS = 32;
 #elif defined(ISA_AVX2)
-constexpr int LANES = 8;
+constexpr int LANES = 8, REGISTERS = 16;
+#elif defined(ISA_NEON)
+constexpr int LANES = 4, REGISTERS = 32;
 #else
-constexpr int LANES = 4;
+constexpr int LANES = 4, REGISTERS = 16;
 #endif
 
-#define INLINE inline __attribute__((always_inline))
+#define ALWAYS_INLINE __attribute__((always_inline))
+#define INLINE inline ALWAYS_INLINE
 #define UNROLL _Pragma("GCC unroll 16")
 
-typedef float Floats __attribute__((vector_size(4 * LANES)));
-typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
-typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
-typedef uint16_t Shorts __attribute__((vector_size(4 * LANES)));
+template <class T, int COUNT>
+struct VectorOf {
+  typedef T Type __attribute__((vector_size(sizeof(T) * COUNT)));
+};
+template <class T, int COUNT>
+using Vector = typename VectorOf<T, COUNT>::Type;
+
+using Floats = Vector<float, LANES>;
+using Ints = Vector<int32_t, LANES>;
+using Words = Vector<uint32_t, LANES>;
 
 template <class V = Floats>
 INLINE V load(const void* from) {
@@ -35,6 +46,9 @@ INLINE V load(const void* from) {
 }
 template <class V>
 INLINE void store(void* to, V value) { std::memcpy(to, &value, sizeof value); }
+
+// Prefetches into the second-level cache, which can wait for more lines at once than the first level can.
+INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
 
 // Subtracting zero, unlike adding it, is exact for every float and so compiles to a bare broadcast.
 INLINE Floats splat(float value) { return value - Floats{}; }
@@ -60,21 +74,35 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
   return (Floats)_mm512_fmadd_ps((__m512)a, (__m512)b, (__m512)c);
 #elif defined(ISA_AVX2)
   return (Floats)_mm256_fmadd_ps((__m256)a, (__m256)b, (__m256)c);
+#elif defined(ISA_NEON)
+  return vfmaq_f32(c, a, b);
 #else
   return a * b + c;
 #endif
 }
 
-template <class Combine>
-INLINE float reduce(Floats value, Combine combine) {
-  float lanes[LANES];
-  store(lanes, value);
-  UNROLL for (int half = LANES / 2; half; half /= 2)
-    UNROLL for (int i = 0; i < half; i++) lanes[i] = combine(lanes[i], lanes[i + half]);
-  return lanes[0];
+// Combines each lane of the lower half with its lane of the upper half, until one is left.
+template <int COUNT, class Combine>
+INLINE float reduce(Vector<float, COUNT> value, Combine combine) {
+  if constexpr (COUNT == 2) {
+    return combine(value[0], value[1]);
+  } else {
+    Vector<float, COUNT / 2> halves[2];
+    store(halves, value);
+    return reduce<COUNT / 2>(combine(halves[0], halves[1]), combine);
+  }
 }
-INLINE float total(Floats value) { return reduce(value, [](float a, float b) { return a + b; }); }
-INLINE float largest(Floats value) { return reduce(value, [](float a, float b) { return a > b ? a : b; }); }
+INLINE float largest(Floats value) { return reduce<LANES>(value, [](auto a, auto b) { return a > b ? a : b; }); }
+
+// A long sum is kept as this many partial sums in every build, so that the width of a vector does not change its bits.
+constexpr int PARTIAL_SUMS = 32;
+constexpr int SUM_VECTORS = PARTIAL_SUMS / LANES;
+
+INLINE float total(Floats (&sums)[SUM_VECTORS]) {
+  UNROLL for (int half = SUM_VECTORS / 2; half; half /= 2)
+    UNROLL for (int v = 0; v < half; v++) sums[v] += sums[v + half];
+  return reduce<LANES>(sums[0], [](auto a, auto b) { return a + b; });
+}
 
 INLINE bool any(Ints mask) {
 #if defined(ISA_AVX2)
@@ -85,6 +113,38 @@ INLINE bool any(Ints mask) {
   for (uint64_t pair : pairs) merged |= pair;
   return merged;
 #endif
+}
+
+using Half = uint16_t;  // the bits of a float16
+
+// Converts the float16 in the upper half of each word, which must be finite.
+INLINE Floats from_upper_halves(Words top) {
+  Floats size = (Floats)((top & 0x7fff0000u) >> 3) * 0x1p112f;
+  return (Floats)((Words)size | (top & 0x80000000u));
+}
+
+INLINE Floats load_floats(const float* from) { return load(from); }
+INLINE Floats load_floats(const Half* from) {
+#if defined(ISA_AVX512)
+  return (Floats)_mm512_cvtph_ps(load<__m256i>(from));
+#elif defined(ISA_AVX2)
+  return (Floats)_mm256_cvtph_ps(load<__m128i>(from));
+#elif defined(ISA_NEON)
+  return vcvt_f32_f16(load<float16x4_t>(from));
+#else
+  return from_upper_halves(__builtin_convertvector(load<Vector<Half, LANES>>(from), Words) << 16);
+#endif
+}
+
+INLINE void store_floats(float* to, Floats values) { store(to, values); }
+// Rounds to the nearest float16. A value beyond its range becomes the largest finite one.
+INLINE void store_floats(Half* to, Floats values) {
+  Floats size = magnitude(values) < 65504.0f ? magnitude(values) : splat(65504);
+  Words bits = (Words)size;
+  Words normal = (bits - (112u << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
+  Words subnormal = (Words)(size + 0.5f) - (Words)splat(0.5f);  // The last bit of 0.5 is worth the least float16.
+  Words halves = (size < 0x1p-14f ? subnormal : normal) | ((Words)values >> 16 & 0x8000);
+  store(to, __builtin_convertvector(halves, Vector<Half, LANES>));
 }
 
 // Adding this to a float below 2^22 leaves its nearest integer in the low bits.

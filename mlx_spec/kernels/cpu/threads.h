@@ -11,6 +11,8 @@
 
 class Pool {
  public:
+  static constexpr int MAX_THREADS = 64;
+
   static Pool& instance() {
     static Pool* pool = new Pool;  // It is never destroyed, because its detached workers outlive static destructors.
     return *pool;
@@ -18,29 +20,42 @@ class Pool {
 
   void grow_to(int count) {
     std::lock_guard lock(caller_);
-    for (; threads_ < count; threads_++) std::thread([this] { serve(); }).detach();
+    while (threads_ < std::min(count, MAX_THREADS)) std::thread([this, own = threads_++] { serve(own); }).detach();
   }
 
-  // Calls body(begin, end) on disjoint ranges that cover [0, count). If another caller has the pool, this thread does
-  // all the work.
+  // Calls body(i) for each i below `count`. If another caller has the pool, this thread does all the work.
   template <class Body>
   void run(int count, const Body& body) {
     std::unique_lock lock(caller_, std::try_to_lock);
-    if (!lock || count < 2 || threads_ < 2) return body(0, count);
+    if (!lock || count < 2 || threads_ < 2) {
+      for (int i = 0; i < count; i++) body(i);
+      return;
+    }
     body_ = &body;
-    call_ = [](const void* erased, int begin, int end) { (*static_cast<const Body*>(erased))(begin, end); };
-    count_ = count;
+    call_ = [](const void* erased, int i) { (*static_cast<const Body*>(erased))(i); };
     finished_ = 0;
-    unclaimed_ = count;
+    int threads = threads_;
+    auto start_of = [&](int64_t thread) { return int((thread * count + threads - 1) / threads); };
+    for (int thread = threads - 1; thread >= 0; thread--)
+      shares_[thread].range = Range{start_of(thread), start_of(thread + 1)};
     if (sleepers_ > 0) {
       std::lock_guard guard(sleep_);
       wake_.notify_all();
     }
-    work();
+    work(0);
     for (int spins = 0; finished_ < count; spins++) relax(spins);
   }
 
  private:
+  struct alignas(8) Range {
+    int begin, end;
+    bool is_empty() const { return begin == end; }
+  };
+  // The items that one thread has yet to start. It has a cache line of its own.
+  struct alignas(64) Share {
+    std::atomic<Range> range{Range{0, 0}};
+  };
+
   static void relax(int spins) {
     if (spins % 128 == 127) return std::this_thread::yield();
 #if defined(__x86_64__)
@@ -48,29 +63,35 @@ class Pool {
 #endif
   }
 
-  // Claims ranges of the current job and runs them. The ranges shrink as the job runs out, because long ones read
-  // memory efficiently and short ones let the threads finish together. A thread reads the job only after it has claimed
-  // a range: the caller cannot return while that range is unfinished, so the job is still alive.
-  void work() {
-    for (int left = unclaimed_; left > 0; left = unclaimed_) {
-      int size = std::max(1, left / (2 * threads_));
-      if (!unclaimed_.compare_exchange_weak(left, left - size)) continue;
-      call_(body_, count_ - left, count_ - left + size);
-      finished_ += size;
+  // Runs this thread's share from its front, and then what is left of the others' from their backs. So each thread
+  // reads one long stretch of memory, and they still finish together. A thread reads the job only after it has claimed
+  // an item: the caller cannot return until that item is counted as finished, so the job is still alive.
+  void work(int own) {
+    int done = 0;
+    for (int turn = 0, threads = threads_; turn < threads; turn++) {
+      std::atomic<Range>& range = shares_[(own + turn) % threads].range;
+      for (Range left = range; !left.is_empty(); left = range) {
+        Range rest = turn == 0 ? Range{left.begin + 1, left.end} : Range{left.begin, left.end - 1};
+        if (!range.compare_exchange_weak(left, rest)) continue;
+        call_(body_, turn == 0 ? left.begin : rest.end);
+        done++;
+      }
     }
+    if (done) finished_ += done;
   }
 
-  void serve() {
+  void serve(int own) {
     using Clock = std::chrono::steady_clock;
+    auto is_idle = [&] { return shares_[own].range.load().is_empty(); };
     for (;;) {
-      work();
+      work(own);
       auto bedtime = Clock::now() + std::chrono::microseconds(300);
-      for (int spins = 0; unclaimed_ == 0; spins++) {
+      for (int spins = 0; is_idle(); spins++) {
         relax(spins);
         if (spins % 128 || Clock::now() < bedtime) continue;
         std::unique_lock lock(sleep_);
         sleepers_++;
-        if (unclaimed_ == 0) wake_.wait(lock);
+        if (is_idle()) wake_.wait(lock);
         sleepers_--;
         break;
       }
@@ -81,17 +102,14 @@ class Pool {
   std::condition_variable wake_;
   std::atomic<int> threads_{1}, sleepers_{0};
   const void* body_ = nullptr;
-  void (*call_)(const void*, int, int) = nullptr;
-  int count_ = 0;
-  alignas(64) std::atomic<int> unclaimed_{0};
+  void (*call_)(const void*, int) = nullptr;
+  Share shares_[MAX_THREADS];
   alignas(64) std::atomic<int> finished_{0};
 };
 
 // Calls body(i) for each i below `count`. A job that is too small to be `worth_sharing` runs on the calling thread.
 template <class Body>
 void parallel_for(int count, const Body& body, bool worth_sharing = true) {
-  auto range = [&](int begin, int end) {
-    for (int i = begin; i < end; i++) body(i);
-  };
-  worth_sharing ? Pool::instance().run(count, range) : range(0, count);
+  if (worth_sharing) return Pool::instance().run(count, body);
+  for (int i = 0; i < count; i++) body(i);
 }

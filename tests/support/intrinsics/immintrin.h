@@ -1,4 +1,4 @@
-// The two AVX-512 instructions that the kernels name, written from Intel's definitions, so that the
+// The AVX-512 instructions that the kernels name, written from Intel's definitions, so that the
 // 16-lane build can be tested on a CPU that lacks them.
 #pragma once
 
@@ -7,6 +7,7 @@
 
 typedef float __m512 __attribute__((vector_size(64)));
 typedef int32_t __m512i __attribute__((vector_size(64)));
+typedef uint16_t __m256i __attribute__((vector_size(32)));
 
 __attribute__((noinline)) inline __m512 _mm512_fmadd_ps(__m512 a, __m512 b, __m512 c) {
   for (int i = 0; i < 16; i++) c[i] = std::fma(a[i], b[i], c[i]);
@@ -18,4 +19,15 @@ __attribute__((noinline)) inline __m512i _mm512_dpbusd_epi32(__m512i sums, __m51
   for (int i = 0; i < 16; i++)
     for (int shift = 0; shift < 32; shift += 8) sums[i] += uint8_t(a[i] >> shift) * int8_t(b[i] >> shift);
   return sums;
+}
+
+// Converts sixteen finite float16 values.
+__attribute__((noinline)) inline __m512 _mm512_cvtph_ps(__m256i halves) {
+  __m512 values;
+  for (int i = 0; i < 16; i++) {
+    int exponent = halves[i] >> 10 & 31, fraction = halves[i] & 1023;
+    float size = exponent ? std::ldexp(1024.0f + fraction, exponent - 25) : std::ldexp(float(fraction), -24);
+    values[i] = halves[i] >> 15 ? -size : size;
+  }
+  return values;
 }
