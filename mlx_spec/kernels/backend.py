@@ -51,7 +51,7 @@ class Backend:
         compiles_kernels: Whether kernels are compiled at their first launch, so that a model needs a warm-up.
         first_draft_budget: The nodes that `tree_size="auto"` drafts at first. From there, auto ranges from 1
             to 32 by what it measures. A value of 1 means that auto never drafts on this backend.
-        overlaps_python: Whether the device works while Python does, so that it pays to queue work early.
+        overlaps_python: Whether the device works while Python does, so that it pays to queue the next round early.
         prefers_wide_steps: Whether a drafter's step costs about the same for 16 nodes as for one, as on a GPU. A draft
             tree is then grown in a few wide steps, and otherwise with as few nodes as possible.
         dtype: The type of the activations.

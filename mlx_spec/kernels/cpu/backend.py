@@ -64,6 +64,12 @@ class CpuBackend(Backend):
         # A wrapped model always runs some of MLX's built-in operations: see `for_target`.
         return self.as_precise()
 
+    def submit(self, x: mx.array | list[mx.array]) -> None:
+        # Python uses only one core, so the others can start on a pass while it builds the rest. Queuing the next round
+        # early gains nothing more, so `overlaps_python` is false.
+        if not self._is_warming_up:
+            mx.async_eval(x)
+
     def embedding_table(self, matrix: Matrix) -> EmbeddingTable:
         if not can_pack(matrix):
             return super().embedding_table(matrix)
