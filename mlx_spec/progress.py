@@ -26,6 +26,11 @@ def progress_bar() -> Progress:
     return _progress(BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
 
 
+def share_bar() -> Progress:
+    """Return a bar without an estimate of its own, for work whose steps differ too much in length."""
+    return _progress(BarColumn(), TimeElapsedColumn())
+
+
 def download_bar() -> Progress:
     """Return a bar that counts bytes."""
     return _progress(BarColumn(), DownloadColumn(), TimeRemainingColumn())

@@ -28,11 +28,13 @@ from mlx_spec.generation.scheduler import run_alone
 from mlx_spec.model import Model
 from mlx_spec.targets.mlx_lm_caches import flatten_caches
 
-# The names of two arms.
+# The names of some arms.
 PLAIN = "plain"
 DRAFTED = "drafted"
+MLX_LM = "mlx-lm"
 
 # On a CPU, mlx-lm makes only a token or two a second. So each of its arms has limits on its time.
+# The total is not limited on a GPU, where the verdict needs mlx-lm's speed on every prompt.
 MLX_LM_SECONDS_PER_REPLY = 10.0
 MLX_LM_SECONDS_IN_TOTAL = 25.0
 
@@ -186,8 +188,13 @@ class MlxLmArm:
         self._mlx_lm_models: list[nn.Module] = []  # in the same order as ours
         self._seconds_spent = 0.0
 
+    @property
+    def seconds_left(self) -> float:
+        """The time in which this arm still begins replies. It is negative once the arm skips all prompts."""
+        return math.inf if mx.default_device().type == mx.gpu else MLX_LM_SECONDS_IN_TOTAL - self._seconds_spent
+
     def run(self, prompt: list[int], max_tokens: int) -> Run | None:
-        if self._seconds_spent > MLX_LM_SECONDS_IN_TOTAL:
+        if self.seconds_left < 0:
             self._mlx_lm_models = []
             return None
         if not self._mlx_lm_models:

@@ -3,20 +3,21 @@
 The arms take turns on each prompt, so that a change in the machine's load affects all of them alike.
 """
 
-import math
 import statistics
 import time
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
-from mlx_spec.benchmark.arms import Arm, MlxLmArm, OurArm, Run
+from mlx_spec.benchmark.arms import DRAFTED, MLX_LM, Arm, MlxLmArm, OurArm, Run
+from mlx_spec.benchmark.time_limit import TimeLimit, describe_duration
 from mlx_spec.chat.prompt_files import ChatPrompt
 from mlx_spec.engine.state import common_prefix_length
 from mlx_spec.generation.api import stream_generate
 from mlx_spec.generation.chat_template import prompt_tokens
 from mlx_spec.generation.repetition import is_looping
-from mlx_spec.progress import progress_bar
+from mlx_spec.progress import share_bar
 from mlx_spec.zoo.machine import GB
 
 WARM_UP_PROMPT = "def mean(values):\n    return sum(values) / len(values)\n\n\ndef variance(values):"
@@ -66,8 +67,32 @@ class ReportRow:
     largest_logit_gap: float | None
 
 
+@dataclass(frozen=True)
+class Summary:
+    """How the main arm did on all prompts together. The names of the fields are the keys in the JSON report.
+
+    Attributes:
+        arm: The name of the main arm. That is the first `drafted` one, or else the last of ours.
+        prompts: The number of prompts on which it was timed.
+        tokens_per_second: Its speed, or None if there were none.
+        speedup_over_plain: Its speed divided by that of plain decoding, or None if it is plain decoding.
+        speedup_over_mlx_lm: Its speed divided by mlx-lm's on the prompts that mlx-lm answered, or None if it did not.
+    """
+
+    arm: str
+    prompts: int
+    tokens_per_second: float | None
+    speedup_over_plain: float | None
+    speedup_over_mlx_lm: float | None
+
+
 def compare(
-    plain: OurArm, others: Sequence[Arm], prompts: Sequence[ChatPrompt], max_tokens: int, seconds: float = math.inf
+    plain: OurArm,
+    others: Sequence[Arm],
+    prompts: Sequence[ChatPrompt],
+    max_tokens: int,
+    time_limit: TimeLimit,
+    report: Callable[[str], None],
 ) -> dict[str, Any]:
     """Warm all arms up, and then time them on each prompt.
 
@@ -76,39 +101,71 @@ def compare(
         others: The arms to compare with it.
         prompts: The prompts. One is left out if its plain reply loops, because loops flatter any drafter.
         max_tokens: The greatest length of a reply.
-        seconds: After this time no further prompt is begun, provided that one has been measured.
+        time_limit: Says when to stop before the prompts run out.
+        report: Called once, with a sentence on how long the rest will take.
 
     Returns:
-        Two fields of the JSON report. `rows` has a `ReportRow`, as a dictionary, for each category and arm.
-        `looping_replies` has the category and the number, counted from 1, of each prompt that was left out.
+        Three fields of the JSON report. `rows` has a `ReportRow`, as a dictionary, for each category and arm.
+        `summary` is a `Summary`. `looping_replies` has the category and the number, counted from 1, of each prompt
+        that was left out.
     """
     arms = [plain, *others]
     started = time.monotonic()
     encoded = [prompt_tokens(plain.tokenizer, prompt.messages) for prompt in prompts]
     measured: list[PromptRuns] = []
     looping = []
-    with progress_bar() as bar:
-        task = bar.add_task("Warming up", total=len(prompts) * len(arms))
+    stopwatch = _Stopwatch(max_tokens)
+    with share_bar() as bar:
+        task = bar.add_task("Timing the first prompt", total=None)
         _warm_up(arms, plain.tokenizer.encode(WARM_UP_PROMPT), max_tokens)
         for index, (prompt, tokens) in enumerate(zip(prompts, encoded, strict=True)):
-            if measured and time.monotonic() - started > seconds:
+            if not time_limit.begins_another(time.monotonic() - started, len(measured)):
                 break
-            bar.update(task, completed=index * len(arms) + 1, description=prompt.category)
-            plain_run = plain.run(tokens, max_tokens)
-            if is_looping(plain_run.tokens):
+            runs = stopwatch.run([plain], tokens)
+            if is_looping(runs[plain.name].tokens):
                 looping.append({"category": prompt.category, "prompt": index + 1})
                 continue
-            runs = {plain.name: plain_run}
             # The order alternates, so that no arm always runs first or last.
-            order = others if index % 2 == 0 else others[::-1]
-            for arm in order:
-                run = arm.run(tokens, max_tokens)
-                if run is not None:
-                    runs[arm.name] = run
-                bar.advance(task)
+            runs |= stopwatch.run(others if index % 2 == 0 else others[::-1], tokens)
             measured.append(PromptRuns(prompt.category, tokens, runs))
+
+            elapsed = time.monotonic() - started
+            limits = {arm.name: arm.seconds_left for arm in arms if isinstance(arm, MlxLmArm)}
+            left = time_limit.seconds_left(elapsed, len(measured), len(prompts) - index - 1, stopwatch.means, limits)
+            bar.update(
+                task, total=elapsed + left, completed=elapsed, description=f"Timing: {describe_duration(left)} left"
+            )
+            if len(measured) == 1 and left > 0:
+                bar.stop()  # Otherwise the line would be printed after the bar, on the same row.
+                report(f"The other prompts will take {describe_duration(left)}.")
+                bar.start()
     rows = _report_rows(plain, arms, measured)
-    return {"looping_replies": looping, "rows": [asdict(row) for row in rows]}
+    summary = _summarize(plain, arms, measured)
+    return {"summary": asdict(summary), "looping_replies": looping, "rows": [asdict(row) for row in rows]}
+
+
+class _Stopwatch:
+    """Runs arms, and keeps the whole time that each reply took, with its prefill."""
+
+    def __init__(self, max_tokens: int) -> None:
+        self._max_tokens = max_tokens
+        self._seconds: dict[str, list[float]] = defaultdict(list)
+
+    @property
+    def means(self) -> dict[str, float]:
+        """Each arm's mean time for a reply, by its name."""
+        return {name: statistics.mean(seconds) for name, seconds in self._seconds.items()}
+
+    def run(self, arms: Sequence[Arm], prompt: list[int]) -> dict[str, Run]:
+        """Return the run of each of `arms` that did not skip the prompt, by its name."""
+        runs = {}
+        for arm in arms:
+            started = time.monotonic()
+            run = arm.run(prompt, self._max_tokens)
+            if run is not None:
+                runs[arm.name] = run
+                self._seconds[arm.name].append(time.monotonic() - started)
+        return runs
 
 
 def _warm_up(arms: Sequence[Arm], prompt: list[int], max_tokens: int) -> None:
@@ -119,6 +176,21 @@ def _warm_up(arms: Sequence[Arm], prompt: list[int], max_tokens: int) -> None:
             arm.run(prompt, min(WARM_UP_TOKENS, max_tokens))
 
 
+def _summarize(plain: OurArm, arms: Sequence[Arm], measured: Sequence[PromptRuns]) -> Summary:
+    ours = [arm for arm in arms if isinstance(arm, OurArm)]
+    main = next((arm for arm in ours if arm.name.startswith(DRAFTED)), ours[-1])
+    timed = [result for result in measured if _is_timed(result, main.name)]
+
+    def speedup_over(name: str) -> float | None:
+        both = [result.runs for result in timed if _is_timed(result, name)]
+        if not both or name == main.name:
+            return None
+        return _speed([runs[main.name] for runs in both]) / _speed([runs[name] for runs in both])
+
+    speed = _speed([result.runs[main.name] for result in timed]) if timed else None
+    return Summary(main.name, len(timed), speed, speedup_over(plain.name), speedup_over(MLX_LM))
+
+
 def _report_rows(plain: OurArm, arms: Sequence[Arm], measured: Sequence[PromptRuns]) -> list[ReportRow]:
     """Return a row for each category and each arm that has a timed reply in that category."""
     by_category: dict[str, list[PromptRuns]] = {}
@@ -127,15 +199,15 @@ def _report_rows(plain: OurArm, arms: Sequence[Arm], measured: Sequence[PromptRu
     rows = []
     for category, results in by_category.items():
         for arm in arms:
-            timed = [result for result in results if _is_timed(result, arm) and _is_timed(result, plain)]
+            timed = [result for result in results if _is_timed(result, arm.name) and _is_timed(result, plain.name)]
             if timed:
                 rows.append(_report_row(category, arm, plain, timed))
     return rows
 
 
-def _is_timed(result: PromptRuns, arm: Arm) -> bool:
-    """Return whether `arm` has a speed on this prompt. A reply of a single token has none."""
-    return arm.name in result.runs and result.runs[arm.name].seconds > 0
+def _is_timed(result: PromptRuns, arm_name: str) -> bool:
+    """Return whether the arm has a speed on this prompt. A reply of a single token has none."""
+    return arm_name in result.runs and result.runs[arm_name].seconds > 0
 
 
 def _report_row(category: str, arm: Arm, plain: OurArm, results: Sequence[PromptRuns]) -> ReportRow:

@@ -2,9 +2,12 @@
 
 import os
 import platform
+import sys
+from importlib.metadata import version
 from pathlib import Path
 
 from mlx_spec.kernels.bandwidth import read_bandwidth
+from mlx_spec.kernels.cpu.library import usable_cores
 from mlx_spec.kernels.metal.chip import Chip
 from mlx_spec.kernels.select import has_metal
 from mlx_spec.model import Model
@@ -24,12 +27,20 @@ def describe_machine(model: Model, load: float) -> dict[str, str | float | None]
     return {
         "processor": _processor_name(),
         "system": platform.system(),
-        "cores": os.cpu_count(),
+        "cores": usable_cores() if sys.platform == "linux" else os.cpu_count(),
         "memory_gb": round(memory_bytes() / GB, 1),
         "load_at_start": round(load, 2),
         "bandwidth_gb_per_second": round(bandwidth / GB, 1),
         "plain_ceiling_tokens_per_second": round(bandwidth / weight_bytes, 1),
     }
+
+
+def software_versions() -> dict[str, str]:
+    """Return the `versions` field of the JSON report."""
+    versions = {package: version(package) for package in ("mlx-spec", "mlx", "mlx-lm")}
+    versions["Python"] = platform.python_version()
+    macos_version = platform.mac_ver()[0]
+    return versions | ({"macOS": macos_version} if macos_version else {platform.system(): platform.release()})
 
 
 def _processor_name() -> str:

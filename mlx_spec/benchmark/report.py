@@ -1,16 +1,28 @@
 """Presents a benchmark's report as the cells of a table, and writes it as JSON, Markdown and a chart."""
 
+import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
+from mlx_spec.benchmark.arms import DRAFTED, MLX_LM, PLAIN
 from mlx_spec.benchmark.chart import chart
+from mlx_spec.benchmark.verdict import JsonObject
 from mlx_spec.files import atomically, write_json
 
-JsonObject = dict[str, Any]  # a report as `mlx-spec bench --json` prints it, or one of its rows
-
 FORMAT_VERSION = 1
-TITLES = ("arm", "tok/s", "vs plain", "first token", "tokens/pass", "draft/verify/rest", "peak GB", "same text")
+FILE_NAMES = ("bench.json", "bench.md", "bench.svg")
+# A terminal shows only these columns, so that the table fits in 80 characters.
+SHORT_TITLES = ("method", "tok/s", "vs plain", "tokens/pass", "first token", "same text")
+TITLES = (*SHORT_TITLES, "draft/verify/rest", "peak GB")
+ARM_MEANINGS = {
+    PLAIN: "mlx-spec without a drafter",
+    "lookup": "drafts copied from the context alone",
+    "chain": "the DFlash drafter alone, with one continuation",
+    "tree": "the DFlash drafter alone, with a tree of continuations",
+    "weaver": "DFlash and its Weaver, without copying",
+    DRAFTED: "all of the drafting together, which is what you get by default",
+    "draft model": "drafts from the small model that you named",
+}
 
 
 def cells(row: JsonObject) -> list[str]:
@@ -20,11 +32,11 @@ def cells(row: JsonObject) -> list[str]:
         row["arm"],
         _speed_cell(row),
         f"{row['speedup']:.2f}x",
-        "" if first_token_seconds is None else f"{first_token_seconds:.2f} s",
         f"{row['tokens_per_pass']:.2f}",
+        "" if first_token_seconds is None else f"{first_token_seconds:.2f} s",
+        "" if row["same_text"] is None else f"{row['same_text']}/{row['replies']}",
         _time_shares_cell(row),
         f"{row['peak_memory_gb']:.2f}",
-        _same_text_cell(row),
     ]
 
 
@@ -44,15 +56,6 @@ def _time_shares_cell(row: JsonObject) -> str:
     return f"{100 * draft:.0f}/{100 * verify:.0f}/{100 * rest:.0f}%"
 
 
-def _same_text_cell(row: JsonObject) -> str:
-    if row["same_text"] is None:
-        return ""
-    text = f"{row['same_text']}/{row['replies']}"
-    if row["largest_logit_gap"] is not None:
-        text += f" (logit gap {row['largest_logit_gap']:.2f})"
-    return text
-
-
 def by_category(report: JsonObject) -> dict[str, list[JsonObject]]:
     """Return the report's rows, grouped by the category of their prompts."""
     groups: dict[str, list[JsonObject]] = {}
@@ -61,24 +64,39 @@ def by_category(report: JsonObject) -> dict[str, list[JsonObject]]:
     return groups
 
 
+def legend(report: JsonObject) -> list[str]:
+    """Return a line that explains each of our arms in the report."""
+    names = {row["arm"].partition(",")[0] for row in report["rows"]}  # A tree size may follow the name.
+    return [f"{name}: {meaning}" for name, meaning in ARM_MEANINGS.items() if name in names]
+
+
 def remarks(report: JsonObject) -> list[str]:
-    """Return the lines that go under the table. They describe the machine, and name the prompts that were left out."""
+    """Return the sentences that go under the table."""
     machine = report["machine"]
     lines = [
-        f"{_heading(report)}. Load at the start: {machine['load_at_start']:.1f}.",
-        f"Memory reads at {machine['bandwidth_gb_per_second']:.0f} GB/s, so decoding that reads every weight for each "
-        f"token cannot pass about {machine['plain_ceiling_tokens_per_second']:.0f} tok/s.",
+        f"This is {_heading(report)}.",
+        f"Memory reads at {machine['bandwidth_gb_per_second']:.0f} GB/s, which is enough to read all weights about "
+        f"{machine['plain_ceiling_tokens_per_second']:.0f} times a second. Plain decoding gets one token from each "
+        "reading, and drafting gets several.",
     ]
+    if report["backend"] == "cpu" and any(row["arm"] == MLX_LM for row in report["rows"]):
+        lines.append("mlx-lm has no fast kernels for a CPU, so its speed here says nothing about a Mac.")
+    gaps = [row["largest_logit_gap"] for row in report["rows"] if row["largest_logit_gap"] is not None]
+    if gaps:
+        lines.append(
+            f"Where a text differs from the plain one, the two tokens' logits are at most {max(gaps):.2f} apart."
+        )
     looping = [f"{reply['prompt']} ({reply['category']})" for reply in report["looping_replies"]]
     if looping:
-        lines.append(f"Left out, since their replies loop: prompts {', '.join(looping)}.")
+        lines.append(f"These prompts were left out, because their replies loop: {', '.join(looping)}.")
     return lines
 
 
 def write_report(folder: Path, report: JsonObject) -> None:
-    """Write `bench.json`, `bench.md` and `bench.svg` into `folder`."""
-    write_json(folder / "bench.json", report)
-    texts = {"bench.md": _markdown(report), "bench.svg": chart(_heading(report), by_category(report))}
+    """Write the files of `FILE_NAMES` into `folder`."""
+    json_name, markdown_name, chart_name = FILE_NAMES
+    write_json(folder / json_name, report)
+    texts = {markdown_name: _markdown(report), chart_name: chart(_heading(report), by_category(report))}
     for name, text in texts.items():
         with atomically(folder / name) as partial:
             partial.write_text(text, encoding="utf-8")
@@ -86,17 +104,42 @@ def write_report(folder: Path, report: JsonObject) -> None:
 
 def _heading(report: JsonObject) -> str:
     machine = report["machine"]
-    return f"{Path(report['model']).name} on {machine['processor']}, {machine['cores']} cores ({report['backend']})"
+    cores = f"{machine['cores']} {'core' if machine['cores'] == 1 else 'cores'}"
+    return f"{Path(report['model']).name} on {machine['processor']}, {cores} ({report['backend']})"
 
 
 def _markdown(report: JsonObject) -> str:
+    """Return the report for pasting into an issue. Of a model's or a drafter's path, it has only the last part."""
     titles = ["prompts", *TITLES]
-    lines = [_markdown_row(titles), _markdown_row(["---"] * len(titles))]
-    for row in report["rows"]:
-        lines.append(_markdown_row([row["category"], *cells(row)]))
-    return "\n".join([*lines, "", *remarks(report), ""])
+    table = [_markdown_row(titles), _markdown_row(["---"] * len(titles))]
+    table += [_markdown_row([row["category"], *cells(row)]) for row in report["rows"]]
+    paragraphs = [
+        f"**{report['verdict']}**",
+        *(f"Warning: {warning}" for warning in report["warnings"]),
+        _markdown_list(_setup(report)),
+        "\n".join(table),
+        _markdown_list(legend(report)),
+        *remarks(report),
+    ]
+    return "\n\n".join(filter(None, paragraphs)) + "\n"
+
+
+def _setup(report: JsonObject) -> list[str]:
+    machine = report["machine"]
+    drafter, weaver = (Path(report[part] or "none").name for part in ("drafter", "weaver"))
+    return [
+        f"Machine: {machine['processor']}, {machine['memory_gb']} GB of memory, load {machine['load_at_start']:.1f}",
+        f"Software: {', '.join(f'{name} {number}' for name, number in report['versions'].items())}",
+        f"Model: {Path(report['model']).name}, drafter {drafter}, Weaver {weaver}, backend {report['backend']}",
+        f"Settings: prompts {report['summary']['prompts']}, max tokens {report['max_tokens']}, "
+        f"temperature {report['temperature']}, context {report['context']}",
+    ]
+
+
+def _markdown_list(items: Iterable[str]) -> str:
+    return "\n".join(f"- {item}" for item in items)
 
 
 def _markdown_row(texts: Iterable[str]) -> str:
-    escaped = [text.replace("|", "\\|") for text in texts]
+    escaped = [re.sub(r"[\\|<*_`\[]", r"\\\g<0>", " ".join(text.split())) for text in texts]
     return "| " + " | ".join(escaped) + " |"

@@ -1,7 +1,6 @@
 """The `mlx-spec bench` command. It compares several ways of decoding, which are called arms."""
 
 import json
-import math
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -27,9 +26,7 @@ if TYPE_CHECKING:
     from mlx_spec.model import Model
 
 ARMS = ("mlx-lm", "lookup", "chain", "tree", "weaver", "drafted")
-BUILT_IN_SECONDS = 165  # No further built-in prompt is begun after this time.
-# The longest titles take two lines, so that the table fits in 80 columns.
-WRAPPED_TITLES = {"tokens/pass": "tokens/\npass", "draft/verify/rest": "draft/verify/\nrest"}
+BUILT_IN_SECONDS = 165  # the `TimeLimit` for the built-in prompts
 
 
 @expand_flag_groups
@@ -70,9 +67,11 @@ def bench(
 
         from mlx_spec.benchmark.arms import PLAIN, OurArm, drafted_arms
         from mlx_spec.benchmark.compare import compare
-        from mlx_spec.benchmark.machine import describe_machine
+        from mlx_spec.benchmark.machine import describe_machine, software_versions
         from mlx_spec.benchmark.prompts import with_context
-        from mlx_spec.benchmark.report import FORMAT_VERSION, write_report
+        from mlx_spec.benchmark.report import FILE_NAMES, FORMAT_VERSION, write_report
+        from mlx_spec.benchmark.time_limit import TimeLimit
+        from mlx_spec.benchmark.verdict import verdict, warnings
         from mlx_spec.cli.loading import load_model, load_options
         from mlx_spec.files import check_writable
 
@@ -99,10 +98,11 @@ def bench(
     note(describe_model(model))
     if context > 0:
         chosen_prompts = with_context(chosen_prompts, tokenizer, context)
-    seconds = math.inf if prompts else BUILT_IN_SECONDS
-    report = {
+    time_limit = TimeLimit() if prompts else TimeLimit(BUILT_IN_SECONDS)
+    report: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         "machine": describe_machine(model, load_average),
+        "versions": software_versions(),
         "model": model.name,
         "drafter": model.drafter,
         "weaver": model.weaver,
@@ -110,14 +110,16 @@ def bench(
         "max_tokens": max_tokens,
         "temperature": temp,
         "context": context,
-        **compare(plain, others, chosen_prompts, max_tokens, seconds),
+        **compare(plain, others, chosen_prompts, max_tokens, time_limit, note),
     }
+    report |= {"verdict": verdict(report), "warnings": warnings(report)}
     if as_json:
         print(json.dumps(report))
     else:
         _print_report(report)
     if out is not None:
         write_report(out, report)
+        note(f"Wrote {', '.join(FILE_NAMES)} to {out}. bench.md is ready to paste into an issue.")
 
 
 def _parse_arms(text: str) -> set[str]:
@@ -181,19 +183,21 @@ def _mlx_lm_arms(
 
 
 def _print_report(report: dict[str, Any]) -> None:
-    """Print the report's table to stdout, and its remarks to stderr."""
-    from mlx_spec.benchmark.report import TITLES, by_category, cells, remarks
+    """Print the verdict and the table to stdout, and the warnings and remarks to stderr."""
+    from mlx_spec.benchmark.report import SHORT_TITLES, by_category, cells, legend, remarks
 
+    console = Console()
+    console.print(Text(report["verdict"], "bold"), soft_wrap=True)
+    for warning in report["warnings"]:
+        note(f"Warning: {warning}", "yellow")
     table = Table(box=None, pad_edge=False, collapse_padding=True)
-    for title in TITLES:
-        table.add_column(
-            WRAPPED_TITLES.get(title, title), justify="left" if title == "arm" else "right", overflow="fold"
-        )
+    for title in SHORT_TITLES:
+        table.add_column(title, justify="left" if title == SHORT_TITLES[0] else "right", overflow="fold")
     for category, rows in by_category(report).items():
         table.add_row(Text(printable(category), "bold"))
         for row in rows:
-            name, *figures = cells(row)
+            name, *figures = cells(row)[: len(SHORT_TITLES)]
             table.add_row(f" {name}", *figures)
-    Console().print(table)
-    for remark in remarks(report):
-        note(remark)
+    console.print("", table, "")
+    for line in legend(report) + remarks(report):
+        note(line)

@@ -3,9 +3,11 @@ from dataclasses import dataclass
 import pytest
 
 from mlx_spec import stream_generate
-from mlx_spec.benchmark.arms import OurArm, Run
+from mlx_spec.benchmark.arms import MlxLmArm, OurArm, Run
 from mlx_spec.benchmark.compare import compare
 from mlx_spec.benchmark.prompts import BUILT_IN_PROMPTS
+from mlx_spec.benchmark.time_limit import TimeLimit
+from mlx_spec.benchmark.verdict import verdict
 from mlx_spec.generation.chat_template import prompt_tokens
 
 
@@ -27,7 +29,7 @@ def test_a_row_has_the_speed_and_the_logit_gap_where_the_text_differs(llama):
     scripted = ScriptedArm([response.token for response in responses[:4]] + [other_token])
     plain = OurArm("plain", model, tokenizer, tree_size=1)
 
-    _, row = compare(plain, [scripted], BUILT_IN_PROMPTS[:1], max_tokens=5)["rows"]
+    _, row = compare(plain, [scripted], BUILT_IN_PROMPTS[:1], 5, TimeLimit(), print)["rows"]
 
     assert row["tokens_per_second"] == 8
     assert row["tokens_per_pass"] == 2
@@ -39,5 +41,29 @@ def test_a_row_has_the_speed_and_the_logit_gap_where_the_text_differs(llama):
 
 def test_a_reply_that_loops_is_flagged_and_left_out(llama):
     looping = OurArm("plain", *llama, tree_size=1, options={"logit_bias": {7: 100}})
-    report = compare(looping, [], BUILT_IN_PROMPTS[:1], max_tokens=40)
-    assert report == {"looping_replies": [{"category": "code", "prompt": 1}], "rows": []}
+    report = compare(looping, [], BUILT_IN_PROMPTS[:1], 40, TimeLimit(), print)
+    assert (report["looping_replies"], report["rows"]) == ([{"category": "code", "prompt": 1}], [])
+    assert verdict(report).startswith("Nothing could be measured")
+
+
+def test_the_summary_compares_with_mlx_lm_on_the_prompts_that_it_answered(llama, monkeypatch):
+    seconds = {"plain": iter([9, 4, 4]), "drafted": iter([9, 1, 3]), "mlx-lm": iter([9, 5, None])}  # 9 is the warm-up.
+
+    def scripted_run(arm, prompt, max_tokens):
+        time = next(seconds[arm.name])
+        return time and Run([1, 2, 3, 4, 5], time, passes=2)
+
+    monkeypatch.setattr(OurArm, "run", scripted_run)
+    monkeypatch.setattr(MlxLmArm, "run", scripted_run)
+    plain, drafted = (OurArm(name, *llama, tree_size=1) for name in ("plain", "drafted"))
+    mlx_lm = MlxLmArm("mlx-lm", [llama[0]], llama[1], temperature=0)
+    lines = []
+    report = compare(plain, [drafted, mlx_lm], BUILT_IN_PROMPTS[:2], 5, TimeLimit(), lines.append)
+    assert lines == ["The other prompts will take about 10 seconds."]
+    assert report["summary"] == {
+        "arm": "drafted",
+        "prompts": 2,
+        "tokens_per_second": 2,
+        "speedup_over_plain": 2,
+        "speedup_over_mlx_lm": 5,
+    }

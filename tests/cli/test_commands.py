@@ -4,6 +4,7 @@ import signal
 import subprocess
 from xml.etree import ElementTree
 
+import mlx.core as mx
 import pytest
 
 from mlx_spec import Chat, generate
@@ -136,7 +137,7 @@ def no_time_limits(monkeypatch):
 def test_bench_has_every_arm_on_the_same_text(command, tiny, tmp_path, backend_name):
     (tmp_path / "a<b.txt").write_text("One\nTwo\n")
     drafting = "--model", HYBRID, "--drafter", FIXTURES / "uzu_bundle", "--precise", "--backend", backend_name
-    status, out, _ = command(
+    status, out, err = command(
         "bench", "--prompts", tmp_path / "a<b.txt", "-m", 5, "--json", "--out", tmp_path, *drafting
     )
     rows = {row["arm"]: row for row in json.loads(out)["rows"]}
@@ -144,7 +145,13 @@ def test_bench_has_every_arm_on_the_same_text(command, tiny, tmp_path, backend_n
     assert [(row["replies"], row["same_text"]) for row in rows.values()][:-1] == [(2, 2)] * 6
     assert (rows["plain"]["speedup"], rows["plain"]["tokens_per_pass"]) == (1, 1)
     assert json.loads((tmp_path / "bench.json").read_text()) == json.loads(out)
-    assert (tmp_path / "bench.md").read_text().count("| a<b |") == 7
+    assert "Wrote bench.json, bench.md, bench.svg" in err
+    markdown = (tmp_path / "bench.md").read_text()
+    assert markdown.count("| a\\<b |") == 7
+    assert markdown.startswith(f"**{json.loads(out)['verdict']}**")
+    assert "Only 2 prompts were measured" in markdown
+    assert f"mlx {mx.__version__}" in markdown and "GB of memory" in markdown
+    assert str(FIXTURES) not in markdown
     assert len(ElementTree.parse(tmp_path / "bench.svg").findall("{*}rect")) == 1 + 7
 
 
@@ -157,7 +164,10 @@ def test_bench_with_a_draft_model_a_temperature_and_a_context(command, tiny):
         "draft model, 3 nodes",
         "mlx-lm, draft model",
     ]
-    assert "drafted, 3" in command(*common, "--temp", 0.7)[1]
+    verdict, _, header, *table = command(*common, "--temp", 0.7)[1].splitlines()
+    assert verdict.startswith("mlx-spec is") and "mlx-lm on this machine" in verdict
+    assert header.split()[:2] == ["method", "tok/s"] and header.rstrip().endswith("same text")
+    assert any("drafted, 3 nodes" in line for line in table)
 
 
 def test_bench_does_not_give_the_targets_weaver_to_the_draft_model(command):
