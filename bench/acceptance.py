@@ -1,4 +1,4 @@
-"""Measures the tokens per pass of smollm2-360m's drafter and Weaver, without prompt lookup.
+"""Measures the tokens per pass of a model's drafter and Weaver, without prompt lookup.
 
 The target writes its replies once for each temperature. Each arm then drafts along those stored replies.
 """
@@ -17,12 +17,14 @@ from mlx_spec.drafters.draft_vocabulary import DraftVocabulary
 from mlx_spec.engine.protocols import TreeTarget
 from mlx_spec.kernels.sampling import SamplingParams
 from mlx_spec.kernels.stream import engine_stream
-from mlx_spec.training import dataset
+from mlx_spec.training.corpus import Corpus
 from mlx_spec.training.prompts import Task
 from mlx_spec.training.replay import GREEDY, tokens_per_pass
+from mlx_spec.training.writer import ReplyWriter
 from tests.support import mac
 
 MAX_TOKENS = 256
+WRITING_BYTES = 1.5e9
 
 
 class ReplayArm(NamedTuple):
@@ -47,16 +49,12 @@ def make_arms(model: Model) -> dict[str, ReplayArm]:
 
 def measure(arm: ReplayArm, tokenizer: TokenizerWrapper, tasks: list[Task], folder: Path) -> float | None:
     """Write the replies to `tasks` that `folder` lacks, and return the arm's tokens per pass on all of them."""
-    assert arm.model.trained_drafter is not None
-    target_layer_ids = arm.model.trained_drafter.target_layer_ids
     temperature = arm.sampling.temperature
-    replies = folder / str(temperature)
+    corpus = Corpus(folder / str(temperature), tokenizer, arm.model.vocab_size)
+    tasks = [task._replace(temperature=temperature, seed=arm.sampling.seed) for task in tasks]
     with engine_stream():
-        writer = dataset.ReplyWriter(
-            arm.model, tokenizer, target_layer_ids, MAX_TOKENS, seed=0, temperature=temperature
-        )
-        writer.write(tasks, replies, on_reply=lambda: None)
-        return tokens_per_pass(arm.model, dataset.reply_paths(replies, tasks), arm.tree_size, arm.sampling)
+        ReplyWriter(arm.model, tokenizer, MAX_TOKENS, seed=0).write(tasks, corpus, WRITING_BYTES, lambda: None)
+        return tokens_per_pass(arm.model, [corpus.replies[task.name] for task in tasks], arm.tree_size, arm.sampling)
 
 
 def main() -> None:
@@ -64,6 +62,8 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="keeps the replies for the next run")
     parser.add_argument("every", type=int, help="use one prompt in so many")
     parser.add_argument("files", type=Path, nargs="+", help="prompt files, each of which gets a row")
+    parser.add_argument("--model", default="smollm2-360m")
+    parser.add_argument("--drafter", default="auto")
     parser.add_argument("--wide-steps", action="store_true", help="grow the trees as on a GPU, on any backend")
     parser.add_argument("--mac", action="store_true", help="draft as on an M5: in wide steps, and in bfloat16")
     parser.add_argument("--first-tokens", type=int, help="replace the draft vocabulary with the first so many ids")
@@ -74,10 +74,7 @@ def main() -> None:
         parser.error("--mac simulates a Mac on Linux. On a real one, leave it out.")
     if arguments.mac:
         mac.simulate(mac.M5, setattr)
-    model, tokenizer = load("smollm2-360m", lookup=False)
-    assert model.context_length is not None
-    # Training stores only the end of a prompt. Here the drafter gets all of it, as it does in a real reply.
-    dataset.KEPT_PROMPT_TOKENS = model.context_length
+    model, tokenizer = load(arguments.model, drafter=arguments.drafter, lookup=False)
     assert isinstance(model.trained_drafter, DFlashDrafter)
     if arguments.wide_steps:
         model.trained_drafter.backend.prefers_wide_steps = True

@@ -106,7 +106,7 @@ def write_files(target: Path, drafter: Path) -> None:
     model, tokenizer = load("smollm2-360m")
     assert isinstance(model.target, TreeTarget)
     # The number of layers applies only to a new drafter, and this one comes from the model.
-    pair = first_pair(model, tokenizer, TargetShape.of(model.target), TrainingJob(""), layers=0)
+    pair = first_pair(model, tokenizer, TargetShape.of(model.target), TrainingJob(""))
     export_pair(drafter, pair, bits=None)
 
     mlx_lm_model, config = read_target(model.folder)

@@ -22,7 +22,7 @@ def main() -> None:
 
     model, tokenizer = load("smollm2-360m", drafter=None)
     assert isinstance(model.target, TreeTarget)
-    pair = first_pair(model, tokenizer, TargetShape.of(model.target), TrainingJob(""), layers=2)
+    pair = first_pair(model, tokenizer, TargetShape.of(model.target), TrainingJob(""))
     noisy = {name: value + NOISE_SCALE * mx.random.normal(value.shape) for name, value in pair.parameters.items()}
     export_pair(folder, pair._replace(parameters=noisy), bits=None)
 

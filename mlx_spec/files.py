@@ -57,6 +57,14 @@ def check_safetensors(path: Path) -> dict[str, str]:
         raise damaged_file_error(path, first_line(error)) from error
 
 
+def read_safetensors(path: Path) -> dict[str, mx.array]:
+    """Return the arrays of a safetensors file, after checking that it is complete. They are loaded lazily."""
+    check_safetensors(path)
+    arrays = mx.load(str(path))
+    assert isinstance(arrays, dict)
+    return arrays
+
+
 def tensor_names(path: Path) -> list[str]:
     """Return the names of the tensors in a safetensors file, without loading them."""
     check_safetensors(path)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import mlx.core as mx
+import numpy as np
 
 from mlx_spec import Chat, load
 from mlx_spec.cli.main import run
@@ -14,10 +15,12 @@ from mlx_spec.kernels.metal.dispatcher import KernelCase
 from mlx_spec.kernels.metal.records import read_results, read_switched_off, results_as_json
 from mlx_spec.loading.probe import saved_probe
 from mlx_spec.training import pipeline
+from mlx_spec.training.corpus import Corpus
+from mlx_spec.training.scoring import Outcome
 from mlx_spec.zoo.cards import all_cards
 from mlx_spec.zoo.retired import RETIRED_PAIRS
 from mlx_spec.zoo.targets import is_on_disk
-from tests.support.models import FIXTURES
+from tests.support.models import FIXTURES, HYBRID, assert_close, assert_same_bits
 
 RELEASED = FIXTURES / "released"
 
@@ -57,7 +60,7 @@ def test_a_run_that_started_from_the_retired_pair_is_resumed_from_it(tmp_path, m
     def check_only(model, tokenizer, prompts, training_run, *_):
         training_run.check()
         starts.append(model.drafter_path)
-        return []
+        return Outcome([], None, [])
 
     monkeypatch.setattr(pipeline, "train_pair", check_only)
     arguments = ["--model", "smollm2-360m", "--drafter", "auto", "--weaver-only", "-m", "12", "--out", str(out)]
@@ -73,3 +76,32 @@ def test_a_weaver_that_was_trained_on_the_retired_dflash_is_loaded_with_it(tmp_p
     model, _ = load("smollm2-360m", weaver=out)
     assert model.drafter_path == retired
     assert Path(model.weaver) == out
+
+
+def test_a_run_of_format_2_keeps_its_checkpoint_and_its_replies_and_trains_on(tmp_path, monkeypatch, capsys):
+    old = RELEASED / "run-with-checkpoint/training"
+    work = shutil.copytree(old, tmp_path / "training")
+    monkeypatch.chdir(FIXTURES.parents[1])  # The run knows its model by a relative path.
+    arguments = ["train", "--model", "tests/fixtures/target_qwen3_5", "--drafter", "tests/fixtures/dflash"]
+    arguments += ["--weaver-only", "-m", "6", "--replies", "3", "--out", str(tmp_path)]
+
+    assert run([*arguments, "--minutes", "0.01"]) == 0
+    checkpoint = mx.load(str(old / "checkpoint.safetensors"))
+    for name, array in mx.load(str(tmp_path / "weaver/weaver.safetensors")).items():
+        assert_same_bits(array, checkpoint[f"weaver.{name}"].astype(mx.bfloat16))
+    model, tokenizer = load(HYBRID)
+    replies = Corpus(work / "corpus", tokenizer, model.vocab_size).replies
+    assert len(replies) == 3  # The one that the run lacked was written.
+    for path in (old / "replies").iterdir():
+        assert replies[path.stem].tokens.tolist() == mx.load(str(path))["tokens"].tolist()
+        assert replies[path.stem].length == 6
+    states = np.array(mx.load(str(old / "held-out/held-0.safetensors"))["states"].astype(mx.float32))[1:, :-128]
+    assert_close(
+        mx.load(str(work / "scales.safetensors"))["scales"] * np.sqrt((states**2).mean(axis=0)),
+        np.ones(states.shape[1]),
+    )
+    assert not (work / "replies").exists() and not (work / "held-out").exists()
+
+    capsys.readouterr()
+    assert run([*arguments, "--steps", "11"]) == 0
+    assert "Resuming at step 10.\nStep 11 " in capsys.readouterr().err

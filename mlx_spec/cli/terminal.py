@@ -4,7 +4,8 @@ import os
 import re
 import signal
 import threading
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING
 
 from mlx_spec.progress import spinner, stderr_console
@@ -16,6 +17,8 @@ INTERRUPTED_EXIT_STATUS = 130  # what a shell reports for a process that SIGINT 
 STDERR_DESCRIPTOR = 2
 SHOW_CURSOR = b"\x1b[?25h"
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but tab and newline
+
+_notes_on_interrupt: list[str] = []
 
 
 def printable(text: str) -> str:
@@ -57,6 +60,16 @@ def describe_model(model: "Model") -> str:
     return f"{model.name} on {model.backend}, {drafting}"
 
 
+@contextmanager
+def note_on_interrupt(text: str) -> Iterator[None]:
+    """Have `exit_on_interrupt` print `text` if Ctrl-C ends the process within the block."""
+    _notes_on_interrupt.append(text)
+    try:
+        yield
+    finally:
+        _notes_on_interrupt.remove(text)
+
+
 def exit_on_interrupt() -> None:
     """Make Ctrl-C end the process at once, even inside a long evaluation or a download.
 
@@ -71,6 +84,8 @@ def exit_on_interrupt() -> None:
             pass
         if os.isatty(STDERR_DESCRIPTOR):
             os.write(STDERR_DESCRIPTOR, SHOW_CURSOR + b"\n")  # A progress bar may have hidden the cursor.
+        for text in _notes_on_interrupt:
+            os.write(STDERR_DESCRIPTOR, f"{text}\n".encode())
         os._exit(INTERRUPTED_EXIT_STATUS)
 
     signal.signal(signal.SIGINT, lambda *_: None)

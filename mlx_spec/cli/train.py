@@ -11,11 +11,12 @@ from typer import Option
 
 from mlx_spec.cli.flag_groups import expand_flag_groups
 from mlx_spec.cli.flags import DrafterFlags, ModelFlags, PromptFilesFlag
-from mlx_spec.cli.terminal import import_spinner, note
+from mlx_spec.cli.terminal import import_spinner, note, note_on_interrupt
 from mlx_spec.errors import ArgumentError
 
 if TYPE_CHECKING:
     from mlx_spec.model import Model
+    from mlx_spec.training.scoring import Outcome
 
 _start_flag = partial(Option, rich_help_panel="Where to start")
 _size_flag = partial(Option, rich_help_panel="Size of the run")
@@ -66,6 +67,10 @@ class BudgetFlags:
         int | None, _size_flag(min=1, help="Take this many training steps. By default --minutes decides.")
     ] = None
     max_disk: Annotated[float, _size_flag(help="Never let the --out folder grow beyond this many GB.")] = 16
+    corpus: Annotated[
+        list[Path] | None,
+        _size_flag(help="Also train on the replies that another run wrote: give its --out folder, or its corpus."),
+    ] = None
 
     def check(self) -> None:
         for flag, value in (("--minutes", self.minutes), ("--max-disk", self.max_disk)):
@@ -109,7 +114,6 @@ def train(
         from mlx_spec.chat.prompt_files import read_prompts
         from mlx_spec.cli.loading import load_model, load_options
         from mlx_spec.files import weights_digest
-        from mlx_spec.training.model_card import TREE_SIZE
         from mlx_spec.training.pipeline import train_pair
         from mlx_spec.training.plan import Budget
         from mlx_spec.training.run import TrainingJob, TrainingRun, prompts_digest
@@ -133,14 +137,28 @@ def train(
         block_size=block_size,
         seed=seed,
     )
-    budget = Budget(budget_flags.minutes, budget_flags.replies, budget_flags.steps, budget_flags.max_disk)
-    scores = train_pair(model, tokenizer, given_prompts, TrainingRun(out, job), budget, drafter_bits, note)
+    corpora = tuple(budget_flags.corpus or ())
+    budget = Budget(budget_flags.minutes, budget_flags.replies, budget_flags.steps, budget_flags.max_disk, corpora)
+    with note_on_interrupt("Stopped. Repeat the command to resume: the last two minutes of work at most are lost."):
+        outcome = train_pair(model, tokenizer, given_prompts, TrainingRun(out, job), budget, drafter_bits, note)
 
-    print(f"Tokens per pass on held-out prompts, with {TREE_SIZE} nodes:")
-    for score in scores:
-        print(f"  {score.prompts}: {score.before:.2f} before, {score.after:.2f} after")
+    _print_outcome(outcome)
     result_flags = {"--drafter": drafter, "--weaver": str(out)} if start.weaver_only else {"--drafter": str(out)}
     print(f"Use it with: {_command_line(target_flags | result_flags)}")
+
+
+def _print_outcome(outcome: "Outcome") -> None:
+    from mlx_spec.training.scoring import TREE_SIZE
+
+    print(f"Tokens per pass on held-out prompts, with {TREE_SIZE} nodes:")
+    for score in outcome.scores:
+        print(f"  {score.prompts}: {score.before:.2f} before, {score.after:.2f} after")
+    if outcome.present_drafter:
+        print(f'"Before" is the drafter that you have now, {outcome.present_drafter}.')
+    else:
+        print('"Before" is plain decoding, because the model has no drafter now.')
+    for sentence in outcome.advice:
+        print(sentence)
 
 
 def _target_flags(model: "Model", flags: ModelFlags) -> dict[str, str]:

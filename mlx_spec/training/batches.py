@@ -1,12 +1,12 @@
-"""Turns stored replies into the inputs and labels of a training step.
+"""Turns the features of replies into the inputs and labels of a training step.
 
 An anchor is a token of a reply from which the drafter predicts a block. Each reply in a batch gives many anchors.
 In shapes, `H` is the target's hidden size, and `depth` is the number of tokens that a block predicts.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -14,14 +14,19 @@ import numpy as np
 
 from mlx_spec.drafters.dflash import DFlash, DFlashConfig
 from mlx_spec.engine.protocols import TreeTarget
-from mlx_spec.files import check_safetensors
-from mlx_spec.training.dataset import StoredReply
-from mlx_spec.training.network import NetworkInputs
+from mlx_spec.kernels import compilation
+from mlx_spec.training.features import Features
+from mlx_spec.training.network import NetworkInputs, attention_mask
 
 BLOCK_ROWS_PER_REPLY = 320  # the number of anchors times the block size
 SAMPLED_VOCABULARY = 3072  # The loss is a softmax over about this many tokens, since the whole head is too slow.
 LABEL_TEMPERATURE = 0.7
-HARD_LABEL_SHARE = 0.3  # of the label weight goes to the target's own token, and the rest to its distribution
+HARD_LABEL_SHARE = 0.5  # of the label weight goes to the target's own token, and the rest to its distribution
+
+# A compiled step is traced again for each new set of shapes. So where it is compiled, these sizes are rounded up.
+CONTEXT_MULTIPLE = 128
+VOCABULARY_MULTIPLE = 1024
+PADDING_LOGIT_BIAS = -1e9
 
 
 class TrainingBatch(NamedTuple):
@@ -33,46 +38,6 @@ class TrainingBatch(NamedTuple):
     labels: mx.array  # [all anchors * depth, soft labels]: indices into `head`, with the target's own token first
     label_weights: mx.array  # shaped like `labels`; each row sums to 1
     in_reply: mx.array  # [all anchors, depth]: false for positions past the end of the reply
-
-
-class Corpus:
-    """An index of stored replies. A reply is read when a step needs it, so memory does not grow with their number.
-
-    Attributes:
-        paths: The files of the replies that are long enough to train on.
-        lengths: The number of tokens in each of those replies.
-        token_mass: `[vocabulary]`, the sum of the probabilities that each token has as a soft label.
-        label_counts: `[vocabulary]`, how often each token is a soft label, whatever its probability.
-    """
-
-    def __init__(self, paths: Sequence[Path], vocab_size: int) -> None:
-        self.paths: list[Path] = []
-        self.lengths: list[int] = []
-        self.token_mass = np.zeros(vocab_size)
-        self.label_counts = np.zeros(vocab_size)
-        for path in paths:
-            check_safetensors(path)
-            reply = StoredReply.read(path)
-            if reply.length > 1:  # Training needs an anchor, and a token to predict.
-                self.paths.append(path)
-                self.lengths.append(reply.length)
-                np.add.at(self.token_mass, reply.label_ids, np.exp(reply.label_logprobs))
-                np.add.at(self.label_counts, reply.label_ids, 1)
-
-
-def aux_hidden_scales(paths: Sequence[Path], channels: int) -> mx.array:
-    """Return 1 / RMS of each channel of the auxiliary hidden states in these stored replies.
-
-    Position 0 is left out, because its activations are far larger than all others.
-    """
-    sum_of_squares = mx.zeros(channels)
-    rows = 0
-    for path in paths:
-        states = StoredReply.read(path).states[1:, :channels]
-        sum_of_squares = sum_of_squares + states.astype(mx.float32).square().sum(axis=0)
-        rows += states.shape[0]
-        mx.eval(sum_of_squares)
-    return mx.where(sum_of_squares > 0, mx.rsqrt(sum_of_squares / max(rows, 1)), 1.0)
 
 
 class _Example(NamedTuple):
@@ -94,26 +59,35 @@ class Batcher:
     target: TreeTarget
     config: DFlashConfig
     aux_scales: mx.array  # what `aux_hidden_scales` returned
+    token_counts: np.ndarray  # [vocabulary]: how often each token occurs in the replies that are trained on
     frozen_dflash: DFlash | None = None  # given if only the Weaver is trained
 
-    def batch(self, corpus: Corpus, replies: Sequence[int], rng: np.random.Generator) -> TrainingBatch:
-        """Return a batch of the replies with these indices in `corpus`. `rng` draws its anchors and its vocabulary."""
-        examples = [self._draw_example(StoredReply.read(corpus.paths[index]), rng) for index in replies]
-        inputs = self._inputs(examples)
+    def batch(self, replies: Sequence[Features], rng: np.random.Generator, locality_bias: float = 0.0) -> TrainingBatch:
+        """Return a batch of these replies. `rng` draws its anchors and its vocabulary.
+
+        `attention_mask` explains `locality_bias`.
+        """
+        examples = [self._draw_example(reply, rng) for reply in replies]
         label_ids = np.concatenate([example.label_ids for example in examples])
         label_logprobs = np.concatenate([example.label_logprobs for example in examples])
         in_reply = np.concatenate([example.in_reply for example in examples])
-        vocabulary, logit_bias = _sample_vocabulary(corpus.label_counts, np.unique(label_ids), rng)
+        vocabulary, logit_bias = _sample_vocabulary(self.token_counts, np.unique(label_ids), rng)
+        labels = np.searchsorted(vocabulary, label_ids)
+        if compilation.should_compile():
+            examples = _with_equal_contexts(examples)
+            padding = (0, -len(vocabulary) % VOCABULARY_MULTIPLE)
+            vocabulary = np.pad(vocabulary, padding)
+            logit_bias = np.pad(logit_bias, padding, constant_values=PADDING_LOGIT_BIAS)
         return TrainingBatch(
-            inputs,
+            self._inputs(examples, locality_bias),
             head=self.target.head.rows(mx.array(vocabulary)).astype(mx.float32),
             logit_bias=mx.array(logit_bias, mx.float32),
-            labels=mx.array(np.searchsorted(vocabulary, label_ids), mx.int32),
+            labels=mx.array(labels, mx.int32),
             label_weights=mx.array(_label_weights(label_logprobs), mx.float32),
             in_reply=mx.array(in_reply.tolist()),
         )
 
-    def _draw_example(self, reply: StoredReply, rng: np.random.Generator) -> _Example:
+    def _draw_example(self, reply: Features, rng: np.random.Generator) -> _Example:
         """Draw anchors from `reply`, and return what the drafter is given at each and what it should predict.
 
         There are three ways to count. In this example, `reply.start` is 3, `skipped` is 1 and the block size is 3:
@@ -159,23 +133,42 @@ class Batcher:
             in_reply=in_reply,
         )
 
-    def _inputs(self, examples: list[_Example]) -> NetworkInputs:
+    def _inputs(self, examples: list[_Example], locality_bias: float) -> NetworkInputs:
         inputs = NetworkInputs(
             context_lengths=[example.aux_hidden.shape[0] for example in examples],
-            anchors=np.stack([example.anchors for example in examples]),
+            anchors=mx.array(np.stack([example.anchors for example in examples]), mx.int32),
             aux_hidden=_joined([example.aux_hidden for example in examples]) * self.aux_scales,
             final_hidden=_joined([example.final_hidden for example in examples]),
             path_embeddings=self._embed(np.concatenate([example.path_tokens for example in examples])),
             mask_embedding=self._embed(np.array(self.config.mask_token)),
         )
         if self.frozen_dflash is None:
-            return inputs
+            return inputs._replace(attention_masks=self._attention_masks(examples, locality_bias))
         blocks = [_run_frozen_dflash(self.frozen_dflash, example) for example in examples]
         return inputs._replace(frozen_draft_hidden=mx.concatenate(blocks))
+
+    def _attention_masks(self, examples: list[_Example], locality_bias: float) -> list[list[mx.array]]:
+        masks = {}
+        for layer in set(self.config.layers):
+            masks[layer] = [
+                attention_mask(layer, self.config.block_size, len(example.aux_hidden), example.anchors, locality_bias)
+                for example in examples
+            ]
+        return [masks[layer] for layer in self.config.layers]
 
     def _embed(self, tokens: np.ndarray) -> mx.array:
         rows = self.target.embedding.rows(mx.array(tokens.flatten()))
         return rows.astype(mx.float32).reshape(*tokens.shape, -1)
+
+
+def _with_equal_contexts(examples: list[_Example]) -> list[_Example]:
+    """Pad all contexts to one length. No block sees the padding, because it lies after the last anchor."""
+    longest = max(len(example.aux_hidden) for example in examples)
+    length = math.ceil(longest / CONTEXT_MULTIPLE) * CONTEXT_MULTIPLE
+    return [
+        example._replace(aux_hidden=mx.pad(example.aux_hidden, [(0, length - len(example.aux_hidden)), (0, 0)]))
+        for example in examples
+    ]
 
 
 def _joined(states: list[mx.array]) -> mx.array:
@@ -208,7 +201,7 @@ def _label_weights(logprobs: np.ndarray) -> np.ndarray:
 
 
 def _sample_vocabulary(
-    label_counts: np.ndarray, labels: np.ndarray, rng: np.random.Generator
+    token_counts: np.ndarray, labels: np.ndarray, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
     """Draw the tokens of a sampled softmax: all of `labels`, and others with a preference for the common ones.
 
@@ -216,7 +209,7 @@ def _sample_vocabulary(
         The token ids in ascending order, and a bias for the logit of each. A token that was drawn with probability `p`
         stands for `1 / p` tokens like it, so its bias is `-log(p)`.
     """
-    probabilities = np.sqrt(label_counts + 0.1)  # The constant lets a token be drawn that has never been a label.
+    probabilities = np.sqrt(token_counts + 0.1)  # The constant lets a token be drawn that has never occurred.
     probabilities[labels] = 0
     other_tokens = max(SAMPLED_VOCABULARY - len(labels), SAMPLED_VOCABULARY // 4)
     probabilities = np.minimum(probabilities * other_tokens / max(probabilities.sum(), 1e-9), 1)

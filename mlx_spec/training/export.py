@@ -44,12 +44,23 @@ def fits_zlab_layout(config: DFlashConfig) -> bool:
     return {**vars(read_back), "rope": None} == {**vars(config), "rope": None}
 
 
+def as_stored(parameter: mx.array, bits: int) -> mx.array:
+    """Return the values that a parameter has once it has been written with `bits` and loaded again."""
+    if parameter.ndim != 2:
+        return parameter
+    return _stored_matrix(parameter, bits).dense()
+
+
+def _stored_matrix(parameter: mx.array, bits: int) -> Matrix:
+    return Matrix(parameter.astype(mx.bfloat16)).quantized(bits)
+
+
 def _stored_tensors(parameters: Parameters, bits: int | None) -> Parameters:
     tensors = {name: value.astype(mx.bfloat16) for name, value in parameters.items()}
-    for name, value in list(tensors.items()):
+    for name, value in parameters.items():
         if bits is not None and value.ndim == 2:
             module = name.removesuffix(".weight")
-            for kind, array in Matrix(value).quantized(bits).arrays.items():
+            for kind, array in _stored_matrix(value, bits).arrays.items():
                 tensors[f"{module}.{kind}"] = array
     return tensors
 

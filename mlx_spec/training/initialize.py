@@ -1,5 +1,7 @@
 """Chooses the shapes of a new DFlash and a new Weaver, and draws their initial parameters."""
 
+from typing import NamedTuple
+
 import mlx.core as mx
 import numpy as np
 
@@ -13,14 +15,32 @@ from mlx_spec.training.parameters import WEAVER_PREFIX, Parameters
 Shapes = dict[str, tuple[int, ...]]
 
 HEAD_DIM = 64
-QUERY_HEADS_PER_KV_HEAD = 3
+MAX_QUERY_HEADS = 24
 ROPE_BASE = 10000.0
 EPS = 1e-6
 BLOCK_SIZE = 8
 POOL_SIZE = 32
-# By default no stored reply is longer than this window, so a long context looks to the drafter like its training data.
+# By default no example is longer than this window, so a long context looks to the drafter like its training data.
 WINDOW = 512
 BASE_HIDDEN_SIZE = 960  # The widths below were chosen for a target of this hidden size, and are scaled for others.
+
+
+class PairSize(NamedTuple):
+    """The shape of a new pair, for a target with `BASE_HIDDEN_SIZE`."""
+
+    layers: int
+    kv_heads: int
+    query_heads_per_kv_head: int
+    weaver_rank: int
+    weaver_intermediate_size: int
+
+
+# The keys are saved in `run.json`. The largest is the shape of the pair for `smollm2-360m`.
+PAIR_SIZES = {
+    "small": PairSize(layers=2, kv_heads=3, query_heads_per_kv_head=3, weaver_rank=384, weaver_intermediate_size=1024),
+    "medium": PairSize(layers=4, kv_heads=3, query_heads_per_kv_head=3, weaver_rank=384, weaver_intermediate_size=1024),
+    "large": PairSize(layers=4, kv_heads=6, query_heads_per_kv_head=2, weaver_rank=640, weaver_intermediate_size=1920),
+}
 
 
 def _scaled_width(base_width: int, hidden_size: int, multiple_of: int, maximum: int) -> int:
@@ -36,11 +56,12 @@ def choose_target_layer_ids(target_layers: int) -> tuple[int, ...]:
     return tuple(sorted(layer_ids))
 
 
-def new_dflash_config(target: TargetShape, layers: int, block_size: int, mask_token: int) -> DFlashConfig:
+def new_dflash_config(target: TargetShape, size: PairSize, block_size: int, mask_token: int) -> DFlashConfig:
     """Return the shape of a new DFlash, whose widths follow the target's hidden size."""
-    kv_heads = _scaled_width(3, target.hidden_size, multiple_of=1, maximum=8)
+    max_kv_heads = MAX_QUERY_HEADS // size.query_heads_per_kv_head
+    kv_heads = _scaled_width(size.kv_heads, target.hidden_size, multiple_of=1, maximum=max_kv_heads)
     layer = LayerConfig(
-        heads=QUERY_HEADS_PER_KV_HEAD * kv_heads,
+        heads=size.query_heads_per_kv_head * kv_heads,
         kv_heads=kv_heads,
         head_dim=HEAD_DIM,
         scale=HEAD_DIM**-0.5,
@@ -57,7 +78,7 @@ def new_dflash_config(target: TargetShape, layers: int, block_size: int, mask_to
         mask_token=mask_token,
         eps=EPS,
         rope=Rope.plain(HEAD_DIM, ROPE_BASE),
-        layers=(layer,) * layers,
+        layers=(layer,) * size.layers,
         rope_fields=plain_rope_fields(ROPE_BASE),
     )
 
@@ -89,10 +110,10 @@ def new_dflash(config: DFlashConfig, seed: int) -> Parameters:
     return parameters
 
 
-def new_weaver(hidden_size: int, max_depth: int, seed: int) -> tuple[WeaverConfig, Parameters]:
+def new_weaver(hidden_size: int, size: PairSize, max_depth: int, seed: int) -> tuple[WeaverConfig, Parameters]:
     """Return the shape and the initial parameters of a Weaver. At first it leaves DFlash's logits unchanged."""
-    rank = _scaled_width(384, hidden_size, multiple_of=HEAD_DIM, maximum=1024)
-    intermediate_size = _scaled_width(1024, hidden_size, multiple_of=64, maximum=2048)
+    rank = _scaled_width(size.weaver_rank, hidden_size, multiple_of=HEAD_DIM, maximum=1024)
+    intermediate_size = _scaled_width(size.weaver_intermediate_size, hidden_size, multiple_of=64, maximum=2048)
     with_bias: Shapes = {
         "output_norm": (hidden_size,),
         "embed_norm": (hidden_size,),

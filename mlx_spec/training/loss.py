@@ -7,26 +7,24 @@ from mlx_spec.training.network import Network
 from mlx_spec.training.parameters import WEAVER_PREFIX
 
 # Every draft token is counted as at least this likely to be accepted, so that the positions after a wrong one learn.
-MIN_ACCEPTANCE = 0.5
+MIN_ACCEPTANCE = 0.35
+# DFlash's own logits only choose the candidates, so its loss counts for less than the Weaver's.
+DFLASH_LOSS_WEIGHT = 0.4
 
 
-def pair_logits(network: Network, batch: TrainingBatch, locality_bias: float = 0.0) -> tuple[mx.array, mx.array]:
-    """Return DFlash's logits and the Weaver's, each `[all anchors * depth, sampled vocabulary]`.
-
-    The Weaver's gradient reaches DFlash through the hidden states, but not through the logits that it corrects.
-    `Network.draft_hidden` explains `locality_bias`.
-    """
-    hidden = network.draft_hidden(batch.inputs, locality_bias)
+def pair_logits(network: Network, batch: TrainingBatch) -> tuple[mx.array, mx.array]:
+    """Return DFlash's logits and the Weaver's, each `[all anchors * depth, sampled vocabulary]`."""
+    hidden = network.draft_hidden(batch.inputs)
     dflash_logits = network.pair.dflash.finish_logits(hidden.flatten(0, 1) @ batch.head.T) + batch.logit_bias
     # It is cheaper to project the head down to the Weaver's rank than to project each query up to the hidden size.
     projected_head = batch.head @ network.pair.parameters[WEAVER_PREFIX + "lm_head_query_in.weight"]
     corrections = network.weaver_hidden(batch.inputs, hidden).flatten(0, 1) @ projected_head.T
-    return dflash_logits, mx.stop_gradient(dflash_logits) + corrections
+    return dflash_logits, dflash_logits + corrections
 
 
-def pair_loss(network: Network, batch: TrainingBatch, locality_bias: float) -> tuple[mx.array, mx.array]:
-    """Return the loss to minimize, which is the sum of DFlash's and the Weaver's, and then the Weaver's alone."""
-    dflash_logits, weaver_logits = pair_logits(network, batch, locality_bias)
+def pair_loss(network: Network, batch: TrainingBatch) -> tuple[mx.array, mx.array]:
+    """Return the loss to minimize, a weighted sum of DFlash's and the Weaver's, and then the Weaver's alone."""
+    dflash_logits, weaver_logits = pair_logits(network, batch)
     dflash_losses = network.ops.cross_entropy(dflash_logits, batch.labels, batch.label_weights)
     weaver_losses = network.ops.cross_entropy(weaver_logits, batch.labels, batch.label_weights)
 
@@ -36,7 +34,7 @@ def pair_loss(network: Network, batch: TrainingBatch, locality_bias: float) -> t
     correct_probabilities = mx.stop_gradient(mx.exp(label_logits[:, 0] - log_sum_exp))
 
     weights = _position_weights(correct_probabilities, batch.in_reply)
-    return (weights * (dflash_losses + weaver_losses)).sum(), (weights * weaver_losses).sum()
+    return (weights * (DFLASH_LOSS_WEIGHT * dflash_losses + weaver_losses)).sum(), (weights * weaver_losses).sum()
 
 
 def _position_weights(correct_probabilities: mx.array, in_reply: mx.array) -> mx.array:
@@ -55,12 +53,12 @@ def _position_weights(correct_probabilities: mx.array, in_reply: mx.array) -> mx
     return weights / weights.sum()
 
 
-def chain_tokens_per_pass(network: Network, batch: TrainingBatch, locality_bias: float) -> mx.array:
+def chain_tokens_per_pass(network: Network, batch: TrainingBatch) -> mx.array:
     """Return the mean tokens per pass if each draft is the chain of the Weaver's likeliest tokens.
 
     This is an estimate, because the tokens are chosen from the batch's sampled vocabulary.
     """
-    _, weaver_logits = pair_logits(network, batch, locality_bias)
+    _, weaver_logits = pair_logits(network, batch)
     likeliest = mx.argmax(weaver_logits - batch.logit_bias, axis=-1)
     is_correct = (likeliest == batch.labels[:, 0]).reshape(batch.in_reply.shape) & batch.in_reply
     accepted = mx.cumprod(is_correct.astype(mx.int32), axis=1).sum(axis=1)

@@ -5,27 +5,27 @@ from typing import NamedTuple
 
 from mlx_spec.files import atomically
 from mlx_spec.model import Model
-from mlx_spec.training.parameters import TrainablePair
-from mlx_spec.training.plan import Plan
 from mlx_spec.training.run import TrainingJob
+from mlx_spec.training.scoring import TREE_SIZE, Score
 from mlx_spec.zoo.cards import all_cards
 from mlx_spec.zoo.hub import Source
 
-TREE_SIZE = 8  # the number of nodes in each draft when a pair is scored
 
+class RunSummary(NamedTuple):
+    """The size of a finished run."""
 
-class Score(NamedTuple):
-    """The tokens per pass on one group of held-out prompts, before and after training."""
-
-    prompts: str  # the group's name
-    before: float
-    after: float
+    steps: int
+    replies: int
+    parameter_count: int
 
 
 def write_model_card(
-    out: Path, model: Model, job: TrainingJob, plan: Plan, pair: TrainablePair, scores: list[Score]
+    out: Path, model: Model, job: TrainingJob, summary: RunSummary, scores: list[Score], present_drafter: str | None
 ) -> None:
-    """Write `README.md` into `out`. `model` is the target, with the drafter that the run started from."""
+    """Write `README.md` into `out`.
+
+    `model` is the target, with the drafter that the run started from. `present_drafter` gave the scores before.
+    """
     target = _public_name(model.name)
     drafter = _public_name(model.drafter) if model.drafter else ""
     if job.weaver_only:
@@ -46,11 +46,11 @@ def write_model_card(
         f"mlx-spec chat --model {target} {flags}",
         "```",
         "",
-        f"{origin} with `mlx-spec train`: {plan.steps} steps on {plan.replies} of the target's own greedy replies.",
-        f"It has {pair.parameter_count / 1e6:.1f}M trained parameters.",
+        f"{origin} with `mlx-spec train`: {summary.steps} steps on {summary.replies} of the target's own replies.",
+        f"It has {summary.parameter_count / 1e6:.1f}M trained parameters.",
         f"Tokens per target pass on held-out prompts, greedy, with {TREE_SIZE} nodes and no lookup:",
         "",
-        "| Prompts | Before | After |",
+        f"| Prompts | {_public_name(present_drafter) if present_drafter else 'No drafter'} | This one |",
         "|---|---|---|",
     ]
     for score in scores:

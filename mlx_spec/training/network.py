@@ -4,6 +4,7 @@ They compute what `drafters/dflash.py` and `drafters/weaver.py` compute for one 
 In shapes, `H` is the target's hidden size, and `depth` is the number of tokens that a block predicts.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
@@ -24,11 +25,12 @@ class NetworkInputs(NamedTuple):
     """Several sequences, one after another, each with the same number of anchors."""
 
     context_lengths: list[int]  # one for each sequence
-    anchors: np.ndarray  # [sequences, anchors]: positions
+    anchors: mx.array  # [sequences, anchors]: positions
     aux_hidden: mx.array  # [sum of context lengths, target layer ids * H]
     final_hidden: mx.array  # [all anchors, H]: the target's state just before each anchor
     path_embeddings: mx.array  # [all anchors, depth, H]: of the anchor and of the tokens that follow it
     mask_embedding: mx.array  # [H]
+    attention_masks: Sequence[Sequence[mx.array]] = ()  # for each DFlash layer and sequence: see `attention_mask`
     frozen_draft_hidden: mx.array | None = None  # [all anchors, depth, H]: from a DFlash that is not being trained
 
 
@@ -39,14 +41,8 @@ class Network:
     pair: TrainablePair
     ops: TrainingOps
 
-    def draft_hidden(self, inputs: NetworkInputs, locality_bias: float = 0.0) -> mx.array:
-        """Return DFlash's hidden states at the mask tokens, `[all anchors, depth, H]`.
-
-        Args:
-            inputs: The batch.
-            locality_bias: The strength, from 0 to 1, of an ALiBi-style bias toward nearby positions. Without it, a new
-                drafter takes very long to learn to attend to them.
-        """
+    def draft_hidden(self, inputs: NetworkInputs) -> mx.array:
+        """Return DFlash's hidden states at the mask tokens, `[all anchors, depth, H]`."""
         if inputs.frozen_draft_hidden is not None:
             return inputs.frozen_draft_hidden
         config = self.pair.dflash
@@ -54,11 +50,10 @@ class Network:
         masks_shape = (inputs.anchors.size, config.block_size - 1, config.hidden_size)
         masks = mx.broadcast_to(inputs.mask_embedding, masks_shape)
         x = mx.concatenate([inputs.path_embeddings[:, :1], masks], axis=1) * config.embedding_scale
-        biases = {layer: self._attention_biases(layer, inputs, locality_bias) for layer in set(config.layers)}
-        for index, layer in enumerate(config.layers):
+        for index, (layer, layer_masks) in enumerate(zip(config.layers, inputs.attention_masks, strict=True)):
             name = f"layers.{index}"
             normed = self._norm(f"{name}.input_layernorm", x)
-            x = x + self._dflash_attention(f"{name}.self_attn", layer, normed, context, inputs, biases[layer])
+            x = x + self._dflash_attention(f"{name}.self_attn", layer, normed, context, inputs, layer_masks)
             normed = self._norm(f"{name}.post_attention_layernorm", x)
             x = x + self._dflash_mlp(f"{name}.mlp", normed)
         _, mask_rows = mx.split(x, [1], axis=1)
@@ -69,12 +64,6 @@ class Network:
         up = self._linear(f"{name}.up_proj", x)
         return self._linear(f"{name}.down_proj", self.ops.swiglu(gate, up))
 
-    def _attention_biases(self, layer: LayerConfig, inputs: NetworkInputs, locality_bias: float) -> list[mx.array]:
-        return [
-            _attention_bias(layer, self.pair.dflash.block_size, context_length, anchors, locality_bias)
-            for context_length, anchors in zip(inputs.context_lengths, inputs.anchors, strict=True)
-        ]
-
     def _dflash_attention(
         self,
         name: str,
@@ -82,11 +71,11 @@ class Network:
         x: mx.array,
         context: mx.array,
         inputs: NetworkInputs,
-        biases: list[mx.array],
+        masks: Sequence[mx.array],
     ) -> mx.array:
         """Attend from the blocks `x`, `[all anchors, block size, H]`, to their sequence's context and to themselves."""
         rotate = self.pair.dflash.rope.rotate
-        anchors = mx.array(inputs.anchors.flatten(), mx.int32)
+        anchors = inputs.anchors.flatten()
         sequences = len(inputs.context_lengths)
 
         def project(kind: str, rows: mx.array) -> mx.array:
@@ -107,12 +96,12 @@ class Network:
         context_values = _split_rows(project("v", context), inputs.context_lengths)
 
         outputs = []
-        for i, bias in enumerate(biases):
+        for i, mask in enumerate(masks):
             rotated_context_keys = rotate(context_keys[i][None], 0)[0]
             keys = mx.concatenate([rotated_context_keys, block_keys[i]], axis=1)
             values = mx.concatenate([context_values[i], block_values[i]], axis=1)
             scores = queries[i].reshape(layer.kv_heads, -1, layer.head_dim) @ keys.swapaxes(1, 2)
-            attended = self.ops.softmax(scores, bias) @ values
+            attended = self.ops.softmax(scores, mask) @ values
             outputs.append(attended.reshape(queries[i].shape).swapaxes(0, 1))
         return self._linear(f"{name}.o_proj", mx.concatenate(outputs).reshape(*x.shape[:2], -1))
 
@@ -176,12 +165,14 @@ def _split_rows(x: mx.array, lengths: list[int]) -> list[mx.array]:
     return list(mx.split(x, list(accumulate(lengths[:-1])), axis=1))
 
 
-def _attention_bias(
+def attention_mask(
     layer: LayerConfig, block_size: int, context_length: int, anchors: np.ndarray, locality_bias: float
 ) -> mx.array:
     """Return DFlash's additive attention mask for one sequence.
 
     All its blocks share one context. A block sees the part of the context before its anchor, and itself.
+    `locality_bias` is the strength, from 0 to 1, of an ALiBi-style bias toward nearby positions. Without it, a new
+    drafter takes very long to learn to attend to them.
 
     Returns:
         `[rows, context_length + rows]`, where `rows` are those of all blocks. With a locality bias, an axis of heads

@@ -4,8 +4,11 @@ import math
 
 import mlx.core as mx
 
+from mlx_spec.kernels.compilation import compiled
+
 MUON_LEARNING_RATE = 0.016
 MUON_MOMENTUM = 0.92
+MUON_WEIGHT_DECAY = 0.05
 ADAM_LEARNING_RATE = 0.008
 ADAM_BETAS = (0.9, 0.98)
 ADAM_EPS = 1e-10
@@ -23,8 +26,9 @@ def initial_state(parameter: mx.array) -> mx.array:
     return mx.zeros((2, parameter.size))
 
 
+@compiled()
 def update(
-    parameter: mx.array, state: mx.array, gradient: mx.array, step: int, rate_scale: float
+    parameter: mx.array, state: mx.array, gradient: mx.array, step: mx.array, rate_scale: mx.array
 ) -> tuple[mx.array, mx.array]:
     """Return a parameter and its optimizer state after one step.
 
@@ -33,7 +37,8 @@ def update(
         state: What `initial_state` or the previous update returned for it.
         gradient: The gradient of the loss.
         step: The number of steps before this one.
-        rate_scale: The fraction of the full learning rate to use.
+        rate_scale: The fraction of the full learning rate to use. Like `step` it is an array, so that one trace serves
+            all steps.
     """
     if parameter.ndim == 2:
         return _muon_update(parameter, state, gradient, rate_scale)
@@ -41,17 +46,18 @@ def update(
 
 
 def _muon_update(
-    parameter: mx.array, momentum: mx.array, gradient: mx.array, rate_scale: float
+    parameter: mx.array, momentum: mx.array, gradient: mx.array, rate_scale: mx.array
 ) -> tuple[mx.array, mx.array]:
     momentum = MUON_MOMENTUM * momentum + gradient
     outputs, inputs = parameter.shape
-    step_size = MUON_LEARNING_RATE * rate_scale * max(1, outputs / inputs) ** 0.5
+    rate = MUON_LEARNING_RATE * rate_scale
+    step_size = rate * max(1, outputs / inputs) ** 0.5
     direction = _orthogonalize(gradient + MUON_MOMENTUM * momentum)  # Nesterov momentum
-    return parameter - step_size * direction, momentum
+    return (1 - rate * MUON_WEIGHT_DECAY) * parameter - step_size * direction, momentum
 
 
 def _adam_update(
-    parameter: mx.array, moments: mx.array, gradient: mx.array, step: int, rate_scale: float
+    parameter: mx.array, moments: mx.array, gradient: mx.array, step: mx.array, rate_scale: mx.array
 ) -> tuple[mx.array, mx.array]:
     betas = mx.array(ADAM_BETAS)[:, None]
     moments = betas * moments + (1 - betas) * mx.stack([gradient, gradient.square()])

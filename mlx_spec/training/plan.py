@@ -1,21 +1,36 @@
-"""Decides the size of a run from the time and the disk space that it may use."""
+"""Divides a run's time between writing replies and training, and chooses the size of a new pair.
 
-import math
+Speeds that are measured at the start only give estimates. Each stage ends by the clock, so a run keeps to its time even
+if the machine slows down.
+"""
+
+from collections.abc import Collection
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
-# These are shares of a run's time. Validating and saving take the rest.
-WRITING_SHARE = 0.4
-TRAINING_SHARE = 0.53
+# The time is divided so that there is one reply for so many steps. Each of its tokens is then an anchor about once.
+STEPS_PER_REPLY = 0.6
+MAX_WRITING_SHARE = 0.4  # of a run's time; a large target would otherwise spend nearly all of it on writing
+MIN_TRAINING_SHARE = 0.3  # Training gets this much even if `--replies` has used up the time.
+SCORING_COST = 1.0  # the time to score the result, relative to that of writing the held-out replies
+MAX_SCORING_SHARE = 0.2
 
+MIN_ROUND_SHARE = 0.15  # Writing ends when less than this share of the replies is missing: the batch would be small.
 MIN_REPLIES = 8
 MIN_STEPS = 10
 NOMINAL_REPLIES_PER_MINUTE = 25
 
-DEFAULT_LAYERS = 2
-DEEP_LAYERS = 4
-MIN_STEPS_FOR_DEEP = 10_000  # A run that can afford this many steps can make use of a deeper drafter.
-DEEP_STEP_COST = 1.6  # the time of a step with `DEEP_LAYERS`, relative to one with `DEFAULT_LAYERS`
+
+class SizeRule(NamedTuple):
+    """When a size of pair is worth its slower steps."""
+
+    min_steps: int  # that the run must have time for, as timed with a small pair
+    step_cost: float  # the time of its step, relative to that of a small pair
+
+
+# The keys are those of `PAIR_SIZES`, from the smallest.
+SIZE_RULES = {"small": SizeRule(0, 1.0), "medium": SizeRule(10_000, 1.6), "large": SizeRule(50_000, 2.1)}
 
 
 @dataclass(frozen=True)
@@ -26,6 +41,7 @@ class Budget:
     replies: int | None = None  # If this or `steps` is None, it follows from `minutes`.
     steps: int | None = None
     max_disk: float = 16  # GB
+    corpora: tuple[Path, ...] = ()  # folders of replies that other runs wrote
 
     @property
     def nominal_replies(self) -> float:
@@ -35,66 +51,87 @@ class Budget:
         return NOMINAL_REPLIES_PER_MINUTE * self.minutes
 
 
-class Capacity(NamedTuple):
-    """What the machine and `--max-disk` allow."""
-
-    disk_bytes: int  # The run's folder never exceeds this.
-    shard_size: int  # the number of replies that fit on disk at once
-    fits_deep_drafter: bool = False
-
-
 @dataclass(frozen=True)
 class Speeds:
     """Times in seconds, measured on this machine. The fields' names are keys in `run.json`."""
 
-    reply: float  # to write one reply
-    step: float  # for one training step, with `DEFAULT_LAYERS` if the drafter is new
+    reply: float  # to write one of the held-out replies
+    step: float  # for one training step, with a small pair if the pair is new
     spent: float  # on measuring those two
 
 
-@dataclass(frozen=True)
+@dataclass
+class Pace:
+    """Times in seconds that are updated as the run goes on. The fields' names are keys in `run.json`."""
+
+    reply_seconds: float | None = None  # the mean time of the replies that have been written to train on
+    training_seconds: float = 0.0  # the time of all steps so far
+
+
+@dataclass
 class Plan:
-    """The size of a run."""
+    """Says how far each stage of a run should go, given the time that it has spent."""
 
-    replies: int
-    steps: int
-    layers: int  # used only if the drafter is new
-    shards: int  # The replies are written, trained on and deleted one shard at a time.
+    budget: Budget
+    speeds: Speeds
+    pace: Pace
+    written: int = 0  # the replies that the run has written to train on
+    reused_replies: int = 0  # those in `budget.corpora`
+    given_prompts: int = 0  # the user's, without those that are held out
+    held_out_replies: int = 0
 
-    def shard_at(self, step: int) -> int:
-        """Return the index of the shard that this step trains on."""
-        return step * self.shards // self.steps
+    def replies_to_write(self) -> int:
+        """Return how many replies the run should write to train on, with those that it has written."""
+        wanted = self.budget.replies
+        if wanted is None:
+            wanted = max(MIN_REPLIES, int(self._seconds / self._run_seconds_per_reply))
+        # Reused replies take the place of those to the target's own prompts, but not of those to the user's.
+        return max(wanted - self.reused_replies, min(wanted, self.given_prompts))
 
-    def shard_end(self, shard: int) -> int:
-        """Return the step after the last one that trains on this shard."""
-        return math.ceil((shard + 1) * self.steps / self.shards)
+    def record_writing(self, written: int, seconds: float) -> None:
+        """Note that the replies have grown to this number in this time."""
+        self.pace.reply_seconds = (self.written * self._reply_seconds + seconds) / written
+        self.written = written
 
+    def minutes_to_write(self, replies: int) -> float:
+        """Return the `--minutes` with which the run is sure to write this many replies."""
+        return (1 + MIN_ROUND_SHARE) * replies * self._run_seconds_per_reply / 60
 
-def make_plan(budget: Budget, speeds: Speeds | None, capacity: Capacity, layers: int | None) -> Plan:
-    """Return the largest run that fits the budget.
+    def best_size(self, sizes: Collection[str]) -> str:
+        """Return the largest of these sizes that the run is long enough for. Call this before any reply is written."""
+        steps = self._steps(max(self.written, self.replies_to_write()), step_cost=1)
+        return [size for size, rule in SIZE_RULES.items() if size in sizes and steps >= rule.min_steps][-1]
 
-    Args:
-        budget: What the run may use.
-        speeds: This machine's speeds. They may be None if the budget gives both the replies and the steps.
-        capacity: What fits on disk and in memory.
-        layers: The drafter's number of layers if a run is resumed, or None to choose it.
-    """
-    replies = MIN_REPLIES
-    steps = MIN_STEPS
-    if speeds is not None:
-        seconds = 60 * budget.minutes - speeds.spent
-        replies = max(replies, int(WRITING_SHARE * seconds / speeds.reply))
-        steps = max(steps, int(TRAINING_SHARE * seconds / speeds.step))
-    if budget.replies:
-        replies = budget.replies
-    if budget.steps:
-        steps = budget.steps
+    def estimated_steps(self, size: str) -> int:
+        """Return about how many steps the run takes with a pair of this size, once its replies are written."""
+        return self._steps(self.written, SIZE_RULES[size].step_cost)
 
-    if layers is None:
-        is_deep = capacity.fits_deep_drafter and steps >= MIN_STEPS_FOR_DEEP
-        layers = DEEP_LAYERS if is_deep else DEFAULT_LAYERS
-    if layers == DEEP_LAYERS and budget.steps is None:
-        steps = int(steps / DEEP_STEP_COST)
+    def progress(self, step: int) -> float:
+        """Return the share of the training that is done after this many steps. At 1 or more, it is over."""
+        if self.budget.steps:
+            return step / self.budget.steps
+        return min(step / MIN_STEPS, self.pace.training_seconds / self._seconds_for_training(self.written))
 
-    replies = min(replies, steps * capacity.shard_size)  # Each shard needs at least one step.
-    return Plan(replies, steps, layers, shards=math.ceil(replies / capacity.shard_size))
+    @property
+    def _seconds(self) -> float:
+        return 60 * self.budget.minutes
+
+    @property
+    def _reply_seconds(self) -> float:
+        return self.pace.reply_seconds or self.speeds.reply
+
+    @property
+    def _run_seconds_per_reply(self) -> float:
+        """How much longer the whole run has to be for one more reply."""
+        balanced = self._reply_seconds + STEPS_PER_REPLY * self.speeds.step
+        return max(balanced, self._reply_seconds / MAX_WRITING_SHARE)
+
+    def _steps(self, written: int, step_cost: float) -> int:
+        if self.budget.steps:
+            return self.budget.steps
+        return max(MIN_STEPS, int(self._seconds_for_training(written) / (self.speeds.step * step_cost)))
+
+    def _seconds_for_training(self, written: int) -> float:
+        scoring = min(SCORING_COST * self.held_out_replies * self.speeds.reply, MAX_SCORING_SHARE * self._seconds)
+        left = self._seconds - self.speeds.spent - written * self._reply_seconds - scoring
+        return max(left, MIN_TRAINING_SHARE * self._seconds)

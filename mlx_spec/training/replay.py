@@ -1,7 +1,6 @@
-"""Measures a drafter on stored replies. The target's tokens are known, so the target does not have to run."""
+"""Measures a drafter on stored replies. Their tokens are known, so the target only has to read each once."""
 
 from collections.abc import Iterable
-from pathlib import Path
 
 import mlx.core as mx
 
@@ -9,19 +8,20 @@ from mlx_spec.engine.protocols import Drafter, DraftInput, DraftRequest, TreeTar
 from mlx_spec.generation.repetition import is_looping
 from mlx_spec.kernels.sampling import SamplingParams
 from mlx_spec.model import Model
-from mlx_spec.training.dataset import StoredReply
+from mlx_spec.training.corpus import StoredReply
+from mlx_spec.training.features import FeatureReader, Features
 
 GREEDY = SamplingParams()
 
 
 def tokens_per_pass(
-    model: Model, paths: Iterable[Path], tree_size: int, sampling: SamplingParams = GREEDY
+    model: Model, replies: Iterable[StoredReply], tree_size: int, sampling: SamplingParams = GREEDY
 ) -> float | None:
     """Return the tokens per pass that a model's trained drafter would have given on stored replies.
 
     Args:
         model: The model that wrote the replies, with the drafter to measure. Prompt lookup is not used.
-        paths: The replies' files. Replies that loop are left out, unless all do.
+        replies: Those that loop are left out, unless all do.
         tree_size: The number of nodes in each draft.
         sampling: How the replies were sampled.
 
@@ -30,16 +30,17 @@ def tokens_per_pass(
     """
     if model.trained_drafter is None or not isinstance(model.target, TreeTarget):
         return None
-    replies = [reply for reply in map(StoredReply.read, paths) if reply.length > 1]
+    replies = [reply for reply in replies if reply.length > 1]
     if not all(map(_loops, replies)):
         replies = [reply for reply in replies if not _loops(reply)]
     request = DraftRequest(tree_size, tree_size - 1, sampling=sampling, chain=model.chains_only)
     tokens = 0
     passes = 0
-    while replies:
-        reply = replies.pop()  # Its hidden states are freed after its turn.
+    for reply in replies:
+        # The drafter gets the whole prompt, as it does in a real reply.
+        reader = FeatureReader(model.target, model.trained_drafter.target_layer_ids, kept_prompt_tokens=reply.start)
         tokens += reply.length - 1
-        passes += _count_passes(model.trained_drafter, model.target, reply, request)
+        passes += _count_passes(model.trained_drafter, model.target, reader.read(reply), request)
     return tokens / passes if passes else None
 
 
@@ -47,7 +48,7 @@ def _loops(reply: StoredReply) -> bool:
     return is_looping(reply.tokens[reply.start :].tolist())
 
 
-def _count_passes(drafter: Drafter, target: TreeTarget, reply: StoredReply, request: DraftRequest) -> int:
+def _count_passes(drafter: Drafter, target: TreeTarget, reply: Features, request: DraftRequest) -> int:
     tokens = reply.tokens.tolist()
     states = reply.states.astype(target.backend.for_drafter().dtype)
     mx.eval(states)

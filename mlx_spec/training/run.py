@@ -15,8 +15,10 @@ from mlx_spec.chat.prompt_files import ChatPrompt
 from mlx_spec.errors import MlxSpecError
 from mlx_spec.files import read_json, write_record
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+OLDER_FORMAT_VERSION = 2  # `migration.py` converts such a run.
 WORK_FOLDER = "training"
+CORPUS_FOLDER = "corpus"  # in `WORK_FOLDER`
 RUN_FILE = f"{WORK_FOLDER}/run.json"
 # A folder without a `run.json` counts as empty if it holds only these. A run that is killed at once may leave them.
 IGNORED_NAMES = (WORK_FOLDER, ".partial-run.json", ".DS_Store")
@@ -43,10 +45,11 @@ class RunNote(Enum):
 
     # The `Budget.nominal_replies` that sized the held-out set. The set thus stays the same if the budget changes.
     NOMINAL_REPLIES = "held_for"
-    # The fields of `Speeds`. They are measured only once a budget leaves the replies or the steps to `--minutes`.
-    SPEEDS = "speeds"
-    # The `Plan.layers` that was chosen, on which the shapes in a new drafter's checkpoint depend.
-    LAYERS = "layers"
+    SPEEDS = "speeds"  # the fields of `Speeds`
+    PACE = "pace"  # the fields of `Pace`
+    SIZE = "size"  # the key in `PAIR_SIZES` that was chosen, on which the shapes in a new pair's checkpoint depend
+    LAYERS = "layers"  # what format 2 had in place of the size
+    WINDOW = "window"  # the number of replies in the `ReplyWindow`
 
 
 def prompts_digest(prompts: Sequence[ChatPrompt]) -> str:
@@ -62,13 +65,18 @@ class TrainingRun:
         out: The folder that gets the trained pair.
         job: What the user asked for.
         work: The subfolder for `run.json`, the replies and the checkpoint.
+        checkpoint_path: The file with the parameters and the optimizer's state.
+        scales_path: The file with the scales of the auxiliary hidden states.
     """
 
     def __init__(self, out: Path, job: TrainingJob) -> None:
         self.out = out
         self.job = job
         self.work = out / WORK_FOLDER
+        self.checkpoint_path = self.work / "checkpoint.safetensors"
+        self.scales_path = self.work / "scales.safetensors"
         self._path = out / RUN_FILE
+        self._format_version = FORMAT_VERSION
         self._notes: dict[str, Any] = {}
 
     def check(self) -> None:
@@ -80,7 +88,7 @@ class TrainingRun:
                 )
             return
         saved = read_json(self._path)
-        if saved.get("format_version") != FORMAT_VERSION:
+        if saved.get("format_version") not in (OLDER_FORMAT_VERSION, FORMAT_VERSION):
             raise MlxSpecError(f"{self.out} was started by another version of mlx-spec. Choose another --out.")
         changed = [name for name, value in asdict(self.job).items() if saved.get(name) != value]
         if changed:
@@ -88,7 +96,17 @@ class TrainingRun:
             raise MlxSpecError(
                 f"{self.out} holds a run with other {flags}. Repeat its command, or choose another --out."
             )
+        self._format_version = saved["format_version"]
         self._notes = saved.get("notes", {})
+
+    @property
+    def is_format_2(self) -> bool:
+        return self._format_version == OLDER_FORMAT_VERSION
+
+    def mark_as_upgraded(self) -> None:
+        """Record that the folder now has the present format."""
+        self._format_version = FORMAT_VERSION
+        self._write()
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -112,7 +130,7 @@ class TrainingRun:
         self._write()
 
     def _write(self) -> None:
-        write_record(self._path, FORMAT_VERSION, {**asdict(self.job), "notes": self._notes})
+        write_record(self._path, self._format_version, {**asdict(self.job), "notes": self._notes})
 
 
 def _is_missing_or_empty(folder: Path) -> bool:

@@ -16,7 +16,7 @@ from mlx_spec.drafters.weaver import WeaverConfig
 from mlx_spec.errors import MlxSpecError
 from mlx_spec.model import Model
 from mlx_spec.training.export import fits_zlab_layout
-from mlx_spec.training.initialize import BLOCK_SIZE, new_dflash, new_dflash_config, new_weaver
+from mlx_spec.training.initialize import BLOCK_SIZE, PAIR_SIZES, new_dflash, new_dflash_config, new_weaver
 from mlx_spec.training.parameters import Parameters, TrainablePair, dflash_parameters, weaver_parameters
 from mlx_spec.training.run import TrainingJob
 
@@ -24,7 +24,7 @@ DEFAULT_CONTEXT_LENGTH = 2**17  # written into the drafter's config if the targe
 
 
 def first_pair(
-    model: Model, tokenizer: TokenizerWrapper, shape: TargetShape, job: TrainingJob, layers: int
+    model: Model, tokenizer: TokenizerWrapper, shape: TargetShape, job: TrainingJob, size: str = "small"
 ) -> TrainablePair:
     """Return the pair before the first training step.
 
@@ -33,7 +33,7 @@ def first_pair(
         tokenizer: Its tokenizer.
         shape: Its shape.
         job: What the user asked for.
-        layers: The number of layers if the DFlash is new.
+        size: The key in `PAIR_SIZES` for a DFlash or a Weaver that is new.
 
     Returns:
         The pair. Parameters that come from files are not evaluated yet.
@@ -42,7 +42,7 @@ def first_pair(
     if not isinstance(drafter, DFlashDrafter) or model.drafter_path is None:
         if job.weaver_only or model.drafter:
             raise MlxSpecError("There is no DFlash drafter to start from. Name one with --drafter.")
-        config = new_dflash_config(shape, layers, job.block_size or BLOCK_SIZE, _mask_token(tokenizer, shape))
+        config = new_dflash_config(shape, PAIR_SIZES[size], job.block_size or BLOCK_SIZE, _mask_token(tokenizer, shape))
         parameters = new_dflash(config, job.seed)
     elif job.weaver_only:
         config = drafter.dflash.config
@@ -55,7 +55,7 @@ def first_pair(
     # The `dflash` package cannot load a config without this key.
     rope_fields = {"max_position_embeddings": model.context_length or DEFAULT_CONTEXT_LENGTH, **config.rope_fields}
     config = replace(config, rope_fields=rope_fields)
-    weaver_config, weaver_weights = _first_weaver(model.weaver_path, shape, config.block_size - 1, job.seed)
+    weaver_config, weaver_weights = _first_weaver(model.weaver_path, shape, size, config.block_size - 1, job.seed)
     return TrainablePair(config, weaver_config, parameters | weaver_weights)
 
 
@@ -81,11 +81,13 @@ def _config_for_tuning(model: Model, config: DFlashConfig, shape: TargetShape, j
     return config
 
 
-def _first_weaver(path: Path | None, shape: TargetShape, max_depth: int, seed: int) -> tuple[WeaverConfig, Parameters]:
+def _first_weaver(
+    path: Path | None, shape: TargetShape, size: str, max_depth: int, seed: int
+) -> tuple[WeaverConfig, Parameters]:
     """Return the Weaver at `path` if there is one of the kind that can be trained, and otherwise a new one."""
     if path is not None:
         checkpoint = read_weaver(path, shape, bits=None)
         parameters = weaver_parameters(checkpoint)
         if parameters is not None:
             return replace(checkpoint.config, max_depth=max_depth), parameters
-    return new_weaver(shape.hidden_size, max_depth, seed)
+    return new_weaver(shape.hidden_size, PAIR_SIZES[size], max_depth, seed)

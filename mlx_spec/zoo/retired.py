@@ -9,16 +9,17 @@ from pathlib import Path
 
 from mlx_spec.files import read_record, weights_digest
 
-# Every run that started from a retired pair has this file, in this format.
+# Every run that started from a retired pair has this file, in one of these formats.
 RUN_FILE = "training/run.json"
-FORMAT_VERSION = 2
+FORMAT_VERSIONS = (2, 3)
 
 RETIRED_PAIRS = sorted(Path(str(files("mlx_spec.models"))).glob("*-retired"))
 
 
 def retired_pair_of(run_folder: Path) -> str | None:
     """Return the path of the retired pair that the run in this folder started from, if there is one."""
-    start_digest = read_record(run_folder / RUN_FILE, FORMAT_VERSION).get("drafter")
+    records = (read_record(run_folder / RUN_FILE, version) for version in FORMAT_VERSIONS)
+    start_digest = next(filter(None, records), {}).get("drafter")
     if start_digest is None:
         return None
     for pair in RETIRED_PAIRS:

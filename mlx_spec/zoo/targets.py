@@ -71,7 +71,14 @@ def _locate_folder_or_hub_id(source: Source, bits: int | None, trust_remote_code
     folder = _fetch_and_quantize(source, bits, trust_remote_code, ranks)
     weight_bytes = sum(file.stat().st_size for file in folder.glob("model*.safetensors"))
     check_fits(name, weight_bytes / ranks)
-    return LocatedTarget(name, folder, matching_cards(name, read_target_config(folder)))
+    return LocatedTarget(name, folder, cards_of(name, folder))
+
+
+def cards_of(name: str, folder: Path) -> list[Card]:
+    """Return the cards whose drafters may suit the model that has this name and this folder."""
+    if name in all_cards():
+        return [all_cards()[name]]
+    return matching_cards(name, read_target_config(folder))
 
 
 def _unknown_name_error(name: str) -> MlxSpecError:

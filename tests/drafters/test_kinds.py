@@ -191,7 +191,7 @@ def test_dflash_drafts_alike_for_a_native_and_a_wrapped_model(monkeypatch):
 
 def test_gemma_4s_drafters_get_the_scaled_embedding_unless_their_config_says_otherwise(tiny, tmp_path):
     model, tokenizer = load(tiny("gemma4", 0))
-    export_pair(tmp_path, first_pair(model, tokenizer, TargetShape.of(model.target), TrainingJob(""), 1), None)
+    export_pair(tmp_path, first_pair(model, tokenizer, TargetShape.of(model.target), TrainingJob("")), None)
     model, _ = load(tiny("gemma4", 0), drafter=tmp_path)
     assert model.trained_drafter.dflash.config.embedding_scale == 1
 

@@ -1,6 +1,10 @@
 import json
+import re
 import shutil
+import time
 from dataclasses import replace
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import mlx.core as mx
 import numpy as np
@@ -10,26 +14,31 @@ from mlx_spec import MlxSpecError, draft, load, stream_generate
 from mlx_spec.chat.prompt_files import ChatPrompt
 from mlx_spec.checkpoints.drafters import TargetShape
 from mlx_spec.generation.chat_template import prompt_tokens, user_turn
+from mlx_spec.kernels import compilation
 from mlx_spec.kernels.frontier import ExpansionStep
 from mlx_spec.kernels.layout import TreeLayout
 from mlx_spec.kernels.sampling import log_softmax
-from mlx_spec.training import pipeline, plan, requirements, trainer
-from mlx_spec.training.batches import Batcher, Corpus
-from mlx_spec.training.dataset import ReplyWriter, StoredReply, reply_paths
+from mlx_spec.training import pipeline, requirements, scoring, trainer, writer
+from mlx_spec.training.batches import Batcher
+from mlx_spec.training.corpus import Corpus, StoredReply
 from mlx_spec.training.export import export_pair
+from mlx_spec.training.features import FeatureReader
 from mlx_spec.training.loss import pair_logits
 from mlx_spec.training.network import Network
 from mlx_spec.training.plan import Budget
-from mlx_spec.training.prompts import PromptSet, Task
+from mlx_spec.training.prompts import PromptSet
 from mlx_spec.training.replay import tokens_per_pass
 from mlx_spec.training.run import TrainingJob, TrainingRun
 from mlx_spec.training.starting_point import first_pair
+from mlx_spec.training.window import ReplyWindow
+from mlx_spec.zoo.cards import Pairing
+from mlx_spec.zoo.hub import Source
 from tests.support.models import FIXTURES, HYBRID, assert_close, assert_same_bits
 from tests.support.trees import alone
 
 PROMPTS = [ChatPrompt(user_turn(text), "any") for text in ("one", "two", "three", "four", "five")]
 JOB = TrainingJob("tiny", max_tokens=24)
-TRAINING_MESSAGES = [task.messages for task in PromptSet(PROMPTS, 0).training(4)]
+TRAINING_MESSAGES = [task.messages for task in PromptSet(PROMPTS, 0).next_training(4, stored=())]
 
 
 def train(loaded, out, steps, bits=None, job=JOB, report=lambda _: None, replies=4, **limits):
@@ -37,6 +46,16 @@ def train(loaded, out, steps, bits=None, job=JOB, report=lambda _: None, replies
     budget = Budget(replies=replies, steps=steps, **limits)
     pipeline.train_pair(model, tokenizer, PROMPTS, TrainingRun(out, job), budget, bits, report)
     return out
+
+
+def stored_replies(loaded, out):
+    return Corpus(out / "training/corpus", loaded[1], loaded[0].vocab_size).replies
+
+
+def random_replies(*lengths):
+    """Return replies of these lengths to prompts of 12 tokens."""
+    rng = np.random.default_rng(0)
+    return [StoredReply("", rng.integers(500, size=12 + length, dtype=np.int32), 12) for length in lengths]
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +83,7 @@ def test_a_tiny_run_learns_its_replies(tiny, llama, trained, tmp_path):
     untrained = load(tiny(), drafter=train(llama, tmp_path, 1), lookup=False)
     assert acceptance(learned) > 2 * acceptance(untrained)
     assert acceptance(learned, temperature=0.05, seed=1) > 1.2
-    replayed = tokens_per_pass(learned[0], (trained / "training/replies").iterdir(), 8)
+    replayed = tokens_per_pass(learned[0], stored_replies(llama, trained).values(), 8)
     assert replayed == pytest.approx(acceptance(learned), rel=0.1)
     model_card = (trained / "README.md").read_text()
     assert "| yours | 1.00 |" in model_card
@@ -98,7 +117,7 @@ def test_training_and_inference_give_the_same_logits(drafter, weaver_only, tmp_p
     hidden_size = 128
     vocab_size = 512
     rng = np.random.default_rng(0)
-    start = first_pair(model, tokenizer, TargetShape.of(target), replace(JOB, weaver_only=weaver_only), layers=2)
+    start = first_pair(model, tokenizer, TargetShape.of(target), replace(JOB, weaver_only=weaver_only))
     # The noise fills the matrices that start at zero. Rounding to bfloat16 makes the export lossless.
     perturbed = {
         name: (value + mx.array(0.02 * rng.standard_normal(value.shape))).astype(mx.bfloat16).astype(mx.float32)
@@ -108,12 +127,10 @@ def test_training_and_inference_give_the_same_logits(drafter, weaver_only, tmp_p
     depth = config.block_size - 1
 
     # Run the training code on two replies, with the whole vocabulary, and keep the second reply's logits.
-    tasks = [Task(text, user_turn(text)) for text in ("a", "b")]
-    ReplyWriter(model, tokenizer, config.target_layer_ids, max_tokens=30, seed=0).write(tasks, tmp_path, lambda: None)
-    corpus = Corpus(reply_paths(tmp_path, tasks), vocab_size)
+    replies = [FeatureReader(target, config.target_layer_ids).read(reply) for reply in random_replies(25, 30)]
     frozen_dflash = model.trained_drafter.dflash if weaver_only else None
-    batcher = Batcher(target, config, mx.ones(hidden_size * len(config.target_layer_ids)), frozen_dflash)
-    batch = batcher.batch(corpus, [0, 1], rng)
+    scales = mx.ones(hidden_size * len(config.target_layer_ids))
+    batch = Batcher(target, config, scales, np.ones(vocab_size), frozen_dflash).batch(replies, rng)
     batch = batch._replace(head=target.head.rows(mx.arange(vocab_size)), logit_bias=mx.zeros(vocab_size))
     network = Network(start._replace(parameters=perturbed), target.backend.training_ops())
     dflash_logits, weaver_logits = (x.reshape(2, -1, depth, vocab_size)[1] for x in pair_logits(network, batch))
@@ -122,8 +139,8 @@ def test_training_and_inference_give_the_same_logits(drafter, weaver_only, tmp_p
     export_pair(tmp_path, network.pair, bits=None)
     exported, _ = load(HYBRID, precise=True, drafter=drafter_path if weaver_only else tmp_path, weaver=tmp_path)
     dflash = exported.trained_drafter.dflash
-    reply = StoredReply.read(corpus.paths[1])
-    anchors = batch.inputs.anchors[1]
+    reply = replies[1]
+    anchors = np.array(batch.inputs.anchors[1])
     skipped = int(reply.start - anchors.min())
     anchor = reply.start + 18
     index = int(np.flatnonzero(anchors == anchor - skipped)[0])
@@ -145,7 +162,7 @@ def test_training_and_inference_give_the_same_logits(drafter, weaver_only, tmp_p
 @pytest.mark.parametrize("drafter", ["dflash_legacy", "uzu_bundle"])
 def test_a_pair_that_is_read_for_tuning_and_written_again_drafts_as_before(drafter, tmp_path):
     model, tokenizer = load(HYBRID, drafter=FIXTURES / drafter, precise=True)
-    export_pair(tmp_path, first_pair(model, tokenizer, TargetShape.of(model.target), JOB, layers=2), bits=None)
+    export_pair(tmp_path, first_pair(model, tokenizer, TargetShape.of(model.target), JOB), bits=None)
     again, _ = load(HYBRID, drafter=tmp_path, precise=True, weaver="auto" if model.weaver else None)
     tokens = list(range(5, 30))
     before = draft(model, tokens, 2)
@@ -154,97 +171,182 @@ def test_a_pair_that_is_read_for_tuning_and_written_again_drafts_as_before(draft
     assert after.logprobs == pytest.approx(before.logprobs, abs=0.15)
 
 
-def folder_size(folder):
-    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+def new_trainer(loaded, bits=None):
+    """Return a trainer for a new pair, and a window of random replies."""
+    model, tokenizer = loaded
+    pair = first_pair(model, tokenizer, TargetShape.of(model.target), JOB)
+    layer_ids = pair.dflash.target_layer_ids
+    scales = mx.linspace(0.1, 3, len(layer_ids) * pair.dflash.hidden_size)
+    batcher = Batcher(model.target, pair.dflash, scales, np.ones(model.vocab_size))
+    window = ReplyWindow(random_replies(9, 20, 31, 50), FeatureReader(model.target, layer_ids).read, size=4, steps=3)
+    return trainer.Trainer(pair, batcher, is_tuning=False, bits=bits, seed=0), window
 
 
-def test_a_resumed_run_equals_an_uninterrupted_one_and_keeps_to_its_disk_limit(llama, tmp_path, monkeypatch):
-    deep_pair = first_pair(*llama, TargetShape.of(llama[0].target), JOB, layers=plan.DEEP_LAYERS)
-    needs = requirements.Requirements.of(deep_pair, JOB.max_tokens, loaded_bytes=0, writing_bytes=0)
-    budget = {"replies": 20, "max_disk": (needs.disk_besides_replies + 16 * needs.disk_per_reply) / 1e9}
-    whole = train(llama, tmp_path / "whole", 4, **budget)
+def test_the_last_steps_run_with_the_weights_that_will_be_stored(tiny, llama, tmp_path):
+    quantizing, window = new_trainer(llama, bits=4)
+    exact, _ = new_trainer(llama)
+    assert [quantizing.train_step(window, 0.5) for _ in range(3)] == [exact.train_step(window, 0.5) for _ in range(3)]
+    export_pair(tmp_path, quantizing.pair, bits=4)
+    model, tokenizer = load(tiny(), drafter=tmp_path)
+    stored_pair = first_pair(model, tokenizer, TargetShape.of(model.target), JOB)
+    stored = trainer.Trainer(stored_pair, quantizing._batcher, is_tuning=True, bits=None, seed=0)
+    stored.step = 3
+    expected = stored.train_step(window, 0.9)
+    error = abs(quantizing.train_step(window, 0.9) - expected)  # Only the vectors' rounding to bfloat16 is left out.
+    assert error < 0.1 * abs(exact.train_step(window, 0.9) - expected)
+
+
+@pytest.mark.slow  # On a CPU, each fused kernel starts a C++ compiler.
+def test_the_compiled_step_of_a_gpu_gives_the_same_losses_from_one_trace(tiny, monkeypatch):
+    loaded = load(tiny(), backend="mlx")
+    traces = Mock(wraps=trainer.pair_loss)
+    monkeypatch.setattr(trainer, "pair_loss", traces)
+    losses = {}
+    for is_compiled in (False, True):
+        traces.reset_mock()
+        monkeypatch.setattr(compilation, "should_compile", lambda answer=is_compiled: answer)
+        learner, window = new_trainer(loaded, bits=4)
+        losses[is_compiled] = [learner.train_step(window, progress) for progress in (0.5, 0.6, 0.7, 0.9)]
+    assert losses[True] == pytest.approx(losses[False], rel=0.002)
+    assert traces.call_count == 1
+
+
+def test_a_resumed_run_equals_an_uninterrupted_one(llama, tmp_path, monkeypatch):
+    monkeypatch.setattr(requirements, "MAX_WINDOW", 6)
+    whole = train(llama, tmp_path / "whole", 8, bits=4, replies=20)
     broken = tmp_path / "broken"
+    add = Corpus.add
     train_step = trainer.Trainer.train_step
     steps_run = []
-    shards = set()
 
-    def interrupted_once(self, corpus, steps):
+    def add_until_half_are_written(self, replies):
+        if len(self.replies) >= 10:
+            raise KeyboardInterrupt
+        add(self, replies)
+
+    def interrupted_once(self, window, progress):
         steps_run.append(self.step)
-        shards.add(frozenset(path.name for path in (broken / "training/replies").iterdir()))
-        assert folder_size(broken) < budget["max_disk"] * 1e9
         if steps_run == [0, 1, 2]:
             raise KeyboardInterrupt
-        return train_step(self, corpus, steps)
+        return train_step(self, window, progress)
 
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(writer, "SECONDS_BETWEEN_SAVES", 0)
+        patch.setattr(writer, "MAX_BATCH_SIZE", 3)
+        patch.setattr(Corpus, "add", add_until_half_are_written)
+        train(llama, broken, 8, bits=4, replies=20)
+    assert 10 <= len(stored_replies(llama, broken)) < 20
     monkeypatch.setattr(pipeline, "SECONDS_BETWEEN_CHECKPOINTS", 0)
     monkeypatch.setattr(trainer.Trainer, "train_step", interrupted_once)
     with pytest.raises(KeyboardInterrupt):
-        train(llama, broken, 4, **budget)
-    min((broken / "training/replies").iterdir()).unlink()
-    train(llama, broken, 4, **budget)
-    assert steps_run == [0, 1, 2, 2, 3]
-    assert len(shards) == 3
-    assert sum(map(len, shards)) == len(frozenset.union(*shards)) == 20
+        train(llama, broken, 8, bits=4, replies=20)
+    train(llama, broken, 8, bits=4, replies=20)
+    assert steps_run == [0, 1, 2, 2, 3, 4, 5, 6, 7]
+    assert len(stored_replies(llama, broken)) == 20
     for file in ("model.safetensors", "weaver/weaver.safetensors"):
         expected = mx.load(str(whole / file))
         for name, array in mx.load(str(broken / file)).items():
             assert_same_bits(array, expected[name])
 
 
-@pytest.mark.slow
-def test_the_size_of_a_run_follows_from_its_minutes_and_is_kept(llama, tmp_path, monkeypatch):
-    speeds = plan.Speeds(reply=1.0, step=1.0, spent=6.0)
-    monkeypatch.setattr(pipeline._Pipeline, "_measure_speeds", lambda self, pair: speeds)
+class SimulatedTime:
+    """A clock that moves only when a reply is written or a step is taken."""
+
+    def __init__(self, monkeypatch):
+        self.now = 0.0
+        self.slowdown = lambda: 1
+        monkeypatch.setattr(time, "monotonic", lambda: self.now)
+        write = writer.ReplyWriter.write
+
+        def timed_write(reply_writer, tasks, corpus, memory, on_reply):
+            write(reply_writer, tasks, corpus, memory, lambda: self.spend(2))
+
+        def timed_step(learner, window, progress):
+            self.spend(3)
+            learner.step += 1
+            learner.token_mass += 1
+            return 1.0
+
+        monkeypatch.setattr(writer.ReplyWriter, "write", timed_write)
+        monkeypatch.setattr(trainer.Trainer, "train_step", timed_step)
+
+    def spend(self, seconds):
+        self.now += seconds * self.slowdown()
+
+
+@pytest.mark.parametrize("later_slowdown", [0.5, 1, 1.6])
+def test_a_run_keeps_to_its_minutes_even_if_the_machine_changes_speed(llama, tmp_path, monkeypatch, later_slowdown):
+    clock = SimulatedTime(monkeypatch)
+    clock.slowdown = lambda: later_slowdown if clock.now > 30 else 1
+    sizes = {"steps": None, "replies": None, "job": replace(JOB, max_tokens=4)}
+    train(llama, tmp_path, minutes=3, **sizes)
+    assert clock.now == pytest.approx(180, rel=0.15)
+    first_replies = len(stored_replies(llama, tmp_path))
+
+    finished_at = clock.now
+    train(llama, tmp_path, minutes=3, **sizes)
+    assert clock.now == finished_at
+    train(llama, tmp_path, minutes=6, **sizes)
+    assert clock.now == pytest.approx(360, rel=0.15)
+    assert len(stored_replies(llama, tmp_path)) > first_replies
+
+
+def test_a_short_run_says_how_many_minutes_would_answer_all_prompts(llama, tmp_path, monkeypatch):
+    SimulatedTime(monkeypatch)
+    prompts = [ChatPrompt(user_turn(f"Count to {number}."), "any") for number in range(40)]
+
+    def advice(minutes):
+        run = TrainingRun(tmp_path, replace(JOB, max_tokens=4))
+        return " ".join(pipeline.train_pair(*llama, prompts, run, Budget(minutes), None, print).advice)
+
+    found = re.search(r"only 12 of your 35 training prompts. To train on them all, .* --minutes (\d+)", advice(1))
+    assert "training prompts" not in advice(int(found[1]))
+
+
+def test_a_new_pair_is_compared_with_the_drafter_that_the_model_has_now(llama, trained, tmp_path, monkeypatch):
+    card = SimpleNamespace(pairings=[Pairing("the present one", Source(str(trained)), least_tokens_per_pass=0)])
+    monkeypatch.setattr(scoring, "cards_of", lambda *_: [card])
+    monkeypatch.setattr(PromptSet, "held_out", lambda self, _: self.given_training[:2])  # It has learned these.
+    outcome = pipeline.train_pair(*llama, PROMPTS, TrainingRun(tmp_path, JOB), Budget(replies=4, steps=1), None, print)
+    assert outcome.present_drafter == "the present one"
+    assert outcome.scores[0].before > 2 * outcome.scores[0].after
+    assert "no better than the drafter that you have now" in outcome.advice[0]
+    assert "--drafter auto" in outcome.advice[-1]
+
+
+def test_a_run_reuses_the_replies_of_another_and_writes_only_the_rest(llama, trained, tmp_path):
     lines = []
-    train(llama, tmp_path, steps=None, report=lines.append, replies=None, minutes=0.5)
-    assert lines[0].startswith("This run needs at most")
-    assert "disk use is capped at" in lines[0]
-    assert lines[1].startswith("12 steps on 9 replies")
-    monkeypatch.setattr(pipeline._Pipeline, "_measure_speeds", None)
-    train(llama, tmp_path, steps=None, report=lines.append, replies=None, minutes=0.5)
-    assert lines[-2:] == [lines[1], "Resuming at step 12."]
+    run = TrainingRun(tmp_path / "out", JOB)
+    pipeline.train_pair(*llama, [], run, Budget(replies=6, steps=1, corpora=(trained,)), None, lines.append)
+    assert len(stored_replies(llama, run.out)) == 2
+    assert " on 6 replies " in lines[1]
+    with pytest.raises(MlxSpecError, match="holds no replies"):
+        train(llama, tmp_path / "refused", 1, corpora=(tmp_path / "missing",))
+    assert not (tmp_path / "refused").exists()
 
 
-SPEEDS = plan.Speeds(reply=0.1, step=1.0, spent=0.0)
-MUCH_MEMORY = plan.Capacity(disk_bytes=0, shard_size=1000, fits_deep_drafter=True)
-LITTLE_MEMORY = MUCH_MEMORY._replace(fits_deep_drafter=False)
+def folder_size(folder):
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
-def test_only_a_long_run_with_enough_memory_gets_a_deeper_drafter():
-    deep = plan.make_plan(Budget(minutes=600), SPEEDS, MUCH_MEMORY, layers=None)
-    shallow = plan.make_plan(Budget(minutes=600), SPEEDS, LITTLE_MEMORY, layers=None)
-    short = plan.make_plan(Budget(minutes=60), SPEEDS, MUCH_MEMORY, layers=None)
-    assert (deep.layers, shallow.layers, short.layers) == (4, 2, 2)
-    assert deep.steps < shallow.steps
-    resumed = plan.make_plan(Budget(minutes=600), SPEEDS, MUCH_MEMORY, layers=short.layers)
-    assert resumed.layers == short.layers
+def test_disk_space_is_estimated_from_the_plan_and_not_from_the_cap(llama, tmp_path, monkeypatch):
+    monkeypatch.setattr(requirements, "_disk_available_to", lambda run: 10**8)
+    monkeypatch.setattr(requirements, "_gigabytes", lambda size: size / 1e9)
+    lines = []
+    train(llama, tmp_path / "out", 1, report=lines.append, max_disk=500)
+    estimate = 1e9 * float(re.search(r"about (\S+) GB of disk", lines[0])[1])
+    peak = folder_size(tmp_path / "out") + (tmp_path / "out/training/checkpoint.safetensors").stat().st_size
+    assert estimate == pytest.approx(peak, rel=0.1)
+    with pytest.raises(MlxSpecError, match=r"0\.10 GB is free"):
+        train(llama, tmp_path / "long", 1, replies=10**7)
 
 
-@pytest.mark.parametrize("capacity", [MUCH_MEMORY, LITTLE_MEMORY])
-@pytest.mark.parametrize("minutes", [5, 61, 600])
-def test_a_plan_fills_its_time_and_trains_on_every_shard(minutes, capacity):
-    planned = plan.make_plan(Budget(minutes=minutes), SPEEDS, capacity, layers=None)
-    step_seconds = SPEEDS.step
-    if planned.layers == plan.DEEP_LAYERS:
-        step_seconds *= plan.DEEP_STEP_COST
-    seconds = planned.replies * SPEEDS.reply + planned.steps * step_seconds
-    assert 0.85 < seconds / (60 * minutes) < 1
-    assert (planned.shards - 1) * capacity.shard_size < planned.replies <= planned.shards * capacity.shard_size
-    assert {planned.shard_at(step) for step in range(planned.steps)} == set(range(planned.shards))
-
-
-@pytest.mark.parametrize(("steps", "shards"), [(1, 1), (4, 3), (7, 7), (12, 4), (1000, 37)])
-def test_a_shard_ends_where_the_next_one_starts(steps, shards):
-    planned = plan.Plan(replies=100, steps=steps, layers=2, shards=shards)
-    for shard in range(shards):
-        end = planned.shard_end(shard)
-        assert planned.shard_at(end - 1) == shard
-        assert planned.shard_at(end) == shard + 1
-
-
-def test_a_plan_has_no_more_shards_than_steps():
-    planned = plan.make_plan(Budget(replies=10**6, steps=3), speeds=None, capacity=MUCH_MEMORY, layers=None)
-    assert planned.shards == planned.steps == 3
+def test_no_more_replies_are_written_than_fit_in_the_cap(llama, tmp_path, monkeypatch):
+    monkeypatch.setattr("mlx_spec.training.data.MAX_WRITTEN_PROMPT_TOKENS", 200)
+    pair = first_pair(*llama, TargetShape.of(llama[0].target), JOB)
+    needs = requirements.Requirements.of(pair, JOB.max_tokens, 0, requirements.SequenceBytes(0, 0))
+    train(llama, tmp_path, 1, replies=10**6, max_disk=(needs.disk_besides_replies + 50_000) / 1e9)
+    assert 25_000 < folder_size(tmp_path / "training/corpus") < 50_000
 
 
 def mlx_cache_limit():

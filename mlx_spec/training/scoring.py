@@ -1,0 +1,84 @@
+"""Compares a trained pair with the drafter that the user has now, and says what to do about the result."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from mlx_lm.tokenizer_utils import TokenizerWrapper
+
+from mlx_spec.loading.drafter import add_drafter
+from mlx_spec.loading.options import DrafterOptions
+from mlx_spec.model import Model
+from mlx_spec.training.corpus import StoredReply
+from mlx_spec.training.plan import Budget
+from mlx_spec.training.replay import tokens_per_pass
+from mlx_spec.zoo.targets import cards_of
+
+TREE_SIZE = 8  # the number of nodes in each draft when a pair is scored
+USEFUL_TOKENS_PER_PASS = 1.5  # Below about this, drafting costs as much time as it saves.
+LONGER_RUN_FACTOR = 4  # A run has to be about this much longer to be clearly better.
+
+
+class Score(NamedTuple):
+    """The tokens per pass on one group of held-out prompts, with the user's present drafter and with the new pair."""
+
+    prompts: str  # the group's name
+    before: float
+    after: float
+
+
+class Outcome(NamedTuple):
+    """What a finished run tells the user."""
+
+    scores: list[Score]
+    present_drafter: str | None  # the name of the drafter that gave `Score.before`
+    advice: list[str]  # sentences
+
+
+def with_present_drafter(model: Model, tokenizer: TokenizerWrapper) -> Model:
+    """Return the model with the drafter that the run started from, or else with the one that `load` would give it."""
+    if model.drafter:
+        return model
+    options = DrafterOptions(lookup=False, precise=model.target.backend.precise)
+    return add_drafter(model, tokenizer, cards_of(model.name, model.folder), options)
+
+
+def with_new_pair(model: Model, tokenizer: TokenizerWrapper, out: Path, weaver_only: bool) -> Model:
+    """Return the model with the pair that was written to `out`, loaded as a user would load it."""
+    drafter = model.drafter_path if weaver_only else out
+    options = DrafterOptions(drafter=str(drafter), weaver=str(out), lookup=False, precise=model.target.backend.precise)
+    return add_drafter(replace(model, trained_drafter=None), tokenizer, cards=[], options=options)
+
+
+def score(name: str, replies: Sequence[StoredReply], present: Model, trained: Model) -> Score | None:
+    """Return both drafters' tokens per pass on these replies, or None if there is nothing in them to draft."""
+    after = tokens_per_pass(trained, replies, TREE_SIZE)
+    if after is None:
+        return None
+    before = tokens_per_pass(present, replies, TREE_SIZE)
+    return Score(name, 1.0 if before is None else before, after)  # Without a drafter, each pass gives one token.
+
+
+def advice_on_scores(scores: Sequence[Score], budget: Budget, could_tune: bool) -> list[str]:
+    """Return sentences that say whether the run was too short. The first score is the one that the user cares about.
+
+    `could_tune` says that the run trained a new pair although the model has a DFlash of its own.
+    """
+    if not scores:
+        return []
+    first = scores[0]
+    if first.after <= first.before and first.before > 1:
+        sentences = ["The new pair is no better than the drafter that you have now, so keep that one for the present."]
+    elif first.after < USEFUL_TOKENS_PER_PASS:
+        sentences = ["The new pair is not yet good enough to make the model much faster."]
+    else:
+        return []
+    longer = f"--minutes {math.ceil(LONGER_RUN_FACTOR * budget.minutes)}"
+    if budget.steps or budget.replies:
+        longer = "more --steps and --replies"
+    sentences.append(f"To train it further, repeat the command with {longer}.")
+    if could_tune:
+        sentences.append("It is quicker to tune the drafter that you have: add --drafter auto, and choose a new --out.")
+    return sentences
