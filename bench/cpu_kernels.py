@@ -87,7 +87,7 @@ def matmul_jobs(backend: CpuBackend, bits: int) -> dict[str, Job]:
 
         return Job(build_graph, {MEMORY: weight_bytes, INT8: weights * rows})
 
-    return {f"{bits}-bit matmul, {rows} rows": job(rows) for rows in MATMUL_ROWS[bits]}
+    return {f"{bits}-bit matmul, rows: {rows}": job(rows) for rows in MATMUL_ROWS[bits]}
 
 
 def attention_jobs(backend: CpuBackend, context: int) -> dict[str, Job]:
@@ -106,7 +106,7 @@ def attention_jobs(backend: CpuBackend, context: int) -> dict[str, Job]:
         work = {MEMORY: LAYERS * context * kv_width * 2, FLOAT32: LAYERS * context * 2 * query_width * rows}
         return Job(lambda: [attention(qkv, [cache], [layout]) for cache in caches], work)
 
-    return {f"attention after {context}, {rows} rows": job(rows) for rows in ATTENTION_ROWS[context]}
+    return {f"attention after {context}, rows: {rows}": job(rows) for rows in ATTENTION_ROWS[context]}
 
 
 def time_in_turns(jobs: dict[str, Job], repeats: int) -> dict[str, float]:
@@ -138,7 +138,7 @@ def main() -> None:
     seconds = time_in_turns(limits | kernels, REPEATS)
     rates = {name: job.work[name] / seconds[name] for name, job in limits.items()}
     print(f"With the {build} build, memory reads at {rates[MEMORY] / 1e9:.1f} GB/s.")
-    print(f"A second has {rates[INT8] / 1e9:.0f} G multiply-adds in int8, and {rates[FLOAT32] / 1e9:.0f} G in float32.")
+    print(f"Multiply-adds per second: {rates[INT8] / 1e9:.0f} G in int8, and {rates[FLOAT32] / 1e9:.0f} G in float32.")
     for name, job in kernels.items():
         shares = {limit: amount / rates[limit] / seconds[name] for limit, amount in job.work.items()}
         limit = max(shares, key=shares.__getitem__)

@@ -139,7 +139,7 @@ def train(
     )
     corpora = tuple(budget_flags.corpus or ())
     budget = Budget(budget_flags.minutes, budget_flags.replies, budget_flags.steps, budget_flags.max_disk, corpora)
-    with note_on_interrupt("Stopped. Repeat the command to resume: the last two minutes of work at most are lost."):
+    with note_on_interrupt("Stopped. To resume the run, repeat the command."):
         outcome = train_pair(model, tokenizer, given_prompts, TrainingRun(out, job), budget, drafter_bits, note)
 
     _print_outcome(outcome)

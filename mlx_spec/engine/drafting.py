@@ -12,16 +12,17 @@ from mlx_spec.engine.tree_size.policy import cut_trees
 from mlx_spec.kernels.backend import Backend
 
 
-def queue_drafts(backend: Backend, texts: Mapping[Sequence, list[int]], batch_size: int) -> None:
+def queue_drafts(backend: Backend, texts: Mapping[Sequence, list[int]]) -> None:
     """Queue the `queued_draft` of each sequence, with one pass of each drafter.
 
     Args:
         backend: The target's backend.
         texts: The tokens to draft from, for each sequence.
-        batch_size: The number of sequences that are decoding.
     """
     timer = WorkTimer()
     with timer.running():
+        # Only these share the drafter's pass. In a large batch they may be few, and then each pays much more.
+        batch_size = max(1, sum(sequence.policy is None or sequence.policy.will_draft() for sequence in texts))
         inputs_by_drafter: dict[int, dict[Sequence, DraftInput]] = defaultdict(dict)
         for sequence, tokens in texts.items():
             if (draft_input := sequence.draft_input(tokens, batch_size)) is not None:

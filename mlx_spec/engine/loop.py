@@ -50,7 +50,7 @@ def _draft(target: Target, sequences: list[Sequence]) -> list[Tree]:
     """Queue the drafts that the last round has not queued, and return the tree to verify for each sequence."""
     decoding = [sequence for sequence in sequences if sequence.is_decoding]
     texts = {sequence: sequence.tokens for sequence in decoding if sequence.queued_draft is None}
-    queue_drafts(target.backend, texts, batch_size=len(decoding))
+    queue_drafts(target.backend, texts)
     return read_trees(sequences)
 
 
@@ -61,7 +61,7 @@ def _draft_ahead(target: Target, sequences: list[Sequence]) -> None:
         with sequence.ending_on_error():
             if sequence.error is None and (tokens := sequence.look_ahead()) is not None:
                 texts[sequence] = tokens
-    queue_drafts(target.backend, texts, batch_size=sum(sequence.is_decoding for sequence in sequences))
+    queue_drafts(target.backend, texts)
 
 
 def _verify(target: Target, sequences: list[Sequence], trees: list[Tree]) -> None:

@@ -130,7 +130,7 @@ class Sequence:
 
         Args:
             tokens: The text to draft from: `self.tokens`, or the result of `look_ahead`.
-            batch_size: The number of sequences that are decoding.
+            batch_size: The number of sequences that are expected to share the drafter's pass.
         """
         state = self.state
         settings = self.settings

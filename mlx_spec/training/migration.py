@@ -34,6 +34,7 @@ def upgrade_run(run: TrainingRun, corpus: Corpus, held_out: Corpus, hidden_size:
         held_out.add([_read_reply(path) for path in old_held_out])
         if run.checkpoint_path.exists():
             _note_training_time(run)
+        if run.checkpoint_path.exists() and old_held_out:
             # The checkpoint's `fc` was trained with the scales of exactly these states.
             states = (read_safetensors(path)["states"] for path in old_held_out if _read_reply(path).length > 1)
             write_safetensors(run.scales_path, {"scales": aux_hidden_scales(states, hidden_size)})

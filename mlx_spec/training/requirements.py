@@ -12,7 +12,7 @@ from mlx_spec.training.parameters import TrainablePair
 from mlx_spec.training.plan import Budget
 from mlx_spec.training.run import TrainingRun
 from mlx_spec.training.trainer import BATCHES_PER_STEP, REPLIES_PER_BATCH
-from mlx_spec.training.writer import MAX_BATCH_SIZE
+from mlx_spec.training.writer import max_batch_size
 from mlx_spec.zoo.machine import COMFORTABLE_SHARE, GB, memory_bytes
 
 # MLX may keep this many bytes of freed buffers during a run. Every batch has new shapes, so they would pile up.
@@ -89,7 +89,7 @@ class Requirements:
         training_bytes = max(_step_bytes(pair, max_tokens), reading_bytes) + VALIDATION_REPLIES * features_bytes
         window_size = min(max(int((spare_bytes - training_bytes) / features_bytes), MIN_WINDOW), MAX_WINDOW)
         # Replies are written before training starts, so they may have all of its memory, or all that is to spare.
-        full_batch_bytes = WRITING_MARGIN * (MAX_BATCH_SIZE * sequences.typical + sequences.longest)
+        full_batch_bytes = WRITING_MARGIN * (max_batch_size() * sequences.typical + sequences.longest)
         writing_bytes = min(max(training_bytes, spare_bytes), full_batch_bytes)
 
         checkpoint_bytes = parameter_bytes + FLOAT64_BYTES * config.vocab_size  # It also holds `Trainer.token_mass`.

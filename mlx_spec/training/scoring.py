@@ -70,9 +70,9 @@ def advice_on_scores(scores: Sequence[Score], budget: Budget, could_tune: bool) 
         return []
     first = scores[0]
     if first.after <= first.before and first.before > 1:
-        sentences = ["The new pair is no better than the drafter that you have now, so keep that one for the present."]
+        sentences = ["The result is no better than the drafter that you have now, so keep using that one."]
     elif first.after < USEFUL_TOKENS_PER_PASS:
-        sentences = ["The new pair is not yet good enough to make the model much faster."]
+        sentences = ["The result is not yet good enough to make the model much faster."]
     else:
         return []
     longer = f"--minutes {math.ceil(LONGER_RUN_FACTOR * budget.minutes)}"

@@ -22,11 +22,19 @@ from mlx_spec.model import Model
 from mlx_spec.training.corpus import Corpus, StoredReply
 from mlx_spec.training.prompts import Task, follow_up, whole_sentences
 
-MAX_BATCH_SIZE = 256  # By this size, a pass's time grows in proportion to its rows on any device.
+# A larger batch is no faster, since a pass's time then grows in proportion to its rows. It only loses more work if the
+# run is stopped.
+MAX_CPU_BATCH_SIZE = 48
+MAX_GPU_BATCH_SIZE = 256
 PREFILL_STEP = 128
 PREFILL_BUDGET = 2048  # the prompt tokens in one pass
 WRITTEN_PROMPT_TOKENS = 72  # the most that the target adds to an opener when it writes a prompt
 SECONDS_BETWEEN_SAVES = 30
+
+
+def max_batch_size() -> int:
+    """Return the most replies that are written at once on this device, however much memory it has."""
+    return MAX_GPU_BATCH_SIZE if mx.default_device().type == mx.gpu else MAX_CPU_BATCH_SIZE
 
 
 class _Stage(Enum):
@@ -99,7 +107,7 @@ class ReplyWriter:
         unfinished = [task for task in tasks if any(name not in corpus.replies for name in task.reply_names)]
         # This is a stack: its last entry starts next.
         waiting = [self._first_assignment(task, corpus) for task in reversed(unfinished)]
-        scheduler = Scheduler(self._model, MAX_BATCH_SIZE, MAX_BATCH_SIZE, self._find_prefix, PREFILL_BUDGET)
+        scheduler = Scheduler(self._model, max_batch_size(), max_batch_size(), self._find_prefix, PREFILL_BUDGET)
         running: dict[Request, _Assignment] = {}
         unsaved: list[StoredReply] = []
         saved_at = time.monotonic()
@@ -149,7 +157,7 @@ class ReplyWriter:
 
     def _has_room(self, requests: list[Request], memory: float) -> bool:
         used = sum(self.request_bytes(len(request.prompt)) for request in requests)
-        return not requests or (len(requests) < MAX_BATCH_SIZE and used < memory)
+        return not requests or (len(requests) < max_batch_size() and used < memory)
 
     def _find_prefix(self, request: Request) -> SequenceState | None:
         """Return a copy of the shared prefix if the prompt starts with all of it."""

@@ -205,6 +205,15 @@ def test_ctrl_c_ends_the_process_without_a_traceback(tiny):
         assert (process.communicate(timeout=60)[1], process.returncode) == (b"", 130)
 
 
+def test_ctrl_c_in_a_training_run_says_how_to_resume(tiny, tmp_path):
+    command = [*mac.command(), "train", "--model", tiny(), "--out", tmp_path, "--replies", "2", "--steps", "99999"]
+    with subprocess.Popen([*command, "-m", "4"], stderr=subprocess.PIPE, text=True) as process:
+        assert process.stderr.readline().startswith("This run will use")
+        process.send_signal(signal.SIGINT)
+        assert process.communicate(timeout=60)[1].endswith("To resume the run, repeat the command.\n")
+        assert process.returncode == 130
+
+
 def test_doctor_names_the_backend_that_load_chooses(capsys, llama):
     assert run(["doctor", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["backend"] == llama[0].backend

@@ -34,9 +34,11 @@ class RecordingCosts(CostModel):
         super().__init__()
         self.drafts = []
         self.passes = []
+        self.batch_sizes = []
 
     def record_draft(self, nodes, seconds, batch_size):
         self.drafts.append((nodes, seconds))
+        self.batch_sizes.append(batch_size)
         super().record_draft(nodes, seconds, batch_size)
 
     def record_verify(self, rows, seconds):
@@ -133,6 +135,14 @@ def test_the_cost_model_gets_each_draft_under_its_budget_and_each_pass_under_its
     drafted_rows = [rows for rows, _ in timed.costs.passes if rows > 1]
     assert len(timed.costs.passes) > len(timed.draft_sizes) > 5
     assert sum(timed.draft_sizes) > sum(drafted_rows) > 0
+
+
+def test_a_draft_is_recorded_under_the_number_of_sequences_that_share_it(timed):
+    sequences = [timed.sequence("auto") for _ in range(4)]
+    for sequence in sequences[1:]:
+        sequence.policy = TreeSizePolicy(timed.model.policy_history, first_budget=1)  # These never run the drafter.
+    timed.run_rounds(sequences, 12)
+    assert set(timed.costs.batch_sizes) == {1}
 
 
 @pytest.mark.parametrize("tree_size", ["auto", 1, 5])

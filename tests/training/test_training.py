@@ -232,7 +232,7 @@ def test_a_resumed_run_equals_an_uninterrupted_one(llama, tmp_path, monkeypatch)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(writer, "SECONDS_BETWEEN_SAVES", 0)
-        patch.setattr(writer, "MAX_BATCH_SIZE", 3)
+        patch.setattr(writer, "max_batch_size", lambda: 3)
         patch.setattr(Corpus, "add", add_until_half_are_written)
         train(llama, broken, 8, bits=4, replies=20)
     assert 10 <= len(stored_replies(llama, broken)) < 20

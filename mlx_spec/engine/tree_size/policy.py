@@ -65,7 +65,7 @@ class TreeSizePolicy:
 
     Attributes:
         draft_budget: The budget of the present round.
-        batch_size: The number of sequences that are decoding in that round. They share the drafter's pass.
+        batch_size: The number of sequences that are expected to share the drafter's pass in that round.
     """
 
     def __init__(self, history: PolicyHistory, first_budget: int) -> None:
