@@ -1,4 +1,4 @@
-"""What release e0bae2e stored still opens. It also wrote the bundled pair of `smollm2-135m`."""
+"""What release e0bae2e stored still opens. It also wrote the retired pairs."""
 
 import json
 import shutil
@@ -7,6 +7,7 @@ from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
+import pytest
 
 from mlx_spec import Chat, load
 from mlx_spec.cli.main import run
@@ -20,9 +21,12 @@ from mlx_spec.training.scoring import Outcome
 from mlx_spec.zoo.cards import all_cards
 from mlx_spec.zoo.retired import RETIRED_PAIRS
 from mlx_spec.zoo.targets import is_on_disk
-from tests.support.models import FIXTURES, HYBRID, assert_close, assert_same_bits
+from tests.support.models import FIXTURES, HYBRID, assert_close, assert_same_bits, edit_json
 
 RELEASED = FIXTURES / "released"
+RETIRED = {pair.name.removesuffix("-retired"): pair for pair in RETIRED_PAIRS}
+# What a run that started from each retired pair has in its `run.json`.
+RETIRED_DIGESTS = {"smollm2-360m": "efa5014f17bf75bf", "smollm2-135m": "28be6daef3f90612"}
 
 
 def test_a_saved_chat(llama):
@@ -65,15 +69,17 @@ def test_a_run_that_started_from_the_retired_pair_is_resumed_from_it(tmp_path, m
     monkeypatch.setattr(pipeline, "train_pair", check_only)
     arguments = ["--model", "smollm2-360m", "--drafter", "auto", "--weaver-only", "-m", "12", "--out", str(out)]
     assert run(["train", *arguments]) == 0
-    assert starts == RETIRED_PAIRS
+    assert starts == [RETIRED["smollm2-360m"]]
 
 
-def test_a_weaver_that_was_trained_on_the_retired_dflash_is_loaded_with_it(tmp_path):
+@pytest.mark.parametrize(("name", "format_version"), [("smollm2-360m", 2), ("smollm2-135m", 2), ("smollm2-135m", 3)])
+def test_a_weaver_that_was_trained_on_a_retired_dflash_is_loaded_with_it(tmp_path, name, format_version):
     out = shutil.copytree(RELEASED / "run", tmp_path / "run")
-    (retired,) = RETIRED_PAIRS
+    edit_json(out / "training/run.json", model=name, drafter=RETIRED_DIGESTS[name], format_version=format_version)
+    retired = RETIRED[name]
     (out / "weaver").mkdir()
     shutil.copy(retired / "weaver.safetensors", out / "weaver")
-    model, _ = load("smollm2-360m", weaver=out)
+    model, _ = load(name, weaver=out)
     assert model.drafter_path == retired
     assert Path(model.weaver) == out
 

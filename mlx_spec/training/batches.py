@@ -25,7 +25,7 @@ HARD_LABEL_SHARE = 0.5  # of the label weight goes to the target's own token, an
 
 # A compiled step is traced again for each new set of shapes. So where it is compiled, these sizes are rounded up.
 CONTEXT_MULTIPLE = 128
-VOCABULARY_MULTIPLE = 1024
+VOCABULARY_MULTIPLE = 512
 PADDING_LOGIT_BIAS = -1e9
 
 
