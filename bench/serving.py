@@ -22,7 +22,7 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from mlx_spec import Chat, Model, generate, load
 from mlx_spec.chat.prompt_files import read_prompts
-from mlx_spec.generation.chat_template import Message
+from mlx_spec.formats.reply_format import Message
 from tests.support.serving import Server
 
 MODEL_NAME = "smollm2-360m"

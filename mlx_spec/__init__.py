@@ -40,7 +40,7 @@ _MODULE_OF = {
     "GenerationResponse": "mlx_spec.generation.response",
     "GenerationStats": "mlx_spec.generation.response",
     "Model": "mlx_spec.model",
-    "ToolCall": "mlx_spec.generation.output_parser",
+    "ToolCall": "mlx_spec.formats.tools",
     "Tree": "mlx_spec.engine.tree",
     "astream_generate": "mlx_spec.generation.api",
     "batch_generate": "mlx_spec.generation.batch",
@@ -57,10 +57,10 @@ if TYPE_CHECKING:
     from mlx_spec.chat.conversation import Chat
     from mlx_spec.chat.turns import ChatOptions
     from mlx_spec.engine.tree import Tree
+    from mlx_spec.formats.tools import ToolCall
     from mlx_spec.generation.api import astream_generate, draft, generate, stream_generate
     from mlx_spec.generation.batch import batch_generate
     from mlx_spec.generation.options import GenerationOptions
-    from mlx_spec.generation.output_parser import ToolCall
     from mlx_spec.generation.response import GenerationResponse, GenerationStats
     from mlx_spec.loading.load import load
     from mlx_spec.model import Model

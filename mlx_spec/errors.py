@@ -10,7 +10,11 @@ class ArgumentError(MlxSpecError, ValueError):
 
 
 class ContextLengthError(ArgumentError):
-    """A prompt does not fit in the model's context."""
+    """A prompt does not fit in the model's context. `prompt_tokens` is its length."""
+
+    def __init__(self, message: str, prompt_tokens: int = 0) -> None:
+        super().__init__(message)
+        self.prompt_tokens = prompt_tokens
 
 
 def first_line(error: BaseException) -> str:

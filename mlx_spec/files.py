@@ -1,5 +1,6 @@
 """Reads files with clear errors if they are damaged, and writes files atomically, so that none is left half written."""
 
+import codecs
 import hashlib
 import json
 import os
@@ -30,6 +31,23 @@ def damaged_file_error(path: Path, reason: object) -> MlxSpecError:
     # A file in the hub's cache is a link, and the download is repeated only if the file that it points to is gone.
     to_delete = path.resolve() if path.is_symlink() else "it"
     return MlxSpecError(f"{path} is damaged or cut short ({reason}). Delete {to_delete} and fetch or make it again.")
+
+
+def read_text(path: Path, what: str) -> str:
+    """Return the text of a file that a user has written. `what` names its content in an error."""
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise MlxSpecError(f"Cannot read {what} in {path}: {error.strerror}. Check the path.") from error
+    not_text = MlxSpecError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.")
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+    except UnicodeDecodeError:
+        raise not_text from None
+    if "\0" in text:
+        raise not_text
+    return text
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -33,6 +33,7 @@ QUICK = [
     "cli/test_flags.py",
     "drafters/test_builder.py",
     "engine",
+    "formats",
     "generation",
     "server/test_protocol.py",
     "targets/test_build.py",
@@ -176,3 +177,18 @@ def reciter(tmp_path_factory):
 @pytest.fixture(scope="session")
 def llama(tiny):
     return mlx_spec.load(tiny())
+
+
+@pytest.fixture(scope="session")
+def family(tmp_path_factory):
+    """Return a tiny model and its tokenizer under a real chat template: see `support.families`."""
+    from tests.support.families import write_family
+
+    loaded = {}
+
+    def load(name):
+        if name not in loaded:
+            loaded[name] = mlx_spec.load(write_family(tmp_path_factory.mktemp("family"), name))
+        return loaded[name]
+
+    return load

@@ -75,7 +75,7 @@ def test_the_135m_model_has_a_bundled_drafter_and_can_itself_draft_for_the_360m_
 
 def test_check_pairing_passes_a_good_drafter_and_fails_a_weak_one_or_one_without_a_weaver(monkeypatch):
     assert check_pairing.check("smollm2-360m", max_tokens=40) is None
-    monkeypatch.setattr(check_pairing, "PROMPTS", check_pairing.PROMPTS[:1])
+    monkeypatch.setattr(check_pairing, "PROMPTS", ["Tell a story about the sea."])  # Prose is hard to draft.
     assert "which is under 4" in check_pairing.check("smollm2-135m", max_tokens=20)
     monkeypatch.setattr(check_pairing, "load", partial(load, weaver=None))
     assert "without a Weaver" in check_pairing.check("smollm2-360m")

@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Unpack
 
 from mlx_spec.chat.saved import read_chat, write_chat
-from mlx_spec.chat.turns import ChatOptions, chat_request
+from mlx_spec.chat.turns import ChatOptions, TurnPrompt
 from mlx_spec.engine.state import SequenceState
 from mlx_spec.errors import ArgumentError
+from mlx_spec.formats.reply_format import Message
+from mlx_spec.formats.tools import ToolSchema
 from mlx_spec.generation.asynchronous import in_thread
-from mlx_spec.generation.chat_template import Message, ToolSchema, check_messages, tool_schemas
+from mlx_spec.generation.chat_template import check_messages, tool_schemas
 from mlx_spec.generation.prompts import Tokenizer, wrap_tokenizer
 from mlx_spec.generation.request import Request
 from mlx_spec.generation.response import GenerationResponse
@@ -80,9 +82,9 @@ class Chat:
 
         Args:
             content: The user's text, or one or more messages such as a tool's results. With None, the model replies
-                to the history as it is.
-            options: The keywords of `stream_generate`. In addition, `enable_thinking` and `chat_template_args` go to
-                the chat template.
+                to the history as it is. If the last message is the assistant's, the model continues that message.
+            options: The keywords of `stream_generate`. In addition, `enable_thinking`, `reasoning_effort` and
+                `chat_template_args` go to the chat template. Stop strings apply to the answer alone.
 
         Returns:
             A generator of responses. The `text` of each is its `answer`, without reasoning and tool calls.
@@ -91,8 +93,8 @@ class Chat:
         if options.get("prompt_cache") is not None:
             raise ArgumentError("A Chat keeps its own cache. Leave out prompt_cache.")
         options.setdefault("tools", self.tools)
-        request = chat_request(self._model, self._tokenizer, [*self.messages, *added], options)
-        return self._run_turn(added, request)
+        prompt = TurnPrompt.of(self._tokenizer, [*self.messages, *added], options)
+        return self._run_turn(added, prompt.turn.prefill, prompt.reusable_request(self._model, options))
 
     def astream(
         self, content: Content = None, **options: Unpack[ChatOptions]
@@ -123,7 +125,9 @@ class Chat:
         """
         self.messages, self.tools = read_chat(Path(path).expanduser(), self._model)
 
-    def _run_turn(self, added: list[Message], request: Request) -> Generator[GenerationResponse, None, None]:
+    def _run_turn(
+        self, added: list[Message], prefill: str, request: Request
+    ) -> Generator[GenerationResponse, None, None]:
         state = self._state
         self._state = None  # Another turn that starts before this one ends must not share the state.
         message: Message = {"role": "assistant", "content": ""}
@@ -131,7 +135,10 @@ class Chat:
             with closing(run_alone(request, find_prefix=lambda _: state)) as responses:
                 for response in responses:
                     if response.generation_tokens == 1:
-                        self.messages += [*added, message]
+                        self.messages += added
+                        if prefill:
+                            message = {**self.messages.pop(), "content": prefill}
+                        self.messages.append(message)
                     _extend_message(message, response)
                     yield replace(response, text=response.answer)
         finally:

@@ -1,13 +1,14 @@
 """Prompt files: JSON Lines with `prompt` or `messages`, a JSON array of the same, or one prompt a line."""
 
-import codecs
 import json
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from mlx_spec.errors import MlxSpecError
-from mlx_spec.generation.chat_template import Message, is_message, user_turn
+from mlx_spec.files import read_text
+from mlx_spec.formats.reply_format import Message
+from mlx_spec.generation.chat_template import is_message, user_turn
 
 JSON_ARRAY_START = re.compile(r'\s*\[\s*[{"\]]')
 JSON_OBJECT_START = re.compile(r'\s*\{\s*"')
@@ -22,7 +23,7 @@ class ChatPrompt(NamedTuple):
 
 def read_prompts(path: Path) -> list[ChatPrompt]:
     """Return the prompts in a file, or raise an error that names the line or entry at fault."""
-    entries = _entries(_read_text(path), path)
+    entries = _entries(read_text(path, "the prompts"), path)
     if not entries:
         raise MlxSpecError(f"{path} holds no prompts. Write one on each line.")
     return [_prompt(entry, path, place) for place, entry in entries]
@@ -41,22 +42,6 @@ def _entries(text: str, path: Path) -> list[tuple[str, object]]:
         place = f"line {number}"
         entries.append((place, _parse(line, path, place) if is_json_lines else line))
     return entries
-
-
-def _read_text(path: Path) -> str:
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise MlxSpecError(f"Cannot read the prompts in {path}: {error.strerror}. Check the path.") from error
-    not_text = MlxSpecError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.")
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
-    except UnicodeDecodeError:
-        raise not_text from None
-    if "\0" in text:
-        raise not_text
-    return text
 
 
 def _parse(text: str, path: Path, place: str | None = None) -> Any:

@@ -5,7 +5,9 @@ from typing import Any
 
 from mlx_spec.errors import ArgumentError, MlxSpecError, first_line
 from mlx_spec.files import read_json, weights_digest, write_record
-from mlx_spec.generation.chat_template import Message, ToolSchema, check_messages, tool_schemas
+from mlx_spec.formats.reply_format import Message
+from mlx_spec.formats.tools import ToolSchema
+from mlx_spec.generation.chat_template import check_messages, tool_schemas
 from mlx_spec.model import Model
 
 FORMAT_VERSION = 1

@@ -2,71 +2,120 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import takewhile
 from typing import Any, cast
 
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
+from mlx_spec.chat.thinking import requested_thinking
 from mlx_spec.engine.settings import DEFAULT_MAX_TOKENS
 from mlx_spec.engine.state import common_prefix_length
 from mlx_spec.errors import ArgumentError, ContextLengthError
-from mlx_spec.generation.chat_template import PLACEHOLDER, Message, check_messages, prompt_tokens, tool_schemas
+from mlx_spec.formats.messages import is_prefill, normalize_messages
+from mlx_spec.formats.reply_format import Message
+from mlx_spec.formats.template_profile import template_profile
+from mlx_spec.generation.chat_template import PLACEHOLDER, prompt_tokens
 from mlx_spec.generation.options import GenerationOptions
+from mlx_spec.generation.reply_plan import ChatTurn, needs_held_calls, requested_tools
 from mlx_spec.generation.request import Request
 from mlx_spec.kernels.stream import engine_stream
 from mlx_spec.model import Model
 
+TURN_KEYWORDS = ("max_tokens", "enable_thinking", "reasoning_effort", "chat_template_args")
+
 
 class ChatOptions(GenerationOptions, total=False):
-    """The keywords of a turn: those of `stream_generate`, and two for the chat template."""
+    """The keywords of a turn: those of `stream_generate`, and three for the chat template."""
 
     max_tokens: int
     enable_thinking: bool | None
+    reasoning_effort: str | None
     chat_template_args: dict[str, Any] | None
 
 
-def chat_request(
-    model: Model, tokenizer: TokenizerWrapper, messages: Sequence[Message], options: ChatOptions
-) -> Request:
-    """Apply the chat template to `messages`, and return the request for the assistant's next message."""
-    messages = check_messages(messages)
-    if not messages:
-        raise ArgumentError("There is no message to reply to. Give it some text.")
-    options = options.copy()
-    max_tokens = options.pop("max_tokens", DEFAULT_MAX_TOKENS)
-    variables = dict(options.pop("chat_template_args", None) or {})
-    enable_thinking = options.pop("enable_thinking", None)
-    if enable_thinking is not None:
-        variables["enable_thinking"] = enable_thinking
-    options["tools"] = tool_schemas(options.get("tools"))
-    if options["tools"] is not None:
-        variables["tools"] = options["tools"]
+@dataclass(frozen=True)
+class TurnPrompt:
+    """A conversation under the chat template. `of` makes one.
 
-    prompt = prompt_tokens(tokenizer, messages, **variables)
-    if model.context_length is not None and len(prompt) >= model.context_length:
-        raise ContextLengthError(
-            f"The conversation has {len(prompt)} tokens, and the model's context length is {model.context_length}. "
-            "Remove some messages, or start again."
-        )
-    request = Request(model, tokenizer, prompt, max_tokens, cast(GenerationOptions, options))
-    with engine_stream():
-        needs_checkpoints = not model.target.make_cache().can_rewind
-    if needs_checkpoints:
-        request.checkpoint_at(_shared_lengths(tokenizer, messages, variables, prompt))
-    return request
+    Attributes:
+        messages: The conversation, normalized.
+        variables: The template's variables, the tools among them.
+        turn: What the request needs to know of the prompt.
+        tokens: The prompt.
+    """
+
+    tokenizer: TokenizerWrapper
+    messages: list[Message]
+    variables: dict[str, Any]
+    turn: ChatTurn
+    tokens: list[int]
+
+    @classmethod
+    def of(cls, tokenizer: TokenizerWrapper, messages: Sequence[Message], options: ChatOptions) -> "TurnPrompt":
+        messages = normalize_messages(messages)
+        if not messages:
+            raise ArgumentError("There is no message to reply to. Give it some text.")
+        variables = template_variables(tokenizer, options)
+        tools = requested_tools(options)
+        if tools is not None:
+            variables["tools"] = tools.schemas
+        reply_format = template_profile(tokenizer).format_for(needs_held_calls(tools, options))
+        prefill = messages[-1]["content"] if is_prefill(messages[-1]) else ""
+        turn = ChatTurn(reply_format, prefill, may_think=requested_thinking(variables) is not False)
+        return cls(tokenizer, messages, variables, turn, prompt_tokens(tokenizer, messages, reply_format, **variables))
+
+    def request(self, model: Model, options: ChatOptions) -> Request:
+        """Return the request for the assistant's message. `options` must give the same prompt as those of `of`."""
+        if model.context_length is not None and len(self.tokens) >= model.context_length:
+            raise ContextLengthError(
+                f"The conversation has {len(self.tokens)} tokens, and the model's context length is "
+                f"{model.context_length}. Remove some messages, or start again.",
+                len(self.tokens),
+            )
+        max_tokens = options.get("max_tokens", DEFAULT_MAX_TOKENS)
+        rest = cast(GenerationOptions, {name: value for name, value in options.items() if name not in TURN_KEYWORDS})
+        return Request(model, self.tokenizer, self.tokens, max_tokens, rest, self.turn, bool(self.turn.prefill))
+
+    def reusable_request(self, model: Model, options: ChatOptions) -> Request:
+        """Do what `request` does, for a conversation whose later turns will reuse the cache."""
+        request = self.request(model, options)
+        with engine_stream():
+            needs_checkpoints = not model.target.make_cache().can_rewind
+        if needs_checkpoints:
+            request.checkpoint_at(self._shared_lengths)
+        return request
+
+    @cached_property
+    def _shared_lengths(self) -> list[int]:
+        """How much of the prompt the likely later prompts will share. A checkpoint there saves their prefill."""
+        messages = self.messages
+        question = {"role": "user", "content": PLACEHOLDER}
+        answer = {"role": "assistant", "content": PLACEHOLDER}
+        system = takewhile(lambda message: message["role"] == "system", messages)
+        new_conversation = [*system, question]
+        other_question = [*messages[:-1], question]
+        next_turn = [*messages, answer, question]  # The template may rewrite this reply then, to drop its reasoning.
+        lengths = []
+        for later in (new_conversation, other_question, next_turn):
+            with suppress(ArgumentError):
+                later_tokens = prompt_tokens(self.tokenizer, later, self.turn.reply_format, **self.variables)
+                lengths.append(common_prefix_length(self.tokens, later_tokens))
+        return lengths
 
 
-def _shared_lengths(
-    tokenizer: TokenizerWrapper, messages: list[Message], variables: dict[str, Any], prompt: list[int]
-) -> list[int]:
-    """Return how much of `prompt` the likely later prompts will share. A checkpoint there saves their prefill."""
-    question = {"role": "user", "content": PLACEHOLDER}
-    answer = {"role": "assistant", "content": PLACEHOLDER}
-    system = messages[:1] if messages[0]["role"] == "system" else []
-    new_conversation = [*system, question]
-    other_question = [*messages[:-1], question]
-    next_turn = [*messages, answer, question]  # The template may rewrite this reply then, to drop its reasoning.
-    lengths = []
-    for later in (new_conversation, other_question, next_turn):
-        with suppress(ArgumentError):
-            lengths.append(common_prefix_length(prompt, prompt_tokens(tokenizer, later, **variables)))
-    return lengths
+def template_variables(tokenizer: TokenizerWrapper, options: ChatOptions) -> dict[str, Any]:
+    """Return the chat template's variables that `options` set, apart from the tools."""
+    variables = dict(options.get("chat_template_args") or {})
+    effort = options.get("reasoning_effort")
+    if effort is not None:
+        if not isinstance(effort, str):
+            raise ArgumentError(f"reasoning_effort must be a word such as 'none', 'low' or 'high', not {effort!r}.")
+        if template_profile(tokenizer).efforts:
+            variables["reasoning_effort"] = effort
+        if effort == "none":
+            variables["enable_thinking"] = False
+    if options.get("enable_thinking") is not None:
+        variables["enable_thinking"] = options["enable_thinking"]
+    return variables

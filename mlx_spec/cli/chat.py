@@ -31,6 +31,7 @@ def chat(
 ) -> None:
     """Talk with a model."""
     variables = generation_flags.template_variables()
+    tokenizer_config = generation_flags.tokenizer_config()
     with import_spinner(model_flags.model):
         from mlx_spec.chat.thinking import is_thinking
         from mlx_spec.cli.loading import load_on_all_ranks, load_options, warn_if_thinking_is_fixed
@@ -39,7 +40,7 @@ def chat(
 
     from_flags = generation_flags.options()
     limit = token_limit(max_tokens)
-    with load_on_all_ranks(load_options(model_flags, drafter_flags, variables)) as (model, tokenizer):
+    with load_on_all_ranks(load_options(model_flags, drafter_flags, variables, tokenizer_config)) as (model, tokenizer):
         warn_if_thinking_is_fixed(generation_flags, model, tokenizer)
         recommended = recommended_sampling(model.name, model.folder).for_mode(is_thinking(tokenizer, variables))
         options: ChatOptions = {

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, cast
 from typer import Option
 
 from mlx_spec.cli.sampling_flags import SamplingFlags
+from mlx_spec.cli.template_flag import read_template
 from mlx_spec.engine.checks import whole_number
 from mlx_spec.errors import ArgumentError
 
@@ -140,6 +141,10 @@ class GenerationFlags:
             help="Let the model think before it answers. By default generate does not, and chat and serve do.",
         ),
     ] = None
+    chat_template: Annotated[
+        str | None,
+        _prompt_flag(help="Use this Jinja text, or the text in this file, in place of the model's chat template."),
+    ] = None
     chat_template_args: Annotated[
         str | None,
         _prompt_flag(
@@ -176,6 +181,10 @@ class GenerationFlags:
             "kv_group_size": self.kv_group_size,
             "quantized_kv_start": self.quantized_kv_start,
         }
+
+    def tokenizer_config(self) -> dict[str, Any]:
+        """Return the keywords for the tokenizer. It chooses its format of tool calls by the template that it loads."""
+        return {"chat_template": read_template(self.chat_template)} if self.chat_template else {}
 
     def template_variables(self, think_by_default: bool | None = None) -> dict[str, Any]:
         """Return the chat template's variables. `think_by_default` applies if no flag switches thinking on or off."""

@@ -55,13 +55,16 @@ def generate(
     if as_json and trace_flags.is_tracing:
         raise ArgumentError("--json prints no text to trace. Leave out one of the two flags.")
     variables = generation_flags.template_variables(think_by_default=False)
+    tokenizer_config = generation_flags.tokenizer_config()
 
     with import_spinner(model_flags.model):
+        from mlx_spec.chat.turns import ChatOptions, TurnPrompt
         from mlx_spec.cli.display import PrefillBar, choose_display, show_reply
         from mlx_spec.cli.ending import ReplyMonitor
         from mlx_spec.cli.loading import load_on_all_ranks, load_options, warn_if_thinking_is_fixed
-        from mlx_spec.generation.api import stream_generate
-        from mlx_spec.generation.chat_template import prompt_tokens, user_turn
+        from mlx_spec.generation.chat_template import user_turn
+        from mlx_spec.generation.request import Request
+        from mlx_spec.generation.scheduler import run_alone
 
     options = generation_flags.options()
     options["stop"] = stop
@@ -69,15 +72,18 @@ def generate(
     if json_schema is not None:
         options["json_schema"] = parse_json_object("--json-schema", json_schema)
 
-    with load_on_all_ranks(load_options(model_flags, drafter_flags, variables)) as (model, tokenizer):
+    with load_on_all_ranks(load_options(model_flags, drafter_flags, variables, tokenizer_config)) as (model, tokenizer):
         warn_if_thinking_is_fixed(generation_flags, model, tokenizer)
-        model_input: str | list[int] = prompt
-        if not ignore_chat_template:
-            model_input = prompt_tokens(tokenizer, user_turn(prompt, system_prompt), **variables)
         monitor = ReplyMonitor(max_tokens, is_chat=False)
         with PrefillBar(model.name) as bar:
             options["prompt_progress_callback"] = bar
-            responses = monitor.follow(stream_generate(model, tokenizer, model_input, limit, **options))
+            if ignore_chat_template:
+                request = Request(model, tokenizer, prompt, limit, options, continues_prompt=True)
+            else:
+                chat_options: ChatOptions = {**options, "max_tokens": limit, "chat_template_args": variables}
+                turn_prompt = TurnPrompt.of(tokenizer, user_turn(prompt, system_prompt), chat_options)
+                request = turn_prompt.request(model, chat_options)
+            responses = monitor.follow(run_alone(request))
             if as_json:
                 print(json.dumps(_json_result(model, responses)))
             else:
@@ -106,6 +112,8 @@ def _refuse_template_flags(system_prompt: str | None, flags: GenerationFlags) ->
     advice = "Leave out that flag or --ignore-chat-template."
     if system_prompt:
         raise ArgumentError(f"--system-prompt needs the chat template. {advice}")
+    if flags.chat_template:
+        raise ArgumentError("--chat-template contradicts --ignore-chat-template. Leave out one of them.")
     if flags.chat_template_args:
         raise ArgumentError(f"--chat-template-args needs the chat template. {advice}")
     if flags.think is not None:

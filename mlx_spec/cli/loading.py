@@ -23,7 +23,10 @@ from mlx_spec.zoo.cards import default_card
 
 
 def load_options(
-    model_flags: ModelFlags, drafter_flags: DrafterFlags, template_variables: dict[str, Any] | None = None
+    model_flags: ModelFlags,
+    drafter_flags: DrafterFlags,
+    template_variables: dict[str, Any] | None = None,
+    tokenizer_config: dict[str, Any] | None = None,
 ) -> LoadOptions:
     """Return what the flags ask `load` for. A drafter is probed under `template_variables`, if they are known."""
     drafter = drafter_flags.drafter
@@ -44,6 +47,7 @@ def load_options(
         weaver=_name_or_none(drafter_flags.weaver),
         lookup=drafter_flags.lookup,
         template_variables=template_variables,
+        tokenizer_config=tokenizer_config,
     )
 
 

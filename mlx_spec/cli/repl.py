@@ -17,7 +17,7 @@ from mlx_spec.cli.terminal import describe_model, note, raise_on_interrupt
 from mlx_spec.distributed.ranks import RankLost
 from mlx_spec.engine.checks import real_number
 from mlx_spec.errors import ArgumentError, MlxSpecError
-from mlx_spec.generation.chat_template import Message
+from mlx_spec.formats.reply_format import Message
 from mlx_spec.model import Model
 
 HELP = """\

@@ -27,9 +27,12 @@ class AccessFlags:
 
     host: Annotated[str, _access_flag(help="Listen on this address.")] = "127.0.0.1"
     port: Annotated[int, _access_flag(min=0, max=65535, help="Listen on this port. 0 takes any free port.")] = 8080
-    api_key: Annotated[str | None, _access_flag(help="Require clients to send this key as a bearer token.")] = None
+    api_key: Annotated[str | None, _access_flag(help="Require clients to send this API key.")] = None
     allowed_origins: Annotated[
-        str, _access_flag(help="Let web pages from these origins call the server. Separate them with commas.")
+        str,
+        _access_flag(
+            help="Let pages from these origins call the server, besides localhost. Separate them with commas."
+        ),
     ] = ""
     allowed_hosts: Annotated[
         str, _access_flag(help="Also answer requests that are sent to these host names. Separate them with commas.")
@@ -70,9 +73,6 @@ def serve(
     max_tokens: Annotated[
         int, Option(help="Cut a reply after this many tokens, unless its request sets a limit. -1 sets no limit.")
     ] = NO_LIMIT,
-    chat_template: Annotated[
-        str | None, Option(help="Use this Jinja text as the chat template, in place of the model's own.")
-    ] = None,
     log_level: Annotated[
         str, Option(help="Log messages of this level and above: DEBUG, INFO, WARNING, ERROR or CRITICAL.")
     ] = "INFO",
@@ -80,7 +80,7 @@ def serve(
     drafter_flags: DrafterFlags,
     generation_flags: GenerationFlags,
 ) -> None:
-    """Serve a model over OpenAI's HTTP API."""
+    """Serve a model over OpenAI's and Anthropic's HTTP APIs."""
     try:
         with import_spinner(model_flags.model):
             from mlx_spec.cli.loading import load_model, load_options, warn_if_thinking_is_fixed
@@ -103,6 +103,7 @@ def serve(
         raise ArgumentError("--api-key is empty. Give a key, or leave the flag out.")
     defaults = {**generation_flags.options(), "max_tokens": token_limit(max_tokens)}
     variables = generation_flags.template_variables()
+    tokenizer_config = generation_flags.tokenizer_config()
     prefix_cache = PrefixCache(capacity.prompt_cache_size, capacity.prefix_cache_bytes())
 
     with listen(host, access_flags.port) as socket:
@@ -112,10 +113,7 @@ def serve(
 
         # If no flag sets a variable, each request chooses whether to think, so the variables are not known yet.
         known_variables = variables if variables else None
-        model, tokenizer = load_model(load_options(model_flags, drafter_flags, known_variables))
-        if chat_template:
-            tokenizer.chat_template = chat_template
-            tokenizer.has_chat_template = True
+        model, tokenizer = load_model(load_options(model_flags, drafter_flags, known_variables, tokenizer_config))
         warn_if_thinking_is_fixed(generation_flags, model, tokenizer)
 
         worker = Worker(

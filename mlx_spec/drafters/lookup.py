@@ -1,6 +1,7 @@
 """Prompt lookup (n-gram drafting): proposes what followed the last time that the text ended as it does now."""
 
 import math
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -32,11 +33,19 @@ class LookupDrafter:
         with_lookup = []
         for state, tokens, request in inputs:
             assert isinstance(state, LookupState)
-            request = request._replace(lookup_chain=state.index.continuation(tokens, request.max_depth))
+            chain = state.index.continuation(tokens, request.max_depth)
+            if request.prediction is not None:
+                predicted = request.prediction.continuation(tokens, request.max_depth)
+                chain = max(predicted, chain, key=_first_logprob)
+            request = request._replace(lookup_chain=chain)
             with_lookup.append(DraftInput(state if state.trained is None else state.trained, tokens, request))
         if self.trained is None:
             return [without_drafter(part) for part in with_lookup]
         return self.trained.submit(with_lookup)
+
+
+def _first_logprob(chain: list[tuple[int, float]]) -> float:
+    return chain[0][1] if chain else -math.inf
 
 
 class LookupState:
@@ -80,13 +89,36 @@ class NgramIndex:
         positions = self._positions_after.get(tuple(tokens[-NGRAM_SIZE:]))
         if not positions:
             return []
-        matched, start = max((_match_length(tokens, position), position) for position in positions[-OCCURRENCES_TRIED:])
+        matched, start = max((_match_length(tokens, tokens, at), at) for at in positions[-OCCURRENCES_TRIED:])
         period = len(tokens) - start  # A copy that reaches the end of the text goes on by repeating itself.
         chain = []
         for offset in range(count):
             token = tokens[start + offset % period]
             chain.append((token, math.log(copy_probability(matched + offset))))
         return chain
+
+
+class Prediction:
+    """A `PredictedText`. It is searched like the context, but a reply is expected to go through it in order."""
+
+    def __init__(self, prompt: Sequence[int], predicted: Sequence[int]) -> None:
+        # With the prompt's ending before it, the start of the prediction matches the start of the reply.
+        self._text = [*prompt[-LONGEST_MATCH:], *predicted]
+        self._positions_after: dict[tuple[int, ...], list[int]] = defaultdict(list)  # by n-gram
+        self._last_start = 0
+        for position in range(max(NGRAM_SIZE, len(self._text) - len(predicted)), len(self._text)):
+            self._positions_after[tuple(self._text[position - NGRAM_SIZE : position])].append(position)
+
+    def continuation(self, tokens: Sequence[int], count: int) -> list[tuple[int, float]]:
+        positions = self._positions_after.get(tuple(tokens[-NGRAM_SIZE:]))
+        if not positions:
+            return []
+        nearest = bisect_left(positions, self._last_start)
+        tried = positions[nearest : nearest + OCCURRENCES_TRIED] + positions[:nearest][-OCCURRENCES_TRIED:]
+        self._last_start = max(tried, key=lambda position: _match_length(tokens, self._text, position))
+        matched = _match_length(tokens, self._text, self._last_start)
+        following = self._text[self._last_start : self._last_start + count]
+        return [(token, math.log(copy_probability(matched + offset))) for offset, token in enumerate(following)]
 
 
 def copy_probability(matched: int) -> float:
@@ -98,10 +130,10 @@ def copy_probability(matched: int) -> float:
     return 1 - 1 / (1 + 0.25 * matched)
 
 
-def _match_length(tokens: Sequence[int], position: int) -> int:
-    """Return how many tokens before `position` equal the last tokens of the text."""
-    limit = min(position, LONGEST_MATCH)
+def _match_length(tokens: Sequence[int], source: Sequence[int], position: int) -> int:
+    """Return how many tokens before `position` in `source` equal the last ones of `tokens`."""
+    limit = min(position, len(tokens), LONGEST_MATCH)
     length = NGRAM_SIZE
-    while length < limit and tokens[position - length - 1] == tokens[-length - 1]:
+    while length < limit and source[position - length - 1] == tokens[-length - 1]:
         length += 1
     return length

@@ -142,6 +142,10 @@ class TreeTarget(Target, Protocol):
 class GrammarMatcher(Protocol):
     """The state of a grammar after some text. It is immutable: advancing returns another matcher."""
 
+    @property
+    def allows_all(self) -> bool:
+        """Whether any token may come next."""
+
     def allows(self, token: int) -> bool:
         """Return whether `token` may come next."""
 
@@ -158,6 +162,13 @@ class GrammarMatcher(Protocol):
         """Return the matcher after a token of the reply itself. Raise `MlxSpecError` if the grammar has failed."""
 
 
+class PredictedText(Protocol):
+    """A text that the reply is expected to repeat in part."""
+
+    def continuation(self, tokens: Sequence[int], count: int) -> list[tuple[int, float]]:
+        """Return up to `count` tokens that follow the ending of `tokens` there, each with its log-probability."""
+
+
 class DraftRequest(NamedTuple):
     """Describes the tree that a drafter is asked for.
 
@@ -171,6 +182,7 @@ class DraftRequest(NamedTuple):
         chain: Whether the tree must have no branches.
         matcher: The grammar's state after the root, if the reply follows a grammar.
         rng: If given, the chain is sampled with it, for rejection sampling.
+        prediction: A further text in which prompt lookup searches.
         lookup_chain: The tokens that prompt lookup proposes after the root, each with its log-probability.
         as_published: Whether to skip the shortcuts that save time, and find the drafter's very best tree.
     """
@@ -183,6 +195,7 @@ class DraftRequest(NamedTuple):
     chain: bool = False
     matcher: GrammarMatcher | None = None
     rng: np.random.Generator | None = None
+    prediction: PredictedText | None = None
     lookup_chain: Sequence[tuple[int, float]] = ()
     as_published: bool = False
 

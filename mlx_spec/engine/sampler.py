@@ -47,7 +47,7 @@ class Sampler:
 
     def may_keep(self, token: int) -> bool:
         """Return whether a token that was sampled ahead, without the grammar's mask, is the right one."""
-        if self.matcher is None:
+        if self.matcher is None or self.matcher.allows_all:
             return True
         return self._may_mask_afterwards and self.matcher.allows(token)
 

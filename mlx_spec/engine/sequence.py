@@ -156,6 +156,7 @@ class Sequence:
             chain=settings.chains_only or not state.cache.may_branch(uncommitted + size),
             matcher=self._sampler.matcher if rng is None else None,  # A sampled chain must stay as it was drawn.
             rng=rng,
+            prediction=settings.prediction,
         )
         return DraftInput(state.draft_state, tokens, request)
 

@@ -9,7 +9,7 @@ import mlx.core as mx
 
 from mlx_spec.engine.checks import whole_number
 from mlx_spec.engine.penalties import Penalties
-from mlx_spec.engine.protocols import GrammarMatcher
+from mlx_spec.engine.protocols import GrammarMatcher, PredictedText
 from mlx_spec.engine.sampling_options import checked_values
 from mlx_spec.kernels.layout import MAX_NODES
 from mlx_spec.kernels.sampling import SamplingParams
@@ -44,6 +44,7 @@ class SequenceSettings:
         eos_ids: The tokens that end the reply.
         prefill_step_size: The greatest number of this sequence's prompt tokens in one pass.
         matcher: The grammar's state before the reply's first token, if there is a grammar.
+        prediction: A further text in which prompt lookup searches.
         rejection: Whether draft tokens are accepted by rejection sampling.
         chains_only: Whether drafts must have no branches.
         quantization: How the KV cache is quantized, if it is.
@@ -59,6 +60,7 @@ class SequenceSettings:
     eos_ids: frozenset[int] = frozenset()
     prefill_step_size: int = DEFAULT_PREFILL_STEP_SIZE
     matcher: GrammarMatcher | None = None
+    prediction: PredictedText | None = None
     rejection: bool = False
     chains_only: bool = False
     quantization: KVQuantization | None = None

@@ -48,6 +48,9 @@ def stream_generate(
         stop: Strings that end the reply. They are left out of its text.
         json_schema: A dict or a Pydantic model. The answer is then JSON that follows it.
         tools: The JSON schemas of the tools that the prompt offers. Calls of them come back as `tool_calls`.
+        tool_choice: "auto", "none", "required", or the name of the one tool that the reply must call.
+        parallel_tool_calls: With False, the reply ends at its first call.
+        prediction: A text that much of the reply is expected to repeat. Prompt lookup drafts from it.
         tree_size: The number of nodes to verify in each round, the root included. It is from 1 (plain decoding) to
             64. The default, "auto", chooses the fastest size in each round.
         acceptance: "rejection" drafts chains, and accepts them by rejection sampling. That keeps the distribution,

@@ -3,23 +3,28 @@
 The command checks its flags with this module, so the module avoids the slow imports of mlx-lm and Transformers.
 """
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
-
-from jinja2 import TemplateError
+from weakref import WeakSet
 
 from mlx_spec.errors import ArgumentError, first_line
+from mlx_spec.formats.messages import fit_messages, is_prefill, normalize_messages
+from mlx_spec.formats.reply_format import Message, ReplyFormat
+from mlx_spec.formats.template_profile import TEMPLATE_ERRORS, template_profile
+from mlx_spec.formats.tools import ToolSchema
 
 if TYPE_CHECKING:
     from mlx_lm.tokenizer_utils import TokenizerWrapper
 
-# Both are JSON objects in OpenAI's format.
-Message = dict[str, Any]
-ToolSchema = dict[str, Any]
+logger = logging.getLogger(__name__)
 
 # This stands for a message's text when only the template around it matters. It is a private-use character, so no real
 # message starts with it.
 PLACEHOLDER = "\ue000"
+JOIN_CONTENTS = "{{ messages | map(attribute='content') | join('\\n\\n') }}"
+
+_reported_without_template: WeakSet[object] = WeakSet()
 
 
 def user_turn(prompt: str, system: str | None = None) -> list[Message]:
@@ -38,10 +43,9 @@ def check_text(text: str) -> str:
     return text
 
 
-def check_messages(messages: object) -> list[Message]:
+def check_messages(messages: Any) -> list[Message]:
     """Return `messages` as a new list, or raise an `ArgumentError` if they are not messages."""
-    if not isinstance(messages, list | tuple) or not all(map(is_message, messages)):
-        raise ArgumentError('Messages must be a list of dicts, each with a "role" and a "content" that are strings.')
+    normalize_messages(messages)
     return list(messages)
 
 
@@ -67,18 +71,85 @@ def tool_schemas(tools: object) -> list[ToolSchema] | None:
         raise ArgumentError(f"A tool needs type hints and a docstring with its Args: {first_line(error)}.") from error
 
 
-def prompt_tokens(tokenizer: "TokenizerWrapper", messages: Sequence[Message], **variables: object) -> list[int]:
-    """Return the prompt after which the assistant speaks.
+def prompt_tokens(
+    tokenizer: "TokenizerWrapper",
+    messages: Sequence[Message],
+    reply_format: ReplyFormat | None = None,
+    /,
+    **variables: Any,
+) -> list[int]:
+    """Return the prompt after which the assistant speaks. If the last message is the assistant's, it goes on with it.
+
+    Only the template writes control tokens. One that a message or a tool spells out is encoded as ordinary text.
 
     Args:
         tokenizer: If it has no chat template, the contents of the messages are simply joined.
         messages: The conversation so far.
+        reply_format: The format in which the reply is to call tools. The default is the model's own.
         variables: The chat template's variables, such as `tools` and `enable_thinking`.
     """
-    contents = [check_text(message["content"]) for message in messages]
-    if not tokenizer.has_chat_template:
-        return tokenizer.encode("\n\n".join(contents))
+    profile = template_profile(tokenizer)
+    reply_format = reply_format or profile.own_format
+    tools = variables.pop("tools", None)
+    if "reasoning_effort" in variables:
+        variables["reasoning_effort"] = profile.nearest_effort(variables["reasoning_effort"])
     try:
-        return tokenizer.apply_chat_template(list(messages), add_generation_prompt=True, **variables)
-    except (TemplateError, TypeError, ValueError) as error:
+        fitted = fit_messages(normalize_messages(messages), tools, profile, reply_format)
+        if tools and reply_format.template_shows_tools:
+            variables["tools"] = [reply_format.fit_tool(tool) for tool in tools]
+        for text, _ in _strings([fitted, variables]):
+            check_text(text)
+        if not tokenizer.has_chat_template:
+            return _joined_contents(tokenizer, fitted)
+        return _apply_template(tokenizer, fitted, variables)
+    except ArgumentError:
+        raise
+    except TEMPLATE_ERRORS as error:
         raise ArgumentError(f"The model's chat template refuses these messages: {first_line(error)}.") from error
+
+
+def _joined_contents(tokenizer: "TokenizerWrapper", messages: list[Message]) -> list[int]:
+    if tokenizer._tokenizer not in _reported_without_template:
+        _reported_without_template.add(tokenizer._tokenizer)
+        logger.warning(
+            "The model has no chat template, so it gets the messages as plain text, and may go on with them instead "
+            "of answering. Give it a template with --chat-template, or in Python with tokenizer_config."
+        )
+    start = tokenizer.encode("")  # This is the BOS token, if the model has one.
+    return start + tokenizer.apply_chat_template(messages, chat_template=JOIN_CONTENTS, sanitize_control_tokens=True)
+
+
+def _apply_template(tokenizer: "TokenizerWrapper", messages: list[Message], variables: dict[str, Any]) -> list[int]:
+    # Transformers keeps values as text, but not the keys of dicts. mlx-lm's own templates, in Python, bypass it.
+    is_python_template = tokenizer._chat_template is not None
+    others_messages = [message for message in messages if message["role"] != "assistant"]
+    unprotected = [text for text, is_key in _strings([messages, variables]) if is_key]
+    if is_python_template:
+        unprotected += [text for text, _ in _strings([others_messages, variables])]
+    _refuse_control_tokens(tokenizer, unprotected)
+
+    arguments = {"continue_final_message" if is_prefill(messages[-1]) else "add_generation_prompt": True}
+    if not is_python_template:
+        arguments["sanitize_control_tokens"] = True
+    return tokenizer.apply_chat_template(messages, **arguments, **variables)
+
+
+def _strings(value: object) -> Iterator[tuple[str, bool]]:
+    """Yield each string within a JSON value, and whether it is the key of a dict."""
+    if isinstance(value, str):
+        yield value, False
+    elif isinstance(value, dict):
+        yield from ((key, True) for key in value if isinstance(key, str))
+        yield from _strings(list(value.values()))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _strings(item)
+
+
+def _refuse_control_tokens(tokenizer: "TokenizerWrapper", texts: list[str]) -> None:
+    suspects = "\n".join(text for text in texts if "<" in text or "[" in text)
+    if not suspects:
+        return
+    for token in tokenizer.get_added_vocab():
+        if token.startswith(("<", "[")) and token in suspects:
+            raise ArgumentError(f"The control token {token} cannot be passed to this model as text there. Remove it.")

@@ -7,9 +7,10 @@ from dataclasses import replace
 import mlx.core as mx
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
+from mlx_spec.drafters.lookup import Prediction
 from mlx_spec.engine.checks import real_number, whole_number
 from mlx_spec.engine.penalties import Penalties
-from mlx_spec.engine.protocols import Drafter, GrammarMatcher, PromptCache, VerifyInput
+from mlx_spec.engine.protocols import Drafter, PromptCache, VerifyInput
 from mlx_spec.engine.sampling_options import checked_values
 from mlx_spec.engine.settings import (
     DEFAULT_PREFILL_STEP_SIZE,
@@ -21,9 +22,9 @@ from mlx_spec.engine.settings import (
 )
 from mlx_spec.engine.tree import Tree
 from mlx_spec.errors import ArgumentError, first_line
-from mlx_spec.generation.grammar import AfterThinking, compile_schema
+from mlx_spec.generation.chat_template import check_text
 from mlx_spec.generation.options import GenerationOptions
-from mlx_spec.generation.output_parser import opens_reasoning
+from mlx_spec.generation.reply_plan import ReplyPlan
 from mlx_spec.kernels.layout import MAX_NODES
 from mlx_spec.kernels.sampling import SamplingParams
 from mlx_spec.kernels.stream import engine_stream
@@ -32,14 +33,13 @@ from mlx_spec.targets.mlx_lm_caches import check_cache_kinds, flatten_caches
 from mlx_spec.targets.wrapped.detect import MODEL_ERRORS
 
 NEUTRAL_PENALTIES = {"repetition": 1, "presence": 0, "frequency": 0}  # the values that change nothing
+MAX_PREDICTION_LENGTH = 10**6
 # These two defaults are mlx-lm's.
 DEFAULT_KV_GROUP_SIZE = 64
 DEFAULT_QUANTIZED_KV_START = 5000
 
 
-def sequence_settings(
-    model: Model, tokenizer: TokenizerWrapper, prompt: list[int], max_tokens: int, options: GenerationOptions
-) -> SequenceSettings:
+def sequence_settings(model: Model, plan: ReplyPlan, max_tokens: int, options: GenerationOptions) -> SequenceSettings:
     """Return the engine's settings for a request, or raise an `ArgumentError` that names the bad option."""
     _refuse_unsupported(model, options)
     sampling = checked_sampling(options)
@@ -52,11 +52,6 @@ def sequence_settings(
     rejection = acceptance == "rejection"
     if rejection and sampler is not None:
         raise ArgumentError("Rejection sampling needs the distribution, which a sampler hides. Give a temperature.")
-    if options.get("tools"):
-        if not tokenizer.has_tool_calling:
-            raise ArgumentError(f"mlx-lm knows no format for the tool calls of {model.name}. Leave out tools.")
-        if options.get("json_schema") is not None:
-            raise ArgumentError("A reply that follows a JSON schema cannot call tools. Give one of the two.")
     prefill_step_size = options.get("prefill_step_size", DEFAULT_PREFILL_STEP_SIZE)
     return SequenceSettings(
         max_tokens=checked_max_tokens(max_tokens),
@@ -65,9 +60,9 @@ def sequence_settings(
         sampler=sampler,
         penalties=_penalties(model, options),
         logits_processors=list(options.get("logits_processors") or ()),
-        eos_ids=frozenset(tokenizer.eos_token_ids),
+        eos_ids=plan.eos_ids,
         prefill_step_size=whole_number("prefill_step_size", prefill_step_size, 1),
-        matcher=_grammar_matcher(model, tokenizer, prompt, options),
+        matcher=plan.matcher,
         rejection=rejection,
         chains_only=rejection or model.chains_only,
         quantization=_kv_quantization(model, options),
@@ -82,6 +77,18 @@ def stop_strings(options: GenerationOptions) -> tuple[str, ...]:
     if not isinstance(strings, list | tuple | set) or not all(isinstance(text, str) and text for text in strings):
         raise ArgumentError(f"stop must be a string or a list of strings, none of them empty, not {stop!r}.")
     return tuple(strings)
+
+
+def prediction(tokenizer: TokenizerWrapper, prompt: list[int], options: GenerationOptions) -> Prediction | None:
+    """Return the source of draft tokens for the keyword `prediction`."""
+    text = options.get("prediction")
+    if text is None:
+        return None
+    if not isinstance(text, str):
+        raise ArgumentError(f"prediction must be a string, not {type(text).__name__}.")
+    if len(text) > MAX_PREDICTION_LENGTH:
+        raise ArgumentError(f"prediction is over the limit of {MAX_PREDICTION_LENGTH:,} characters. Shorten it.")
+    return Prediction(prompt, tokenizer.encode(check_text(text), add_special_tokens=False))
 
 
 def request_drafter(model: Model, options: GenerationOptions) -> Drafter | None:
@@ -125,18 +132,6 @@ def _refuse_unsupported(model: Model, options: GenerationOptions) -> None:
             raise ArgumentError("A quantized KV cache cannot be exact. Leave out either kv_bits or `exact`.")
         if options.get("acceptance") == "rejection":
             raise ArgumentError("With rejection sampling the text cannot be `exact`. Leave out one of the two.")
-
-
-def _grammar_matcher(
-    model: Model, tokenizer: TokenizerWrapper, prompt: list[int], options: GenerationOptions
-) -> GrammarMatcher | None:
-    schema = options.get("json_schema")
-    if schema is None:
-        return None
-    matcher = compile_schema(schema, tokenizer, model.vocab_size)
-    if opens_reasoning(tokenizer, prompt):
-        return AfterThinking(matcher, tokenizer.think_end_tokens, frozenset(tokenizer.eos_token_ids))
-    return matcher
 
 
 def _penalties(model: Model, options: GenerationOptions) -> Penalties | None:

@@ -1,9 +1,7 @@
-"""Grammar matchers, which hold a reply to a JSON schema by means of llguidance."""
+"""Holds a reply to its JSON schema and its tools, by means of llguidance."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import llguidance.hf
@@ -12,131 +10,197 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
-from mlx_spec.engine.protocols import GrammarMatcher
 from mlx_spec.errors import ArgumentError, MlxSpecError, first_line
-from mlx_spec.generation.json_schema import schema_text
+from mlx_spec.formats.json_schema import prepared_schema
+from mlx_spec.formats.lark import GrammarWriter
+from mlx_spec.formats.reply_format import ReplyFormat, ReplyRules
+from mlx_spec.formats.tools import Tool
 
-# With free whitespace a model can go on forever. A schema's own "x-guidance" overrides these defaults.
-SPACING: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+SCHEMA_ERRORS = (ValueError, TypeError, RecursionError)  # what writing the grammar for a bad schema raises
+
+
+@dataclass(frozen=True)
+class GrammarVocabulary:
+    """A tokenizer as llguidance sees it.
+
+    Attributes:
+        tokenizer: llguidance's own.
+        control_tokens: The ids of the tokens that it does not take for text, by their spelling.
+        free_token: The id that stands for free text in a grammar. No model can write it.
+        eos_ids: The tokens that end a reply.
+        tag_spellings: For the token of each think tag and call tag, ordinary tokens that spell the same text.
+    """
+
+    tokenizer: LLTokenizer
+    control_tokens: dict[str, int]
+    free_token: int
+    eos_ids: frozenset[int]
+    tag_spellings: dict[int, list[int]]
+
+    def new_writer(self) -> GrammarWriter:
+        return GrammarWriter(self.control_tokens, self.free_token)
+
+    def compile(self, grammar: str) -> "ReplyMatcher":
+        """Return the matcher at the start of a text, or raise a `ValueError` if llguidance refuses the grammar."""
+        matcher = LLMatcher(self.tokenizer, LLMatcher.grammar_from_lark(grammar), log_level=0)
+        matcher.compute_bitmask()
+        if matcher.is_error():
+            raise ValueError(_reason(matcher))
+        return ReplyMatcher(matcher, self)
+
 
 # Making one of llguidance's tokenizers takes a second, so they are kept for as long as Hugging Face's tokenizer lives.
-_llguidance_tokenizers: WeakKeyDictionary[object, dict[tuple[int, ...], LLTokenizer]] = WeakKeyDictionary()
+_vocabularies: WeakKeyDictionary[object, dict[tuple[int, frozenset[int]], GrammarVocabulary]] = WeakKeyDictionary()
 
 
-def compile_schema(schema: object, tokenizer: TokenizerWrapper, vocab_size: int) -> GrammarMatcher:
-    """Return the matcher at the start of a reply that follows `schema`, or raise an `ArgumentError`."""
-    text = schema_text(schema)
-    llguidance_tokenizer = _llguidance_tokenizer(tokenizer, vocab_size)
-    try:
-        grammar = LLMatcher.grammar_from_json_schema(text, defaults=SPACING)
-        matcher = LLMatcher(llguidance_tokenizer, grammar, log_level=0)
-        matcher.compute_bitmask()
-        problem = matcher.get_error()
-    except ValueError as error:
-        problem = str(error)
-    if problem:
-        reason = first_line(ValueError(problem))
-        raise ArgumentError(f"The JSON schema cannot be enforced: {reason}. Change or remove that part of it.")
-    return JsonMatcher(matcher)
-
-
-def _llguidance_tokenizer(tokenizer: TokenizerWrapper, vocab_size: int) -> LLTokenizer:
-    eos_ids = sorted(tokenizer.eos_token_ids)
-    made = _llguidance_tokenizers.setdefault(tokenizer._tokenizer, {})
-    key = (vocab_size, *eos_ids)
-    if key not in made:
+def grammar_vocabulary(tokenizer: TokenizerWrapper, vocab_size: int, eos_ids: frozenset[int]) -> GrammarVocabulary:
+    made = _vocabularies.setdefault(tokenizer._tokenizer, {})
+    if (vocab_size, eos_ids) not in made:
+        free_token = max(vocab_size, len(tokenizer))
         try:
-            made[key] = llguidance.hf.from_tokenizer(tokenizer._tokenizer, max(vocab_size, len(tokenizer)), eos_ids)
+            converted = llguidance.hf.from_tokenizer(tokenizer._tokenizer, free_token + 1, sorted(eos_ids))
         except ValueError as error:
-            reason = first_line(error)
-            raise ArgumentError(f"This tokenizer cannot follow a schema ({reason}). Leave the schema out.") from error
-    return made[key]
+            advice = "Leave out the JSON schema, and any strict or required tool"
+            raise ArgumentError(f"This tokenizer cannot follow a grammar ({first_line(error)}). {advice}.") from error
+        added = tokenizer.get_added_vocab()
+        control_tokens = {text: token for text, token in added.items() if converted.is_special_token(token)}
+        spellings = {}
+        for tag in (tokenizer.think_start, tokenizer.think_end, tokenizer.tool_call_start, tokenizer.tool_call_end):
+            if tag in control_tokens:
+                spellings[control_tokens[tag]] = [token for letter in tag for token in converted.tokenize_str(letter)]
+        made[vocab_size, eos_ids] = GrammarVocabulary(converted, control_tokens, free_token, eos_ids, spellings)
+    return made[vocab_size, eos_ids]
 
 
-class JsonMatcher:
+def reply_matcher(vocabulary: GrammarVocabulary, reply_format: ReplyFormat, rules: ReplyRules) -> "ReplyMatcher":
+    """Return the matcher at the start of a reply that follows `rules`, or raise an `ArgumentError`."""
+    writer = vocabulary.new_writer()
+    try:
+        call = None
+        if rules.tools is not None:
+            tools = [_enforceable(vocabulary, reply_format, tool) for tool in rules.tools.allowed.values()]
+            call = writer.either(reply_format.call_grammar(writer, tool) for tool in tools)
+        return vocabulary.compile(writer.grammar(reply_format.reply_grammar(writer, rules, call)))
+    except ArgumentError:
+        raise
+    except SCHEMA_ERRORS as error:
+        subject = "The tools' schemas" if rules.schema is None else "The JSON schema"
+        raise ArgumentError(
+            f"{subject} cannot be enforced: {first_line(error)}. Change or remove that part."
+        ) from error
+
+
+def _enforceable(vocabulary: GrammarVocabulary, reply_format: ReplyFormat, tool: Tool) -> Tool:
+    """Return the tool with the schema to compile. One that is not strict may end up with any object as arguments."""
+    try:
+        parameters = prepared_schema({"type": "object", **tool.parameters})
+        if parameters.get("properties") == {} and not parameters.get("required"):
+            parameters.setdefault("additionalProperties", False)
+        prepared = tool._replace(parameters=parameters)
+        writer = vocabulary.new_writer()
+        vocabulary.compile(writer.grammar(reply_format.call_grammar(writer, prepared)))
+    except SCHEMA_ERRORS as error:
+        if not tool.is_strict:
+            return tool._replace(parameters={"type": "object"})
+        raise ArgumentError(
+            f"The schema of the tool {tool.name!r} cannot be enforced: {first_line(error)}. "
+            "Change that part, or do not make the tool strict."
+        ) from error
+    return prepared
+
+
+def _reason(matcher: LLMatcher) -> str:
+    """Return the cause in llguidance's error, without its place in a grammar that the user has never seen."""
+    return first_line(ValueError(matcher.get_error().rpartition("failed to compile JSON schema: ")[2]))
+
+
+class ReplyMatcher:
     """A `GrammarMatcher` over llguidance's.
 
     It remembers the successors that the tree builder has visited, so that accepting a path computes no mask again.
+
+    Where the grammar has free text, any token is allowed. Only the first of them is passed to llguidance, as the free
+    token. The matcher then stays the same until a token comes that the grammar itself expects.
+
+    A model writes a tag such as `</tool_call>` as one token even within a string, where llguidance forbids control
+    tokens. There the token is allowed too, and llguidance is given its spelling.
     """
 
-    def __init__(self, matcher: LLMatcher) -> None:
+    def __init__(self, matcher: LLMatcher, vocabulary: GrammarVocabulary, is_after_free_token: bool = False) -> None:
         self._matcher = matcher
-        self._successors: dict[int, JsonMatcher] = {}
+        self._vocabulary = vocabulary
+        self._is_after_free_token = is_after_free_token
+        self._successors: dict[int, ReplyMatcher] = {}
 
     @cached_property
     def _bitmask(self) -> bytes:
-        """One bit for each token, which is set if the token may come next."""
+        """One bit for each token, which is set if the grammar expects that token."""
         return self._matcher.compute_bitmask()
 
-    def allows(self, token: int) -> bool:
+    def _expects(self, token: int) -> bool:
         byte, bit = divmod(token, 8)
         return self._bitmask[byte] & (1 << bit) != 0
 
+    @cached_property
+    def _is_in_free_text(self) -> bool:
+        return self._expects(self._vocabulary.free_token)
+
+    @cached_property
+    def _tags_as_text(self) -> list[int]:
+        """The tokens of the tags whose text may come next."""
+        tokens = []
+        for token, spelling in self._vocabulary.tag_spellings.items():
+            may_begin = self._expects(spelling[0]) and not self._expects(token)
+            if may_begin and self._matcher.validate_tokens(spelling) == len(spelling):
+                tokens.append(token)
+        return tokens
+
+    @cached_property
+    def allows_all(self) -> bool:
+        return self._is_in_free_text and all(map(self._expects, self._vocabulary.eos_ids))
+
+    def allows(self, token: int) -> bool:
+        if self._expects(token):
+            return True
+        return token not in self._vocabulary.eos_ids if self._is_in_free_text else token in self._tags_as_text
+
     def restrict(self, logits: mx.array) -> mx.array:
-        allowed = np.unpackbits(np.frombuffer(self._bitmask, np.uint8), count=logits.shape[-1], bitorder="little")
-        return logits + mx.array(np.where(allowed, np.float32(0), np.float32(-np.inf)))
+        if self.allows_all:
+            return logits
+        if self._is_in_free_text:
+            bias = np.zeros(logits.shape[-1], np.float32)
+            bias[list(self._vocabulary.eos_ids)] = -np.inf
+        else:
+            allowed = np.unpackbits(np.frombuffer(self._bitmask, np.uint8), count=logits.shape[-1], bitorder="little")
+            bias = np.where(allowed, np.float32(0), np.float32(-np.inf))
+            bias[self._tags_as_text] = 0
+        return logits + mx.array(bias)
 
     def forced(self) -> int | None:
-        forced_tokens = self._matcher.compute_ff_tokens()
+        forced_tokens = [] if self._is_in_free_text else self._matcher.compute_ff_tokens()
         return forced_tokens[0] if forced_tokens else None
 
-    def after(self, token: int) -> "JsonMatcher | None":
+    def after(self, token: int) -> "ReplyMatcher | None":
         successor = self._successor(token)
         return None if successor._matcher.is_error() else successor
 
-    def take(self, token: int) -> "JsonMatcher":
+    def take(self, token: int) -> "ReplyMatcher":
         successor = self._successor(token)
         self._successors = {}
         # Computing the mask can itself fail, so that is done before the matcher is asked for errors.
         if not successor._bitmask or successor._matcher.is_error():
-            reason = first_line(ValueError(successor._matcher.get_error()))
-            raise MlxSpecError(f"The JSON schema could not be followed: {reason}. Simplify it.")
+            raise MlxSpecError(f"The JSON schema could not be followed: {_reason(successor._matcher)}. Simplify it.")
         return successor
 
-    def _successor(self, token: int) -> "JsonMatcher":
+    def _successor(self, token: int) -> "ReplyMatcher":
+        is_free = self._is_in_free_text and not self._expects(token)
+        if is_free and self._is_after_free_token:
+            return self
+        if is_free:
+            token = self._vocabulary.free_token
         if token not in self._successors:
             matcher = self._matcher.deep_copy()
-            matcher.consume_token(token)
-            self._successors[token] = JsonMatcher(matcher)
+            spellings = self._vocabulary.tag_spellings
+            matcher.consume_tokens(spellings[token] if token in spellings and token in self._tags_as_text else [token])
+            self._successors[token] = ReplyMatcher(matcher, self._vocabulary, is_after_free_token=is_free)
         return self._successors[token]
-
-
-@dataclass(frozen=True)
-class AfterThinking:
-    """A `GrammarMatcher` that lets a model finish the reasoning that its prompt has opened.
-
-    Attributes:
-        answer_matcher: The matcher that takes over after the reasoning.
-        think_end: The tokens of the tag that ends the reasoning.
-        eos_ids: These are forbidden, so that the reply cannot end without an answer.
-        matched: How many tokens of `think_end` the text ends with.
-    """
-
-    answer_matcher: GrammarMatcher
-    think_end: Sequence[int]
-    eos_ids: frozenset[int]
-    matched: int = 0
-
-    def allows(self, token: int) -> bool:
-        return token not in self.eos_ids
-
-    def restrict(self, logits: mx.array) -> mx.array:
-        bias = np.zeros(logits.shape[-1], np.float32)
-        bias[list(self.eos_ids)] = -np.inf
-        return logits + mx.array(bias)
-
-    def forced(self) -> int | None:
-        return None
-
-    def after(self, token: int) -> GrammarMatcher:
-        if token == self.think_end[self.matched]:
-            matched = self.matched + 1
-        elif token == self.think_end[0]:
-            matched = 1
-        else:
-            matched = 0
-        if matched == len(self.think_end):
-            return self.answer_matcher
-        return replace(self, matched=matched)
-
-    take = after

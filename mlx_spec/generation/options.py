@@ -8,7 +8,7 @@ from mlx_spec.engine.protocols import PromptCache
 from mlx_spec.engine.sampling_options import SamplingOptions
 from mlx_spec.engine.settings import LogitsProcessor, SamplerFunction, TreeSize
 from mlx_spec.errors import ArgumentError
-from mlx_spec.generation.chat_template import ToolSchema
+from mlx_spec.formats.tools import ToolChoice, ToolSchema
 from mlx_spec.model import Model
 
 
@@ -19,6 +19,9 @@ class GenerationOptions(SamplingOptions, total=False):
     stop: str | Sequence[str] | None
     json_schema: Mapping[str, Any] | str | type | None
     tools: list[ToolSchema] | None
+    tool_choice: ToolChoice | None
+    parallel_tool_calls: bool | None
+    prediction: str | None
     tree_size: TreeSize
     acceptance: Literal["exact", "rejection"]
 

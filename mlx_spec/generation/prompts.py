@@ -48,7 +48,8 @@ def checked_tokens(model: Model, prompt: object, cached_positions: int = 0) -> l
     length = cached_positions + len(tokens)
     if model.context_length is not None and length > model.context_length:
         raise ContextLengthError(
-            f"The prompt has {length} tokens, and the model's context length is {model.context_length}. Shorten it."
+            f"The prompt has {length} tokens, and the model's context length is {model.context_length}. Shorten it.",
+            length,
         )
     # The usual case is checked first, because checking each token by itself is slow for a long prompt.
     if set(map(type, tokens)) == {int} and min(tokens) >= 0 and max(tokens) < model.vocab_size:

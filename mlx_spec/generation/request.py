@@ -9,11 +9,12 @@ from mlx_spec.engine.settings import DEFAULT_MAX_TOKENS
 from mlx_spec.engine.state import SequenceState
 from mlx_spec.engine.tree_size.policy import TreeSizePolicy
 from mlx_spec.generation import checks
+from mlx_spec.generation.detokenizer import make_detokenizer
 from mlx_spec.generation.options import GenerationOptions, check_keywords
-from mlx_spec.generation.output_parser import OutputParser
 from mlx_spec.generation.prompts import Prompt, Tokenizer, checked_tokens, encode, wrap_tokenizer
+from mlx_spec.generation.reply_plan import ChatTurn, plan_reply
+from mlx_spec.generation.reply_text import ReplyText
 from mlx_spec.generation.response import GenerationResponse, ResponseBuilder
-from mlx_spec.generation.stop_strings import TextStream
 from mlx_spec.kernels.stream import engine_stream
 from mlx_spec.model import Model, check_model
 from mlx_spec.targets.mlx_lm_caches import cached_length
@@ -36,7 +37,17 @@ class Request:
         prompt: Prompt,
         max_tokens: int = DEFAULT_MAX_TOKENS,
         options: GenerationOptions | None = None,
+        turn: ChatTurn | None = None,
+        continues_prompt: bool = False,
     ) -> None:
+        """Check a request.
+
+        Args:
+            model, tokenizer, prompt, max_tokens, options: As for `stream_generate`.
+            turn: Give this if the prompt is a chat's.
+            continues_prompt: Whether the reply will be read as the rest of the prompt's text. It then keeps the space
+                before its first word, which mlx-lm drops.
+        """
         check_model(model)
         self.model = model
         self.options: GenerationOptions = options or {}
@@ -47,10 +58,16 @@ class Request:
         if isinstance(prompt, str):
             prompt = encode(self._tokenizer, prompt)
         self.prompt = checked_tokens(model, prompt, cached_positions)
-        self.settings = checks.sequence_settings(model, self._tokenizer, self.prompt, max_tokens, self.options)
+        self._plan = plan_reply(model, self._tokenizer, self.prompt, self.options, turn)
+        self.settings = replace(
+            checks.sequence_settings(model, self._plan, max_tokens, self.options),
+            prediction=checks.prediction(self._tokenizer, self.prompt, self.options),
+        )
         self._limit_to_context(cached_positions)
         self.drafter = checks.request_drafter(model, self.options)
         self._stop_strings = checks.stop_strings(self.options)
+        self._is_chat = turn is not None
+        self._continues_prompt = continues_prompt
         self.is_in_round = False
         self._sequence: Sequence | None = None
         self._responses: ResponseBuilder | None = None
@@ -115,11 +132,18 @@ class Request:
             if self._prompt_cache is not None:
                 state.cache.copy_from(self._prompt_cache)
             policy = self._make_policy()
-        text = TextStream(self._tokenizer.detokenizer, self._stop_strings)
-        follows_schema = settings.matcher is not None
-        parser = OutputParser(self._tokenizer, self.prompt, self.options.get("tools"), follows_schema)
         self._sequence = Sequence(state, self.prompt, settings, self.model.target.backend, policy)
-        self._responses = ResponseBuilder(self._sequence, text, parser, cached_tokens)
+        self._responses = ResponseBuilder(self._sequence, self._make_reply_text(), cached_tokens)
+
+    def _make_reply_text(self) -> ReplyText:
+        tools = self._plan.rules.tools
+        return ReplyText(
+            make_detokenizer(self._tokenizer, self._continues_prompt),
+            self._plan.new_parser(),
+            self._stop_strings,
+            is_chat=self._is_chat,
+            ends_at_first_call=tools is not None and not tools.allows_parallel,
+        )
 
     def _make_policy(self) -> TreeSizePolicy | None:
         if self.options.get("tree_size", "auto") != "auto" or self.settings.tree_size == 1:
@@ -131,7 +155,7 @@ class Request:
         return TreeSizePolicy(self.model.policy_history, first_budget=self.settings.tree_size if uses_budget else 1)
 
     def respond(self, sampled: SampledToken) -> GenerationResponse:
-        """Return the response for the sequence's newest token. A stop string in its text ends the request."""
+        """Return the response for the sequence's newest token. Its text may end the request."""
         assert self._responses is not None, "The request has not been started."
         response = self._responses.build(sampled)
         if response.finish_reason == "stop":

@@ -9,8 +9,9 @@ import mlx.core as mx
 from mlx_spec.engine.acceptance import SampledToken
 from mlx_spec.engine.sequence import Sequence
 from mlx_spec.engine.tree import TARGET
-from mlx_spec.generation.output_parser import OutputParser, ToolCall
-from mlx_spec.generation.stop_strings import TextStream
+from mlx_spec.formats.parts import Part, PartKind
+from mlx_spec.formats.tools import ToolCall
+from mlx_spec.generation.reply_text import ReplyText
 from mlx_spec.kernels.sampling import log_softmax
 from mlx_spec.kernels.stream import engine_stream
 
@@ -53,6 +54,8 @@ class GenerationResponse:
         answer: The new text of the answer, without reasoning, tool calls and their tags.
         reasoning: The new text of the model's reasoning, without its tags.
         tool_calls: The tool calls that this token completes.
+
+    The fields `parts` and `stop_string` are internal. The server streams tool calls from them.
     """
 
     text: str
@@ -68,6 +71,8 @@ class GenerationResponse:
     answer: str
     reasoning: str
     tool_calls: list[ToolCall]
+    parts: list[Part] = field(repr=False, compare=False)
+    stop_string: str | None = field(repr=False, compare=False)
     _sampled: SampledToken = field(repr=False, compare=False)
 
     @property
@@ -99,10 +104,9 @@ class GenerationResponse:
 class ResponseBuilder:
     """Turns the tokens of one sequence into responses. Its clock starts when it is made."""
 
-    def __init__(self, sequence: Sequence, text: TextStream, parser: OutputParser, cached_tokens: int) -> None:
+    def __init__(self, sequence: Sequence, text: ReplyText, cached_tokens: int) -> None:
         self._sequence = sequence
         self._text = text
-        self._parser = parser
         self._cached_tokens = cached_tokens
         self._started_at = perf_counter()
         self._first_token_at = self._started_at
@@ -113,9 +117,10 @@ class ResponseBuilder:
         now = perf_counter()
         if sequence.generated == 1:
             self._first_token_at = now
-        text = self._detokenize(sampled.token)
-        finish_reason = "stop" if self._text.stopped else sequence.finish_reason
-        parsed = self._parser.add(text, is_last=finish_reason is not None)
+        is_eos = sampled.token in sequence.settings.eos_ids
+        text, parts, finish_reason, stop_string = self._text.add(
+            None if is_eos else sampled.token, sequence.finish_reason
+        )
 
         prefill_seconds = self._first_token_at - self._started_at
         if sequence.passes == 0:
@@ -143,16 +148,10 @@ class ResponseBuilder:
             peak_memory=mx.get_peak_memory() / 1e9,
             finish_reason=finish_reason,
             stats=stats,
-            answer=parsed.answer,
-            reasoning=parsed.reasoning,
-            tool_calls=parsed.tool_calls,
+            answer="".join(part.text for part in parts if part.kind is PartKind.ANSWER),
+            reasoning="".join(part.text for part in parts if part.kind is PartKind.REASONING),
+            tool_calls=[part.call for part in parts if part.call and part.kind is PartKind.CALL_END],
+            parts=parts,
+            stop_string=stop_string,
             _sampled=sampled,
         )
-
-    def _detokenize(self, token: int) -> str:
-        text = ""
-        if token not in self._sequence.settings.eos_ids:
-            text = self._text.add(token)
-        if self._sequence.finish_reason is not None:
-            text += self._text.finish()
-        return text

@@ -1,50 +1,36 @@
-"""Turns tokens into streamed text, and ends it at a stop string."""
+"""Ends a streamed text at a stop string."""
 
 from collections.abc import Sequence
 
-from mlx_lm.tokenizer_utils import StreamingDetokenizer
+from mlx_spec.formats.cursor import start_of_partial_match
 
 
-class TextStream:
-    """Gives out whole characters only, and holds back whatever may turn out to start a stop string.
+class StopFilter:
+    """Holds back whatever may turn out to start a stop string.
 
     Attributes:
-        stopped: Whether a stop string has occurred.
+        held: The text that is being held back.
+        found: The stop string that has occurred, if one has.
     """
 
-    def __init__(self, detokenizer: StreamingDetokenizer, stop_strings: Sequence[str]) -> None:
-        self._detokenizer = detokenizer
+    def __init__(self, stop_strings: Sequence[str]) -> None:
         self._stop_strings = stop_strings
-        self._held = ""
-        self.stopped = False
+        self.held = ""
+        self.found: str | None = None
 
-    def add(self, token: int) -> str:
-        """Take the next token, and return the text that can be given out."""
-        self._detokenizer.add_token(token)
-        return self._release(is_last=False)
-
-    def finish(self) -> str:
-        """Return the text that was held back."""
-        if self.stopped:
-            return ""
-        self._detokenizer.finalize()
-        return self._release(is_last=True)
-
-    def _release(self, is_last: bool) -> str:
-        text = self._held + self._detokenizer.last_segment
-        stop_positions = [text.find(stop) for stop in self._stop_strings if stop in text]
-        if stop_positions:
-            self.stopped = True
-            return text[: min(stop_positions)]
-        end = len(text) if is_last else start_of_partial_match(text, self._stop_strings)
-        self._held = text[end:]
+    def add(self, text: str) -> str:
+        """Take the next piece of the text, and return what can be given out."""
+        text = self.held + text
+        self.held = ""
+        self.found = min((stop for stop in self._stop_strings if stop in text), key=text.find, default=None)
+        if self.found is not None:
+            return text.partition(self.found)[0]
+        end = start_of_partial_match(text, self._stop_strings)
+        self.held = text[end:]
         return text[:end]
 
-
-def start_of_partial_match(text: str, strings: Sequence[str]) -> int:
-    """Return the first index from which the rest of `text` could grow into one of `strings`, or else its length."""
-    longest = max(map(len, strings), default=0)
-    for start in range(max(0, len(text) - longest), len(text)):
-        if any(string.startswith(text[start:]) for string in strings):
-            return start
-    return len(text)
+    def release(self) -> str:
+        """Return the text that was held back, because nothing more will be added to it."""
+        text = self.held
+        self.held = ""
+        return text

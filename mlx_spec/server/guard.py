@@ -15,6 +15,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from mlx_spec.server.errors import APIError
 
+# A page from one of these origins is served by a program on the browser's own machine.
+LOCAL_ORIGIN = r"https?://(localhost|127\.0\.0\.1|\[::1\])(:\d+)?"
+
 
 @dataclass(frozen=True)
 class Access:
@@ -23,7 +26,8 @@ class Access:
     Attributes:
         is_local: Whether the server listens on a loopback address.
         key: The API key that clients must send, if there is one.
-        origins: The origins of the web pages that may call the server, in lower case. "*" allows all.
+        origins: The origins of the web pages that may call the server besides the local ones, in lower case. "*"
+            allows all.
         names: The host names that the server answers to, in lower case.
     """
 
@@ -75,7 +79,7 @@ class Access:
 
     def _check_origin(self, headers: Headers) -> None:
         origin = headers.get("origin")
-        if origin is None:
+        if origin is None or re.fullmatch(LOCAL_ORIGIN, origin):
             return
         if origin.lower() not in self.origins and "*" not in self.origins:
             raise APIError(403, f"Pages from {origin} may not use this server. Start it with --allowed-origins.")
@@ -84,10 +88,11 @@ class Access:
         if self.key is None:
             return
         scheme, _, token = headers.get("authorization", "").partition(" ")
+        keys = [token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
         # Starlette decodes headers as Latin-1, so this gives back the bytes that the client sent.
-        given = token.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
-        if not secrets.compare_digest(given, self.key.encode()):
-            raise APIError(401, "The API key is missing or wrong. Send it as a bearer token.", code="invalid_api_key")
+        if not any(secrets.compare_digest(key.strip().encode("latin-1"), self.key.encode()) for key in keys):
+            message = "The API key is missing or wrong. Send it as a bearer token, or in the header x-api-key."
+            raise APIError(401, message, code="invalid_api_key")
 
 
 @dataclass
@@ -103,7 +108,7 @@ class Guard:
             try:
                 self.access.check(Headers(scope=scope), needs_key=scope["path"] != "/health")
             except APIError as error:
-                app = error.response()  # A response is an ASGI application too.
+                app = error.response(scope)  # A response is an ASGI application too.
         await app(scope, receive, send)
 
 

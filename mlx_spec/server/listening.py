@@ -9,6 +9,7 @@ from starlette.types import ASGIApp
 from uvicorn.config import LOGGING_CONFIG
 
 from mlx_spec.errors import MlxSpecError
+from mlx_spec.server import request_log
 from mlx_spec.server.worker import Worker
 
 MAX_CONNECTIONS = 1024
@@ -50,7 +51,8 @@ def run_server(app: ASGIApp, listening: socket.socket, worker: Worker, level: st
         lifespan="off",
         limit_concurrency=MAX_CONNECTIONS,
         timeout_graceful_shutdown=SHUTDOWN_SECONDS,
-        log_config=_log_config(),
+        access_log=False,
+        log_config=_log_config(level),
     )
     listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Each small chunk of a stream is sent at once.
     worker.start()
@@ -84,9 +86,7 @@ class _UvicornServer(uvicorn.Server):
         self._worker.stop()
 
 
-def _log_config() -> dict[str, object]:
-    """Return uvicorn's logging configuration, changed so that the access log goes to stderr like the rest."""
-    handlers = {}
-    for name, handler in LOGGING_CONFIG["handlers"].items():
-        handlers[name] = {**handler, "stream": "ext://sys.stderr"}
-    return {**LOGGING_CONFIG, "handlers": handlers}
+def _log_config(level: str) -> dict[str, object]:
+    """Return uvicorn's logging configuration, with our log of requests in it. All of it goes to stderr."""
+    requests = {"handlers": ["default"], "level": level.upper(), "propagate": False}
+    return {**LOGGING_CONFIG, "loggers": {**LOGGING_CONFIG["loggers"], request_log.logger.name: requests}}

@@ -13,10 +13,10 @@ import mlx.core as mx
 
 from mlx_spec.engine.state import SequenceState
 from mlx_spec.errors import MlxSpecError
-from mlx_spec.generation.output_parser import ToolCall
+from mlx_spec.formats.parts import Part
 from mlx_spec.generation.prefix_cache import PrefixCache
 from mlx_spec.generation.request import Request
-from mlx_spec.generation.response import GenerationResponse
+from mlx_spec.generation.response import GenerationResponse, GenerationStats
 from mlx_spec.generation.scheduler import Scheduler
 from mlx_spec.kernels.stream import engine_stream
 from mlx_spec.model import Model
@@ -37,14 +37,13 @@ class TokenEvent(NamedTuple):
         logprobs: The sampled token, and then the likeliest tokens. It is empty unless the client asked for them.
     """
 
-    token: int
     text: str
-    answer: str
-    reasoning: str
-    tool_calls: list[ToolCall]
+    parts: list[Part]
     from_draft: bool
     finish_reason: str | None
-    cached_tokens: int
+    stop_string: str | None
+    generation_tps: float
+    stats: GenerationStats
     logprobs: list[TokenLogprob]
 
 
@@ -59,14 +58,12 @@ class Job:
         request: The request. It becomes None when it ends, so that a slow client does not keep its KV cache alive.
         deliver: Passes a delivery to the handler. It is called on the worker's thread, so it must not block.
         top_logprobs: How many of the likeliest tokens to report with each token, or None for no log-probabilities.
-        single_tool_call: Whether the first tool call ends the reply.
         cancelled: The handler sets this to end the request before the next round.
     """
 
     request: Request | None
     deliver: Callable[[Delivery], None]
     top_logprobs: int | None = None
-    single_tool_call: bool = False
     cancelled: threading.Event = field(default_factory=threading.Event)
 
 
@@ -78,6 +75,7 @@ class Worker(threading.Thread):
 
     Attributes:
         reserved_slots: The number of requests that are being prepared, are waiting or are running.
+        max_slots: The greatest number of those.
     """
 
     def __init__(
@@ -101,23 +99,23 @@ class Worker(threading.Thread):
         self._submitted: queue.SimpleQueue[Job | None] = queue.SimpleQueue()  # None only wakes the thread.
         self._jobs: dict[Request, Job] = {}  # the job of each request in the scheduler
         self._is_stopping = False
-        self._max_slots = max_running + max_waiting
+        self.max_slots = max_running + max_waiting
         self._slots_lock = threading.Lock()
         self.reserved_slots = 0
 
-    def reserve(self) -> None:
-        """Reserve a slot for one request, or raise an `APIError` if the server is full or is shutting down."""
+    def reserve(self, count: int = 1) -> None:
+        """Reserve slots for `count` requests, or raise an `APIError` if the server is full or is shutting down."""
         with self._slots_lock:
             if self._is_stopping:
                 raise _shutdown_error()
-            if self.reserved_slots >= self._max_slots:
+            if self.reserved_slots + count > self.max_slots:
                 raise APIError(429, "The server's queue is full. Try again in a moment.", code="rate_limit_exceeded")
-            self.reserved_slots += 1
+            self.reserved_slots += count
 
-    def release(self) -> None:
-        """Give back a reserved slot."""
+    def release(self, count: int = 1) -> None:
+        """Give back reserved slots."""
         with self._slots_lock:
-            self.reserved_slots -= 1
+            self.reserved_slots -= count
 
     def submit(self, job: Job) -> None:
         """Queue a job for which a slot has been reserved. The worker releases the slot when the job ends."""
@@ -188,10 +186,6 @@ class Worker(threading.Thread):
         with closing(self._scheduler.step()) as responses:
             for request, response in responses:
                 job = self._jobs[request]
-                if job.single_tool_call and response.tool_calls:
-                    request.stop()
-                    response.finish_reason = "stop"
-                    del response.tool_calls[1:]
                 events_by_job[job].append(self._token_event(response, job.top_logprobs))
         return events_by_job
 
@@ -219,14 +213,13 @@ class Worker(threading.Thread):
 
     def _token_event(self, response: GenerationResponse, top_logprobs: int | None) -> TokenEvent:
         return TokenEvent(
-            token=response.token,
             text=response.text,
-            answer=response.answer,
-            reasoning=response.reasoning,
-            tool_calls=response.tool_calls,
+            parts=response.parts,
             from_draft=response.from_draft,
             finish_reason=response.finish_reason,
-            cached_tokens=response.stats.cached_tokens,
+            stop_string=response.stop_string,
+            generation_tps=response.generation_tps,
+            stats=response.stats,
             logprobs=[] if top_logprobs is None else self._logprobs(response, top_logprobs),
         )
 

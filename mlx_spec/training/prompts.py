@@ -10,7 +10,7 @@ from itertools import count
 from typing import NamedTuple
 
 from mlx_spec.chat.prompt_files import ChatPrompt
-from mlx_spec.generation.chat_template import Message
+from mlx_spec.formats.reply_format import Message
 from mlx_spec.training.openers import KINDS, draw_opener
 
 GIVEN_PREFIX = "given-"  # of the names of the tasks with the user's prompts

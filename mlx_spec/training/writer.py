@@ -13,7 +13,8 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from mlx_spec.engine.loop import prefill
 from mlx_spec.engine.state import SequenceState, common_prefix_length
-from mlx_spec.generation.chat_template import PLACEHOLDER, Message, prompt_tokens, user_turn
+from mlx_spec.formats.reply_format import Message
+from mlx_spec.generation.chat_template import PLACEHOLDER, prompt_tokens, user_turn
 from mlx_spec.generation.options import GenerationOptions
 from mlx_spec.generation.repetition import SPAN, is_looping
 from mlx_spec.generation.request import Request

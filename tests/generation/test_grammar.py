@@ -12,8 +12,8 @@ from pydantic import BaseModel, Field
 
 from mlx_spec import MlxSpecError, generate, load, stream_generate
 from mlx_spec.drafters.lookup import NgramIndex
-from mlx_spec.generation.grammar import SPACING
-from mlx_spec.generation.json_schema import schema_text
+from mlx_spec.formats.json_schema import prepared_schema
+from mlx_spec.formats.lark import SPACING
 from tests.support.clock import use_steady_clock
 from tests.support.models import EOS
 
@@ -73,7 +73,7 @@ def test_an_object_may_have_unlisted_properties_only_if_its_schema_says_so():
 
     def prepared(**keywords):
         schema = {"items": {"properties": properties, **keywords}}
-        return json.loads(schema_text(schema))["items"]
+        return prepared_schema(schema)["items"]
 
     assert prepared() == {"properties": properties, "additionalProperties": False}
     assert prepared(additionalProperties=True)["additionalProperties"] is True

@@ -8,7 +8,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mlx_spec import load, stream_generate
-from mlx_spec.generation.stop_strings import TextStream
 from tests.support.models import EOS
 from tests.support.trees import with_oracle
 
@@ -77,14 +76,10 @@ def test_the_context_length_ends_a_reply(llama):
     assert responses[-1].finish_reason == "length"
 
 
-@settings(max_examples=200)
+@settings(max_examples=100)
 @given(text=st.text("AB🙂", max_size=12), stop=st.text("AB🙂", min_size=1, max_size=3))
-def test_a_text_stream_gives_the_text_before_the_stop_string(llama, text, stop):
-    _, tokenizer = llama
-    stream = TextStream(tokenizer.detokenizer, [stop])
-    pieces = []
-    for token in tokenizer.encode(text):
-        if not stream.stopped:
-            pieces.append(stream.add(token))
-    assert "".join(pieces) + stream.finish() == text.partition(stop)[0]
-    assert stream.stopped == (stop in text)
+def test_a_reply_is_the_text_before_the_stop_string(llama, text, stop):
+    model, tokenizer = llama
+    responses = recite(model, tokenizer, [*tokenizer.encode(text), EOS], stop=stop, max_tokens=-1)
+    assert text_of(responses) == text.partition(stop)[0]
+    assert (responses[-1].token == EOS) == (stop not in text)

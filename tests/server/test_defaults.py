@@ -1,14 +1,12 @@
 """The defaults for the options that a body leaves out."""
 
-import json
-
 import pytest
 
 from mlx_spec import load
 from mlx_spec.server.service import Service
 from mlx_spec.zoo.cards import all_cards
 from tests.support import reciter as script
-from tests.support.serving import Server
+from tests.support.serving import Server, request_for
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -43,6 +41,5 @@ def loaded(reciter):
 def test_the_body_wins_over_a_flag_and_a_flag_over_the_card(loaded, flags, body, expected):
     recommended = all_cards()["qwen3.5-9b"].sampling
     service = Service(*loaded, worker=None, sampling=recommended, defaults=flags, variables={})
-    _, request = service.prepare(json.dumps(body).encode(), is_chat="messages" in body)
-    sampling = request.settings.sampling
+    sampling = request_for(service, body).settings.sampling
     assert (sampling.temperature, sampling.top_p, sampling.top_k) == expected

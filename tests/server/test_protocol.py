@@ -1,19 +1,13 @@
 """OpenAI's own client against a running server. The Python API gives the expected text."""
 
-import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
-from openai.lib.streaming.chat import ChatCompletionStreamState
-from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from pydantic import BaseModel
 
 from mlx_spec import Chat, load, stream_generate
-from mlx_spec.generation.output_parser import ToolCall
-from mlx_spec.server.formatter import CompletionFormatter
-from mlx_spec.server.worker import TokenEvent
-from tests.support.models import EOS
 from tests.support.scripted import WEATHER, write_thinker
 from tests.support.serving import Server
 
@@ -50,7 +44,17 @@ def chat(server, messages=HELLO, **options):
 
 def test_models_and_health(server, folder):
     assert [model.id for model in server.client().models.list()] == [str(folder)]
+    assert [model.display_name for model in server.anthropic_client().models.list()] == [str(folder)]
     assert server.ask("/health")[1]["status"] == "ok"
+
+
+def test_the_front_page_names_the_model_and_only_routes_that_exist(server, folder):
+    _, page = server.ask_for_text("/")
+    assert str(folder) in page
+    routes = re.findall(r"(GET|POST) +(/\S+)", page)
+    assert len(routes) == 7
+    for method, path in routes:
+        assert server.ask(path, {} if method == "POST" else None)[0] == (400 if method == "POST" else 200)
 
 
 @pytest.mark.parametrize(
@@ -91,8 +95,9 @@ def test_completions_with_a_stop_and_logprobs(server, library):
         assert entry.top_logprobs[0].token == entry.token
 
 
-def test_reasoning_is_returned_apart_from_the_content(server, library):
-    message = chat(server, reasoning_effort=None).choices[0].message
+@pytest.mark.parametrize("effort", [None, "minimal", "high"])
+def test_reasoning_is_returned_apart_from_the_content(server, library, effort):
+    message = chat(server, reasoning_effort=effort).choices[0].message
     assert (message.reasoning, message.content) == (expected(library, enable_thinking=True).reasoning, "")
 
 
@@ -115,33 +120,56 @@ def test_tools_and_their_results_reach_the_template(server, library):
     assert chat(server, history, tools=[WEATHER]).choices[0].message.content == text
 
 
-def event_without_text(tool_calls, finish_reason=None):
-    return TokenEvent(
-        token=EOS,
-        text="",
-        answer="",
-        reasoning="",
-        tool_calls=tool_calls,
-        from_draft=False,
-        finish_reason=finish_reason,
-        cached_tokens=0,
-        logprobs=[],
-    )
+def test_several_choices_and_several_prompts(server, library):
+    sampling = {"temperature": 1.0, "top_p": 0.8, "seed": 5}
+    texts = [expected(library, **{**sampling, "seed": seed}).text for seed in (5, 6)]
+    assert texts[0] != texts[1]
+    completion = chat(server, n=2, **sampling)
+    assert [choice.message.content for choice in completion.choices] == texts
+    assert (completion.usage.prompt_tokens, completion.usage.completion_tokens) == (expected(library).prompt_tokens, 24)
+    streamed = ["", ""]
+    for chunk in chat(server, n=2, stream=True, **sampling):
+        streamed[chunk.choices[0].index] += chunk.choices[0].delta.content
+    assert streamed == texts
+
+    create = server.client().completions.create
+    alone = [create(model=MODEL, prompt=prompt).choices[0].text for prompt in ("one", "two")]
+    together = create(model=MODEL, prompt=["one", library[1].encode("two")], n=2).choices
+    assert [(choice.index, choice.text) for choice in together] == list(enumerate([alone[0]] * 2 + [alone[1]] * 2))
+    assert server.wait_for(0)
 
 
-def test_tool_calls_are_what_the_client_expects(library):
+def test_a_completion_keeps_its_first_space_and_logprobs_have_the_true_bytes(server, library):
     _, tokenizer = library
-    events = [event_without_text([ToolCall("weather", {"city": city}, city)]) for city in ("Oslo", "Bergen")]
-    events.append(event_without_text([], finish_reason="stop"))
-    streamed = ChatCompletionStreamState()
-    stream_formatter = CompletionFormatter(MODEL, tokenizer, prompt_tokens=1, is_chat=True)
-    for event in events:
-        streamed.handle_chunk(ChatCompletionChunk.model_validate(stream_formatter.chunk([event])))
-    whole_formatter = CompletionFormatter(MODEL, tokenizer, prompt_tokens=1, is_chat=True)
-    whole = ChatCompletion.model_validate(whole_formatter.whole(events))
-    for choice in (whole.choices[0], streamed.get_final_completion().choices[0]):
-        assert choice.finish_reason == "tool_calls"
-        assert [json.loads(call.function.arguments)["city"] for call in choice.message.tool_calls] == ["Oslo", "Bergen"]
+    (space,) = tokenizer.encode(" ")
+    completion = server.client().completions.create(model=MODEL, prompt="is", max_tokens=2, logit_bias={space: 100})
+    assert completion.choices[0].text == "  "
+    first_byte, _ = tokenizer.encode("é")
+    (entry,) = chat(server, max_tokens=1, logit_bias={first_byte: 100}, logprobs=True).choices[0].logprobs.content
+    assert entry.bytes == list("é".encode()[:1])
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"service_tier": "auto", "store": True, "verbosity": "low", "prompt_cache_retention": "24h", "user": "me"},
+        {"modalities": ["text"], "xtc_probability": 0, "typical_p": 1, "top_k": -1, "max_tokens": -1, "echo": False},
+        {"cache_prompt": True, "keep_alive": "5m", "stream_options": {"continuous_usage_stats": True}, "new": [1]},
+        {"tools": [], "tool_choice": "none", "prediction": {"type": "content", "content": "Hello"}},
+        {"reasoning_effort": "high", "enable_thinking": False},
+        {"reasoning_effort": None, "think": False},
+        {"reasoning_effort": None, "reasoning": {"enabled": False}},
+    ],
+    ids=lambda fields: next(reversed(fields)),
+)
+def test_labels_neutral_values_and_unknown_fields_change_nothing(server, library, fields):
+    assert chat(server, extra_body=fields).choices[0].message.content == expected(library).text
+
+
+def test_the_name_that_another_server_has_for_an_option_is_understood(server, library):
+    text = chat(server, extra_body={"repeat_penalty": 5, "n_predict": 30}).choices[0].message.content
+    assert text == expected(library, repetition_penalty=5, max_tokens=30).text
+    assert text != expected(library, max_tokens=30).text
 
 
 def test_a_system_prompt_and_a_history_are_prefilled_once_on_a_hybrid_model(server, library):
@@ -164,13 +192,15 @@ def test_a_system_prompt_and_a_history_are_prefilled_once_on_a_hybrid_model(serv
 @pytest.mark.parametrize(
     ("options", "param"),
     [
-        ({"n": 2}, "n"),
+        ({"n": 1000}, "n"),
         ({"temperature": -1}, "temperature"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"modalities": ["audio"]}, "modalities"),
-        ({"tools": [WEATHER], "tool_choice": "required"}, "tool_choice"),
+        ({"tool_choice": "required"}, None),
+        ({"extra_body": {"xtc_probability": 0.5}}, "xtc_probability"),
+        ({"extra_body": {"grammar": "root ::= x"}}, "grammar"),
         ({"top_logprobs": 2}, "top_logprobs"),
-        ({"reasoning_effort": "high"}, "reasoning_effort"),
+        ({"reasoning_effort": "{{ x }}"}, "reasoning_effort"),
         ({"extra_body": {"adapters": "/somewhere"}}, "adapters"),
         ({"extra_body": {"chat_template_kwargs": {"chat_template": "x"}}}, "chat_template_kwargs"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]}, "messages"),
@@ -188,10 +218,14 @@ def test_an_unsupported_parameter_or_value_is_refused(server, options, param):
     assert server.wait_for(0)
 
 
-def test_a_request_cannot_name_another_model_or_a_path(server, tiny):
-    with pytest.raises(openai.NotFoundError) as caught:
-        server.client().completions.create(model=str(tiny()), prompt="a")
-    assert caught.value.code == "model_not_found"
+def test_it_answers_to_any_name_but_that_of_another_model_of_the_zoo(server, folder, tiny):
+    create = server.client().completions.create
+    for name in ("gpt-4o-mini", str(tiny())):
+        assert create(model=name, prompt="a").model == str(folder)
+    for name in ("smollm2-135m", "mlx-community/Qwen3.5-9B-4bit"):
+        with pytest.raises(openai.NotFoundError) as caught:
+            create(model=name, prompt="a")
+        assert caught.value.code == "model_not_found"
 
 
 @pytest.mark.parametrize(

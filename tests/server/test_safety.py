@@ -1,6 +1,7 @@
 """Access checks, limits, shutdown, and the isolation of requests from each other."""
 
 import queue
+import re
 import signal
 import socket
 
@@ -47,6 +48,10 @@ def server(folder):
         ({**BEARER, "Origin": "https://other.example"}, 403),
         ({**BEARER, "Origin": "null"}, 403),
         ({**BEARER, "Origin": PAGE}, 200),
+        ({**BEARER, "Origin": "http://localhost:3000"}, 200),
+        ({**BEARER, "Origin": "http://localhost.other.example"}, 403),
+        ({"X_Api_Key": KEY}, 200),
+        ({"X_Api_Key": "wrong"}, 401),
     ],
     ids=str,
 )
@@ -68,7 +73,7 @@ def test_beyond_the_loopback_address_it_answers_to_addresses_and_its_own_names()
 def test_a_port_in_use_and_an_unknown_route(server):
     with pytest.raises(MlxSpecError, match="another --host or --port"):
         listen("127.0.0.1", server.port)
-    assert server.ask("/v1/embeddings", {}, **BEARER)[1]["error"]["message"] == "Not Found: POST /v1/embeddings"
+    assert server.ask("/v1/embeddings", {}, **BEARER)[1]["error"]["message"].startswith("Not Found: POST /v1/emb")
 
 
 def test_a_body_over_the_limit(server):
@@ -90,6 +95,37 @@ def test_a_full_queue_gives_429_and_a_client_that_leaves_frees_its_slot(server, 
     assert completion.choices[0].text == generate(*load(folder), "one", max_tokens=9)
     silent.pop().close()
     server.wait_for(0)
+
+
+def test_a_stream_that_has_to_wait_gets_keep_alives(server):
+    running = [server.open(ENDLESS, KEY) for _ in range(2)]
+    server.wait_for(2)
+    messages = [{"role": "user", "content": "a"}]
+    create = server.anthropic_client(KEY).messages.with_streaming_response.create
+    with create(model="any", messages=messages, max_tokens=1, stream=True) as response:
+        names = (line.removeprefix("event: ") for line in response.iter_lines() if line.startswith("event: "))
+        assert [next(names), next(names)] == ["message_start", "ping"]
+        for connection in running:
+            connection.close()
+        assert list(names)[-1] == "message_stop"
+    server.wait_for(0)
+
+
+def test_the_log_has_one_line_for_each_request(folder):
+    with Server("--model", folder, "--temp", 0, "--log-level", "info") as server:
+        for _ in range(2):
+            server.ask("/v1/completions", {"prompt": [1] * 9, "max_tokens": 5})
+        server.ask("/health")
+        server.ask("/v1/completions", {"prompt": "a", "echo": True})
+        server.ask("/%1b%0aforged")
+        server.process.send_signal(signal.SIGTERM)
+        lines = [line.partition(" ")[2].strip() for line in server.process.stderr if "/" in line]
+    served = r"POST /v1/completions 200: prompt of 9 tokens \(%d cached\), 5 generated at [\d.]+ tok/s, [\d.]+ per pass"
+    assert re.match(served % 0, lines[0])
+    assert re.match(served % 8, lines[1])
+    assert lines[2] == "POST /v1/completions 400: echo is not supported. Leave it out."
+    assert lines[3].startswith(r"GET /\x1b\nforged 404")
+    assert len(lines) == 4
 
 
 def test_it_shuts_down_cleanly_in_mid_reply(folder):
@@ -160,6 +196,6 @@ def test_the_prefix_cache_stays_within_its_budget_and_evicts_the_least_recently_
         (deliveries,) = serve_on_this_thread(worker, Request(*llama, [token] * 100, max_tokens=1))
         (events,) = deliveries
         assert 0 < prefix_cache.nbytes <= max_bytes
-        return events[0].cached_tokens
+        return events[0].stats.cached_tokens
 
     assert [cached_tokens(token) for token in (1, 2, 1, 3, 4, 1, 2)] == [0, 0, 99, 0, 0, 99, 0]

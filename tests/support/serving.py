@@ -5,20 +5,26 @@ import json
 import re
 import socket
 import subprocess
+import sys
 import time
+from pathlib import Path
 
+import anthropic
 import openai
 
+from mlx_spec.server.apis.chat_completions import ChatCompletionBody
+from mlx_spec.server.apis.completions import TextCompletionBody
 from tests.support import mac
 
 HOST = "127.0.0.1"
+SCRIPTED_LAUNCHER = Path(__file__).with_name("scripted_launcher.py")
 
 
 class Server:
     """A server that is started with these command-line arguments. Leaving its `with` block kills it."""
 
-    def __init__(self, *arguments):
-        command = [*mac.command(), "serve", "--port", "0", "--log-level", "error", *map(str, arguments)]
+    def __init__(self, *arguments, launcher=None):
+        command = [*(launcher or mac.command()), "serve", "--port", "0", "--log-level", "error", *map(str, arguments)]
         self.process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
         self.port = self._read_port()
 
@@ -45,18 +51,27 @@ class Server:
         direct = openai.DefaultHttpxClient(trust_env=False)
         return openai.OpenAI(base_url=f"http://{HOST}:{self.port}/v1", api_key=key, max_retries=0, http_client=direct)
 
+    def anthropic_client(self, key="unused"):
+        direct = anthropic.DefaultHttpxClient(trust_env=False)
+        url = f"http://{HOST}:{self.port}"
+        return anthropic.Anthropic(base_url=url, api_key=key, max_retries=0, http_client=direct)
+
     def ask(self, path, body=None, **headers):
         """POST `body`, or GET if there is none, and return the response's status and JSON.
 
         A dict is sent as JSON, and any other body as it is. An underscore in a header's name stands for a hyphen.
         """
+        status, text = self.ask_for_text(path, body, **headers)
+        return status, json.loads(text)
+
+    def ask_for_text(self, path, body=None, **headers):
         method = "GET" if body is None else "POST"
         data = json.dumps(body).encode() if isinstance(body, dict) else body
         headers = {name.replace("_", "-"): value for name, value in headers.items()}
         connection = http.client.HTTPConnection(HOST, self.port, timeout=120)
         connection.request(method, path, data, headers)
         with connection.getresponse() as response:
-            return response.status, json.loads(response.read())
+            return response.status, response.read().decode()
 
     def open(self, body, key=""):
         """Send `body` to `/v1/completions`, and return the open socket without reading from it."""
@@ -80,3 +95,23 @@ class Server:
                 return health
             assert time.monotonic() < deadline, health
             time.sleep(0.01)
+
+
+class ScriptedServer(Server):
+    """A server whose model follows a script: see `scripted_launcher`. The file `script` is made here."""
+
+    def __init__(self, script, *arguments):
+        self._script = script
+        self.say({"": ""})
+        super().__init__(*arguments, launcher=[sys.executable, SCRIPTED_LAUNCHER, script])
+
+    def say(self, replies):
+        """Have the model give, from now on, the reply whose cue comes last in its prompt."""
+        self._script.write_text(json.dumps(replies))
+
+
+def request_for(service, body):
+    """Return the engine's request for the body of a completion or of a chat completion."""
+    body_class = ChatCompletionBody if "messages" in body else TextCompletionBody
+    (request,) = service.requests(body_class.parse(json.dumps(body).encode()).inference())
+    return request

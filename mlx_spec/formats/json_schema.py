@@ -15,8 +15,8 @@ SCHEMA_KEYWORDS = {"items", "prefixItems", "anyOf", "oneOf", "additionalProperti
 ADVICE = "Give a dict or a Pydantic model."
 
 
-def schema_text(schema: object) -> str:
-    """Return the JSON text to compile, for a schema that is a dict, JSON text or a Pydantic model."""
+def prepared_schema(schema: object) -> dict[str, Any]:
+    """Return a new dict to compile, for a schema that is a dict, JSON text or a Pydantic model."""
     too_deep = ArgumentError(f"The JSON schema is over the limit of {MAX_SCHEMA_DEPTH} levels. Flatten it with $defs.")
     try:
         if hasattr(schema, "model_json_schema"):
@@ -35,7 +35,7 @@ def schema_text(schema: object) -> str:
     if _is_deeper_than(content, MAX_SCHEMA_DEPTH):
         raise too_deep
     _forbid_unlisted_properties(content)
-    return json.dumps(content)
+    return content
 
 
 def _is_deeper_than(value: object, levels: int) -> bool:

@@ -1,0 +1,193 @@
+"""The format of Gemma 4: `<|tool_call>call:NAME{key:<|"|>text<|"|>,count:3}<tool_call|>`.
+
+The arguments are like JSON, except that keys are bare, and that a string is raw text between two quote tokens.
+"""
+
+import json
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from mlx_spec.formats.cursor import Cursor, MalformedCall, Reading, Write
+from mlx_spec.formats.history import with_inlined_schema
+from mlx_spec.formats.json_text import CONSTANTS, copy_string, dump_json, escape, parse_json
+from mlx_spec.formats.lark import GrammarWriter, quoted, raw_string, refuse_json_only_keywords
+from mlx_spec.formats.parts import CallWriter
+from mlx_spec.formats.reply_format import Message, ReplyFormat, end_call
+from mlx_spec.formats.schema_types import ALL_TYPES, alternatives, is_free_form, listed_properties, required_names
+from mlx_spec.formats.tools import JsonSchema, Tool, ToolSchema, ToolSet
+
+if TYPE_CHECKING:
+    from mlx_lm.tokenizer_utils import TokenizerWrapper
+
+QUOTE = '<|"|>'
+CALL_END = "<tool_call|>"
+MAX_NESTING = 64
+BARE_KEY = r"/[^:,{}\[\]<\x22\s]+/"
+
+
+class GemmaFormat(ReplyFormat):
+    call_start = "<|tool_call>"
+    other_markers = (QUOTE, CALL_END)
+    end_tokens = ("<|tool_response>",)
+
+    def __init__(self, tokenizer: "TokenizerWrapper") -> None:
+        super().__init__(tokenizer)
+        self._reads_tool_messages = "tool_call_id" in str(tokenizer.chat_template)  # Its first template does not.
+
+    def fit_history(self, messages: list[Message], tools: list[ToolSchema] | None) -> list[Message]:
+        fitted: list[Message] = []
+        for message in messages:
+            if "tool_calls" in message and message["content"]:
+                # The template would put the text after the results, and would then open no turn for the reply.
+                fitted.append({key: value for key, value in message.items() if key != "tool_calls"})
+                fitted.append({"role": "assistant", "content": "", "tool_calls": message["tool_calls"]})
+            elif message["role"] == "tool" and not self._reads_tool_messages and fitted and "tool_calls" in fitted[-1]:
+                response = {"name": message.get("name", "unknown"), "response": message["content"]}
+                fitted[-1] = {**fitted[-1], "tool_responses": [*fitted[-1].get("tool_responses", ()), response]}
+            else:
+                fitted.append(message)
+        return fitted
+
+    def fit_tool(self, tool: ToolSchema) -> ToolSchema:
+        return with_inlined_schema(tool)
+
+    def read_call(self, cursor: Cursor, call: CallWriter, tools: ToolSet, has_grammar: bool) -> Reading[None]:
+        yield from cursor.expect(self.call_start)
+        yield from cursor.expect("call:")
+        call.start((yield from cursor.text_until("{", "\n", "<")).strip())
+        if not (yield from cursor.peek("{")):
+            raise MalformedCall
+        yield from _copy_value(cursor, call.write, MAX_NESTING)
+        yield from end_call(cursor, CALL_END)
+        call.finish()
+
+    def call_grammar(self, writer: GrammarWriter, tool: Tool) -> str:
+        arguments = _ValueGrammars(writer, tool.parameters).of(tool.parameters)
+        return f"{writer.literal(f'call:{tool.name}')} {arguments} {writer.literal(CALL_END)}"
+
+
+def _copy_value(cursor: Cursor, write: Write, levels: int) -> Reading[None]:
+    """Read a value of at most so many `levels`, and write it as JSON."""
+    if levels == 0:
+        raise MalformedCall
+    yield from cursor.skip_space()
+    opening = yield from cursor.accept("{", "[")
+    if opening is None:
+        yield from _copy_scalar(cursor, write, is_key=False)
+        return
+    closing = "}" if opening == "{" else "]"
+    write(opening)
+    yield from cursor.skip_space()
+    separator = yield from cursor.accept(closing)
+    while separator != closing:
+        if separator is not None:
+            write(", ")
+        if opening == "{":
+            yield from _copy_scalar(cursor, write, is_key=True)
+            yield from cursor.expect(":")
+            write(": ")
+        yield from _copy_value(cursor, write, levels - 1)
+        separator = yield from cursor.expect(",", closing)
+    write(closing)
+
+
+def _copy_scalar(cursor: Cursor, write: Write, is_key: bool) -> Reading[None]:
+    followers = (":",) if is_key else (",", "}", "]")
+    yield from cursor.skip_space()
+    if (yield from cursor.accept(QUOTE)):
+        yield from _copy_raw_string(cursor, write, followers)
+    elif (yield from cursor.peek('"')):
+        yield from copy_string(cursor, write)
+    else:
+        text = (yield from cursor.text_until(*followers, QUOTE, CALL_END)).strip()
+        write(dump_json(text) if is_key else _bare_value_as_json(text))
+
+
+def _copy_raw_string(cursor: Cursor, write: Write, followers: tuple[str, ...]) -> Reading[None]:
+    """Copy a string up to the quote token that one of `followers` comes after. Any other quote token is text."""
+    write('"')
+    while (yield from cursor.stream_until([QUOTE], lambda text: write(escape(text)))):
+        text = cursor.take(len(QUOTE)) + (yield from cursor.skip_space())
+        if (yield from cursor.peek(*followers)):
+            write('"')
+            return
+        write(escape(text))
+    raise MalformedCall
+
+
+def _bare_value_as_json(text: str) -> str:
+    literal = CONSTANTS.get(text.lower(), text)
+    with suppress(MalformedCall):
+        parse_json(literal)
+        return literal
+    return dump_json(text)
+
+
+class _ValueGrammars:
+    """Writes the rules for the parts of one tool's schema. A part gets one rule, even if it contains itself."""
+
+    def __init__(self, writer: GrammarWriter, root: JsonSchema) -> None:
+        self._writer = writer
+        self._root = root
+        self._rules: dict[str, str] = {}  # by the schema's text
+
+    def of(self, schema: object) -> str:
+        key = json.dumps(schema)
+        if key not in self._rules:
+            self._rules[key] = self._writer.declare()
+            options = [self._simple(option) for option in alternatives(schema, self._root)]
+            self._writer.define(self._rules[key], " | ".join(options))
+        return self._rules[key]
+
+    def _simple(self, schema: JsonSchema) -> str:
+        refuse_json_only_keywords(schema)
+        writer = self._writer
+        if "enum" in schema:
+            return writer.either(writer.literal(_written(value)) for value in schema["enum"])
+        match schema.get("type"):
+            case None:
+                return writer.either(self.of({"type": name}) for name in sorted(ALL_TYPES - {"integer"}))
+            case "string":
+                quote = writer.literal(QUOTE)
+                return f"{quote} {writer.terminal(raw_string(schema))} {quote}"
+            case "array":
+                return self._array(schema)
+            case "object":
+                return self._object(schema)
+        return writer.json(schema, self._root)
+
+    def _array(self, schema: JsonSchema) -> str:
+        item = self.of(schema.get("items"))
+        least = int(schema.get("minItems", 0))
+        most = schema.get("maxItems")
+        if most == 0:
+            return '"[" "]"'
+        further = f'("," {item}){{{max(least - 1, 0)},{"" if most is None else int(most) - 1}}}'
+        return f'"[" ({item} {"" if most == 1 else further}){"" if least else "?"} "]"'
+
+    def _object(self, schema: JsonSchema) -> str:
+        """Return the expression for an object. Its keys are in alphabetical order, as in the chat template."""
+        if is_free_form(schema):
+            member = f'{BARE_KEY} ":" {self.of(schema.get("additionalProperties"))}'
+            return f'"{{" ({member} ("," {member})*)? "}}"'
+        properties = listed_properties(schema)
+        # These two match the members from some key on. The first is for the case that no member has come before.
+        members = '""'
+        further_members = '""'
+        for name in sorted(properties, key=str.lower, reverse=True):
+            member = f"{quoted(name + ':')} {self.of(properties[name])}"
+            is_required = name in required_names(schema)
+            members = self._writer.rule(f"{member} {further_members}" + ("" if is_required else f" | {members}"))
+            further_members = self._writer.rule(f'("," {member}){"" if is_required else "?"} {further_members}')
+        return f'"{{" {members} "}}"'
+
+
+def _written(value: object) -> str:
+    """Return a JSON value as Gemma writes it."""
+    if isinstance(value, str):
+        return QUOTE + value + QUOTE
+    if isinstance(value, list):
+        return "[" + ",".join(map(_written, value)) + "]"
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{_written(item)}" for key, item in value.items()) + "}"
+    return dump_json(value)

@@ -1,0 +1,169 @@
+"""The formats in which a call is one JSON object: Hermes's, which Qwen3 uses, Llama's, and our own plain one."""
+
+from mlx_spec.formats.cursor import Cursor, MalformedCall, Reading
+from mlx_spec.formats.history import one_call_per_message, results_as_user_text, with_system_text
+from mlx_spec.formats.json_text import copy_object, dump_json, parse_json, read_string
+from mlx_spec.formats.lark import GrammarWriter
+from mlx_spec.formats.parts import CallWriter
+from mlx_spec.formats.reply_format import TOOL, Message, ReplyFormat, ReplyRules, Transition, end_call
+from mlx_spec.formats.tools import Tool, ToolSchema, ToolSet, function_of
+
+ARGUMENT_KEYS = ("arguments", "parameters")
+CODE_FENCE = "```"
+
+PLAIN_INSTRUCTIONS = """\
+You can use these tools:
+
+{tools}
+
+To use a tool, reply with nothing but a JSON object of this form, and wait for the result:
+{{"name": "the tool's name", "arguments": {{"an argument's name": "its value"}}}}
+If you need no tool, answer in plain text."""
+
+
+def read_json_call(cursor: Cursor, call: CallWriter, known: ToolSet | None = None) -> Reading[None]:
+    """Read an object with a name and arguments, in either order. If the name comes first, the arguments are streamed.
+
+    Args:
+        cursor: It stands before the object.
+        call: Takes the call, which is left unfinished.
+        known: Give this if no marker announces the call. The object must then name one of these tools, and have
+            arguments. Any other object is an answer that happens to be JSON.
+    """
+    name = None
+    has_arguments = False
+    waiting: list[str] = []  # the arguments that have not been passed on
+
+    def start() -> None:
+        if name is None or (known is not None and name not in known.allowed):
+            raise MalformedCall
+        call.start(name)
+
+    separator = yield from cursor.expect("{")
+    while separator != "}":
+        key = yield from read_string(cursor)
+        yield from cursor.expect(":")
+        yield from cursor.skip_space()
+        if key == "name" and name is None:
+            name = yield from read_string(cursor)
+        elif key in ("type", "id"):
+            yield from read_string(cursor)
+        elif key in ARGUMENT_KEYS and not has_arguments:
+            has_arguments = True
+            if name is not None and (yield from cursor.peek("{")):
+                start()
+                yield from copy_object(cursor, call.write)
+            else:
+                waiting.append((yield from _read_arguments(cursor)))
+        else:
+            raise MalformedCall
+        separator = yield from cursor.expect(",", "}")
+
+    if not has_arguments:
+        if known is not None:
+            raise MalformedCall
+        waiting.append("{}")
+    if waiting:
+        start()
+        call.write(waiting[0])
+
+
+def _read_arguments(cursor: Cursor) -> Reading[str]:
+    """Return the JSON text of arguments that are written as an object, as a string that holds one, or as null."""
+    if (yield from cursor.accept("null")):
+        return "{}"
+    if (yield from cursor.peek('"')):
+        text = (yield from read_string(cursor)).strip() or "{}"
+        if not isinstance(parse_json(text), dict):
+            raise MalformedCall
+        return text
+    pieces: list[str] = []
+    yield from copy_object(cursor, pieces.append)
+    return "".join(pieces)
+
+
+def _members_grammar(writer: GrammarWriter, tool: Tool, key: str) -> str:
+    """Return the expression for a call's object, without its opening brace."""
+    start = writer.literal(f'"name": {dump_json(tool.name)}, "{key}": ')
+    return f'{start} {writer.json(tool.parameters)} "}}"'
+
+
+class HermesFormat(ReplyFormat):
+    """`<tool_call>{"name": ..., "arguments": {...}}</tool_call>`, as in Qwen2.5 and Qwen3."""
+
+    call_start = "<tool_call>"
+    other_markers = ("</tool_call>",)
+
+    def read_call(self, cursor: Cursor, call: CallWriter, tools: ToolSet, has_grammar: bool) -> Reading[None]:
+        yield from cursor.expect(self.call_start)
+        yield from read_json_call(cursor, call)
+        yield from end_call(cursor, "</tool_call>")
+        call.finish()
+
+    def call_grammar(self, writer: GrammarWriter, tool: Tool) -> str:
+        end = writer.literal("\n</tool_call>")
+        return f'"\\n{{" {_members_grammar(writer, tool, "arguments")} {end}'
+
+
+class BareJsonFormat(ReplyFormat):
+    """A format in which no marker announces a call. A reply calls a tool if it opens with the call's JSON object."""
+
+    call_start = "{"
+    arguments_key = "arguments"
+
+    def call_transitions(self, rules: ReplyRules) -> list[Transition]:
+        wrappers = [] if rules.has_grammar else [*self.other_markers, CODE_FENCE]
+        return [Transition(marker, TOOL, opens_reply=True) for marker in (self.call_start, *wrappers)]
+
+    def read_call(self, cursor: Cursor, call: CallWriter, tools: ToolSet, has_grammar: bool) -> Reading[None]:
+        yield from cursor.accept(*self.other_markers)
+        fence = yield from cursor.accept(CODE_FENCE, CODE_FENCE + "json")
+        yield from read_json_call(cursor, call, known=tools)
+        if fence:
+            yield from end_call(cursor, CODE_FENCE)
+        call.finish()
+        yield from cursor.accept(";")  # Llama sometimes separates calls with this.
+
+    def call_grammar(self, writer: GrammarWriter, tool: Tool) -> str:
+        return _members_grammar(writer, tool, self.arguments_key)
+
+    def text_with_calls(self, writer: GrammarWriter, rules: ReplyRules, call: str) -> str:
+        return rf"/\s*([^{{\s](?s:.*))?/ | {self.calls(writer, rules, call)}"
+
+
+class LlamaFormat(BareJsonFormat):
+    """`{"name": ..., "parameters": {...}}`, as in Llama 3.1 to 3.3."""
+
+    arguments_key = "parameters"
+    other_markers = ("<|python_tag|>",)
+    end_tokens = ("<|eom_id|>",)
+    allows_parallel_calls = False
+
+    def fit_history(self, messages: list[Message], tools: list[ToolSchema] | None) -> list[Message]:
+        return one_call_per_message(messages)
+
+
+class PlainFormat(BareJsonFormat):
+    """Our own convention, for a model whose chat template has no tools. It needs only user and assistant messages."""
+
+    template_shows_tools = False
+
+    def fit_history(self, messages: list[Message], tools: list[ToolSchema] | None) -> list[Message]:
+        messages = results_as_user_text([_calls_as_text(message) for message in messages])
+        if not tools:
+            return messages
+        lines = []
+        for function in map(function_of, tools):
+            lines.append(dump_json({key: value for key, value in function.items() if key != "strict"}))
+        return with_system_text(messages, PLAIN_INSTRUCTIONS.format(tools="\n".join(lines)))
+
+
+def _calls_as_text(message: Message) -> Message:
+    """Return the message with its calls as its content. Other text is left out, since a call must open a reply."""
+    if "tool_calls" not in message:
+        return message
+    lines = []
+    for function in map(function_of, message["tool_calls"]):
+        lines.append(dump_json({"name": function["name"], "arguments": function["arguments"]}))
+    rest = {key: value for key, value in message.items() if key != "tool_calls"}
+    return {**rest, "content": "\n".join(lines)}

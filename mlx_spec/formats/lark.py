@@ -1,0 +1,128 @@
+"""Writes a grammar in the dialect of Lark that llguidance reads."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+
+from llguidance import regex_to_lark
+
+from mlx_spec.formats.tools import JsonSchema
+
+# With free whitespace a model can go on forever. A schema's own "x-guidance" overrides these defaults.
+SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+ANY_TEXT = "/(?s:.*)/"
+TAG = re.compile(r"(<[^<>]+>)")  # the shape of a control token
+
+_DATE = r"\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])"
+_TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d+)?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
+STRING_FORMATS = {
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"{_DATE}T{_TIME}",
+    "uuid": r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
+}
+# Only llguidance's own compiler enforces these keywords, and it writes nothing but JSON.
+JSON_ONLY_KEYWORDS = frozenset(
+    {"allOf", "not", "if", "contains", "prefixItems", "uniqueItems", "propertyNames", "patternProperties"}
+    | {"minProperties", "maxProperties", "dependentRequired", "dependentSchemas"}
+)
+
+
+class GrammarWriter:
+    """Collects the rules of one grammar. Its methods return expressions, which can stand in the body of a rule.
+
+    Attributes:
+        free_text: Any tokens, up to one that the grammar expects next. That one must be a control token. The matcher
+            passes over such text by itself, so long reasoning costs llguidance nothing.
+    """
+
+    def __init__(self, control_tokens: Mapping[str, int], free_token: int) -> None:
+        """Start an empty grammar.
+
+        Args:
+            control_tokens: The ids of the tokens that no text in a grammar can match, such as `<tool_call>`.
+            free_token: An id beyond the vocabulary, which stands for free text.
+        """
+        self._control_tokens = control_tokens
+        self._rules: list[str] = []
+        self.free_text = f"<[{free_token}]>*"
+
+    def grammar(self, start: str) -> str:
+        """Return the text of the grammar that matches the expression `start`."""
+        text = "\n".join([f"start: {start}", *self._rules])
+        # A schema may demand a string that spells a control token. llguidance would force that token, and then fail.
+        if any(tag in self._control_tokens for tag in TAG.findall(text)):
+            return '%llguidance {"no_forcing": true}\n' + text
+        return text
+
+    def declare(self) -> str:
+        """Return the name for a new rule, so that its own body can refer to it."""
+        self._rules.append("")
+        return f"rule_{len(self._rules) - 1}"
+
+    def define(self, name: str, body: str, attributes: str = "") -> str:
+        self._rules[int(name.removeprefix("rule_"))] = f"{name}{attributes}: {body}"
+        return name
+
+    def rule(self, body: str, attributes: str = "") -> str:
+        return self.define(self.declare(), body, attributes)
+
+    def terminal(self, body: str) -> str:
+        """Return the name of a new terminal. Only in one of those can regular expressions be intersected."""
+        name = f"TERMINAL_{len(self._rules)}"
+        self._rules.append(f"{name}: {body}")
+        return name
+
+    def either(self, options: Iterable[str]) -> str:
+        return self.rule(" | ".join(options))
+
+    def literal(self, text: str) -> str:
+        """Match `text` exactly. The control tokens in it are matched as tokens."""
+        expressions = []
+        plain = ""
+        for piece in TAG.split(text):
+            if piece in self._control_tokens:
+                expressions += [quoted(plain), f"<[{self._control_tokens[piece]}]>"]
+                plain = ""
+            else:
+                plain += piece
+        expressions.append(quoted(plain))
+        return " ".join(expression for expression in expressions if expression != '""') or '""'
+
+    def starts_with_control_token(self, text: str) -> bool:
+        return self.literal(text).startswith("<[")
+
+    def json(self, schema: JsonSchema, root: JsonSchema | None = None) -> str:
+        """Match JSON that follows `schema`. If it is a part of a larger schema, its references point into `root`."""
+        guidance = schema.get("x-guidance")
+        schema = {**schema, "x-guidance": {**SPACING, **(guidance if isinstance(guidance, dict) else {})}}
+        text = json.dumps(schema)
+        if root is not None and '"$ref"' in text:
+            text = json.dumps({**schema, "$defs": {"root": root}})
+            text = text.replace('"$ref": "#', '"$ref": "#/$defs/root')
+        return self.rule(f"%json {text}")
+
+
+def quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def raw_string(schema: JsonSchema) -> str:
+    """Return the expression for a string that follows a simple schema, and is written without quotes or escapes."""
+    refuse_json_only_keywords(schema)
+    patterns = [f"(?s:.{{{int(schema.get('minLength', 0))},{schema.get('maxLength', '')}}})"]
+    if "pattern" in schema:
+        pattern = str(schema["pattern"])  # It may match anywhere in the string, unless it has anchors.
+        before = "" if pattern.startswith("^") else "(?s:.*)"
+        after = "" if pattern.endswith("$") else "(?s:.*)"
+        patterns.append(f"{before}(?:{pattern.removeprefix('^').removesuffix('$')}){after}")
+    if str(schema.get("format")) in STRING_FORMATS:
+        patterns.append(STRING_FORMATS[schema["format"]])
+    return "(" + " & ".join(f"/{regex_to_lark(pattern)}/" for pattern in patterns) + ")"
+
+
+def refuse_json_only_keywords(schema: JsonSchema) -> None:
+    """Raise a `ValueError` if `schema` has a keyword that cannot be enforced outside JSON."""
+    found = [keyword for keyword in sorted(JSON_ONLY_KEYWORDS) if schema.get(keyword)]
+    if found:
+        raise ValueError(f"this model's format for tool calls does not support {found[0]}")

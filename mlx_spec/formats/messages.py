@@ -1,0 +1,152 @@
+"""Checks messages as clients write them, and fits them to a chat template."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from mlx_spec.errors import ArgumentError
+from mlx_spec.formats.cursor import MalformedCall
+from mlx_spec.formats.history import as_user_text, join_texts, result_text
+from mlx_spec.formats.json_text import parse_json
+from mlx_spec.formats.reply_format import Message, ReplyFormat
+from mlx_spec.formats.template_profile import TemplateProfile
+from mlx_spec.formats.tools import ToolSchema, function_of
+
+TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # the key, by type
+
+
+def normalize_messages(messages: object) -> list[Message]:
+    """Return copies of the messages in one form, or raise an `ArgumentError` if they are not messages.
+
+    In that form the content is a string, and the role "developer" is "system". A list of `tool_calls` is never empty,
+    their arguments are dicts, and a tool's result has the tool's `name`.
+    """
+    if not isinstance(messages, list | tuple):
+        raise _not_messages()
+    normalized = []
+    names_by_call_id = {}
+    for given in messages:
+        if not isinstance(given, dict) or not isinstance(given.get("role"), str):
+            raise _not_messages()
+        if "content" not in given and given["role"] != "assistant":
+            raise _not_messages()
+        message = {key: value for key, value in given.items() if value is not None and key != "tool_calls"}
+        message["content"] = content_text(given.get("content"))
+        if message["role"] == "developer":
+            message["role"] = "system"
+        if given.get("tool_calls"):
+            message["tool_calls"] = _normalize_calls(given["tool_calls"])
+            names_by_call_id.update({str(call.get("id")): function_of(call)["name"] for call in message["tool_calls"]})
+        if message["role"] == "tool" and str(message.get("tool_call_id")) in names_by_call_id:
+            message.setdefault("name", names_by_call_id[str(message.get("tool_call_id"))])
+        normalized.append(message)
+    return normalized
+
+
+def _not_messages() -> ArgumentError:
+    return ArgumentError('Messages must be a list of dicts, each with a "role" and a "content" that is text.')
+
+
+def content_text(content: object) -> str:
+    """Return the text of a content that is a string, None, or a list of parts. Each part starts a new line."""
+    if content is None or isinstance(content, str):
+        return content or ""
+    if not isinstance(content, list | tuple):
+        raise _not_messages()
+    return "\n".join(map(_part_text, content))
+
+
+def _part_text(part: object) -> str:
+    if isinstance(part, str):
+        return part
+    if not isinstance(part, Mapping):
+        raise _not_messages()
+    kind = str(part.get("type", "text"))
+    if kind not in TEXT_PARTS:
+        raise ArgumentError(
+            f"A message has a part of the type {kind[:40]!r}. Images, audio and files are not supported."
+        )
+    text = part.get(TEXT_PARTS[kind])
+    if not isinstance(text, str):
+        raise _not_messages()
+    return text
+
+
+def _normalize_calls(calls: object) -> list[dict[str, Any]]:
+    if not isinstance(calls, list | tuple) or not all(map(_is_call, calls)):
+        raise ArgumentError('tool_calls must be a list of dicts, each with a "function" that has a "name".')
+    normalized = []
+    for call in calls:
+        function = function_of(call)
+        arguments = function.get("arguments")
+        if isinstance(arguments, str):
+            with suppress(MalformedCall):
+                arguments = parse_json(arguments)
+        # Clients send back arguments that were cut off. Refusing those would end the conversation for good.
+        function = {**function, "arguments": arguments if isinstance(arguments, dict) else {}}
+        normalized.append({"type": "function", **call, "function": function})
+    return normalized
+
+
+def _is_call(call: object) -> bool:
+    return isinstance(call, dict) and isinstance(function_of(call).get("name"), str)
+
+
+def is_prefill(message: Message) -> bool:
+    """Return whether the reply continues `message`, if that is the last one."""
+    return message["role"] == "assistant" and "tool_calls" not in message and bool(message["content"].strip())
+
+
+def fit_messages(
+    messages: list[Message], tools: list[ToolSchema] | None, profile: TemplateProfile, reply_format: ReplyFormat
+) -> list[Message]:
+    """Return normalized messages as the template needs them, so that it neither refuses nor drops any."""
+    last = messages[-1]
+    if len(messages) > 1 and last["role"] == "assistant" and "tool_calls" not in last and not is_prefill(last):
+        messages = messages[:-1]  # An empty reply has nothing to continue.
+    messages = _results_first(_one_leading_system(messages))
+    messages = reply_format.fit_history([_protect_answer(message, reply_format) for message in messages], tools)
+
+    has_user = any(message["role"] == "user" for message in messages)
+    texts = {}
+    is_after_call = False
+    for index, message in enumerate(messages):
+        if message["role"] == "system":
+            is_shown = profile.shows_system if index == 0 else profile.shows_late_system
+            if not is_shown or not has_user:
+                texts[index] = message["content"]
+        if message["role"] != "tool":
+            is_after_call = "tool_calls" in message
+        elif not is_after_call and not profile.shows_lone_result:
+            texts[index] = result_text(message)
+    return as_user_text(messages, texts)
+
+
+def _one_leading_system(messages: list[Message]) -> list[Message]:
+    """Join the system messages at the start. Later ones stay where they are, so the prompt's prefix stays the same."""
+    count = next((index for index, message in enumerate(messages) if message["role"] != "system"), len(messages))
+    if count < 2:
+        return messages
+    text = join_texts(*[message["content"] for message in messages[:count]])
+    return [{**messages[0], "content": text}, *messages[count:]]
+
+
+def _results_first(messages: list[Message]) -> list[Message]:
+    """Move each system message that stands between a call and its result to after that result."""
+    ordered: list[Message] = []
+    for message in messages:
+        position = len(ordered)
+        while message["role"] == "tool" and position > 1 and ordered[position - 1]["role"] == "system":
+            position -= 1
+        ordered.insert(position, message)
+    return ordered
+
+
+def _protect_answer(message: Message, reply_format: ReplyFormat) -> Message:
+    """Keep a template from taking a part of an answer for reasoning, only because it mentions a think tag."""
+    end = reply_format.think_end
+    content = message["content"]
+    if message["role"] != "assistant" or end is None or end not in content:
+        return message
+    holds_reasoning = content.lstrip().startswith(str(reply_format.think_start)) or f"\n{end}" in content
+    return message if holds_reasoning else {"reasoning_content": "", **message}

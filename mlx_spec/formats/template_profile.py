@@ -1,0 +1,114 @@
+"""Finds out what a tokenizer's chat template can do, by rendering a few small conversations with it."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
+
+from jinja2 import TemplateError
+
+from mlx_spec.formats.gemma import GemmaFormat
+from mlx_spec.formats.harmony import CHANNEL, MESSAGE, HarmonyFormat
+from mlx_spec.formats.json_calls import HermesFormat, LlamaFormat, PlainFormat
+from mlx_spec.formats.mlx_lm_calls import MlxLmFormat
+from mlx_spec.formats.qwen_xml import QwenXmlFormat
+from mlx_spec.formats.reply_format import Message, ReplyFormat
+
+if TYPE_CHECKING:
+    from mlx_lm.tokenizer_utils import TokenizerWrapper
+
+TEMPLATE_ERRORS = (TemplateError, TypeError, ValueError, KeyError, AssertionError, NotImplementedError, RecursionError)
+EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
+USUAL_EFFORTS = ("low", "medium", "high")  # those of a template that takes any word, such as gpt-oss's
+FORMATS_BY_MLX_LM_PARSER = {"json_tools": HermesFormat, "qwen3_coder": QwenXmlFormat, "gemma4": GemmaFormat}
+
+NEEDLE = "needle_7f3a"  # No template writes this by itself.
+QUESTION = {"role": "user", "content": "Hello"}
+REPLY = {"role": "assistant", "content": "Hello"}
+
+
+@dataclass(frozen=True)
+class TemplateProfile:
+    """What one chat template can do.
+
+    Attributes:
+        own_format: The format in which the model was trained to reply.
+        plain_format: Our own convention for tool calls, which any template can carry.
+        shows_system: Whether it renders a system message at the start.
+        shows_late_system: Whether it renders one after other messages.
+        shows_lone_result: Whether it renders a tool's result that follows no call.
+        efforts: The levels of reasoning effort that it knows, the lowest first.
+    """
+
+    own_format: ReplyFormat
+    plain_format: ReplyFormat
+    shows_system: bool
+    shows_late_system: bool
+    shows_lone_result: bool
+    efforts: tuple[str, ...]
+
+    def format_for(self, needs_held_calls: bool) -> ReplyFormat:
+        """Return the format for a chat's reply. If a grammar must hold its calls, that has to be one of ours."""
+        return self.plain_format if needs_held_calls and not self.own_format.can_hold_calls else self.own_format
+
+    def nearest_effort(self, effort: str) -> str:
+        """Return the template's level that is nearest to `effort`. Of two that are equally near, it is the higher."""
+        if not self.efforts or effort not in ("none", *EFFORTS):
+            return effort
+        wanted = 0 if effort == "none" else EFFORTS.index(effort)
+        return min(reversed(self.efforts), key=lambda level: abs(EFFORTS.index(level) - wanted))
+
+
+# A caller may change a tokenizer's template, so each of Hugging Face's tokenizers can have several profiles.
+_profiles: WeakKeyDictionary[object, dict[tuple[object, ...], TemplateProfile]] = WeakKeyDictionary()
+
+
+def template_profile(tokenizer: "TokenizerWrapper") -> TemplateProfile:
+    known = _profiles.setdefault(tokenizer._tokenizer, {})
+    key = (str(tokenizer.chat_template), tokenizer.has_chat_template, tokenizer.tool_parser)
+    if key not in known:
+        known[key] = _examine(tokenizer)
+    return known[key]
+
+
+def _examine(tokenizer: "TokenizerWrapper") -> TemplateProfile:
+    def shows(*messages: Message) -> bool:
+        return not tokenizer.has_chat_template or NEEDLE in (_render(tokenizer, list(messages)) or "")
+
+    system = {"role": "system", "content": NEEDLE}
+    return TemplateProfile(
+        own_format=_format_class(tokenizer)(tokenizer),
+        plain_format=PlainFormat(tokenizer),
+        shows_system=shows(system, QUESTION),
+        shows_late_system=shows(QUESTION, REPLY, QUESTION, system),
+        shows_lone_result=shows(QUESTION, REPLY, {"role": "tool", "content": NEEDLE}),
+        efforts=_efforts(tokenizer),
+    )
+
+
+def _render(tokenizer: "TokenizerWrapper", messages: list[Message], **variables: object) -> str | None:
+    """Return the prompt as text, or None if the template refuses."""
+    if not tokenizer.has_chat_template:
+        return None
+    try:
+        return tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, **variables)
+    except TEMPLATE_ERRORS:
+        return None
+
+
+def _format_class(tokenizer: "TokenizerWrapper") -> type[ReplyFormat]:
+    if tokenizer.has_tool_calling:
+        parser_name = getattr(tokenizer.tool_parser, "__module__", "").removeprefix("mlx_lm.tool_parsers.")
+        return FORMATS_BY_MLX_LM_PARSER.get(parser_name, MlxLmFormat)
+    if not tokenizer.has_thinking and len(tokenizer.encode(CHANNEL + MESSAGE, add_special_tokens=False)) == 2:
+        return HarmonyFormat
+    function = {"name": NEEDLE, "description": "A tool.", "parameters": {"type": "object", "properties": {}}}
+    prompt = _render(tokenizer, [QUESTION], tools=[{"type": "function", "function": function}]) or ""
+    return LlamaFormat if NEEDLE in prompt and "<|start_header_id|>" in prompt else PlainFormat
+
+
+def _efforts(tokenizer: "TokenizerWrapper") -> tuple[str, ...]:
+    prompts = {level: _render(tokenizer, [QUESTION], reasoning_effort=level) for level in EFFORTS}
+    if len(set(prompts.values())) == 1:
+        return ()
+    accepted = tuple(level for level, prompt in prompts.items() if prompt is not None)
+    return USUAL_EFFORTS if accepted == EFFORTS else accepted

@@ -1,0 +1,1 @@
+"""The APIs. Each has a `Body`, which translates a request, and a `Formatter`, which writes the replies."""

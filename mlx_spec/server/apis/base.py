@@ -1,0 +1,182 @@
+"""What the bodies and the formatters of all APIs share."""
+
+import json
+import math
+import time
+import uuid
+from collections.abc import Sequence
+from typing import Annotated, Any, Self, TypeVar, cast
+
+from mlx_lm.tokenizer_utils import TokenizerWrapper
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model, model_validator
+
+from mlx_spec.chat.turns import ChatOptions
+from mlx_spec.engine.sampling_options import SAMPLING_OPTIONS, SamplingOption
+from mlx_spec.errors import ArgumentError
+from mlx_spec.formats.messages import content_text
+from mlx_spec.server.apis.dialects import refuse_unsupported, with_our_spellings
+from mlx_spec.server.errors import APIError
+from mlx_spec.server.inference import InferenceRequest
+from mlx_spec.server.reply import ServerReply
+from mlx_spec.server.worker import TokenEvent
+
+# The server allows less than the engine in two ways: it keeps to OpenAI's ranges, and it caps counts of tokens.
+OPENAI_RANGES = {"presence_penalty": (-2, 2), "frequency_penalty": (-2, 2)}
+MAX_COUNT = 2**31
+
+JsonObject = dict[str, Any]
+MaxTokens = Annotated[int, Field(ge=1)]
+StopString = Annotated[str, Field(max_length=1000)]
+StopStrings = Annotated[list[StopString], Field(max_length=16)]
+Effort = Annotated[str, Field(pattern="^[a-z]{1,10}$")]
+
+
+class Schema(BaseModel):
+    """A JSON object without infinite numbers and NaN. A field that is null or unknown counts as left out."""
+
+    model_config = ConfigDict(extra="ignore", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, content: object) -> object:
+        if not isinstance(content, dict):
+            return content
+        return {key: value for key, value in content.items() if value is not None}
+
+
+SchemaClass = TypeVar("SchemaClass", bound=type[Schema])
+
+
+def with_sampling_fields(schema: SchemaClass) -> SchemaClass:
+    """Return a subclass of `schema` that has an optional field for each of `SAMPLING_OPTIONS`."""
+    fields: dict[str, Any] = {}  # Pydantic takes a pair of a type and a `Field` for each name.
+    for name, option in SAMPLING_OPTIONS.items():
+        low, high = _accepted_range(option)
+        field = Field(default=None, ge=_bound_or_none(low), le=_bound_or_none(high))
+        fields[name] = (option.number_type | None, field)
+    return cast(SchemaClass, create_model(schema.__name__, __base__=schema, __module__=schema.__module__, **fields))
+
+
+def _accepted_range(option: SamplingOption) -> tuple[float, float]:
+    """Return the least and the greatest value that a body's field for `option` accepts."""
+    low = option.declared.low
+    high = option.declared.high
+    if option.name in OPENAI_RANGES:
+        openai_low, openai_high = OPENAI_RANGES[option.name]
+        low = max(low, openai_low)
+        high = min(high, openai_high)
+    is_count = option.number_type is int and low >= 0  # A seed may be negative, so it is no count, and has no cap.
+    if is_count:
+        high = min(high, MAX_COUNT)
+    return low, high
+
+
+def _bound_or_none(bound: float) -> float | None:
+    return bound if math.isfinite(bound) else None
+
+
+@with_sampling_fields
+class Body(Schema):
+    """The body of a request for text. Every API takes all the sampling options."""
+
+    model: str | None = None
+    stream: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _understand_other_servers_fields(cls, content: object) -> object:
+        if not isinstance(content, dict):
+            return content
+        refuse_unsupported(content)
+        return with_our_spellings(content)
+
+    @classmethod
+    def parse(cls, raw_body: bytes) -> Self:
+        """Return the parsed JSON, or raise an `APIError` that describes the first problem with it."""
+        try:
+            return cls.model_validate_json(raw_body)
+        except ValidationError as error:
+            problem = max(error.errors()[:8], key=lambda each: len(each["loc"]))  # A union has one for each member.
+            steps = [str(step) for step in problem["loc"] if _is_key_or_index(step)]
+            if not steps:
+                raise APIError(400, f"The body: {problem['msg']}.") from error
+            raise APIError(400, f"{'.'.join(steps)}: {problem['msg']}.", param=steps[0]) from error
+
+    def options(self, **others: object) -> ChatOptions:
+        """Return the sampling options that the body sets, and those of `others` that are not None."""
+        given = {name: getattr(self, name) for name in SAMPLING_OPTIONS} | others
+        return cast(ChatOptions, {name: value for name, value in given.items() if value is not None})
+
+    def inference(self) -> InferenceRequest:
+        """Return what the body asks for, or raise an `APIError`."""
+        raise NotImplementedError
+
+    def formatter(self, model_name: str, tokenizer: TokenizerWrapper, replies: list[ServerReply]) -> "Formatter":
+        raise NotImplementedError
+
+
+def _is_key_or_index(step: str | int) -> bool:
+    """Return whether a step of an error's path is in the client's JSON. Pydantic adds the members of unions."""
+    return isinstance(step, int) or (step.isidentifier() and step.islower() and step not in ("str", "int", "bool"))
+
+
+def text_of(content: object, param: str) -> str:
+    """Return the text of a string or of a list of parts, which is in the body's field `param`."""
+    try:
+        return content_text(content)
+    except ArgumentError as error:
+        raise APIError(400, str(error), param=param) from error
+
+
+def function_tool(name: str, description: str | None, parameters: JsonObject | None, strict: bool | None) -> JsonObject:
+    """Return a tool as the library takes it."""
+    function = {"name": name, "description": description, "parameters": parameters, "strict": strict}
+    return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
+
+
+def past_call(call_id: str, name: str, arguments: object) -> JsonObject:
+    """Return an entry of a message's `tool_calls`."""
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+class Formatter:
+    """Writes the replies to one request.
+
+    For a request that is not streamed, the handler fills the replies and calls `whole`. The other methods each return
+    the next piece of a stream, which may be empty.
+    """
+
+    def __init__(self, model_name: str, replies: list[ServerReply]) -> None:
+        self.model_name = model_name
+        self.replies = replies
+        self.id = uuid.uuid4().hex
+        self.created = int(time.time())
+
+    def whole(self) -> JsonObject:
+        raise NotImplementedError
+
+    def opening(self) -> str:
+        raise NotImplementedError
+
+    def update(self, index: int, tokens: Sequence[TokenEvent]) -> str:
+        """Add the tokens of one round to the reply at `index`, and return the events for them."""
+        raise NotImplementedError
+
+    def keep_alive(self) -> str:
+        raise NotImplementedError
+
+    def closing(self) -> str:
+        raise NotImplementedError
+
+    def failure(self, error: APIError) -> str:
+        """Return the end of a stream that an error has broken off."""
+        raise NotImplementedError
+
+
+def data_event(content: object) -> str:
+    return f"data: {json.dumps(content)}\n\n"
+
+
+def named_event(content: JsonObject) -> str:
+    """Return a server-sent event that is named after the `type` of its content."""
+    return f"event: {content['type']}\n{data_event(content)}"

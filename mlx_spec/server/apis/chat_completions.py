@@ -1,0 +1,210 @@
+"""OpenAI's Chat Completions API, at `/v1/chat/completions`."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+from mlx_lm.tokenizer_utils import TokenizerWrapper
+from pydantic import Field
+
+from mlx_spec.chat.thinking import requested_thinking
+from mlx_spec.formats.reply_format import Message
+from mlx_spec.formats.tools import function_of
+from mlx_spec.server.apis.base import (
+    Effort,
+    Formatter,
+    JsonObject,
+    MaxTokens,
+    Schema,
+    function_tool,
+    past_call,
+    text_of,
+)
+from mlx_spec.server.apis.completions import CompletionBody, CompletionFormatter, TopLogprobsCount
+from mlx_spec.server.errors import APIError
+from mlx_spec.server.inference import InferenceRequest
+from mlx_spec.server.reply import BlockEvent, BlockKind, ServerReply
+from mlx_spec.server.worker import TokenEvent
+
+
+class CalledFunction(Schema):
+    name: str
+    arguments: Any = ""  # a JSON object, or the text of one
+
+
+class PastToolCall(Schema):
+    id: str = ""
+    function: CalledFunction
+
+
+class ChatMessage(Schema):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Any = ""
+    name: str | None = None
+    tool_call_id: str | None = None
+    tool_calls: list[PastToolCall] = []
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+
+    def for_library(self) -> Message:
+        return {
+            "role": self.role,
+            "content": text_of(self.content, "messages"),
+            "name": self.name,
+            "tool_call_id": self.tool_call_id,
+            "tool_calls": [past_call(call.id, call.function.name, call.function.arguments) for call in self.tool_calls],
+            "reasoning_content": self.reasoning_content or self.reasoning,
+        }
+
+
+class FunctionDefinition(Schema):
+    name: str
+    description: str | None = None
+    parameters: JsonObject | None = None
+    strict: bool | None = None
+
+
+class ToolDefinition(Schema):
+    type: Literal["function"]
+    function: FunctionDefinition
+
+
+class NamedSchema(Schema):
+    """OpenAI's wrapper of a JSON schema. The schema is enforced whatever its field `strict` says."""
+
+    content: JsonObject = Field(alias="schema")
+
+
+class ResponseFormat(Schema):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: NamedSchema | None = None
+    content: JsonObject | None = Field(None, alias="schema")  # The Responses API and llama.cpp have no wrapper.
+
+    def reply_schema(self, param: str) -> JsonObject | None:
+        """Return the JSON schema that the reply must follow, or None if it is free text."""
+        schema = self.content if self.json_schema is None else self.json_schema.content
+        if self.type == "json_object":
+            return {"type": "object"} if schema is None else schema
+        if (self.type == "json_schema") != (schema is not None):
+            message = f"Give a schema if the type of {param} is json_schema, and leave it out otherwise."
+            raise APIError(400, message, param=param)
+        return schema
+
+
+class ReasoningSettings(Schema):
+    effort: Effort | None = None
+    enabled: bool | None = None  # This is OpenRouter's.
+
+
+def thinks_with(effort: str | None) -> bool | None:
+    """Return whether a reasoning effort switches thinking on. Any level does, also for a model that has no levels."""
+    return None if effort is None else effort != "none"
+
+
+def apply_tool_choice(tools: list[JsonObject], choice: str | JsonObject) -> JsonObject:
+    """Return the library's keywords `tools` and `tool_choice`. OpenAI's choice may list the tools that are allowed."""
+    if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
+        settings = choice.get("allowed_tools", choice)
+        allowed = settings.get("tools") if isinstance(settings, dict) else None
+        if not isinstance(allowed, list):
+            raise APIError(400, "tool_choice must list the allowed tools.", param="tool_choice")
+        names = [function_of(tool).get("name") for tool in allowed if isinstance(tool, dict)]
+        tools = [tool for tool in tools if tool["function"]["name"] in names]
+        choice = settings.get("mode", "auto")
+    return {"tools": tools, "tool_choice": choice}
+
+
+class ChatCompletionBody(CompletionBody):
+    messages: Annotated[list[ChatMessage], Field(min_length=1)]
+    max_completion_tokens: MaxTokens | None = None
+    logprobs: bool = False
+    top_logprobs: TopLogprobsCount = 0
+    tools: list[ToolDefinition] = []
+    tool_choice: Literal["auto", "none", "required"] | JsonObject = "auto"
+    parallel_tool_calls: bool | None = None
+    response_format: ResponseFormat = ResponseFormat.model_validate({})
+    reasoning_effort: Effort | None = None
+    chat_template_kwargs: dict[str, bool | int | str] = {}
+    # Other servers have these for the same purposes as `reasoning_effort`.
+    reasoning: ReasoningSettings = ReasoningSettings()
+    enable_thinking: bool | None = None
+    think: bool | Effort | None = None
+
+    def inference(self) -> InferenceRequest:
+        if self.top_logprobs > 0 and not self.logprobs:
+            raise APIError(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
+        effort = self.reasoning_effort or self.reasoning.effort or (self.think if isinstance(self.think, str) else None)
+        options = self.completion_options(
+            **apply_tool_choice([function_tool(**dict(tool.function)) for tool in self.tools], self.tool_choice),
+            max_tokens=self.max_completion_tokens or self.max_tokens,
+            parallel_tool_calls=self.parallel_tool_calls,
+            json_schema=self.response_format.reply_schema("response_format"),
+            reasoning_effort=effort,
+            enable_thinking=self._thinks(effort),
+            chat_template_args=self.chat_template_kwargs,
+        )
+        messages = [message.for_library() for message in self.messages]
+        top_logprobs = self.top_logprobs if self.logprobs else None
+        return InferenceRequest(options, messages, choices=self.n, top_logprobs=top_logprobs)
+
+    def _thinks(self, effort: str | None) -> bool | None:
+        """Return whether the body switches thinking on or off. A switch overrides a level of effort."""
+        if effort != "none" and requested_thinking(self.chat_template_kwargs) is not None:
+            return None
+        switches = (self.enable_thinking, self.think, self.reasoning.enabled, thinks_with(effort))
+        return next((switch for switch in switches if isinstance(switch, bool)), None)
+
+    def formatter(self, model_name: str, tokenizer: TokenizerWrapper, replies: list[ServerReply]) -> Formatter:
+        return ChatCompletionFormatter(self, model_name, tokenizer, replies)
+
+
+class ChatCompletionFormatter(CompletionFormatter):
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def whole_choice(self, reply: ServerReply) -> JsonObject:
+        def text_of_kind(kind: BlockKind) -> str:
+            return "".join(block.text for block in reply.sound_blocks(kind))
+
+        message: JsonObject = {"role": "assistant", "content": text_of_kind("answer")}
+        if reply.sound_blocks("reasoning"):
+            message |= _reasoning_fields(text_of_kind("reasoning"))
+        calls = [past_call(block.call.id, block.call.name, block.text) for block in reply.sound_blocks("call")]
+        if calls:
+            message |= {"content": message["content"] or None, "tool_calls": calls}
+        return {"message": message, "logprobs": self._logprobs(reply.tokens)}
+
+    def streamed_choices(self, reply: ServerReply, tokens: Sequence[TokenEvent]) -> list[JsonObject]:
+        """A chunk holds only one of reasoning, content and a call, because some clients read no more than one."""
+        is_first = not reply.tokens
+        deltas = [delta for event in reply.add(tokens) if (delta := _delta(reply, event))] or [{"content": ""}]
+        if is_first:
+            deltas[0] = {"role": "assistant", **deltas[0]}
+        choices: list[JsonObject] = [{"delta": delta, "logprobs": None} for delta in deltas]
+        choices[-1]["logprobs"] = self._logprobs(tokens)
+        return choices
+
+    def _logprobs(self, tokens: Sequence[TokenEvent]) -> JsonObject | None:
+        if not tokens[0].logprobs:
+            return None
+        content = []
+        for token in tokens:
+            sampled, *likeliest = self.logprob_entries(token)
+            content.append({**sampled, "top_logprobs": likeliest})
+        return {"content": content}
+
+
+def _reasoning_fields(text: str) -> JsonObject:
+    return {"reasoning": text, "reasoning_content": text}  # Some clients know one of these names, and some the other.
+
+
+def _delta(reply: ServerReply, event: BlockEvent) -> JsonObject | None:
+    block = event.block
+    if block.kind == "call" and event.step != "end":
+        index = sum(earlier.kind == "call" for earlier in reply.blocks[: block.index])
+        is_start = event.step == "start"
+        entry = past_call(block.call.id, block.call.name, "") if is_start else {"function": {"arguments": event.text}}
+        return {"content": None, "tool_calls": [{"index": index, **entry}]}
+    if event.step != "delta":
+        return None
+    return {"content": event.text} if block.kind == "answer" else {"content": "", **_reasoning_fields(event.text)}

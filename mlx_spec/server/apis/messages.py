@@ -1,0 +1,242 @@
+"""Anthropic's Messages API, at `/v1/messages`."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+from mlx_lm.tokenizer_utils import TokenizerWrapper
+from pydantic import Field
+
+from mlx_spec.formats.history import join_texts
+from mlx_spec.formats.reply_format import Message
+from mlx_spec.server.apis.base import (
+    Body,
+    Effort,
+    Formatter,
+    JsonObject,
+    MaxTokens,
+    Schema,
+    StopStrings,
+    function_tool,
+    named_event,
+    past_call,
+    text_of,
+)
+from mlx_spec.server.errors import APIError
+from mlx_spec.server.inference import InferenceRequest
+from mlx_spec.server.reply import Block, BlockEvent, ServerReply
+from mlx_spec.server.worker import TokenEvent
+
+# Claude Code opens its system prompt with this line. It can differ in each request, which would spoil the prefix cache.
+BILLING_HEADER = "x-anthropic-billing-header:"
+SIGNATURE = "unsigned"  # Some clients send thinking back only if it has a signature.
+TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
+STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+
+
+class ContentBlock(Schema):
+    """A block of any type. Which fields it has depends on that type."""
+
+    type: str
+    text: str = ""
+    thinking: str = ""
+    id: str = ""
+    name: str = ""
+    input: Any = None
+    tool_use_id: str = ""
+    content: "str | list[ContentBlock]" = ""
+    is_error: bool = False
+    tool_name: str = ""
+    source: JsonObject = {}
+
+    def plain_text(self) -> str:
+        """Return the block's text, or raise an `APIError` if it is an image or the like."""
+        if self.type == "tool_reference":
+            return self.tool_name
+        if self.type == "document" and self.source.get("type") == "text":
+            return text_of(self.source.get("data"), "messages")
+        return text_of([{"type": self.type, "text": self.text}], "messages")
+
+
+def _blocks_of(content: str | list[ContentBlock]) -> list[ContentBlock]:
+    return [ContentBlock(type="text", text=content)] if isinstance(content, str) else content
+
+
+def _joined_text(blocks: list[ContentBlock]) -> str:
+    return "\n".join(block.plain_text() for block in blocks)
+
+
+class InputMessage(Schema):
+    role: Literal["user", "assistant", "system"]
+    content: str | list[ContentBlock]
+
+    def for_library(self) -> list[Message]:
+        """Return a message for each tool's result, and then one for the other blocks."""
+        results = []
+        calls = []
+        thoughts = []
+        texts = []
+        for block in _blocks_of(self.content):
+            if block.type == "tool_result":
+                text = ("Error: " if block.is_error else "") + _joined_text(_blocks_of(block.content))
+                results.append({"role": "tool", "tool_call_id": block.tool_use_id, "content": text})
+            elif block.type == "tool_use":
+                calls.append(past_call(block.id, block.name, block.input))
+            elif block.type in ("thinking", "redacted_thinking"):
+                thoughts.append(block.thinking)
+            else:
+                texts.append(block)
+        if results and not texts:
+            return list(results)
+        reasoning = join_texts(*thoughts) or None
+        rest = {"role": self.role, "content": _joined_text(texts), "tool_calls": calls, "reasoning_content": reasoning}
+        return [*results, rest]
+
+
+class InputTool(Schema):
+    name: str = ""
+    description: str | None = None
+    input_schema: JsonObject | None = None  # A tool without one would run on Anthropic's servers, or is built in.
+    strict: bool | None = None
+    defer_loading: bool = False
+
+
+class InputToolChoice(Schema):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str = ""
+    disable_parallel_tool_use: bool = False
+
+
+class ThinkingSettings(Schema):
+    type: str
+
+
+class OutputFormat(Schema):
+    content: JsonObject = Field(alias="schema")
+
+
+class OutputConfig(Schema):
+    effort: Effort | None = None
+    format: OutputFormat | None = None
+
+
+class MessagesBody(Body):
+    messages: Annotated[list[InputMessage], Field(min_length=1)]
+    system: str | list[ContentBlock] = ""
+    max_tokens: MaxTokens | None = None
+    stop_sequences: StopStrings | None = None
+    tools: list[InputTool] = []
+    tool_choice: InputToolChoice = InputToolChoice()
+    thinking: ThinkingSettings | None = None
+    output_config: OutputConfig = OutputConfig()
+    output_format: OutputFormat | None = None  # the older place of `output_config.format`
+
+    def inference(self) -> InferenceRequest:
+        system = _joined_text([block for block in _blocks_of(self.system) if not block.text.startswith(BILLING_HEADER)])
+        messages: list[Message] = [{"role": "system", "content": system}] if system else []
+        for message in self.messages:
+            messages += message.for_library()
+        choice = self.tool_choice
+        output_format = self.output_config.format or self.output_format
+        thinking = None if self.thinking is None else self.thinking.type
+        options = self.options(
+            max_tokens=self.max_tokens,
+            stop=self.stop_sequences,
+            tools=self._offered_tools(),
+            tool_choice=TOOL_CHOICES.get(choice.type, {"name": choice.name}),
+            parallel_tool_calls=not choice.disable_parallel_tool_use,
+            json_schema=None if output_format is None else output_format.content,
+            reasoning_effort=self.output_config.effort,
+            enable_thinking={"enabled": True, "disabled": False}.get(str(thinking)),
+        )
+        # In this API a model thinks only when it is asked to. "adaptive" leaves that to the server.
+        return InferenceRequest(options, messages, thinks_by_default=False if thinking is None else None)
+
+    def _offered_tools(self) -> list[JsonObject]:
+        """Return the tools that the client runs itself. A deferred one is left out until a result refers to it."""
+        referred = set()
+        for message in self.messages:
+            for block in _blocks_of(message.content):
+                referred |= {inner.tool_name for inner in _blocks_of(block.content) if inner.type == "tool_reference"}
+        return [
+            function_tool(tool.name, tool.description, tool.input_schema, tool.strict)
+            for tool in self.tools
+            if tool.input_schema is not None and (not tool.defer_loading or tool.name in referred)
+        ]
+
+    def formatter(self, model_name: str, tokenizer: TokenizerWrapper, replies: list[ServerReply]) -> Formatter:
+        return MessagesFormatter(model_name, replies)
+
+
+class MessagesFormatter(Formatter):
+    def whole(self) -> JsonObject:
+        (reply,) = self.replies
+        return {
+            "id": f"msg_{self.id}",
+            "type": "message",
+            "role": "assistant",
+            "model": self.model_name,
+            "content": [_content_block(block, is_empty=False) for block in reply.sound_blocks()],
+            **self._ending(),
+            "usage": self._usage(),
+        }
+
+    def opening(self) -> str:
+        return named_event({"type": "message_start", "message": self.whole()})
+
+    def update(self, index: int, tokens: Sequence[TokenEvent]) -> str:
+        return "".join(map(_block_events, self.replies[index].add(tokens)))
+
+    def keep_alive(self) -> str:
+        return named_event({"type": "ping"})
+
+    def closing(self) -> str:
+        delta = {"type": "message_delta", "delta": self._ending(), "usage": self._usage()}
+        return named_event(delta) + named_event({"type": "message_stop"})
+
+    def failure(self, error: APIError) -> str:
+        return named_event(error.anthropic_body())
+
+    def _ending(self) -> JsonObject:
+        (reply,) = self.replies
+        stop_string = reply.tokens[-1].stop_string if reply.finish_reason == "stop" else None
+        reason = "stop_sequence" if stop_string else STOP_REASONS.get(str(reply.finish_reason))
+        return {"stop_reason": reason, "stop_sequence": stop_string}
+
+    def _usage(self) -> JsonObject:
+        (reply,) = self.replies
+        return {
+            "input_tokens": reply.prompt_tokens - reply.cached_tokens,
+            "cache_read_input_tokens": reply.cached_tokens,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": len(reply.tokens),
+        }
+
+
+def _content_block(block: Block, is_empty: bool) -> JsonObject:
+    """Return a block, or with `is_empty` the block that starts it in a stream."""
+    text = "" if is_empty else block.text
+    if block.kind == "answer":
+        return {"type": "text", "text": text}
+    if block.kind == "reasoning":
+        return {"type": "thinking", "thinking": text, "signature": "" if is_empty else SIGNATURE}
+    arguments = {} if is_empty else block.call.arguments
+    return {"type": "tool_use", "id": block.call.id, "name": block.call.name, "input": arguments}
+
+
+def _block_events(event: BlockEvent) -> str:
+    block = event.block
+
+    def delta_event(kind: str, **fields: str) -> str:
+        return named_event({"type": "content_block_delta", "index": block.index, "delta": {"type": kind, **fields}})
+
+    if event.step == "start":
+        start = _content_block(block, is_empty=True)
+        return named_event({"type": "content_block_start", "index": block.index, "content_block": start})
+    if event.step == "end":
+        signature = delta_event("signature_delta", signature=SIGNATURE) if block.kind == "reasoning" else ""
+        return signature + named_event({"type": "content_block_stop", "index": block.index})
+    if block.kind == "answer":
+        return delta_event("text_delta", text=event.text)
+    if block.kind == "reasoning":
+        return delta_event("thinking_delta", thinking=event.text)
+    return delta_event("input_json_delta", partial_json=event.text)

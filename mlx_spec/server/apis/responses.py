@@ -1,0 +1,171 @@
+"""The body of OpenAI's Responses API, at `/v1/responses`. Nothing is stored, so it holds the whole conversation."""
+
+from typing import Annotated, Any, Literal
+
+from mlx_lm.tokenizer_utils import TokenizerWrapper
+from pydantic import Field
+
+from mlx_spec.formats.history import join_texts
+from mlx_spec.formats.reply_format import Message
+from mlx_spec.server.apis.base import Body, Formatter, JsonObject, MaxTokens, Schema, function_tool, past_call, text_of
+from mlx_spec.server.apis.chat_completions import ReasoningSettings, ResponseFormat, apply_tool_choice, thinks_with
+from mlx_spec.server.apis.responses_formatter import CUSTOM_ARGUMENT, ClientTool, ResponsesFormatter
+from mlx_spec.server.errors import APIError
+from mlx_spec.server.inference import InferenceRequest
+from mlx_spec.server.reply import ServerReply
+
+CUSTOM_PARAMETERS = {
+    "type": "object",
+    "properties": {CUSTOM_ARGUMENT: {"type": "string"}},
+    "required": [CUSTOM_ARGUMENT],
+}
+
+
+def _flat_name(namespace: str | None, name: str) -> str:
+    """Return the name under which the model knows a tool. No chat template has namespaces."""
+    return name if namespace in (None, "functions") else f"{namespace}__{name}"
+
+
+class ResponsesTool(Schema):
+    """A function, a custom tool that takes free text, a namespace of such tools, or a tool that OpenAI would run."""
+
+    type: str
+    name: str = ""
+    description: str | None = None
+    parameters: JsonObject | None = None
+    strict: bool | None = None
+    format: JsonObject = {}
+    tools: "list[ResponsesTool]" = []
+
+    def as_function(self, flat_name: str) -> JsonObject:
+        if self.type == "function":
+            return function_tool(flat_name, self.description, self.parameters, self.strict)
+        description = self.description or ""
+        if "definition" in self.format:
+            description = join_texts(description, "The input must follow this grammar:", str(self.format["definition"]))
+        return function_tool(flat_name, description, CUSTOM_PARAMETERS, strict=None)
+
+
+class ReasoningText(Schema):
+    text: str = ""
+
+
+class InputItem(Schema):
+    """An item of any type. Which fields it has depends on that type."""
+
+    type: str = "message"
+    role: Literal["system", "developer", "user", "assistant"] | None = None
+    content: Any = None
+    summary: list[ReasoningText] = []
+    call_id: str = ""
+    name: str = ""
+    namespace: str | None = None
+    arguments: Any = ""
+    input: str = ""
+    output: Any = ""
+    tools: list[ResponsesTool] = []
+
+    def add_to(self, messages: list[Message]) -> None:
+        """Add the item to a conversation. A run of reasoning, text and calls becomes one message of the assistant."""
+        match self.type:
+            case "message" if self.role == "assistant":
+                message = _assistant_message(messages)
+                message["content"] = join_texts(message["content"], text_of(self.content, "input"))
+            case "message" if self.role is not None:
+                messages.append({"role": self.role, "content": text_of(self.content, "input")})
+            case "reasoning":
+                message = _assistant_message(messages)
+                message["reasoning_content"] = join_texts(message.get("reasoning_content", ""), self._reasoning())
+            case "function_call" | "custom_tool_call":
+                arguments = self.arguments if self.type == "function_call" else {CUSTOM_ARGUMENT: self.input}
+                call = past_call(self.call_id, _flat_name(self.namespace, self.name), arguments)
+                _assistant_message(messages).setdefault("tool_calls", []).append(call)
+            case "function_call_output" | "custom_tool_call_output":
+                result = text_of(self.output, "input")
+                messages.append({"role": "tool", "tool_call_id": self.call_id, "content": result})
+            case "additional_tools":
+                pass  # `ResponsesBody` offers these with the others.
+            case "message":
+                reason = "A message has no role. This server stores nothing, so send the message whole."
+                raise APIError(400, reason, param="input")
+            case _:
+                reason = f"Items of the type {self.type!r} are not supported. Send messages, reasoning and calls."
+                raise APIError(400, reason, param="input")
+
+    def _reasoning(self) -> str:
+        if isinstance(self.content, list) and self.content:
+            return text_of([{**part, "type": "text"} for part in self.content if isinstance(part, dict)], "input")
+        return "\n".join(part.text for part in self.summary)
+
+
+def _assistant_message(messages: list[Message]) -> Message:
+    """Return the last message, after adding one if that is not the assistant's."""
+    if not messages or messages[-1]["role"] != "assistant":
+        messages.append({"role": "assistant", "content": ""})
+    return messages[-1]
+
+
+class TextSettings(Schema):
+    format: ResponseFormat = ResponseFormat.model_validate({})
+
+
+class ResponsesBody(Body):
+    input: str | Annotated[list[InputItem], Field(min_length=1)]
+    instructions: str = ""
+    max_output_tokens: MaxTokens | None = None
+    tools: list[ResponsesTool] = []
+    tool_choice: Literal["auto", "none", "required"] | JsonObject = "auto"
+    parallel_tool_calls: bool = True
+    text: TextSettings = TextSettings()
+    reasoning: ReasoningSettings = ReasoningSettings()
+    metadata: JsonObject = {}
+    top_logprobs: int = 0
+    prompt: Any = None
+
+    def inference(self) -> InferenceRequest:
+        if self.top_logprobs:
+            raise APIError(400, "top_logprobs is not supported here. Use /v1/chat/completions.", param="top_logprobs")
+        if self.prompt is not None:
+            raise APIError(400, "This server stores no prompts. Send the text as instructions.", param="prompt")
+        messages: list[Message] = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        for item in self._items():
+            item.add_to(messages)
+        tools = [tool.as_function(name) for name, (_, tool) in self._client_tools().items()]
+        options = self.options(
+            **apply_tool_choice(tools, self.tool_choice),
+            max_tokens=self.max_output_tokens,
+            parallel_tool_calls=self.parallel_tool_calls,
+            json_schema=self.text.format.reply_schema("text.format"),
+            reasoning_effort=self.reasoning.effort,
+            enable_thinking=thinks_with(self.reasoning.effort),
+        )
+        return InferenceRequest(options, messages)
+
+    def _items(self) -> list[InputItem]:
+        return [InputItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
+
+    def _client_tools(self) -> dict[str, tuple[str | None, ResponsesTool]]:
+        """Return each tool that the client runs, after its namespace, by its flat name.
+
+        The others are left out, such as the web search that Codex offers by default.
+        """
+        found = {}
+        for entry in [*self.tools, *(tool for item in self._items() for tool in item.tools)]:
+            namespace = entry.name if entry.type == "namespace" else None
+            for tool in [entry] if namespace is None else entry.tools:
+                if tool.type in ("function", "custom"):
+                    found[_flat_name(namespace, tool.name)] = (namespace, tool)
+        return found
+
+    def formatter(self, model_name: str, tokenizer: TokenizerWrapper, replies: list[ServerReply]) -> Formatter:
+        tools = {
+            flat_name: ClientTool(tool.name, namespace, is_custom=tool.type == "custom")
+            for flat_name, (namespace, tool) in self._client_tools().items()
+        }
+        settings = {
+            **self.model_dump(include={"tool_choice", "parallel_tool_calls", "max_output_tokens", "metadata"}),
+            **self.model_dump(include={"temperature", "top_p"}),
+            "instructions": self.instructions or None,
+            "tools": [tool.model_dump(exclude_defaults=True) for tool in self.tools],
+        }
+        return ResponsesFormatter(model_name, replies, tools, settings)

@@ -1,0 +1,180 @@
+"""Serves one request on the event loop: reads its body, submits it to the worker, and sends the tokens."""
+
+import asyncio
+import json
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, suppress
+from functools import partial
+
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import ClientDisconnect
+from starlette.requests import Request as HTTPRequest
+from starlette.responses import Response, StreamingResponse
+
+from mlx_spec.server.apis.base import Body, Formatter
+from mlx_spec.server.errors import APIError
+from mlx_spec.server.inference import InferenceRequest
+from mlx_spec.server.reply import ServerReply, summarize
+from mlx_spec.server.request_log import set_log_note
+from mlx_spec.server.service import Service
+from mlx_spec.server.worker import Delivery, Job, TokenEvent
+
+MAX_BODY_BYTES = 32 * 10**6
+BODY_TIMEOUT_SECONDS = 60
+KEEP_ALIVE_SECONDS = 2.0
+CLIENT_CLOSED_REQUEST = 499  # This is nginx's status. No client is there to read it.
+
+Round = tuple[int, list[TokenEvent]]  # the index of a reply, and its new tokens
+
+
+async def generate(service: Service, http_request: HTTPRequest, body_class: type[Body]) -> Response:
+    """Return the response to a request for text, either whole or as a stream."""
+    raw_body = await _read_body(http_request)
+    worker = service.worker
+    worker.reserve()
+    slots = 1
+    try:
+        body, inference = await run_in_threadpool(_translate, service, raw_body, body_class)
+        if inference.reply_count > worker.max_slots:
+            message = f"This server takes at most {worker.max_slots} replies at once. Lower n, or send fewer prompts."
+            raise APIError(400, message, param="n")
+        worker.reserve(inference.reply_count - 1)
+        slots = inference.reply_count
+        requests = await run_in_threadpool(service.requests, inference)
+    except BaseException:
+        worker.release(slots)
+        raise
+
+    replies = [ServerReply(len(request.prompt)) for request in requests]
+    set_log_note(http_request.scope, lambda: summarize(replies))
+    formatter = body.formatter(service.model.name, service.tokenizer, replies)
+    inbox = _Inbox(http_request)
+    for index, request in enumerate(requests):
+        inbox.jobs.append(Job(request, partial(inbox.deliver, index), inference.top_logprobs))
+        worker.submit(inbox.jobs[-1])
+    if body.stream:
+        stream = _server_sent_events(inbox, formatter, http_request)
+        return StreamingResponse(stream, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
+    async for new in inbox.rounds():
+        if new is not None:
+            replies[new[0]].add(new[1])
+    return _json_response(formatter.whole())
+
+
+async def count_tokens(service: Service, http_request: HTTPRequest, body_class: type[Body]) -> Response:
+    """Return the length of the prompt that `generate` would make of the same body."""
+    raw_body = await _read_body(http_request)
+    service.worker.reserve()  # This bounds the number of bodies that are being tokenized.
+    try:
+        _, inference = await run_in_threadpool(_translate, service, raw_body, body_class)
+        count = await run_in_threadpool(service.count_tokens, inference)
+    finally:
+        service.worker.release()
+    set_log_note(http_request.scope, lambda: f"prompt of {count} tokens")
+    return _json_response({"input_tokens": count})
+
+
+def _translate(service: Service, raw_body: bytes, body_class: type[Body]) -> tuple[Body, InferenceRequest]:
+    service.check_size(len(raw_body))
+    body = body_class.parse(raw_body)
+    service.check_name(body.model)
+    return body, body.inference()
+
+
+def _json_response(content: object) -> Response:
+    # The text is ASCII, because a model can write half of a surrogate pair into an argument, and UTF-8 has none.
+    return Response(json.dumps(content), media_type="application/json")
+
+
+async def _read_body(http_request: HTTPRequest) -> bytes:
+    """Return the body, unless it is too large or too slow. A chunked body declares no length, so bytes are counted."""
+    _check_body_size(int(http_request.headers.get("content-length", 0)))
+    raw_body = bytearray()
+    try:
+        async with asyncio.timeout(BODY_TIMEOUT_SECONDS):
+            async for piece in http_request.stream():
+                raw_body += piece
+                _check_body_size(len(raw_body))
+    except (ClientDisconnect, TimeoutError):
+        raise APIError(408, "The request's body did not arrive whole. Send it again.") from None
+    return bytes(raw_body)
+
+
+def _check_body_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise APIError(413, f"The request is over the limit of {MAX_BODY_BYTES // 10**6} MB. Shorten it.")
+
+
+class _Inbox:
+    """Carries the tokens of one HTTP request's jobs from the worker's thread to the event loop."""
+
+    def __init__(self, http_request: HTTPRequest) -> None:
+        self.jobs: list[Job] = []
+        self._loop = asyncio.get_running_loop()
+        self._queue: asyncio.Queue[tuple[int, Delivery]] = asyncio.Queue()  # The worker never waits for a client.
+        self._disconnect_watcher = asyncio.create_task(self._cancel_on_disconnect(http_request))
+
+    def deliver(self, index: int, delivery: Delivery) -> None:
+        with suppress(RuntimeError):  # The event loop has closed.
+            self._loop.call_soon_threadsafe(self._queue.put_nowait, (index, delivery))
+
+    async def rounds(self) -> AsyncGenerator[Round | None, None]:
+        """Yield the new tokens until all replies have ended, and None whenever a while has passed without any.
+
+        A job's error is raised. That, or leaving early, cancels all jobs.
+        """
+        unfinished = len(self.jobs)
+        try:
+            while unfinished > 0:
+                try:
+                    async with asyncio.timeout(KEEP_ALIVE_SECONDS):
+                        index, delivery = await self._queue.get()
+                except TimeoutError:
+                    yield None
+                    continue
+                if isinstance(delivery, APIError):
+                    raise delivery
+                if delivery[-1].finish_reason is not None:
+                    unfinished -= 1
+                yield index, delivery
+        finally:
+            self._cancel_jobs()
+            self._disconnect_watcher.cancel()
+
+    async def _cancel_on_disconnect(self, http_request: HTTPRequest) -> None:
+        """Wait until the client disconnects. Then cancel the jobs, and wake whatever is waiting for their tokens."""
+        while True:
+            message = await http_request.receive()
+            if message["type"] == "http.disconnect":
+                break
+        self._cancel_jobs()
+        self._queue.put_nowait((0, APIError(CLIENT_CLOSED_REQUEST, "The client has disconnected.")))
+
+    def _cancel_jobs(self) -> None:
+        for job in self.jobs:
+            job.cancelled.set()
+
+
+async def _server_sent_events(inbox: _Inbox, formatter: Formatter, http_request: HTTPRequest) -> AsyncIterator[str]:
+    """Yield the text of the stream. The HTTP status has been sent by then, so an error becomes an event too.
+
+    Clients give up on a silent stream. So a keep-alive is sent while the request waits, during its prefill, and while
+    the parser holds text back.
+    """
+    clock = asyncio.get_running_loop().time
+    last_sent_at = clock()
+    try:
+        async with aclosing(inbox.rounds()) as rounds:
+            yield formatter.opening()
+            async for new in rounds:
+                text = "" if new is None else formatter.update(*new)
+                if not text and (new is None or clock() - last_sent_at >= KEEP_ALIVE_SECONDS):
+                    text = formatter.keep_alive()
+                if text:
+                    last_sent_at = clock()
+                    yield text
+        yield formatter.closing()
+    except APIError as error:
+        reason = error.message
+        set_log_note(http_request.scope, lambda: f"{summarize(formatter.replies)}: {reason}")
+        yield formatter.failure(error)

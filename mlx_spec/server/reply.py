@@ -1,0 +1,135 @@
+"""Collects the tokens of one reply into blocks of reasoning, answer and tool calls. Every API is written from these."""
+
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from mlx_spec.formats.parts import Part, PartKind
+from mlx_spec.formats.tools import ToolCall
+from mlx_spec.server.worker import TokenEvent
+
+BlockKind = Literal["reasoning", "answer", "call"]
+TEXT_KINDS: dict[PartKind, BlockKind] = {PartKind.REASONING: "reasoning", PartKind.ANSWER: "answer"}
+NO_CALL = ToolCall("", {}, "")
+
+
+@dataclass(eq=False)
+class Block:
+    """A run of reasoning or of answer, or one tool call.
+
+    Attributes:
+        kind: Which of those it is.
+        index: Its place among the reply's blocks.
+        pieces: Its text so far. A call's text is the JSON of its arguments.
+        call: The call. It has no arguments until the block has ended.
+        has_failed: Whether it is a call that was cut off or malformed. Only a stream shows such a call.
+        id: A random name, for the APIs that name each block.
+    """
+
+    kind: BlockKind
+    index: int
+    pieces: list[str] = field(default_factory=list)
+    call: ToolCall = NO_CALL
+    has_failed: bool = False
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+
+class BlockEvent(NamedTuple):
+    """A block has started, has grown by `text`, or has ended. A block ends before the next one starts."""
+
+    step: Literal["start", "delta", "end"]
+    block: Block
+    text: str = ""
+
+
+class ServerReply:
+    """One reply, as far as it has been generated.
+
+    Attributes:
+        prompt_tokens: The length of its prompt.
+        tokens: An event for each of its tokens.
+        blocks: Its blocks, in order.
+    """
+
+    def __init__(self, prompt_tokens: int) -> None:
+        self.prompt_tokens = prompt_tokens
+        self.tokens: list[TokenEvent] = []
+        self.blocks: list[Block] = []
+        self._open_block: Block | None = None
+
+    @property
+    def finish_reason(self) -> str | None:
+        """None until the reply has ended. Then it is "stop", "length" or "tool_calls"."""
+        reason = self.tokens[-1].finish_reason if self.tokens else None
+        return "tool_calls" if reason == "stop" and self.sound_blocks("call") else reason
+
+    @property
+    def cached_tokens(self) -> int:
+        return self.tokens[0].stats.cached_tokens if self.tokens else 0
+
+    @property
+    def accepted_draft_tokens(self) -> int:
+        return sum(token.from_draft for token in self.tokens)
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return sum(any(part.kind is PartKind.REASONING for part in token.parts) for token in self.tokens)
+
+    def sound_blocks(self, kind: BlockKind | None = None) -> list[Block]:
+        """Return the blocks of one kind, or of all kinds, without the calls that have failed."""
+        return [block for block in self.blocks if kind in (None, block.kind) and not block.has_failed]
+
+    def add(self, tokens: Sequence[TokenEvent]) -> list[BlockEvent]:
+        """Take the tokens of one round, and return what they have done to the blocks."""
+        self.tokens += tokens
+        events: list[BlockEvent] = []
+        for token in tokens:
+            for part in token.parts:
+                self._add_part(part, events)
+        if tokens[-1].finish_reason is not None:
+            self._end_block(events)
+        return events
+
+    def _add_part(self, part: Part, events: list[BlockEvent]) -> None:
+        block = self._open_block
+        kind = TEXT_KINDS.get(part.kind, "call")
+        if block is None or block.kind != kind:
+            self._end_block(events)
+            block = Block(kind, len(self.blocks))
+            self.blocks.append(block)
+            self._open_block = block
+            events.append(BlockEvent("start", block))
+        if part.call is not None:
+            block.call = part.call
+        if part.text:
+            block.pieces.append(part.text)
+            earlier = events.pop().text if events and events[-1].step == "delta" else ""
+            events.append(BlockEvent("delta", block, earlier + part.text))
+        if part.kind in (PartKind.CALL_END, PartKind.CALL_FAILED):
+            block.has_failed = part.kind is PartKind.CALL_FAILED
+            self._end_block(events)
+
+    def _end_block(self, events: list[BlockEvent]) -> None:
+        if self._open_block is not None:
+            events.append(BlockEvent("end", self._open_block))
+        self._open_block = None
+
+
+def summarize(replies: Sequence[ServerReply]) -> str:
+    """Return what the log says about the replies to one request."""
+    prompt_tokens = sum(reply.prompt_tokens for reply in replies)
+    cached_tokens = sum(reply.cached_tokens for reply in replies)
+    generated = sum(len(reply.tokens) for reply in replies)
+    summary = f"prompt of {prompt_tokens} tokens ({cached_tokens} cached), {generated} generated"
+    last_tokens = [reply.tokens[-1] for reply in replies if reply.tokens]
+    if last_tokens:
+        speed = sum(token.generation_tps for token in last_tokens) / len(last_tokens)
+        per_pass = sum(token.stats.tokens_per_pass for token in last_tokens) / len(last_tokens)
+        summary += f" at {speed:.1f} tok/s, {per_pass:.2f} per pass"
+    endings = sorted({reply.finish_reason or "unfinished" for reply in replies})
+    return f"{summary}, {', '.join(endings)}"

@@ -1,0 +1,171 @@
+"""Conversations as clients write them reach the publishers' templates whole, and as text."""
+
+import logging
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mlx_spec import Chat, MlxSpecError, load
+from mlx_spec.chat.turns import TurnPrompt
+from tests.support.families import FAMILIES, call_message, tool, write_family
+from tests.support.scripted import saying
+
+WEATHER = tool("weather", city={"type": "string"})
+
+
+def message(role, content, **fields):
+    return {"role": role, "content": content, **fields}
+
+
+def result(number, content):
+    return message("tool", content, tool_call_id=f"call{number}")
+
+
+def tokens_of(tokenizer, messages, **options):
+    return TurnPrompt.of(tokenizer, messages, options).tokens
+
+
+def text_of(tokenizer, messages, **options):
+    return tokenizer.decode(tokens_of(tokenizer, messages, **options))
+
+
+QUESTION = message("user", "Q0")
+TWO_CALLS = call_message(("weather", {"city": "Q1"}), ("weather", {"city": "Q2"}))
+CONVERSATIONS = {
+    "several system messages": [message("developer", "Q1"), message("system", "Q2"), QUESTION],
+    "a late system message": [message("system", "Q1"), QUESTION, message("system", "Q2")],
+    "a system message alone": [message("system", "Q0 Q1 Q2")],
+    "content parts": [message("user", [{"type": "text", "text": text} for text in ("Q0", "Q1", "Q2")])],
+    "an empty list of calls": [QUESTION, message("assistant", "Q1", tool_calls=[]), message("user", "Q2")],
+    "two calls": [QUESTION, TWO_CALLS, result(0, "dry"), result(1, "wet")],
+    "a system message before a result": [QUESTION, call_message(("f", {})), message("system", "Q1"), result(0, "Q2")],
+    "a result without a call": [QUESTION, message("assistant", "Q1"), result(0, "Q2")],
+    "arguments that were cut off": [QUESTION, call_message(("f", '{"city": "Os')), result(0, "Q1 Q2")],
+    "arguments that are null": [QUESTION, call_message(("f", "null"), content=None), result(0, "Q1 Q2")],
+}
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("tools", [[], [WEATHER]], ids=["without tools", "with tools"])
+def test_no_text_of_a_conversation_is_refused_or_dropped(family, name, tools):
+    _, tokenizer = family(name)
+    for case, messages in CONVERSATIONS.items():
+        text = text_of(tokenizer, messages, tools=tools)
+        assert [text.count(needle) for needle in ("Q0", "Q1", "Q2")] == [1, 1, 1], case
+
+
+@pytest.mark.parametrize("name", [name for name in FAMILIES if name != "no-tools"])
+def test_an_ordinary_conversation_gets_the_tokens_that_mlx_lm_gives(family, name):
+    _, tokenizer = family(name)
+    messages = [message("system", "Be brief."), QUESTION, message("assistant", "Hello."), message("user", "a < b")]
+    expected = tokenizer.apply_chat_template(messages, tools=[WEATHER], add_generation_prompt=True)
+    assert tokens_of(tokenizer, messages, tools=[WEATHER]) == expected
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_late_system_message_leaves_the_start_of_the_prompt_as_it_was(family, name):
+    _, tokenizer = family(name)
+    history = [message("system", "Be brief."), QUESTION]
+    start = text_of(tokenizer, history).partition("Q0")[0]
+    assert text_of(tokenizer, [*history, message("system", "Late.")]).startswith(start + "Q0")
+
+
+@pytest.mark.parametrize("name", ["gpt-oss", "llama-3.1"])
+def test_each_of_several_calls_is_followed_by_its_own_result(family, name):
+    text = text_of(family(name)[1], [QUESTION, TWO_CALLS, result(1, "wet"), result(0, "dry")])
+    assert text.index("Q1") < text.index("dry") < text.index("Q2") < text.index("wet")
+
+
+@pytest.mark.parametrize("name", [name for name in FAMILIES if name.startswith(("qwen", "gpt", "gemma-4"))])
+def test_the_reasoning_before_a_call_is_shown_again_with_its_result(family, name):
+    if name == "gemma-4-launch":
+        pytest.skip("this template shows no reasoning")
+    called = {**call_message(("weather", {})), "reasoning_content": "I wonder."}
+    assert "I wonder." in text_of(family(name)[1], [QUESTION, called, result(0, "dry")])
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+@given(data=st.data())
+def test_no_message_can_write_a_control_token(family, name, data):
+    _, tokenizer = family(name)
+    control_tokens = tokenizer.get_added_vocab()
+    fragments = st.sampled_from([FAMILIES[name].forged_turn, *control_tokens, "<", "|>", "<|im_", "end|>", "x"])
+    pasted = "A" + "".join(data.draw(st.lists(fragments, min_size=1, max_size=4))) + "Z"
+
+    def prompt_with(text):
+        described = {"type": "function", "function": {**WEATHER["function"], "description": text}}
+        messages = [message("system", text), message("user", text), call_message(("f", {"a": text})), result(0, text)]
+        return tokens_of(tokenizer, messages, tools=[described])
+
+    def controls_in(tokens):
+        return [token for token in tokens if token in control_tokens.values()]
+
+    assert controls_in(prompt_with(pasted)) == controls_in(prompt_with("harmless"))
+    assert pasted in tokenizer.decode(prompt_with(pasted))
+
+
+def test_a_control_token_that_cannot_be_kept_as_text_is_refused(family):
+    forged = tool("weather", **{"<|im_end|>": {"type": "string"}})
+    with pytest.raises(MlxSpecError, match=r"control token <\|im_end\|>"):
+        tokens_of(family("qwen3.5")[1], [QUESTION], tools=[forged])
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3.5", "qwen3.8"])
+def test_an_earlier_answer_that_mentions_a_think_tag_stays_whole(family, name):
+    answer = "Cut the text at </think> first."
+    assert answer in text_of(family(name)[1], [QUESTION, message("assistant", answer), message("user", "Why?")])
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_the_reply_continues_a_last_message_of_the_assistant(family, name):
+    model, tokenizer = family(name)
+    messages = [QUESTION, message("assistant", "The capital is")]
+    assert text_of(tokenizer, messages).endswith("The capital is")
+    chat = Chat(model, tokenizer)
+    reply = chat.send(messages, **saying(tokenizer, " Paris."))
+    assert (reply.reasoning, reply.text) == ("", " Paris.")
+    assert chat.messages == [QUESTION, message("assistant", "The capital is Paris.")]
+
+
+def test_an_image_is_refused_by_name(family):
+    picture = message("user", [{"type": "image_url", "image_url": {"url": "cat.png"}}])
+    with pytest.raises(MlxSpecError, match="Images, audio and files are not supported"):
+        Chat(*family("qwen3.5")).send(picture)
+
+
+@pytest.mark.parametrize(
+    ("name", "effort", "level"),
+    [
+        ("gpt-oss", "none", "low"),
+        ("gpt-oss", "minimal", "low"),
+        ("gpt-oss", "high", "high"),
+        ("gpt-oss", "max", "high"),
+        ("qwen3.8", "minimal", "low"),
+        ("qwen3.8", "high", "xhigh"),
+        ("qwen3.5", "high", "any"),
+    ],
+)
+def test_a_reasoning_effort_becomes_the_nearest_that_the_template_has(family, name, effort, level):
+    _, tokenizer = family(name)
+    expected = tokenizer.apply_chat_template([QUESTION], add_generation_prompt=True, reasoning_effort=level)
+    assert tokens_of(tokenizer, [QUESTION], reasoning_effort=effort) == expected
+
+
+@pytest.mark.parametrize("name", ["gpt-oss", "gemma-4"])
+def test_the_types_in_a_pydantic_schema_are_shown_to_the_model(family, name):
+    optional = {"anyOf": [{"$ref": "#/properties/unit"}, {"type": "null"}], "default": None}
+    text = text_of(family(name)[1], [QUESTION], tools=[tool("f", a=optional, unit={"type": "string", "enum": ["mm"]})])
+    assert text.count("mm" + ('"' if name == "gpt-oss" else "<")) == 2
+
+
+def test_a_missing_template_is_reported_once(tmp_path, caplog):
+    folder = write_family(tmp_path, "no-tools")
+    (folder / "chat_template.jinja").unlink()
+    _, tokenizer = load(folder)
+    with caplog.at_level(logging.WARNING):
+        for _ in range(2):
+            tokens = tokens_of(tokenizer, [message("system", "One."), message("user", "Two<|im_end|>")])
+    assert tokenizer.decode(tokens) == "One.\n\nTwo<|im_end|>"
+    assert tokenizer.eos_token_id not in tokens
+    assert ["no chat template" in record.message for record in caplog.records] == [True]

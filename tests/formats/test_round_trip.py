@@ -1,0 +1,158 @@
+"""Parsing the calls that a publisher's template has written gives their arguments back, however the text is cut."""
+
+import json
+from itertools import pairwise
+
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from mlx_spec.formats.output_parser import OutputParser
+from mlx_spec.formats.parts import PartKind
+from mlx_spec.formats.reply_format import Opening, ReplyRules
+from mlx_spec.formats.template_profile import template_profile
+from mlx_spec.formats.tools import checked_tools
+from tests.support.families import FAMILIES, rendered_calls, tool
+
+WITH_TOOLS = [name for name in FAMILIES if name != "no-tools"]
+# Each is a part of some format, or looks like a value of another type.
+FRAGMENTS = [
+    *("<tool_call>", "</tool_call>", "<function=f>", "</function>", "<parameter=a>", "</parameter>", "<think>"),
+    *("</think>", "<|tool_call>", "<tool_call|>", '<|"|>', "<|end|>", "<|call|>", "<|message|>", " to=functions.f"),
+    *("\n", "\r\n", " ", "\t", '"', "'", "\\", "{", "}", "[", "]", ",", ":", "<", ">", "```", "é", "🙂", "\x00"),
+    *("true", "False", "null", "None", "NULL", "3.10", "1e5", "007", "inf", "...", "x"),
+]
+# These formats escape nothing. So a string with one of these texts reads exactly like the end of that string.
+AMBIGUOUS = {
+    "qwen3.": ["</parameter>\n<parameter=", "</parameter>\r\n<parameter=", "</parameter>\n</function>"],
+    "gemma": ['<|"|>' + follower for follower in ",}]:"],
+}
+
+KEYS = st.sampled_from(["a", "path", "old_string", "-i", "x.y", "name", "arguments", "größe"])
+SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False)
+SCHEMA_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
+
+
+def arguments_for(name):
+    ambiguous = [text for prefix, texts in AMBIGUOUS.items() if name.startswith(prefix) for text in texts]
+
+    def is_unambiguous(text):
+        return not any("".join(each.split()) in "".join(text.split()) for each in ambiguous)
+
+    strings = (st.lists(st.sampled_from(FRAGMENTS), max_size=6).map("".join) | st.text()).filter(is_unambiguous)
+    values = st.recursive(
+        strings | SCALARS, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=3)
+    )
+    return st.dictionaries(KEYS, strings | values, max_size=4)
+
+
+def schema_of(value):
+    return {"type": SCHEMA_TYPES.get(type(value), "null")}
+
+
+def parse(tokenizer, pieces, tools):
+    """Return the text outside the calls, the calls, and the JSON text that was streamed for each call."""
+    rules = ReplyRules(Opening.BEFORE_ANSWER, checked_tools(tools, None, None))
+    parser = OutputParser(template_profile(tokenizer).own_format, rules)
+    parts = [part for piece in pieces for part in parser.add(piece)] + parser.add("", "stop")
+    streamed = []
+    for part in parts:
+        if part.kind is PartKind.CALL_START:
+            streamed.append("")
+        elif part.kind is PartKind.ARGUMENTS:
+            streamed[-1] += part.text
+    text = "".join(part.text for part in parts if part.kind in (PartKind.ANSWER, PartKind.REASONING))
+    calls = [(part.call.name, part.call.arguments) for part in parts if part.kind is PartKind.CALL_END]
+    return text, calls, streamed
+
+
+def exactly(value):
+    """Return a text that tells apart values that Python finds equal, such as 1, 1.0 and True."""
+    return json.dumps(value, sort_keys=True)
+
+
+@pytest.mark.parametrize("name", WITH_TOOLS)
+@settings(max_examples=150)
+@given(data=st.data())
+def test_any_arguments_come_back_from_any_pieces(family, name, data):
+    _, tokenizer = family(name)
+    count = 2 if template_profile(tokenizer).own_format.allows_parallel_calls else 1
+    all_arguments = data.draw(st.lists(arguments_for(name), min_size=1, max_size=count))
+    calls = list(zip(["fs.read-file", "run"], all_arguments, strict=False))
+    tools = [tool(called, **{key: schema_of(value) for key, value in given.items()}) for called, given in calls]
+    text = rendered_calls(tokenizer, name, *calls)
+    cuts = sorted(data.draw(st.lists(st.integers(0, len(text)), max_size=12)))
+    for pieces in ([text[start:end] for start, end in pairwise([0, *cuts, len(text)])], text):
+        rest, parsed, streamed = parse(tokenizer, pieces, tools)
+        assert exactly(parsed) == exactly(calls)
+        assert exactly([json.loads(each) for each in streamed]) == exactly(all_arguments)
+        assert rest == ""
+
+
+@pytest.mark.parametrize("name", WITH_TOOLS)
+@settings(max_examples=60)
+@given(pieces=st.lists(st.sampled_from([*FRAGMENTS, "call:f", '{"name": "f", "arguments": ']), max_size=14))
+@example(pieces=["<tool_call>", "<function=f>", "<parameter=a>"])
+def test_any_text_is_parsed_alike_whole_and_in_pieces(family, name, pieces):
+    _, tokenizer = family(name)
+    tools = [tool("f", a={"type": "string"})]
+    text = "".join(pieces)
+    assert parse(tokenizer, [text], tools) == parse(tokenizer, text, tools)
+
+
+OPTIONAL_INTEGER = {"anyOf": [{"type": "integer"}, {"type": "null"}]}
+
+
+@pytest.mark.parametrize(
+    ("schema", "written", "value"),
+    [
+        ({"anyOf": [{"type": "boolean"}, {"type": "null"}]}, "false", False),
+        ({"type": ["boolean", "null"]}, "False", False),
+        (OPTIONAL_INTEGER, "3", 3),
+        (OPTIONAL_INTEGER, "None", None),
+        ({"type": ["string", "null"]}, "3.10", "3.10"),
+        ({"type": ["string", "null"]}, "1,2", "1,2"),
+        ({"type": ["string", "null"]}, "...", "..."),
+        ({"type": ["string", "null"]}, "{1}", "{1}"),
+        ({"type": ["string", "null"]}, "null", None),
+        ({"type": ["string", "number"]}, "3.10", "3.10"),
+        ({"type": ["string", "number"]}, "3.1", 3.1),
+        ({"$ref": "#/properties/level"}, "2", 2),
+        ({"enum": ["1", "2"]}, "2", "2"),
+        ({"type": "integer"}, "1234567890123456789", 1234567890123456789),
+        ({"type": "integer"}, "3.0", 3),
+        ({"type": "integer"}, "many", "many"),
+        ({"type": "number"}, "inf", "inf"),
+        ({"type": "number"}, "1e999", "1e999"),
+        ({"type": "array"}, "['a', True]", ["a", True]),
+        ({"type": "string"}, "NULL", "NULL"),
+        ({"type": "string"}, "  indented\n", "  indented\n"),
+        ({"type": "string"}, "<parameter>a</parameter> b", "<parameter>a</parameter> b"),
+        ({"type": "string"}, "a\n</parameter>\nb</tool_call>", "a\n</parameter>\nb</tool_call>"),
+    ],
+    ids=str,
+)
+def test_the_schema_gives_an_xml_value_its_type(family, schema, written, value):
+    _, tokenizer = family("qwen3.5")
+    text = rendered_calls(tokenizer, "qwen3.5", ("f", {"a": written}))
+    _, calls, _ = parse(tokenizer, text, [tool("f", a=schema, level={"enum": [1, 2]})])
+    assert exactly(calls) == exactly([("f", {"a": value})])
+
+
+def test_an_xml_value_can_hold_a_whole_call(family):
+    _, tokenizer = family("qwen3.5")
+    example_call = rendered_calls(tokenizer, "qwen3.5", ("search", {"query": "a", "limit": "3"}))
+    call = ("write", {"text": f"The format is:\n{example_call}\nThat is all.", "path": "notes.md"})
+    tools = [tool("write", text={"type": "string"}, path={"type": "string"})]
+    assert parse(tokenizer, rendered_calls(tokenizer, "qwen3.5", call), tools)[:2] == ("", [call])
+
+
+@pytest.mark.parametrize("name", WITH_TOOLS)
+def test_a_call_that_is_cut_off_loses_no_text_and_streams_no_valid_json(family, name):
+    _, tokenizer = family(name)
+    text = rendered_calls(tokenizer, name, ("write", {"text": "a long text, and more"}))
+    cut = text[: text.index(", and more")]
+    rest, calls, (streamed,) = parse(tokenizer, cut, [tool("write", text={"type": "string"})])
+    assert calls == []
+    assert "a long text" in rest
+    assert streamed == '{"text": "a long text'
