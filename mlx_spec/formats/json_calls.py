@@ -19,6 +19,14 @@ You can use these tools:
 To use a tool, reply with nothing but a JSON object of this form, and wait for the result:
 {{"name": "the tool's name", "arguments": {{"an argument's name": "its value"}}}}
 If you need no tool, answer in plain text."""
+# Without an example, a small model answers a tool's result with more JSON. With one, it makes fewer first calls. So the
+# example is shown only once the conversation has a result.
+PLAIN_EXAMPLE: list[Message] = [
+    {"role": "user", "content": 'This is only an example. Translate "cat" into French.'},
+    {"role": "assistant", "content": '{"name": "translate", "arguments": {"text": "cat", "language": "French"}}'},
+    {"role": "tool", "name": "translate", "content": "chat"},
+    {"role": "assistant", "content": '"Cat" is "chat" in French.'},
+]
 
 
 def read_json_call(cursor: Cursor, call: CallWriter, known: ToolSet | None = None) -> Reading[None]:
@@ -149,6 +157,9 @@ class PlainFormat(BareJsonFormat):
     template_shows_tools = False
 
     def fit_history(self, messages: list[Message], tools: list[ToolSchema] | None) -> list[Message]:
+        if any(message["role"] == "tool" for message in messages):
+            start = 1 if messages[0]["role"] == "system" else 0
+            messages = [*messages[:start], *PLAIN_EXAMPLE, *messages[start:]]
         messages = results_as_user_text([_calls_as_text(message) for message in messages])
         if not tools:
             return messages

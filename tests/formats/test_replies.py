@@ -122,7 +122,7 @@ def test_a_chat_calls_a_function_and_is_given_its_result(family, name):
     assert chat.send(result, enable_thinking=False, **saying(tokenizer, answer)).text == "Yes."
     assert [message["role"] for message in chat.messages] == ["user", "assistant", "tool", "assistant"]
     seen = tokenizer.decode(chat._state.tokens)
-    assert seen.index("The weather now.") < seen.index(call_text) < seen.index("drizzle")
+    assert seen.index("The weather now.") < seen.index("Rain?") < seen.index(call_text) < seen.index("drizzle")
 
 
 def test_the_calls_of_another_family_go_through_the_parser_of_mlx_lm(tmp_path):

@@ -200,12 +200,8 @@ def test_what_codex_sends(server):
 
 
 def test_what_claude_code_sends(server):
-    server.say(
-        {
-            "<|im_start|>system": "Wrong.",
-            "system\nBe brief.<|im_end|>\n<|im_start|>user\nRain?\n\nLate.": "</think>Right.",
-        }
-    )
+    prompt = "system\nBe brief.<|im_end|>\n<|im_start|>user\nRain?\n\nLate."
+    server.say({"<|im_start|>system": "Wrong.", prompt: "</think>Right."})
     system = [{"type": "text", "text": text} for text in ("x-anthropic-billing-header: cch=1a2b", "Be brief.")]
     body = {
         "system": [{**block, "cache_control": {"type": "ephemeral"}} for block in system],
