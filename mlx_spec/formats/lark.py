@@ -12,6 +12,7 @@ from mlx_spec.formats.tools import JsonSchema
 SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 ANY_TEXT = "/(?s:.*)/"
 TAG = re.compile(r"(<[^<>]+>)")  # the shape of a control token
+END_ANCHOR = re.compile(r"(?<!\\)((?:\\\\)*)\$$")  # a final dollar sign that is not escaped
 
 _DATE = r"\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])"
 _TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d+)?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
@@ -112,13 +113,20 @@ def raw_string(schema: JsonSchema) -> str:
     refuse_json_only_keywords(schema)
     patterns = [f"(?s:.{{{int(schema.get('minLength', 0))},{schema.get('maxLength', '')}}})"]
     if "pattern" in schema:
-        pattern = str(schema["pattern"])  # It may match anywhere in the string, unless it has anchors.
-        before = "" if pattern.startswith("^") else "(?s:.*)"
-        after = "" if pattern.endswith("$") else "(?s:.*)"
-        patterns.append(f"{before}(?:{pattern.removeprefix('^').removesuffix('$')}){after}")
+        patterns.append(_matching_whole_string(str(schema["pattern"])))
     if str(schema.get("format")) in STRING_FORMATS:
         patterns.append(STRING_FORMATS[schema["format"]])
     return "(" + " & ".join(f"/{regex_to_lark(pattern)}/" for pattern in patterns) + ")"
+
+
+def _matching_whole_string(pattern: str) -> str:
+    """Convert a schema's pattern, which may match anywhere in a string unless it has anchors."""
+    body, end_anchors = END_ANCHOR.subn(r"\1", pattern.removeprefix("^"))
+    before = "" if pattern.startswith("^") else "(?s:.*)"
+    after = "" if end_anchors else "(?s:.*)"
+    if not before and not after:
+        body = body.replace("$|^", "|")
+    return f"{before}(?:{body}){after}"
 
 
 def refuse_json_only_keywords(schema: JsonSchema) -> None:

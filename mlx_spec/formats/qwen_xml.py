@@ -128,7 +128,7 @@ class _ParameterReader:
         space = yield from cursor.skip_space()
         if not is_inline and "\n" not in space:
             return False
-        is_in_quoted_call = value.count(FUNCTION_START) > value.count(FUNCTION_END)
+        is_in_quoted_call = PARAMETER_START in value and value.count(FUNCTION_START) > value.count(FUNCTION_END)
         try:
             if (yield from cursor.expect(PARAMETER_START, FUNCTION_END)) == PARAMETER_START:
                 name = yield from _read_name(cursor)
@@ -137,9 +137,22 @@ class _ParameterReader:
             yield from end_call(cursor, CALL_END)
         except MalformedCall:
             return False
-        # The call seems to end here. If another closing tag comes before another call does, the value goes on.
-        markers = (PARAMETER_END,) if is_in_quoted_call else (PARAMETER_END, CALL_START)
-        return (yield from cursor.look_ahead_for(*markers)) != PARAMETER_END
+        # The call seems to end here. But the value goes on if a later closing tag can only be its own.
+        if is_in_quoted_call:
+            return not (yield from _finds_unopened_end(cursor))
+        return (yield from cursor.look_ahead_for(PARAMETER_END, CALL_START)) != PARAMETER_END
+
+
+def _finds_unopened_end(cursor: Cursor) -> Reading[bool]:
+    """Read on until a parameter is closed that has not been opened, and return whether there is one."""
+    open_count = 0
+    while open_count >= 0:
+        tag = yield from cursor.stream_until((PARAMETER_START, PARAMETER_END), lambda _: None)
+        if tag is None:
+            return False
+        cursor.take(len(tag))
+        open_count += 1 if tag == PARAMETER_START else -1
+    return True
 
 
 class _ValueWriter:

@@ -1,6 +1,7 @@
 """A grammar holds a reply to its tools and its schema. The random models would write nothing valid without it."""
 
 import json
+import re
 from typing import Literal
 
 import mlx.core as mx
@@ -205,3 +206,11 @@ def test_a_strict_argument_can_hold_the_tokens_of_tags(family, name):
     text = FAMILIES[name].thought + call_text(tokenizer, name, "write", arguments)
     reply = send(loaded, tools=[tool("write", strict=True, text={"type": "string"})], **saying(tokenizer, text))
     assert [call.arguments for call in reply.tool_calls] == [arguments]
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "gemma-4"])
+@pytest.mark.parametrize("pattern", [r"^\d\$", r"^\d\\$", "^ab$|^cd$", "a/b"])
+def test_a_string_without_quotes_follows_its_pattern(family, name, pattern):
+    tools = [tool("f", strict=True, text={"type": "string", "pattern": pattern, "maxLength": 3})]
+    (call,) = send(family(name), tools=tools, tool_choice="f", enable_thinking=False).tool_calls
+    assert re.search(pattern, call.arguments["text"])

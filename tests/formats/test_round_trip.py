@@ -139,12 +139,13 @@ def test_the_schema_gives_an_xml_value_its_type(family, schema, written, value):
     assert exactly(calls) == exactly([("f", {"a": value})])
 
 
-def test_an_xml_value_can_hold_a_whole_call(family):
+def test_an_xml_value_can_hold_whole_calls_or_the_start_of_one(family):
     _, tokenizer = family("qwen3.5")
     example_call = rendered_calls(tokenizer, "qwen3.5", ("search", {"query": "a", "limit": "3"}))
-    call = ("write", {"text": f"The format is:\n{example_call}\nThat is all.", "path": "notes.md"})
     tools = [tool("write", text={"type": "string"}, path={"type": "string"})]
-    assert parse(tokenizer, rendered_calls(tokenizer, "qwen3.5", call), tools)[:2] == ("", [call])
+    for text in (f"Like this:\n{example_call}\n{example_call}\nThat is all.", example_call.partition("\na\n")[0]):
+        calls = [("write", {"path": "notes.md", "text": text}), ("write", {"text": text, "path": "copy.md"})]
+        assert parse(tokenizer, rendered_calls(tokenizer, "qwen3.5", *calls), tools)[:2] == ("", calls)
 
 
 @pytest.mark.parametrize("name", WITH_TOOLS)
