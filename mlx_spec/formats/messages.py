@@ -105,7 +105,7 @@ def fit_messages(
     if len(messages) > 1 and last["role"] == "assistant" and "tool_calls" not in last and not is_prefill(last):
         messages = messages[:-1]  # An empty reply has nothing to continue.
     messages = _results_first(_one_leading_system(messages))
-    messages = reply_format.fit_history([_protect_answer(message, reply_format) for message in messages], tools)
+    messages = reply_format.fit_history([_split_reasoning(message, reply_format) for message in messages], tools)
 
     has_user = any(message["role"] == "user" for message in messages)
     texts = {}
@@ -142,11 +142,16 @@ def _results_first(messages: list[Message]) -> list[Message]:
     return ordered
 
 
-def _protect_answer(message: Message, reply_format: ReplyFormat) -> Message:
-    """Keep a template from taking a part of an answer for reasoning, only because it mentions a think tag."""
+def _split_reasoning(message: Message, reply_format: ReplyFormat) -> Message:
+    """Move reasoning that a client has left in an answer to its own field. A template would cut at any think tag."""
+    start = reply_format.think_start
     end = reply_format.think_end
     content = message["content"]
-    if message["role"] != "assistant" or end is None or end not in content:
+    if message["role"] != "assistant" or start is None or end is None or end not in content:
         return message
-    holds_reasoning = content.lstrip().startswith(str(reply_format.think_start)) or f"\n{end}" in content
-    return message if holds_reasoning else {"reasoning_content": "", **message}
+    reasoning, _, answer = content.partition(end)
+    is_reasoning = reasoning.lstrip().startswith(start) or reasoning.endswith("\n")
+    if "reasoning_content" in message or not is_reasoning or not (answer.strip() or "tool_calls" in message):
+        return {"reasoning_content": "", **message}
+    reasoning = reasoning.lstrip().removeprefix(start).strip("\n")
+    return {**message, "reasoning_content": reasoning, "content": answer.lstrip("\n")}

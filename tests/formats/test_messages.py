@@ -117,6 +117,14 @@ def test_an_earlier_answer_that_mentions_a_think_tag_stays_whole(family, name):
     assert answer in text_of(family(name)[1], [QUESTION, message("assistant", answer), message("user", "Why?")])
 
 
+@pytest.mark.parametrize("name", ["qwen3", "qwen3.5", "gemma-4"])
+def test_reasoning_that_is_left_in_an_earlier_answer_gives_the_tokens_that_mlx_lm_gives(family, name):
+    _, tokenizer = family(name)
+    whole_reply = f"{tokenizer.think_start}\nHm.\n{tokenizer.think_end}\n\nYes."
+    messages = [QUESTION, message("assistant", whole_reply), message("user", "Why?")]
+    assert tokens_of(tokenizer, messages) == tokenizer.apply_chat_template(messages, add_generation_prompt=True)
+
+
 @pytest.mark.parametrize("name", FAMILIES)
 def test_the_reply_continues_a_last_message_of_the_assistant(family, name):
     model, tokenizer = family(name)
