@@ -22,10 +22,10 @@ If you need no tool, answer in plain text."""
 # Without an example, a small model answers a tool's result with more JSON. With one, it makes fewer first calls. So the
 # example is shown only once the conversation has a result.
 PLAIN_EXAMPLE: list[Message] = [
-    {"role": "user", "content": 'This is only an example. Translate "cat" into French.'},
-    {"role": "assistant", "content": '{"name": "translate", "arguments": {"text": "cat", "language": "French"}}'},
-    {"role": "tool", "name": "translate", "content": "chat"},
-    {"role": "assistant", "content": '"Cat" is "chat" in French.'},
+    {"role": "user", "content": "This is only an example. How far is Rome from Milan?"},
+    {"role": "assistant", "content": '{"name": "distance", "arguments": {"start": "Rome", "end": "Milan"}}'},
+    {"role": "tool", "name": "distance", "content": "574 km"},
+    {"role": "assistant", "content": "The distance from Rome to Milan is 574 km."},
 ]
 
 
