@@ -32,6 +32,8 @@ def probe_prompts(tokenizer: TokenizerWrapper, template_variables: dict[str, Any
     Many drafters were trained without thinking, and do worse on it. If the variables of the replies are not known,
     the modes are the chat template's default and not thinking.
     """
+    if not tokenizer.has_chat_template:
+        return [tokenizer.encode(PROMPT)]
     modes = [{}, {"enable_thinking": False}] if template_variables is None else [template_variables]
     prompts = [prompt_tokens(tokenizer, user_turn(PROMPT), **variables) for variables in modes]
     return prompts[:1] if prompts[0] == prompts[-1] else prompts

@@ -17,6 +17,8 @@ CARD = all_cards()["qwen3.5-9b"]
 TARGET_REVISION = CARD.target.revision
 BUNDLE_REVISION, DFLASH_REVISION = (pairing.drafter.revision for pairing in CARD.pairings)
 GENERATE = ("generate", "--model", "qwen3.5-9b", "-p", "hello", "-m", "6", "--json")
+# The real target has a chat template, and the tiny one lacks it. This template leaves the prompt as it is.
+TARGET_FILES = files_of(HYBRID) | {"chat_template.jinja": b"{{ messages[-1].content }}"}
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +30,7 @@ def predictable(tmp_path_factory):
     weights = mx.load(str(HYBRID / "model.safetensors"))
     path = tmp_path_factory.mktemp("head") / "model.safetensors"
     mx.save_safetensors(str(path), {**weights, "lm_head.weight": mx.zeros_like(weights["lm_head.weight"])})
-    return {**files_of(HYBRID), "model.safetensors": path.read_bytes()}
+    return {**TARGET_FILES, "model.safetensors": path.read_bytes()}
 
 
 @pytest.fixture
@@ -86,7 +88,7 @@ def test_the_first_run_downloads_and_probes_and_later_runs_work_offline(hub):
 
 
 def test_drafters_that_fail_their_probes_give_way_to_prompt_lookup_and_are_not_probed_again(hub):
-    hub.publish(TARGET, files_of(HYBRID), TARGET_REVISION)
+    hub.publish(TARGET, TARGET_FILES, TARGET_REVISION)
     first = hub.run(*GENERATE)
     assert succeeded(first)["drafter"] is None
     assert succeeded(first)["text"] == generate(*load(HYBRID), "hello", max_tokens=6, tree_size=1)

@@ -9,6 +9,7 @@ from mlx_spec import load
 from mlx_spec.cli.main import run
 from mlx_spec.loading import drafter
 from tests.support.arrays import normal
+from tests.support.models import HYBRID
 
 
 @pytest.fixture
@@ -53,3 +54,10 @@ def test_a_config_override_and_doctor_recheck_each_cause_a_new_probe(reciter, pr
     assert run(["doctor", "--recheck"]) == 0
     load(reciter)
     assert len(probed) == 3
+
+
+def test_the_probe_of_a_base_model_does_not_warn_of_its_missing_chat_template(probed, caplog):
+    _, tokenizer = load(HYBRID)
+    assert not tokenizer.has_chat_template
+    assert len(probed) == 1
+    assert "chat template" not in caplog.text
