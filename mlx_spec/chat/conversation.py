@@ -16,6 +16,7 @@ from mlx_spec.formats.tools import ToolSchema
 from mlx_spec.generation.asynchronous import in_thread
 from mlx_spec.generation.chat_template import check_messages, tool_schemas
 from mlx_spec.generation.prompts import Tokenizer, wrap_tokenizer
+from mlx_spec.generation.reply_plan import ChatTurn
 from mlx_spec.generation.request import Request
 from mlx_spec.generation.response import GenerationResponse
 from mlx_spec.generation.scheduler import run_alone
@@ -94,7 +95,7 @@ class Chat:
             raise ArgumentError("A Chat keeps its own cache. Leave out prompt_cache.")
         options.setdefault("tools", self.tools)
         prompt = TurnPrompt.of(self._tokenizer, [*self.messages, *added], options)
-        return self._run_turn(added, prompt.turn.prefill, prompt.reusable_request(self._model, options))
+        return self._run_turn(added, prompt.turn, prompt.reusable_request(self._model, options))
 
     def astream(
         self, content: Content = None, **options: Unpack[ChatOptions]
@@ -126,7 +127,7 @@ class Chat:
         self.messages, self.tools = read_chat(Path(path).expanduser(), self._model)
 
     def _run_turn(
-        self, added: list[Message], prefill: str, request: Request
+        self, added: list[Message], turn: ChatTurn, request: Request
     ) -> Generator[GenerationResponse, None, None]:
         state = self._state
         self._state = None  # Another turn that starts before this one ends must not share the state.
@@ -136,8 +137,11 @@ class Chat:
                 for response in responses:
                     if response.generation_tokens == 1:
                         self.messages += added
-                        if prefill:
-                            message = {**self.messages.pop(), "content": prefill}
+                        if turn.prefill:
+                            message = {**self.messages.pop(), "content": turn.prefill}
+                        elif turn.thought is not None:
+                            reasoning = turn.thought.text.lstrip("\n")
+                            message = {**self.messages.pop(), "content": "", "reasoning_content": reasoning}
                         self.messages.append(message)
                     _extend_message(message, response)
                     yield replace(response, text=response.answer)

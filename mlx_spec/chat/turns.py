@@ -13,7 +13,7 @@ from mlx_spec.chat.thinking import requested_thinking
 from mlx_spec.engine.settings import DEFAULT_MAX_TOKENS
 from mlx_spec.engine.state import common_prefix_length
 from mlx_spec.errors import ArgumentError, ContextLengthError
-from mlx_spec.formats.messages import is_prefill, normalize_messages
+from mlx_spec.formats.messages import is_prefill, normalize_messages, prefilled_thought
 from mlx_spec.formats.reply_format import Message
 from mlx_spec.formats.template_profile import template_profile
 from mlx_spec.generation.chat_template import PLACEHOLDER, prompt_tokens
@@ -62,8 +62,9 @@ class TurnPrompt:
         if tools is not None:
             variables["tools"] = tools.schemas
         reply_format = template_profile(tokenizer).format_for(needs_held_calls(tools, options))
-        prefill = messages[-1]["content"] if is_prefill(messages[-1]) else ""
-        turn = ChatTurn(reply_format, prefill, may_think=requested_thinking(variables) is not False)
+        thought = prefilled_thought(messages, reply_format)
+        prefill = messages[-1]["content"] if is_prefill(messages[-1]) and thought is None else ""
+        turn = ChatTurn(reply_format, prefill, may_think=requested_thinking(variables) is not False, thought=thought)
         return cls(tokenizer, messages, variables, turn, prompt_tokens(tokenizer, messages, reply_format, **variables))
 
     def request(self, model: Model, options: ChatOptions) -> Request:
@@ -76,7 +77,8 @@ class TurnPrompt:
             )
         max_tokens = options.get("max_tokens", DEFAULT_MAX_TOKENS)
         rest = cast(GenerationOptions, {name: value for name, value in options.items() if name not in TURN_KEYWORDS})
-        return Request(model, self.tokenizer, self.tokens, max_tokens, rest, self.turn, bool(self.turn.prefill))
+        continues_prompt = bool(self.turn.prefill) or self.turn.continues_thought
+        return Request(model, self.tokenizer, self.tokens, max_tokens, rest, self.turn, continues_prompt)
 
     def reusable_request(self, model: Model, options: ChatOptions) -> Request:
         """Do what `request` does, for a conversation whose later turns will reuse the cache."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from mlx_spec.errors import ArgumentError
 from mlx_spec.formats.cursor import MalformedCall
@@ -95,6 +95,31 @@ def _is_call(call: object) -> bool:
 def is_prefill(message: Message) -> bool:
     """Return whether the reply continues `message`, if that is the last one."""
     return message["role"] == "assistant" and "tool_calls" not in message and bool(message["content"].strip())
+
+
+class PrefilledThought(NamedTuple):
+    """A prefill that begins with the think tag, and has no answer yet.
+
+    Attributes:
+        text: The reasoning so far.
+        closing: The tag that ends it, with the whitespace after that. It is empty if the reply goes on thinking.
+    """
+
+    text: str
+    closing: str
+
+
+def prefilled_thought(messages: list[Message], reply_format: ReplyFormat) -> PrefilledThought | None:
+    """Return the thought that the last message holds, if that message is a prefill and holds nothing else."""
+    start = reply_format.think_start
+    end = reply_format.think_end
+    content = messages[-1]["content"].lstrip()
+    if start is None or end is None or len(messages) < 2 or not is_prefill(messages[-1]):
+        return None
+    text, tag, answer = content.removeprefix(start).partition(end)
+    if not content.startswith(start) or answer.strip():
+        return None
+    return PrefilledThought(text, tag + answer)
 
 
 def fit_messages(

@@ -36,7 +36,8 @@ class OutputParser:
             self._state = REASONING
         elif rules.opening is Opening.IN_ANSWER:
             self._state = ANSWER
-        self._follows_marker = self._state != ANSWER  # The newlines directly after a marker are dropped.
+        # The newlines directly after a marker are dropped.
+        self._follows_marker = self._state != ANSWER and not rules.continues_thought
         self._has_answered = rules.opening is Opening.IN_ANSWER and not rules.must_call
         self._machine = self._run()
 

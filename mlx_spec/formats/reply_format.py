@@ -50,12 +50,14 @@ class ReplyRules:
         tools: The tools that it may call, if any.
         schema: The JSON schema that its answer follows, if any.
         has_grammar: Whether a grammar holds it to these rules. Its markers are then exactly the grammar's.
+        continues_thought: Whether its reasoning goes on from text of the caller's, so that its first newlines count.
     """
 
     opening: Opening
     tools: ToolSet | None = None
     schema: JsonSchema | None = None
     has_grammar: bool = False
+    continues_thought: bool = False
 
     @property
     def must_call(self) -> bool:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
 from mlx_spec.errors import ArgumentError, first_line
-from mlx_spec.formats.messages import fit_messages, is_prefill, normalize_messages
+from mlx_spec.formats.messages import PrefilledThought, fit_messages, is_prefill, normalize_messages, prefilled_thought
 from mlx_spec.formats.reply_format import Message, ReplyFormat
 from mlx_spec.formats.template_profile import TEMPLATE_ERRORS, template_profile
 from mlx_spec.formats.tools import ToolSchema
@@ -23,6 +23,7 @@ logger = logging.getLogger(__name__)
 # message starts with it.
 PLACEHOLDER = "\ue000"
 JOIN_CONTENTS = "{{ messages | map(attribute='content') | join('\\n\\n') }}"
+THINK_TAG_REACH = 8  # A think tag bears on the reply only if it is among this many tokens at the end of the prompt.
 
 _reported_without_template: WeakSet[object] = WeakSet()
 
@@ -94,14 +95,20 @@ def prompt_tokens(
     if "reasoning_effort" in variables:
         variables["reasoning_effort"] = profile.nearest_effort(variables["reasoning_effort"])
     try:
-        fitted = fit_messages(normalize_messages(messages), tools, profile, reply_format)
+        normalized = normalize_messages(messages)
+        thought = prefilled_thought(normalized, reply_format)
+        if thought is not None:  # A template would take it for an answer, and put an empty thought before it.
+            normalized.pop()
+        fitted = fit_messages(normalized, tools, profile, reply_format)
         if tools and reply_format.template_shows_tools:
             variables["tools"] = [reply_format.fit_tool(tool) for tool in tools]
         for text, _ in _strings([fitted, variables]):
             check_text(text)
-        if not tokenizer.has_chat_template:
-            return _joined_contents(tokenizer, fitted)
-        return _apply_template(tokenizer, fitted, variables)
+        if tokenizer.has_chat_template:
+            tokens = _apply_template(tokenizer, fitted, variables)
+        else:
+            tokens = _joined_contents(tokenizer, fitted)
+        return tokens if thought is None else _with_thought(tokenizer, tokens, thought)
     except ArgumentError:
         raise
     except TEMPLATE_ERRORS as error:
@@ -132,6 +139,17 @@ def _apply_template(tokenizer: "TokenizerWrapper", messages: list[Message], vari
     if not is_python_template:
         arguments["sanitize_control_tokens"] = True
     return tokenizer.apply_chat_template(messages, **arguments, **variables)
+
+
+def _with_thought(tokenizer: "TokenizerWrapper", prompt: list[int], thought: PrefilledThought) -> list[int]:
+    """Return `prompt` followed by `thought`, which replaces any think tags that the template has put at its end."""
+    tag_position = tokenizer.rfind_think_start(prompt, start=len(prompt) - THINK_TAG_REACH)
+    if tag_position >= 0:
+        prompt = prompt[:tag_position]
+    start = tokenizer.encode(tokenizer.think_start, add_special_tokens=False)
+    text = tokenizer.encode(check_text(thought.text), add_special_tokens=False, split_special_tokens=True)
+    closing = tokenizer.encode(thought.closing, add_special_tokens=False)
+    return prompt + start + text + closing
 
 
 def _strings(value: object) -> Iterator[tuple[str, bool]]:

@@ -9,18 +9,17 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from mlx_spec.errors import ArgumentError
 from mlx_spec.formats.json_schema import prepared_schema
+from mlx_spec.formats.messages import PrefilledThought
 from mlx_spec.formats.output_parser import OutputParser
 from mlx_spec.formats.reply_format import Opening, ReplyFormat, ReplyRules
 from mlx_spec.formats.template_profile import template_profile
 from mlx_spec.formats.tools import ToolSet, checked_tools
-from mlx_spec.generation.chat_template import tool_schemas
+from mlx_spec.generation.chat_template import THINK_TAG_REACH, tool_schemas
 from mlx_spec.generation.grammar import ReplyMatcher, grammar_vocabulary, reply_matcher
 from mlx_spec.generation.options import GenerationOptions
 from mlx_spec.model import Model
 
 logger = logging.getLogger(__name__)
-
-THINK_TAG_REACH = 8  # A think tag bears on the reply only if it is among this many tokens at the end of the prompt.
 
 
 class ChatTurn(NamedTuple):
@@ -30,11 +29,17 @@ class ChatTurn(NamedTuple):
         reply_format: The format in which the prompt asks for tool calls.
         prefill: The start of the assistant's answer, with which the prompt ends. It is usually empty.
         may_think: False if thinking has been switched off. Not every template shows that at the end of the prompt.
+        thought: The reasoning with which the prompt ends, if the last message gave that in place of an answer.
     """
 
     reply_format: ReplyFormat
     prefill: str = ""
     may_think: bool = True
+    thought: PrefilledThought | None = None
+
+    @property
+    def continues_thought(self) -> bool:
+        return self.thought is not None and not self.thought.closing
 
 
 @dataclass(frozen=True)
@@ -82,7 +87,9 @@ def plan_reply(
             raise ArgumentError(f"No grammar can hold the tool calls of {model.name} after this prompt. Use a Chat.")
         logger.warning(f"The strict tools are not enforced for {model.name} after this prompt. A Chat enforces them.")
         has_grammar = False
-    rules = ReplyRules(_opening(tokenizer, prompt, turn, tools), tools, schema, has_grammar)
+    continues_thought = turn is not None and turn.continues_thought
+    opening = Opening.IN_REASONING if continues_thought else _opening(tokenizer, prompt, turn, tools)
+    rules = ReplyRules(opening, tools, schema, has_grammar, continues_thought)
 
     eos_ids = frozenset(tokenizer.eos_token_ids)
     if tools is not None:

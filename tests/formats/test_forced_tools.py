@@ -172,6 +172,14 @@ def test_a_schema_holds_a_reply_that_continues_a_prefill(family):
         chat.send([question, {"role": "assistant", "content": "Well,"}], json_schema=Place)
 
 
+def test_a_schema_holds_the_answer_after_a_prefill_that_begins_the_reasoning(family):
+    loaded = family("qwen3.5")
+    messages = [{"role": "user", "content": "Go."}, {"role": "assistant", "content": "<think>\nWell,"}]
+    reply = Chat(*loaded).send(messages, json_schema=Place, **saying(loaded[1], " seven.</think>No JSON."))
+    assert reply.reasoning == " seven."
+    assert 0 <= Place.model_validate_json(reply.text).floor <= 9
+
+
 @pytest.mark.parametrize("name", ONE_PER_FORMAT)
 def test_a_schema_that_cannot_be_enforced_is_refused_only_for_a_strict_tool(family, name):
     loaded = family(name)

@@ -136,6 +136,35 @@ def test_the_reply_continues_a_last_message_of_the_assistant(family, name):
     assert chat.messages == [QUESTION, message("assistant", "The capital is Paris.")]
 
 
+@pytest.mark.parametrize("enable_thinking", [None, False])
+@pytest.mark.parametrize("name", ["qwen3", "qwen3.5", "qwen3.8", "gemma-4"])
+def test_a_prefill_may_begin_the_reasoning(family, name, enable_thinking):
+    model, tokenizer = family(name)
+    prefill = f"{tokenizer.think_start}\nFirst, {tokenizer.eos_token} is text."
+    messages = [QUESTION, message("assistant", prefill)]
+    prompt = tokens_of(tokenizer, messages, enable_thinking=enable_thinking)
+    assert tokenizer.decode(prompt).endswith("\n" + prefill)
+    assert tokenizer.decode(prompt).count(tokenizer.think_start) == 1
+    assert tokenizer.eos_token_id not in prompt[tokenizer.rfind_think_start(prompt) :]
+
+    chat = Chat(model, tokenizer)
+    script = saying(tokenizer, f"\n\nSecond.{tokenizer.think_end}Yes.")
+    reply = chat.send(messages, enable_thinking=enable_thinking, **script)
+    assert (reply.reasoning, reply.text) == ("\n\nSecond.", "Yes.")
+    reasoning = f"First, {tokenizer.eos_token} is text.\n\nSecond."
+    assert chat.messages == [QUESTION, message("assistant", "Yes.", reasoning_content=reasoning)]
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3.5", "qwen3.6"])
+def test_a_prefill_with_an_empty_thought_gives_the_prompt_without_thinking(family, name):
+    model, tokenizer = family(name)
+    messages = [QUESTION, message("assistant", "<think>\n\n</think>\n\n")]
+    expected = tokenizer.apply_chat_template([QUESTION], add_generation_prompt=True, enable_thinking=False)
+    assert tokens_of(tokenizer, messages) == expected
+    reply = Chat(model, tokenizer).send(messages, **saying(tokenizer, "Yes."))
+    assert (reply.reasoning, reply.text) == ("", "Yes.")
+
+
 def test_an_image_is_refused_by_name(family):
     picture = message("user", [{"type": "image_url", "image_url": {"url": "cat.png"}}])
     with pytest.raises(MlxSpecError, match="Images, audio and files are not supported"):
