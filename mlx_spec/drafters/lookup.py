@@ -75,50 +75,56 @@ class LookupState:
 class NgramIndex:
     """Finds the earlier occurrences of a sequence's ending. Between two calls, the sequence may only grow."""
 
-    def __init__(self) -> None:
+    def __init__(self, first_position: int = 0) -> None:
         self._positions_after: dict[tuple[int, ...], list[int]] = defaultdict(list)  # by n-gram
-        self._indexed = NGRAM_SIZE
+        self._indexed = max(first_position, NGRAM_SIZE)
 
-    def continuation(self, tokens: Sequence[int], count: int) -> list[tuple[int, float]]:
-        """Return the next `count` tokens with their log-probabilities, or none if the ending of `tokens` is new."""
+    def extend(self, tokens: Sequence[int]) -> None:
+        """Index the positions by which the sequence has grown."""
         for position in range(self._indexed, len(tokens)):
             ngram = tuple(tokens[position - NGRAM_SIZE : position])
             self._positions_after[ngram].append(position)
         self._indexed = max(self._indexed, len(tokens))
 
-        positions = self._positions_after.get(tuple(tokens[-NGRAM_SIZE:]))
+    def positions_after(self, tokens: Sequence[int]) -> list[int]:
+        """Return the indexed positions that follow the last n-gram of `tokens`, in ascending order."""
+        return self._positions_after.get(tuple(tokens[-NGRAM_SIZE:]), [])
+
+    def continuation(self, tokens: Sequence[int], count: int) -> list[tuple[int, float]]:
+        """Return the next `count` tokens with their log-probabilities, or none if the ending of `tokens` is new."""
+        self.extend(tokens)
+        positions = self.positions_after(tokens)
         if not positions:
             return []
         matched, start = max((_match_length(tokens, tokens, at), at) for at in positions[-OCCURRENCES_TRIED:])
         period = len(tokens) - start  # A copy that reaches the end of the text goes on by repeating itself.
-        chain = []
-        for offset in range(count):
-            token = tokens[start + offset % period]
-            chain.append((token, math.log(copy_probability(matched + offset))))
-        return chain
+        return _with_logprobs([tokens[start + offset % period] for offset in range(count)], matched)
 
 
 class Prediction:
-    """A `PredictedText`. It is searched like the context, but a reply is expected to go through it in order."""
+    """Prompt lookup in a caller's predicted output. Of equal matches, the next one after the last is taken."""
 
     def __init__(self, prompt: Sequence[int], predicted: Sequence[int]) -> None:
         # With the prompt's ending before it, the start of the prediction matches the start of the reply.
         self._text = [*prompt[-LONGEST_MATCH:], *predicted]
-        self._positions_after: dict[tuple[int, ...], list[int]] = defaultdict(list)  # by n-gram
+        self._index = NgramIndex(first_position=len(self._text) - len(predicted))
+        self._index.extend(self._text)
         self._last_start = 0
-        for position in range(max(NGRAM_SIZE, len(self._text) - len(predicted)), len(self._text)):
-            self._positions_after[tuple(self._text[position - NGRAM_SIZE : position])].append(position)
 
     def continuation(self, tokens: Sequence[int], count: int) -> list[tuple[int, float]]:
-        positions = self._positions_after.get(tuple(tokens[-NGRAM_SIZE:]))
+        positions = self._index.positions_after(tokens)
         if not positions:
             return []
         nearest = bisect_left(positions, self._last_start)
         tried = positions[nearest : nearest + OCCURRENCES_TRIED] + positions[:nearest][-OCCURRENCES_TRIED:]
         self._last_start = max(tried, key=lambda position: _match_length(tokens, self._text, position))
         matched = _match_length(tokens, self._text, self._last_start)
-        following = self._text[self._last_start : self._last_start + count]
-        return [(token, math.log(copy_probability(matched + offset))) for offset, token in enumerate(following)]
+        return _with_logprobs(self._text[self._last_start : self._last_start + count], matched)
+
+
+def _with_logprobs(copied: list[int], matched: int) -> list[tuple[int, float]]:
+    """Pair each token that is copied after a match of `matched` tokens with its log-probability."""
+    return [(token, math.log(copy_probability(matched + offset))) for offset, token in enumerate(copied)]
 
 
 def copy_probability(matched: int) -> float:
