@@ -76,7 +76,7 @@ def test_the_context_length_ends_a_reply(llama):
     assert responses[-1].finish_reason == "length"
 
 
-@settings(max_examples=100)
+@settings(max_examples=200)
 @given(text=st.text("AB🙂", max_size=12), stop=st.text("AB🙂", min_size=1, max_size=3))
 def test_a_reply_is_the_text_before_the_stop_string(llama, text, stop):
     model, tokenizer = llama

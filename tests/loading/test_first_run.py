@@ -4,11 +4,14 @@ import json
 
 import mlx.core as mx
 import pytest
+from mlx_lm import tokenizer_utils
 
 from mlx_spec import generate, load
 from mlx_spec.zoo.cards import all_cards
+from tests.support.families import FAMILIES, template_text
 from tests.support.hub import Hub, files_of
 from tests.support.models import FIXTURES, HYBRID
+from tests.support.scripted import add_markers
 
 TARGET = "mlx-community/Qwen3.5-9B-4bit"
 BUNDLE = "trymirai/Qwen3.5-9B-M"
@@ -85,6 +88,25 @@ def test_the_first_run_downloads_and_probes_and_later_runs_work_offline(hub):
 
     hub.repositories.clear()  # A hub that has nothing stands in for a missing network.
     assert succeeded(hub.run(*GENERATE))["drafter"] == BUNDLE
+
+
+def test_the_first_generate_answers_without_thinking_under_the_real_template(hub, predictable, tmp_path):
+    folder = tmp_path / "target"
+    folder.mkdir()
+    for name, content in predictable.items():
+        (folder / name).write_bytes(content)
+    (folder / "chat_template.jinja").write_text(template_text("qwen3.5"))
+    add_markers(folder, FAMILIES["qwen3.5"].special, special=True)
+    add_markers(folder, FAMILIES["qwen3.5"].tags, special=False)
+    hub.publish(TARGET, files_of(folder), TARGET_REVISION)
+
+    first = hub.run("generate", "--model", "qwen3.5-9b", "-p", "hello", "-m", "6")
+    assert (first.returncode, first.stdout) == (0, "!!!!!!\n"), first.stderr  # Reasoning would go to stderr.
+    assert "DFlash + Weaver + lookup" in first.stderr
+    messages = [{"role": "user", "content": "hello"}]
+    tokenizer = tokenizer_utils.load(folder)
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, enable_thinking=False)
+    assert succeeded(hub.run(*GENERATE))["prompt_tokens"] == len(prompt)
 
 
 def test_drafters_that_fail_their_probes_give_way_to_prompt_lookup_and_are_not_probed_again(hub):

@@ -73,7 +73,8 @@ def test_beyond_the_loopback_address_it_answers_to_addresses_and_its_own_names()
 def test_a_port_in_use_and_an_unknown_route(server):
     with pytest.raises(MlxSpecError, match="another --host or --port"):
         listen("127.0.0.1", server.port)
-    assert server.ask("/v1/embeddings", {}, **BEARER)[1]["error"]["message"].startswith("Not Found: POST /v1/emb")
+    _, content = server.ask("/v1/embeddings", {}, **BEARER)
+    assert content["error"]["message"] == "Not Found: POST /v1/embeddings. GET / lists the routes."
 
 
 def test_a_body_over_the_limit(server):
