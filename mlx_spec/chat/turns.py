@@ -37,7 +37,7 @@ class ChatOptions(GenerationOptions, total=False):
 
 @dataclass(frozen=True)
 class TurnPrompt:
-    """A conversation under the chat template. `of` makes one.
+    """A conversation, and the prompt that the chat template makes of it. Create one with `TurnPrompt.of`.
 
     Attributes:
         messages: The conversation, normalized.

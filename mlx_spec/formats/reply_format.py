@@ -33,7 +33,7 @@ class Transition(NamedTuple):
 
 
 class Opening(Enum):
-    """Where the prompt leaves the model."""
+    """The state in which a reply starts, as the end of its prompt decides."""
 
     IN_REASONING = auto()
     MAY_THINK = auto()
@@ -74,7 +74,7 @@ class ReplyFormat:
         other_markers: The further markers within a call that may be single tokens.
         end_tokens: Tokens after which the model waits for a tool's result. Not every config lists them as EOS tokens.
         allows_parallel_calls: Whether one message can have several calls.
-        can_hold_calls: Whether `call_grammar` is available.
+        can_hold_calls: Whether a grammar can constrain its calls, which takes an implementation of `call_grammar`.
         template_shows_tools: Whether the chat template is given the tools.
     """
 

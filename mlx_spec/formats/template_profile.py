@@ -47,7 +47,7 @@ class TemplateProfile:
     efforts: tuple[str, ...]
 
     def format_for(self, needs_held_calls: bool) -> ReplyFormat:
-        """Return the format for a chat's reply. If a grammar must hold its calls, that has to be one of ours."""
+        """Return the model's own format, or the plain one if calls must be constrained and its own has no grammar."""
         return self.plain_format if needs_held_calls and not self.own_format.can_hold_calls else self.own_format
 
     def nearest_effort(self, effort: str) -> str:

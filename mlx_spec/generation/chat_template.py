@@ -129,9 +129,9 @@ def _joined_contents(tokenizer: "TokenizerWrapper", messages: list[Message]) -> 
 def _apply_template(tokenizer: "TokenizerWrapper", messages: list[Message], variables: dict[str, Any]) -> list[int]:
     # Transformers keeps values as text, but not the keys of dicts. mlx-lm's own templates, in Python, bypass it.
     is_python_template = tokenizer._chat_template is not None
-    others_messages = [message for message in messages if message["role"] != "assistant"]
     unprotected = [text for text, is_key in _strings([messages, variables]) if is_key]
     if is_python_template:
+        others_messages = [message for message in messages if message["role"] != "assistant"]
         unprotected += [text for text, _ in _strings([others_messages, variables])]
     _refuse_control_tokens(tokenizer, unprotected)
 

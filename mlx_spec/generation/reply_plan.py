@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 
 class ChatTurn(NamedTuple):
-    """What is known of a prompt that we have made with the chat template.
+    """The facts about a chat's prompt that parsing its reply needs, and that its tokens do not show.
 
     Attributes:
         reply_format: The format in which the prompt asks for tool calls.
@@ -70,7 +70,7 @@ def requested_tools(options: GenerationOptions) -> ToolSet | None:
 
 
 def needs_held_calls(tools: ToolSet | None, options: GenerationOptions) -> bool:
-    """Return whether a grammar has to hold the reply's tool calls."""
+    """Return whether the reply's tool calls need constrained decoding."""
     return tools is not None and (tools.is_required or tools.has_strict or options.get("json_schema") is not None)
 
 
