@@ -63,3 +63,14 @@ def test_the_bytes_of_the_tokens_are_those_of_the_text(tokenizer, request):
     text = " a é." if "unknown" in request.node.name else " a é🙂."
     tokens = tokenizer.encode(text, add_special_tokens=False)
     assert b"".join(token_bytes(tokenizer, token) for token in tokens) == text.encode()
+
+
+def test_an_id_that_pads_the_vocabulary_has_no_bytes_and_an_added_token_has_those_of_its_text(tmp_path):
+    added = "<｜end of text｜>"  # noqa: RUF001
+    original = tokenizer_utils.load(HYBRID)
+    original.add_tokens([added])
+    original.save_pretrained(tmp_path)
+    tokenizer = tokenizer_utils.load(tmp_path)
+    (token,) = tokenizer.encode(added, add_special_tokens=False)
+    assert token_bytes(tokenizer, token) == added.encode()
+    assert token_bytes(tokenizer, len(tokenizer) + 10) == b""
