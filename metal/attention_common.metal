@@ -13,6 +13,30 @@ inline vec<T, N> load_vector(const device T* from) {
   return *(const device vec<T, N>*)from;
 }
 
+// Reads N consecutive channels of the keys or values in a KV cache. `head` is the index of their head's first channel
+// in the whole cache, and `channel` counts from there. The first form is for a cache that is not quantized.
+template <int N, int BITS, int GROUP, typename T>
+inline vec<T, N> load_channels(const device T* rows, const device T*, const device T*, size_t head, int channel) {
+  return load_vector<N>(rows + head + channel);
+}
+
+// The codes have BITS bits, and are packed as mx.quantize packs them. GROUP channels share a scale and a bias.
+template <int N, int BITS, int GROUP, typename T>
+inline vec<T, N> load_channels(
+    const device uint* codes, const device T* scales, const device T* biases, size_t head, int channel) {
+  constexpr int PER_WORD = 32 / BITS;
+  const device uint* words = codes + head / PER_WORD + channel / PER_WORD;
+  const int skipped_bits = N < PER_WORD ? channel % PER_WORD * BITS : 0;
+  const float scale = float((scales + head / GROUP)[channel / GROUP]);
+  const float bias = float((biases + head / GROUP)[channel / GROUP]);
+  vec<T, N> result;
+  UNROLL for (int i = 0; i < N; i++) {
+    const uint code = (words[i / PER_WORD] >> (skipped_bits + i % PER_WORD * BITS)) & ((1u << BITS) - 1u);
+    result[i] = T(fma(float(code), scale, bias));
+  }
+  return result;
+}
+
 // Applies the RMS norm and RoPE to the head at `x`. All lanes of a SIMD-group call it together, and each gets the
 // dimensions lane, lane + 32, lane + 64 and so on in `result`.
 template <typename T, int DIM, int ROPE_DIMS, bool INTERLEAVED, bool NORMED>

@@ -5,6 +5,7 @@
 // A row's result depends only on its query and on the keys at its own earlier positions. Splits and tiles begin at
 // fixed positions, and the keys are visited in the order of their positions. Whether a key is committed or pending
 // changes only the address from which it is loaded. Every multiply-add is explicit, so that the compiler has no choice.
+// Positions here leave out those that the cache has dropped. A sliding window drops only whole splits.
 //
 //   prepared   the output of attention_prepare.metal, of which the queries are read
 //   cache      [2][KV_HEADS][capacity][DIM]: the keys by position, and then their values

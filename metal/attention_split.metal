@@ -11,13 +11,18 @@
 //   prepared  the output of attention_prepare.metal, of which the queries are read
 //   cache     [2][KV_HEADS][capacity][DIM]: the committed keys, and then their values
 //   pending   [2][KV_HEADS][pending rows][DIM]
+//   scales    [2][KV_HEADS][capacity][DIM / GROUP], if the cache is quantized
+//   biases    the same
 //   visible   [rows][pending rows]: which pending rows each row attends to
 //   depths    [rows]
-//   sizes     the cache's length, the position at depth 0, the first key inside the window, the length of a split, and
-//             the number of splits of the cache
+//   sizes     the cache's length, the first key inside the window, the length of a split, and the number of splits of
+//             the cache
+//
+// BITS is 0 unless the cache is quantized. If it is, `cache` has the codes, and the pending rows have been written
+// after the committed ones. `pending` is then the same array as `cache`.
 // uses attention_common.metal
 
-// kernel(prepared, cache, pending, visible, depths, sizes, scale) -> (partials)
+// kernel(prepared, cache, pending, scales, biases, visible, depths, sizes, scale) -> (partials)
 constexpr int OWN_DIMS = DIM / PARTS;
 constexpr int KEY_LOAD = OWN_DIMS % 64 == 0 ? 8 : 4;  // the dimensions of a key that a lane loads at once
 threadgroup float exchanged[PARTS > 1 ? 8 * 256 : 1];
@@ -34,17 +39,18 @@ const int first_query = simd_group / PARTS * 8;
 const int first_dim = simd_group % PARTS * OWN_DIMS;
 if (PARTS == 1 && first_query >= stacked) return;  // with PARTS > 1, even a spare one must reach the barriers
 
-const int start = sizes[1];
-const bool is_pending = split == sizes[4];
-const int begin = is_pending ? 0 : sizes[2] + split * sizes[3];
-const int end = is_pending ? pending_rows : min(begin + sizes[3], sizes[0]);
-const size_t head_size = size_t(is_pending ? pending_rows : cache_shape[2]) * DIM;
-const device T* keys = (is_pending ? pending : cache) + size_t(kv_head) * head_size + first_dim;
-const device T* values = keys + KV_HEADS * head_size;
+const int length = sizes[0];
+const bool is_pending = split == sizes[3];
+const int begin = is_pending ? 0 : sizes[1] + split * sizes[2];
+const int end = is_pending ? pending_rows : min(begin + sizes[2], length);
+const auto stored = is_pending ? pending : cache;
+const size_t head_size = size_t(is_pending && BITS == 0 ? pending_rows : cache_shape[2]) * DIM;
+const size_t keys = size_t(kv_head) * head_size + size_t(is_pending && BITS > 0 ? length : 0) * DIM;
+const size_t values = keys + KV_HEADS * head_size;
 
 const int query = min(first_query + r, stacked - 1);
 const int row = query % rows;
-const int position = start + depths[row];
+const int depth = depths[row];
 const device T* own_query = prepared + (kv_head * stacked + query) * DIM + first_dim;
 vec<T, KEY_LOAD> q[OWN_DIMS / (8 * KEY_LOAD)][2];
 UNROLL for (int step = 0; step < OWN_DIMS / (8 * KEY_LOAD); step++)
@@ -59,12 +65,13 @@ for (int tile = begin; tile < end; tile += 32) {
   // Element e of `p` belongs to the key tile + 8 * (e / 2) + c + e % 2.
   float p[8];
   UNROLL for (int j = 0; j < 4; j++) {
-    const device T* first_key = keys + min(tile + 8 * j + c, end - 1) * DIM + r * KEY_LOAD;
-    const device T* second_key = keys + min(tile + 8 * j + c + 1, end - 1) * DIM + r * KEY_LOAD;
+    const int first_key = min(tile + 8 * j + c, end - 1) * DIM + first_dim + r * KEY_LOAD;
+    const int second_key = min(tile + 8 * j + c + 1, end - 1) * DIM + first_dim + r * KEY_LOAD;
     simdgroup_matrix<float, 8, 8> scores = matrix_of(0.0f, 0.0f);
     UNROLL for (int step = 0; step < OWN_DIMS / (8 * KEY_LOAD); step++) {
-      const vec<T, KEY_LOAD> first = load_vector<KEY_LOAD>(first_key + 8 * KEY_LOAD * step);
-      const vec<T, KEY_LOAD> second = load_vector<KEY_LOAD>(second_key + 8 * KEY_LOAD * step);
+      const int d = 8 * KEY_LOAD * step;
+      const vec<T, KEY_LOAD> first = load_channels<KEY_LOAD, BITS, GROUP>(stored, scales, biases, keys, first_key + d);
+      const vec<T, KEY_LOAD> second = load_channels<KEY_LOAD, BITS, GROUP>(stored, scales, biases, keys, second_key + d);
       UNROLL for (int i = 0; i < KEY_LOAD; i++) {
         const simdgroup_matrix<float, 8, 8> left = matrix_of(float(q[step][0][i]), float(q[step][1][i]));
         simdgroup_multiply_accumulate(scores, left, matrix_of(float(first[i]), float(second[i])), scores);
@@ -86,7 +93,7 @@ for (int tile = begin; tile < end; tile += 32) {
     UNROLL for (int e = 0; e < 8; e++) {
       const int key = tile + 8 * (e / 2) + c + e % 2;
       bool seen = key < end && (!is_pending || visible[row * pending_rows + key]);
-      if (WINDOW > 0 && seen) seen = abs(position - (is_pending ? start + depths[key] : key)) < WINDOW;
+      if (WINDOW > 0 && seen) seen = abs(depth - (is_pending ? depths[key] : key - length)) < WINDOW;
       if (!seen) p[e] = MASKED_SCORE;
     }
   }
@@ -106,9 +113,9 @@ for (int tile = begin; tile < end; tile += 32) {
 
   UNROLL for (int j = 0; j < 4; j++) {
     const simdgroup_matrix<float, 8, 8> weights = matrix_of(p[2 * j], p[2 * j + 1]);
-    const device T* value = values + min(tile + 8 * j + r, end - 1) * DIM + 4 * c;
+    const int value = min(tile + 8 * j + r, end - 1) * DIM + first_dim + 4 * c;
     UNROLL for (int d = 0; d < OWN_DIMS; d += 32) {
-      const vec<T, 8> v = load_vector<8>(value + d);
+      const vec<T, 8> v = load_channels<8, BITS, GROUP>(stored, scales, biases, values, value + d);
       UNROLL for (int m = 0; m < 4; m++) {
         const simdgroup_matrix<float, 8, 8> right = matrix_of(float(v[2 * m]), float(v[2 * m + 1]));
         simdgroup_multiply_accumulate(mixed[d / 8 + m], weights, right, mixed[d / 8 + m]);

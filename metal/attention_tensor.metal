@@ -25,7 +25,7 @@ inline void add_tensor_product(const thread Left* left, const thread Right* righ
   UNROLL for (short i = 0; i < 16; i++) sums[i] = result[i];
 }
 
-// kernel(prepared, cache, pending, visible, depths, sizes, scale) -> (partials)
+// kernel(prepared, cache, pending, scales, biases, visible, depths, sizes, scale) -> (partials)
 constexpr int OWN_DIMS = DIM / PARTS;
 constexpr int STEPS = OWN_DIMS / 32;
 threadgroup float exchanged[PARTS > 1 ? 16 * 256 : 1];
@@ -42,13 +42,14 @@ const int first_query = simd_group / PARTS * 16;
 const int first_dim = simd_group % PARTS * OWN_DIMS + 8 * quarter;
 if (PARTS == 1 && first_query >= stacked) return;  // with PARTS > 1, even a spare one must reach the barriers
 
-const int start = sizes[1];
-const bool is_pending = split == sizes[4];
-const int begin = is_pending ? 0 : sizes[2] + split * sizes[3];
-const int end = is_pending ? pending_rows : min(begin + sizes[3], sizes[0]);
-const size_t head_size = size_t(is_pending ? pending_rows : cache_shape[2]) * DIM;
-const device T* keys = (is_pending ? pending : cache) + size_t(kv_head) * head_size + first_dim;
-const device T* values = keys + KV_HEADS * head_size;
+const int length = sizes[0];
+const bool is_pending = split == sizes[3];
+const int begin = is_pending ? 0 : sizes[1] + split * sizes[2];
+const int end = is_pending ? pending_rows : min(begin + sizes[2], length);
+const auto stored = is_pending ? pending : cache;
+const size_t head_size = size_t(is_pending && BITS == 0 ? pending_rows : cache_shape[2]) * DIM;
+const size_t keys = size_t(kv_head) * head_size + size_t(is_pending && BITS > 0 ? length : 0) * DIM;
+const size_t values = keys + KV_HEADS * head_size;
 
 // A lane works on two queries, and `m` says which.
 int row[2];
@@ -69,14 +70,15 @@ UNROLL for (int step = 0; step < STEPS; step++)
 
 for (int tile = begin; tile < end; tile += 32) {
   int offsets[4];  // of the four keys, and the four values, that this lane loads
-  UNROLL for (int n = 0; n < 4; n++) offsets[n] = min(tile + 8 * n + r, end - 1) * DIM;
+  UNROLL for (int n = 0; n < 4; n++) offsets[n] = min(tile + 8 * n + r, end - 1) * DIM + first_dim;
 
   // Element i of `p` belongs to the query i / 4 % 2, and to the key tile + 16 * (i / 8) + 4 * quarter + i % 4.
   float p[16];
   UNROLL for (int i = 0; i < 16; i++) p[i] = 0.0f;
   UNROLL for (int step = 0; step < STEPS; step++) {
     vec<T, 8> k[4];
-    UNROLL for (int n = 0; n < 4; n++) k[n] = load_vector<8>(keys + offsets[n] + 32 * step);
+    UNROLL for (int n = 0; n < 4; n++)
+      k[n] = load_channels<8, BITS, GROUP>(stored, scales, biases, keys, offsets[n] + 32 * step);
     UNROLL for (int turn = 0; turn < 2; turn++) {
       T left[8];
       T right[16];
@@ -100,7 +102,7 @@ for (int tile = begin; tile < end; tile += 32) {
       const int own_row = row[i / 4 % 2];
       const int key = tile + 16 * (i / 8) + 4 * quarter + i % 4;
       bool seen = key < end && (!is_pending || visible[own_row * pending_rows + key]);
-      if (WINDOW > 0 && seen) seen = abs(start + depths[own_row] - (is_pending ? start + depths[key] : key)) < WINDOW;
+      if (WINDOW > 0 && seen) seen = abs(depths[own_row] - (is_pending ? depths[key] : key - length)) < WINDOW;
       if (!seen) p[i] = MASKED_SCORE;
     }
   }
@@ -123,7 +125,8 @@ for (int tile = begin; tile < end; tile += 32) {
     UNROLL for (int i = 0; i < 16; i++) mixed[step][i] *= fade[i / 4 % 2];
     UNROLL for (int turn = 0; turn < 2; turn++) {
       vec<T, 8> v[2];
-      UNROLL for (int n = 0; n < 2; n++) v[n] = load_vector<8>(values + offsets[2 * turn + n] + 32 * step);
+      UNROLL for (int n = 0; n < 2; n++)
+        v[n] = load_channels<8, BITS, GROUP>(stored, scales, biases, values, offsets[2 * turn + n] + 32 * step);
       float left[8];
       T right[16];
       UNROLL for (int i = 0; i < 8; i++) left[i] = p[8 * turn + i];

@@ -157,10 +157,13 @@ def atomically(path: Path) -> Iterator[Path]:
         raise MlxSpecError(f"Cannot write {path}: {error.strerror}. Check the path and the free space.") from error
 
 
-def check_writable(folder: Path) -> None:
-    """Create the folder and check that it can be written to. Call this before long work whose results go there."""
+def check_writable(folder: Path, is_private: bool = False) -> None:
+    """Create the folder and check that it can be written to. Call this before long work whose results go there.
+
+    If it `is_private` and does not exist yet, only its owner can open it.
+    """
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(mode=0o700 if is_private else 0o777, parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise MlxSpecError(f"Cannot write to the folder {folder}: {error.strerror}. Choose another folder.") from error
@@ -188,6 +191,11 @@ def read_record(path: Path, format_version: int) -> dict[str, Any]:
     return content if content.get("format_version") == format_version else {}
 
 
-def write_safetensors(path: Path, arrays: dict[str, mx.array], metadata: dict[str, str] | None = None) -> None:
-    with atomically(path) as partial, partial.open("wb") as file:
-        mx.save_safetensors(file, arrays, metadata)
+def write_safetensors(
+    path: Path, arrays: dict[str, mx.array], metadata: dict[str, str] | None = None, is_private: bool = False
+) -> None:
+    """Write arrays atomically. If the file `is_private`, only its owner can read it, from its first byte on."""
+    with atomically(path) as partial:
+        partial.touch(mode=0o600 if is_private else 0o666)
+        with partial.open("wb") as file:
+            mx.save_safetensors(file, arrays, metadata)

@@ -1,24 +1,53 @@
 """The loaded model that `load` returns."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from mlx_spec.drafters.lookup import LookupDrafter
 from mlx_spec.drafters.small_model import SmallModelDrafter
+from mlx_spec.engine.checks import whole_number
 from mlx_spec.engine.protocols import Drafter, PromptCache, Target, TreeTarget
 from mlx_spec.engine.tree_size.policy import PolicyHistory
 from mlx_spec.errors import ArgumentError
+from mlx_spec.kernels.kv_cache import ATTENTION_SINKS
+from mlx_spec.targets.native.eviction import TriAttentionBudget
 
 MAX_VOCAB_PADDING = 1024  # The vocabularies of one family's models may differ by this many unused tokens.
+
+
+class Drafting(NamedTuple):
+    """A drafter, and the timings from which requests that use it choose their tree sizes."""
+
+    drafter: Drafter | None
+    policy_history: PolicyHistory
+
+
+@dataclass
+class ModelMemo:
+    """What a model's requests work out once, and then share.
+
+    Attributes:
+        draft_models: The drafting with each `draft_model`, by its depth.
+        working_quantizations: Each group size and number of bits with which the KV cache has been tried.
+        kv_budget: A calibrated budget, of any size.
+        has_ignored_max_kv_size: Whether the user has been told that this option has no effect.
+    """
+
+    draft_models: "WeakKeyDictionary[Model, dict[int, Drafting]]" = field(default_factory=WeakKeyDictionary)
+    working_quantizations: set[tuple[int, int]] = field(default_factory=set)
+    kv_budget: TriAttentionBudget | None = None
+    has_ignored_max_kv_size: bool = False
 
 
 @dataclass(frozen=True, eq=False)
 class Model:
     """A target model and its drafter. Get one from `load`, and pass it to the generation functions.
 
-    Requests and threads may share a model. Its weights never change. It only collects timings, from which later
-    requests choose their tree sizes.
+    Requests and threads may share a model. Its weights never change. It only collects what later requests can
+    reuse, such as the timings from which they choose their tree sizes.
 
     Attributes:
         name: The zoo name, hub id or folder that was loaded.
@@ -44,14 +73,21 @@ class Model:
     has_own_caches: bool = field(default=True, repr=False)  # If it has, mlx-lm ignores `max_kv_size`.
     variant: str = field(default="", repr=False)  # describes the adapter and the overrides of the config, if any
     policy_history: PolicyHistory = field(default_factory=PolicyHistory, init=False, repr=False)
+    memo: ModelMemo = field(default_factory=ModelMemo, init=False, repr=False)
 
     @property
     def backend(self) -> str:
         return self.target.backend.name
 
-    def make_cache(self) -> PromptCache:
-        """Return an empty `prompt_cache`. mlx-lm's `make_prompt_cache(model)` calls this."""
-        return self.target.make_prompt_cache()
+    def make_cache(self, max_kv_size: int | None = None) -> PromptCache:
+        """Return an empty `prompt_cache`. mlx-lm's `make_prompt_cache(model)` calls this.
+
+        Args:
+            max_kv_size: As for `stream_generate`. mlx-lm's function does not pass its own argument on.
+        """
+        if max_kv_size is None or self.has_own_caches:
+            return self.target.make_prompt_cache()
+        return self.target.make_prompt_cache(whole_number("max_kv_size", max_kv_size, ATTENTION_SINKS + 1))
 
     @cached_property
     def default_drafter(self) -> Drafter | None:
@@ -61,6 +97,12 @@ class Model:
     def with_lookup(self, trained: Drafter | None) -> Drafter | None:
         """Return `trained`, with prompt lookup added if this model uses that."""
         return LookupDrafter(trained) if self.lookup else trained
+
+    def drafting_with(self, small: "Model", max_depth: int) -> Drafting:
+        """Return the drafting of a request with a `draft_model`. It is the same each time, so states can be reused."""
+        drafter = self.with_lookup(replace(self.drafted_by(small), max_depth=max_depth))
+        by_depth = self.memo.draft_models.setdefault(small, {})
+        return by_depth.setdefault(max_depth, Drafting(drafter, PolicyHistory()))
 
     def drafted_by(self, small: "Model") -> SmallModelDrafter:
         """Return a drafter that runs the model `small`, or raise an `ArgumentError` if the two do not fit."""

@@ -11,7 +11,7 @@ import pytest
 
 from mlx_spec import Chat, MlxSpecError, astream_generate, batch_generate, generate, load, stream_generate
 from mlx_spec.generation.request import Request
-from mlx_spec.generation.scheduler import PREFILL_BUDGET, Scheduler
+from mlx_spec.generation.scheduler import Scheduler
 from tests.support.clock import use_steady_clock
 from tests.support.models import FIXTURES, HYBRID
 
@@ -77,7 +77,7 @@ def test_neither_a_long_prompt_nor_a_failing_request_stalls_another_request(llam
         pieces += new_pieces
         shared_rounds += 1
         assert len(new_pieces) == 1
-        assert len(long.sequence.state.tokens) <= PREFILL_BUDGET * shared_rounds
+        assert len(long.sequence.state.tokens) <= llama[0].target.backend.prefill_budget * shared_rounds
     assert "".join(pieces) == generate(*llama, "one", max_tokens=20)
     assert long.sequence.finish_reason == "length"
     assert type(failing.sequence.error) is KeyError

@@ -1,14 +1,18 @@
 """`Chat`: a conversation that keeps its messages and its KV cache between turns."""
 
+import logging
 from collections.abc import AsyncGenerator, Callable, Generator, Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Unpack
 
 from mlx_spec.chat.saved import read_chat, write_chat
+from mlx_spec.chat.truncation import truncated_prompt
 from mlx_spec.chat.turns import ChatOptions, TurnPrompt
+from mlx_spec.engine.settings import DEFAULT_MAX_TOKENS, checked_max_tokens
 from mlx_spec.engine.state import SequenceState
 from mlx_spec.errors import ArgumentError
 from mlx_spec.formats.reply_format import Message
@@ -22,6 +26,8 @@ from mlx_spec.generation.response import GenerationResponse
 from mlx_spec.generation.scheduler import run_alone
 from mlx_spec.model import Model, check_model
 
+logger = logging.getLogger(__name__)
+
 Content = str | Message | Sequence[Message] | None
 
 
@@ -31,6 +37,7 @@ class Chat:
     Attributes:
         messages: The history, the system message included. It may be edited between turns.
         tools: The JSON schemas of the tools that the model may call, or None.
+        omitted: With `truncate`, the oldest messages that the last prompt left out. `messages` has them too.
     """
 
     def __init__(
@@ -39,6 +46,8 @@ class Chat:
         tokenizer: Tokenizer,
         system: str | None = None,
         tools: Sequence[ToolSchema | Callable[..., object]] | None = None,
+        *,
+        truncate: bool = False,
     ) -> None:
         """Start a conversation.
 
@@ -48,10 +57,14 @@ class Chat:
             system: The system message.
             tools: JSON schemas in OpenAI's format, or functions. A function needs type hints, and a docstring that
                 describes each argument under `Args:`.
+            truncate: When the context is full, leave the oldest turns out of the prompt, and log a warning. By default
+                such a turn raises an error.
         """
         check_model(model)
         self.messages: list[Message] = [{"role": "system", "content": system}] if system else []
         self.tools = tool_schemas(tools)
+        self.omitted: list[Message] = []
+        self._truncates = truncate
         self._model = model
         self._tokenizer = wrap_tokenizer(tokenizer)
         self._state: SequenceState | None = None
@@ -94,8 +107,15 @@ class Chat:
         if options.get("prompt_cache") is not None:
             raise ArgumentError("A Chat keeps its own cache. Leave out prompt_cache.")
         options.setdefault("tools", self.tools)
-        prompt = TurnPrompt.of(self._tokenizer, [*self.messages, *added], options)
-        return self._run_turn(added, prompt.turn, prompt.reusable_request(self._model, options))
+        prompt, omitted = self._prompt([*self.messages, *added], options)
+        request = prompt.reusable_request(self._model, options)
+        if len(omitted) > len(self.omitted):
+            logger.warning(
+                f"The context is full, so the model no longer sees the oldest {len(omitted)} messages. "
+                "They are still part of the conversation, and are saved with it."
+            )
+        self.omitted = omitted
+        return self._run_turn(added, prompt.turn, request)
 
     def astream(
         self, content: Content = None, **options: Unpack[ChatOptions]
@@ -125,6 +145,16 @@ class Chat:
             path: A file that `save` wrote with this model.
         """
         self.messages, self.tools = read_chat(Path(path).expanduser(), self._model)
+        self.omitted = []
+
+    def _prompt(self, messages: list[Message], options: ChatOptions) -> tuple[TurnPrompt, list[Message]]:
+        """Return the prompt for `messages`, and those of them that it leaves out."""
+        make_prompt = partial(TurnPrompt.of, self._tokenizer, options=options)
+        context_length = self._model.context_length
+        if not self._truncates or context_length is None:
+            return make_prompt(messages), []
+        max_tokens = checked_max_tokens(options.get("max_tokens", DEFAULT_MAX_TOKENS))
+        return truncated_prompt(check_messages(messages), self.omitted, make_prompt, context_length, max_tokens)
 
     def _run_turn(
         self, added: list[Message], turn: ChatTurn, request: Request

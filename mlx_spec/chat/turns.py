@@ -1,7 +1,6 @@
 """Makes the request that continues a conversation."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import takewhile
@@ -18,9 +17,9 @@ from mlx_spec.formats.reply_format import Message
 from mlx_spec.formats.template_profile import template_profile
 from mlx_spec.generation.chat_template import PLACEHOLDER, prompt_tokens
 from mlx_spec.generation.options import GenerationOptions
+from mlx_spec.generation.prefix_cache import TEMPLATE_SLACK
 from mlx_spec.generation.reply_plan import ChatTurn, needs_held_calls, requested_tools
 from mlx_spec.generation.request import Request
-from mlx_spec.kernels.stream import engine_stream
 from mlx_spec.model import Model
 
 TURN_KEYWORDS = ("max_tokens", "enable_thinking", "reasoning_effort", "chat_template_args")
@@ -83,10 +82,14 @@ class TurnPrompt:
     def reusable_request(self, model: Model, options: ChatOptions) -> Request:
         """Do what `request` does, for a conversation whose later turns will reuse the cache."""
         request = self.request(model, options)
-        with engine_stream():
-            needs_checkpoints = not model.target.make_cache().can_rewind
-        if needs_checkpoints:
-            request.checkpoint_at(self._shared_lengths)
+        if request.needs_checkpoints:
+            new_conversation, other_question, next_turn = self._shared_lengths
+            request.checkpoint_at([new_conversation, other_question, next_turn])
+            if next_turn < len(self.tokens) - TEMPLATE_SLACK:
+                # A new question would rewrite this whole turn. The next step of a tool loop changes only its end.
+                request.checkpoint_at([len(self.tokens) - TEMPLATE_SLACK])
+            if self.messages[-1]["role"] == "user":
+                request.checkpoint_near_end(start=other_question)
         return request
 
     @cached_property
@@ -99,12 +102,14 @@ class TurnPrompt:
         new_conversation = [*system, question]
         other_question = [*messages[:-1], question]
         next_turn = [*messages, answer, question]  # The template may rewrite this reply then, to drop its reasoning.
-        lengths = []
-        for later in (new_conversation, other_question, next_turn):
-            with suppress(ArgumentError):
-                later_tokens = prompt_tokens(self.tokenizer, later, self.turn.reply_format, **self.variables)
-                lengths.append(common_prefix_length(self.tokens, later_tokens))
-        return lengths
+        return [self._shared_length(later) for later in (new_conversation, other_question, next_turn)]
+
+    def _shared_length(self, later: list[Message]) -> int:
+        try:
+            later_tokens = prompt_tokens(self.tokenizer, later, self.turn.reply_format, **self.variables)
+        except ArgumentError:  # The template does not allow such a conversation.
+            return 0
+        return common_prefix_length(self.tokens, later_tokens)
 
 
 def template_variables(tokenizer: TokenizerWrapper, options: ChatOptions) -> dict[str, Any]:

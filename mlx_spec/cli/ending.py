@@ -48,5 +48,5 @@ class ReplyMonitor:
             return f"The reply was stopped because it kept repeating itself. {remedy}. --max-tokens -1 lets it go on."
         if self.reached_max_tokens:
             return f"The reply was cut at --max-tokens {self._max_tokens}. Raise the limit, or leave it out."
-        remedy = "/save keeps the conversation, and /reset starts again" if self._is_chat else "Try a shorter prompt"
+        remedy = "The next message will leave out the oldest turns" if self._is_chat else "Try a shorter prompt"
         return f"The reply was cut because the context is full. {remedy}."

@@ -161,6 +161,16 @@ class GenerationFlags:
     quantized_kv_start: Annotated[
         int, _prompt_flag(help="With --kv-bits, quantize the KV cache once it holds this many tokens.")
     ] = 5000
+    kv_budget: Annotated[
+        int | None,
+        _prompt_flag(
+            help="Keep only about this many tokens in the KV cache, the most important ones. This changes the text."
+        ),
+    ] = None
+    max_kv_size: Annotated[
+        int | None,
+        _prompt_flag(help="As in mlx-lm, attend only to this many tokens: the first four and the latest."),
+    ] = None
 
     @property
     def think_flag(self) -> str:
@@ -180,6 +190,8 @@ class GenerationFlags:
             "kv_bits": self.kv_bits,
             "kv_group_size": self.kv_group_size,
             "quantized_kv_start": self.quantized_kv_start,
+            "kv_budget": self.kv_budget,
+            "max_kv_size": self.max_kv_size,
         }
 
     def tokenizer_config(self) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from mlx_spec.distributed.ranks import RankLost
 from mlx_spec.engine.checks import real_number
 from mlx_spec.errors import ArgumentError, MlxSpecError
 from mlx_spec.formats.reply_format import Message
+from mlx_spec.generation.response import GenerationResponse
 from mlx_spec.model import Model
 
 HELP = """\
@@ -56,7 +57,7 @@ class Repl:
         self._options = options
         self._trace_flags = trace_flags
         self._max_tokens_flag = max_tokens_flag
-        self._chat = Chat(model, tokenizer, system_prompt)
+        self._chat = Chat(model, tokenizer, system_prompt, truncate=True)
         self._should_stop = False
         # Each of these receives the text after the command's name, which may be empty.
         self._commands: dict[str, Callable[[str], None]] = {
@@ -120,8 +121,17 @@ class Repl:
         finally:
             raise_on_interrupt()
         if last is not None:
-            note(f"{last.generation_tps:.1f} tok/s, {last.stats.tokens_per_pass:.2f} tokens per pass")
+            note(self._statistics(last))
         monitor.explain_if_cut()
+
+    def _statistics(self, last: GenerationResponse) -> str:
+        """Return the line after a reply, with its speed and how full the context is."""
+        speed = f"{last.generation_tps:.1f} tok/s, {last.stats.tokens_per_pass:.2f} tokens per pass"
+        limit = self._model.context_length
+        if limit is None:
+            return speed
+        used = last.prompt_tokens + last.generation_tokens
+        return f"{speed}, context {used / limit:.0%} full ({used:,} of {limit:,} tokens)"
 
     def _on_interrupt(self, *_: object) -> None:
         """Ask the reply to stop after its current step. A second Ctrl-C does not wait for that."""

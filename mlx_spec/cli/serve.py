@@ -4,6 +4,7 @@ import logging
 import re
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
@@ -59,6 +60,14 @@ class CapacityFlags:
         ),
     ] = None
 
+    prompt_cache_dir: Annotated[
+        Path | None,
+        _load_flag(help="Keep the prompts that leave the prefix cache in this folder, where they survive a restart."),
+    ] = None
+    prompt_cache_disk_bytes: Annotated[
+        str, _load_flag(help="Let the files in --prompt-cache-dir take at most this much space.")
+    ] = "10GB"
+
     def prefix_cache_bytes(self) -> int:
         if self.prompt_cache_bytes is None:
             return memory_bytes() // 8
@@ -84,7 +93,9 @@ def serve(
     try:
         with import_spinner(model_flags.model):
             from mlx_spec.cli.loading import load_model, load_options, warn_if_thinking_is_fixed
+            from mlx_spec.files import check_writable
             from mlx_spec.generation.prefix_cache import PrefixCache
+            from mlx_spec.generation.prefix_store import PrefixStore, state_identity
             from mlx_spec.server.app import make_app
             from mlx_spec.server.guard import Access
             from mlx_spec.server.listening import listen, run_server
@@ -104,7 +115,11 @@ def serve(
     defaults = {**generation_flags.options(), "max_tokens": token_limit(max_tokens)}
     variables = generation_flags.template_variables()
     tokenizer_config = generation_flags.tokenizer_config()
-    prefix_cache = PrefixCache(capacity.prompt_cache_size, capacity.prefix_cache_bytes())
+    cache_bytes = capacity.prefix_cache_bytes()
+    disk_bytes = parse_bytes("--prompt-cache-disk-bytes", capacity.prompt_cache_disk_bytes)
+    store_folder = None if capacity.prompt_cache_dir is None else capacity.prompt_cache_dir.expanduser()
+    if store_folder is not None:
+        check_writable(store_folder, is_private=True)
 
     with listen(host, access_flags.port) as socket:
         access = Access.from_flags(socket, host, api_key, access_flags.allowed_origins, access_flags.allowed_hosts)
@@ -116,6 +131,8 @@ def serve(
         model, tokenizer = load_model(load_options(model_flags, drafter_flags, known_variables, tokenizer_config))
         warn_if_thinking_is_fixed(generation_flags, model, tokenizer)
 
+        store = None if store_folder is None else PrefixStore(store_folder, disk_bytes, state_identity(model))
+        prefix_cache = PrefixCache(capacity.prompt_cache_size, cache_bytes, store)
         worker = Worker(
             model, prefix_cache, capacity.decode_concurrency, capacity.prompt_concurrency, capacity.max_queue
         )

@@ -18,6 +18,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
+from mlx_spec.engine.cache_settings import FULL_CACHE, CacheSettings
 from mlx_spec.engine.protocols import CacheCheckpoint, VerifyInput, VerifyOutput
 from mlx_spec.engine.tree import Tree
 from mlx_spec.errors import MlxSpecError, first_line
@@ -169,9 +170,10 @@ class LeaderTarget(WrappedTarget):
     link: FollowerLink = field(repr=False)
     can_run_ahead = False  # The followers get each pass's tokens from the host.
 
-    def make_cache(self) -> LeaderCache:
-        local_cache = super().make_cache()
-        return LeaderCache(**vars(local_cache), link=self.link, handle=self.link.create_remote("new"))
+    def make_cache(self, settings: CacheSettings = FULL_CACHE) -> LeaderCache:
+        local_cache = super().make_cache(settings)
+        handle = self.link.create_remote("new", settings.max_kv_size)
+        return LeaderCache(**vars(local_cache), link=self.link, handle=handle)
 
     def verify(self, inputs: Sequence[VerifyInput]) -> list[VerifyOutput]:
         encoded_inputs = []
@@ -201,8 +203,8 @@ class _Follower:
                 self._caches[cache_id].commit(path)
             case ["quantize", cache_id, group_size, bits]:
                 self._caches[cache_id].quantize(group_size, bits)
-            case ["new", new_id]:
-                self._caches[new_id] = self._target.make_cache()
+            case ["new", new_id, max_kv_size]:
+                self._caches[new_id] = self._target.make_cache(CacheSettings(max_kv_size=max_kv_size))
             case ["fork", new_id, cache_id]:
                 self._caches[new_id] = self._caches[cache_id].fork()
             case ["checkpoint", new_id, cache_id]:

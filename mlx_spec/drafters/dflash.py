@@ -185,7 +185,7 @@ class DFlash:
             aux_hidden: The target's hidden states for each sequence, `[positions, len(target_layer_ids) * H]`.
         """
         row_counts = [part.shape[0] for part in aux_hidden]
-        layouts = [TreeLayout.chain(own[0].length, rows) for own, rows in zip(caches, row_counts, strict=True)]
+        layouts = [TreeLayout.chain(own[0].offset, rows) for own, rows in zip(caches, row_counts, strict=True)]
         context = self._fc(mx.concatenate(list(aux_hidden)))
         self._backend.submit(context)  # This is a round's first work, and the device is idle until it comes.
         kv_by_layer = mx.split(self._context_kv(context, self._context_norm), self._context_kv_ends[:-1], axis=1)
@@ -213,8 +213,8 @@ class DFlash:
         bidirectional_layouts = []
         for own, anchor, rows in zip(caches, anchors, block_rows, strict=True):
             tokens += [anchor] + [config.mask_token] * (rows - 1)
-            causal_layouts.append(TreeLayout.chain(own[0].length, rows))
-            bidirectional_layouts.append(TreeLayout.block(own[0].length, rows))
+            causal_layouts.append(TreeLayout.chain(own[0].offset, rows))
+            bidirectional_layouts.append(TreeLayout.block(own[0].offset, rows))
         x = self._backend.embed(self._embedding, mx.array(tokens))
         if config.embedding_scale != 1:
             x = x * config.embedding_scale

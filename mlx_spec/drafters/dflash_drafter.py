@@ -17,6 +17,7 @@ from mlx_spec.drafters.proposal import add_sampling_noise, submit_drafts
 from mlx_spec.drafters.weaver import Weaver
 from mlx_spec.engine.protocols import DraftInput, DraftRequest, PendingDraft
 from mlx_spec.kernels.backend import Backend
+from mlx_spec.kernels.kv_cache import LayerKVCache, Snapshot
 from mlx_spec.kernels.memory import held_bytes
 from mlx_spec.kernels.rows import split_rows
 
@@ -38,8 +39,8 @@ class DFlashDrafter:
     def target_layer_ids(self) -> Sequence[int]:
         return self.dflash.config.target_layer_ids
 
-    def start(self) -> "DFlashState":
-        return DFlashState(self)
+    def start(self, max_kv_size: int | None = None) -> "DFlashState":
+        return DFlashState(self, max_kv_size)
 
     def submit(self, inputs: Sequence[DraftInput]) -> list[PendingDraft]:
         return submit_drafts(self.backend, inputs, self._make_scorer, lambda part: _state(part).can_draft)
@@ -151,16 +152,21 @@ class DFlashState:
         backlog: The auxiliary hidden states that are not in the caches yet.
     """
 
-    def __init__(self, drafter: DFlashDrafter) -> None:
+    def __init__(self, drafter: DFlashDrafter, max_kv_size: int | None) -> None:
         self.caches = drafter.dflash.make_caches()
+        for cache in self.caches:
+            cache.limit_to(max_kv_size)
         self.backlog: list[mx.array] = []
         self._drafter = drafter
+        # A copy of each sliding window, by layer, from the end of the prompt. The next turn returns there if its chat
+        # template leaves out the reasoning, and by then the windows may have moved past that point.
+        self._saved_windows: dict[int, LayerKVCache] = {}
         self._head: DraftVocabularyHead | None = None
         self._final_hidden: mx.array | None = None  # [1, H]: the target's state from which the root was sampled
 
     @property
     def nbytes(self) -> int:
-        return held_bytes([self, *self.caches])
+        return held_bytes([self])
 
     @property
     def can_draft(self) -> bool:
@@ -177,8 +183,30 @@ class DFlashState:
         self._drafter.extend_caches([self])
         self._head = None
         self._final_hidden = None
+        for index, saved in self._saved_windows.items():
+            if saved.dropped < self.caches[index].dropped and length <= saved.offset:
+                self.caches[index] = saved.fork()
+        if any(length < saved.offset for saved in self._saved_windows.values()):
+            self._saved_windows = {}  # They hold text that is now gone.
         for cache in self.caches:
             cache.rewind(length)
+
+    def checkpoint(self, tokens: Sequence[int], protected: Sequence[int]) -> None:
+        self._drafter.extend_caches([self])
+        self._saved_windows = {index: cache.fork() for index, cache in enumerate(self.caches) if not cache.can_rewind}
+
+    def snapshot(self) -> Snapshot:
+        self._drafter.extend_caches([self])
+        saved_windows = {str(index): cache.snapshot() for index, cache in self._saved_windows.items()}
+        return {"caches": [cache.snapshot() for cache in self.caches], "saved_windows": saved_windows}
+
+    def restore_snapshot(self, snapshot: Snapshot) -> None:
+        for index, saved in snapshot["saved_windows"].items():
+            window = self.caches[int(index)].fork()
+            window.restore_snapshot(saved)
+            self._saved_windows[int(index)] = window
+        for cache, saved in zip(self.caches, snapshot["caches"], strict=True):
+            cache.restore_snapshot(saved)
 
     def observe(self, aux_hidden: mx.array, final_hidden: mx.array) -> None:
         self.backlog.append(aux_hidden)

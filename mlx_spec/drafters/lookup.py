@@ -10,6 +10,7 @@ import mlx.core as mx
 
 from mlx_spec.drafters.proposal import without_drafter
 from mlx_spec.engine.protocols import Drafter, DraftInput, DraftState, PendingDraft
+from mlx_spec.kernels.kv_cache import Snapshot
 
 NGRAM_SIZE = 2
 LONGEST_MATCH = 32
@@ -26,8 +27,8 @@ class LookupDrafter:
     def target_layer_ids(self) -> Sequence[int]:
         return () if self.trained is None else self.trained.target_layer_ids
 
-    def start(self) -> "LookupState":
-        return LookupState(None if self.trained is None else self.trained.start())
+    def start(self, max_kv_size: int | None = None) -> "LookupState":
+        return LookupState(None if self.trained is None else self.trained.start(max_kv_size))
 
     def submit(self, inputs: Sequence[DraftInput]) -> list[PendingDraft]:
         with_lookup = []
@@ -63,9 +64,20 @@ class LookupState:
         return LookupState(None if self.trained is None else self.trained.fork())
 
     def rewind(self, length: int) -> None:
-        self.index = NgramIndex()
+        self.index.rewind(length)
         if self.trained is not None:
             self.trained.rewind(length)
+
+    def checkpoint(self, tokens: Sequence[int], protected: Sequence[int]) -> None:
+        if self.trained is not None:
+            self.trained.checkpoint(tokens, protected)
+
+    def snapshot(self) -> Snapshot:
+        return {} if self.trained is None else self.trained.snapshot()
+
+    def restore_snapshot(self, snapshot: Snapshot) -> None:
+        if self.trained is not None:
+            self.trained.restore_snapshot(snapshot)
 
     def observe(self, aux_hidden: mx.array, final_hidden: mx.array) -> None:
         if self.trained is not None:
@@ -73,18 +85,24 @@ class LookupState:
 
 
 class NgramIndex:
-    """Finds the earlier occurrences of a sequence's ending. Between two calls, the sequence may only grow."""
+    """Finds the earlier occurrences of a sequence's ending. The sequence may only grow, unless `rewind` is called."""
 
     def __init__(self, first_position: int = 0) -> None:
         self._positions_after: dict[tuple[int, ...], list[int]] = defaultdict(list)  # by n-gram
-        self._indexed = max(first_position, NGRAM_SIZE)
+        self._first_position = max(first_position, NGRAM_SIZE)
+        self._list_of_each: list[list[int]] = []  # for each indexed position in turn, the list that has it
 
     def extend(self, tokens: Sequence[int]) -> None:
         """Index the positions by which the sequence has grown."""
-        for position in range(self._indexed, len(tokens)):
-            ngram = tuple(tokens[position - NGRAM_SIZE : position])
-            self._positions_after[ngram].append(position)
-        self._indexed = max(self._indexed, len(tokens))
+        for position in range(self._first_position + len(self._list_of_each), len(tokens)):
+            positions = self._positions_after[tuple(tokens[position - NGRAM_SIZE : position])]
+            positions.append(position)
+            self._list_of_each.append(positions)
+
+    def rewind(self, length: int) -> None:
+        """Forget all but the first `length` tokens."""
+        while len(self._list_of_each) > max(0, length - self._first_position):
+            self._list_of_each.pop().pop()
 
     def positions_after(self, tokens: Sequence[int]) -> list[int]:
         """Return the indexed positions that follow the last n-gram of `tokens`, in ascending order."""

@@ -16,7 +16,7 @@ from mlx_spec.drafters.proposal import submit_drafts
 from mlx_spec.engine.protocols import DraftInput, PendingDraft
 from mlx_spec.engine.settings import DEFAULT_PREFILL_STEP_SIZE
 from mlx_spec.kernels.backend import Backend
-from mlx_spec.kernels.kv_cache import LayerKVCache
+from mlx_spec.kernels.kv_cache import LayerKVCache, Snapshot
 from mlx_spec.kernels.layout import TreeLayout
 from mlx_spec.kernels.linear import EmbeddingTable, Linear
 from mlx_spec.kernels.matrix import Norm
@@ -41,8 +41,8 @@ class MtpHead:
     # The head reads only the final hidden state. The target gives that if any layer is named, so one is.
     target_layer_ids: Sequence[int] = (0,)
 
-    def start(self) -> "MtpState":
-        return MtpState(self)
+    def start(self, max_kv_size: int | None = None) -> "MtpState":
+        return MtpState(self, max_kv_size)
 
     def submit(self, inputs: Sequence[DraftInput]) -> list[PendingDraft]:
         return submit_drafts(self.backend, inputs, self._make_scorer, lambda part: _state(part).can_draft)
@@ -58,7 +58,7 @@ class MtpHead:
             caches = [states[index].cache for index in step.parts]
             layouts = []
             for cache, part in zip(caches, step.parts.values(), strict=True):
-                layouts.append(TreeLayout(cache.length, part.depths, part.mask))
+                layouts.append(TreeLayout(cache.offset, part.depths, part.mask))
             output = self(step.tokens, hidden, caches, layouts)
             outputs.append(output)
             return self.backend.top_k(self.head(output), pool_size)
@@ -85,7 +85,7 @@ class MtpHead:
                     tokens += chunk
                     hidden.append(backlog[start : start + len(chunk)])
                     caches.append(state.cache)
-                    layouts.append(TreeLayout.chain(state.cache.length, len(chunk)))
+                    layouts.append(TreeLayout.chain(state.cache.offset, len(chunk)))
             self(mx.array(tokens), mx.concatenate(hidden), caches, layouts)
             for cache, layout in zip(caches, layouts, strict=True):
                 cache.commit(range(layout.depths.size))
@@ -113,13 +113,14 @@ class MtpState:
     It lags a position behind the target, because the target's last hidden state has to be paired with the next root.
     """
 
-    def __init__(self, head: MtpHead) -> None:
+    def __init__(self, head: MtpHead, max_kv_size: int | None) -> None:
         self.cache = cast(LayerKVCache, head.layer.mixer.new_state())  # The head's layer always has full attention.
+        self.cache.limit_to(max_kv_size)
         self.backlog: list[mx.array] = []  # the target's final hidden states that are not in the cache yet
 
     @property
     def nbytes(self) -> int:
-        return held_bytes([self, self.cache])
+        return held_bytes([self])
 
     @property
     def can_draft(self) -> bool:
@@ -132,11 +133,21 @@ class MtpState:
         return other
 
     def rewind(self, length: int) -> None:
-        if length > self.cache.length:
-            self.backlog = [mx.concatenate(self.backlog)[: length - self.cache.length]]
+        if length > self.cache.offset:
+            self.backlog = [mx.concatenate(self.backlog)[: length - self.cache.offset]]
         else:
             self.cache.rewind(length)
             self.backlog = []
+
+    def checkpoint(self, tokens: Sequence[int], protected: Sequence[int]) -> None:
+        """Do nothing. The cache can be rewound, and a limited one then only has less context for a while."""
+
+    def snapshot(self) -> Snapshot:
+        return {"cache": self.cache.snapshot(), "backlog": [mx.concatenate(self.backlog)] if self.backlog else []}
+
+    def restore_snapshot(self, snapshot: Snapshot) -> None:
+        self.cache.restore_snapshot(snapshot["cache"])
+        self.backlog = snapshot["backlog"]
 
     def observe(self, aux_hidden: mx.array, final_hidden: mx.array) -> None:
         self.backlog.append(final_hidden)

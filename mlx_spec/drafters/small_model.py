@@ -7,11 +7,13 @@ import mlx.core as mx
 
 from mlx_spec.drafters.builder import POOL_SIZE, BatchStep, PerNodeScorer
 from mlx_spec.drafters.proposal import submit_drafts
+from mlx_spec.engine.cache_settings import CacheSettings
 from mlx_spec.engine.loop import prefill
 from mlx_spec.engine.protocols import DraftInput, DraftRequest, PendingDraft, TreeTarget, VerifyInput
 from mlx_spec.engine.settings import DEFAULT_PREFILL_STEP_SIZE
 from mlx_spec.engine.state import SequenceState
 from mlx_spec.engine.tree import Tree
+from mlx_spec.kernels.kv_cache import Snapshot
 
 DEFAULT_MAX_DEPTH = 6  # Each depth costs a pass of the small model.
 FIRST_PASS_ROWS = 32  # So many new tokens go into the pass that scores the root. Any before them are prefilled.
@@ -26,8 +28,9 @@ class SmallModelDrafter:
     max_depth: int = DEFAULT_MAX_DEPTH
     target_layer_ids: Sequence[int] = ()
 
-    def start(self) -> "SmallModelState":
-        return SmallModelState(self, SequenceState(self.model, drafter=None))
+    def start(self, max_kv_size: int | None = None) -> "SmallModelState":
+        settings = CacheSettings(max_kv_size=max_kv_size)
+        return SmallModelState(self, SequenceState(self.model, drafter=None, settings=settings))
 
     def submit(self, inputs: Sequence[DraftInput]) -> list[PendingDraft]:
         """Draft for one sequence after another. A model takes its trees from the host, so each step is read back."""
@@ -52,23 +55,45 @@ class SmallModelState:
         return SmallModelState(self._drafter, self._state.fork())
 
     def rewind(self, length: int) -> None:
-        if length >= len(self._state.tokens):
+        state = self._state
+        if length >= len(state.tokens):
             return
-        if self._state.cache.can_rewind:
-            self._state.rewind(length)
+        reusable = state.resume_points.reusable(state.tokens[: length + 1])
+        if reusable:
+            state.rewind(reusable)
         else:
-            self._state = SequenceState(self._drafter.model, drafter=None)
+            self._state = SequenceState(self._drafter.model, drafter=None, settings=state.settings)
+
+    def checkpoint(self, tokens: Sequence[int], protected: Sequence[int]) -> None:
+        if not self._state.cache.can_rewind:
+            prefill(self._drafter.model, self._state, self._new_tokens(tokens), DEFAULT_PREFILL_STEP_SIZE)
+            self._state.checkpoint(protected)
+
+    def snapshot(self) -> Snapshot:
+        return self._state.snapshot()
+
+    def restore_snapshot(self, snapshot: Snapshot) -> None:
+        self._state.restore_snapshot(snapshot)
 
     def observe(self, aux_hidden: mx.array, final_hidden: mx.array) -> None:
         """Do nothing: this drafter reads the tokens, and not the target's hidden states."""
+
+    @property
+    def _vocab_size(self) -> int:
+        return min(self._drafter.model.vocab_size, self._drafter.vocab_size)
+
+    def _new_tokens(self, tokens: Sequence[int]) -> list[int]:
+        """Return those of `tokens` that the small model has not seen, within the vocabulary that both models have."""
+        last_token = self._vocab_size - 1
+        return [min(token, last_token) for token in tokens[len(self._state.tokens) :]]
 
     def make_scorer(self, tokens: Sequence[int], request: DraftRequest) -> PerNodeScorer:
         """Return a scorer that runs each step's nodes together with all the nodes before them."""
         model = self._drafter.model
         state = self._state
-        vocab_size = min(model.vocab_size, self._drafter.vocab_size)
+        vocab_size = self._vocab_size
         pool_size = min(vocab_size, max(request.size, POOL_SIZE))
-        new_tokens = [min(token, vocab_size - 1) for token in tokens[len(state.tokens) :]]
+        new_tokens = self._new_tokens(tokens)
         prefill(model, state, new_tokens[:-FIRST_PASS_ROWS], DEFAULT_PREFILL_STEP_SIZE)
         expanded = Tree.chain(new_tokens[-1:])
 

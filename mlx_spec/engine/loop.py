@@ -131,9 +131,11 @@ def _accept(sequence: Sequence) -> SampledToken | None:
 
 
 def prefill(target: Target, state: SequenceState, tokens: list[int], step_size: int) -> None:
-    """Commit `tokens` to `state` in chunks of `step_size`, without sampling a token after them."""
-    for start in range(0, len(tokens), step_size):
-        chunk = Tree.chain(tokens[start : start + step_size])
+    """Commit `tokens` to `state` in chunks of at most `step_size`, without sampling a token after them."""
+    start = 0
+    while start < len(tokens):
+        chunk = Tree.chain(tokens[start : start + state.rows_that_fit(step_size)])
+        start += len(chunk)
         with engine_stream(), target.backend.running_round(chunk.__len__):
             (output,) = target.verify([state.verify_input(chunk, scored=0)])
             mx.eval(output.logits)

@@ -9,8 +9,10 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 import mlx.core as mx
 import numpy as np
 
+from mlx_spec.engine.cache_settings import CacheSettings
 from mlx_spec.engine.tree import Tree
 from mlx_spec.kernels.backend import Backend
+from mlx_spec.kernels.kv_cache import Snapshot
 from mlx_spec.kernels.linear import EmbeddingTable
 from mlx_spec.kernels.sampling import SamplingParams
 
@@ -58,6 +60,15 @@ class TargetCache(Protocol):
 
     def quantize(self, group_size: int, bits: int) -> None:
         """Quantize the keys and values, both those that are cached and those to come."""
+
+    def snapshot(self, checkpoint: CacheCheckpoint | None = None) -> Snapshot:
+        """Return what has been committed, or else what one of this cache's checkpoints holds."""
+
+    def restore_snapshot(self, snapshot: Snapshot) -> None:
+        """Fill this empty cache, which must be quantized if the other one was.
+
+        From a checkpoint's snapshot it gets only what `checkpoint` needs to give that checkpoint again.
+        """
 
     def copy_from(self, prompt_cache: PromptCache) -> None:
         """Fill this empty cache from mlx-lm's caches."""
@@ -113,10 +124,10 @@ class Target(Protocol):
     def can_run_ahead(self) -> bool:
         """Whether `verify` takes a `queued_token`, and whether a cache can discard a pass by committing no node."""
 
-    def make_cache(self) -> TargetCache:
-        """Return an empty cache for one sequence."""
+    def make_cache(self, settings: CacheSettings = ...) -> TargetCache:
+        """Return an empty cache for one sequence. Its owner quantizes it, and cuts it down to its budget."""
 
-    def make_prompt_cache(self) -> PromptCache:
+    def make_prompt_cache(self, max_kv_size: int | None = None) -> PromptCache:
         """Return the empty caches that mlx-lm would use for this model."""
 
     def verify(self, inputs: Sequence[VerifyInput], /) -> list[VerifyOutput]:
@@ -222,6 +233,18 @@ class DraftState(Protocol):
     def rewind(self, length: int) -> None:
         """Forget all but the first `length` positions. At least one more is committed before the next proposal."""
 
+    def checkpoint(self, tokens: Sequence[int], protected: Sequence[int]) -> None:
+        """Prepare for a later `rewind` to about the end of `tokens`, which are all that has been committed.
+
+        Earlier checkpoints may make room for this one, except for those at the lengths `protected`.
+        """
+
+    def snapshot(self) -> Snapshot:
+        """Return all that the state holds."""
+
+    def restore_snapshot(self, snapshot: Snapshot) -> None:
+        """Fill this new state. At least one more position is committed before the next proposal."""
+
     def observe(self, aux_hidden: mx.array, final_hidden: mx.array) -> None:
         """Take the target's hidden states for newly committed positions. `VerifyOutput` gives their shapes.
 
@@ -277,8 +300,8 @@ class Drafter(Protocol):
         that `hidden_states[i + 1]`.
         """
 
-    def start(self) -> DraftState:
-        """Return the state for a new sequence."""
+    def start(self, max_kv_size: int | None = None) -> DraftState:
+        """Return the state for a new sequence. `max_kv_size` limits the positions in caches that would else grow."""
 
     def submit(self, inputs: Sequence[DraftInput], /) -> list[PendingDraft]:
         """Queue one pass that drafts for all `inputs`, and return without waiting for it.

@@ -118,11 +118,8 @@ class Sequence:
     def next_prompt_chunk(self) -> Tree:
         start = len(self.state.tokens)
         boundaries = [*self.settings.checkpoint_lengths, self.prompt_length]
-        if self._positions_until_quantized(self.state.cache.length) is not None:
-            # As in mlx-lm, a cache that is long enough is quantized before the prompt's last token runs.
-            boundaries.append(self.prompt_length - 1)
         next_boundary = min(boundary for boundary in boundaries if boundary > start)
-        end = min(start + self.chunk_size, next_boundary)
+        end = min(start + self.state.rows_that_fit(self.chunk_size), next_boundary)
         return Tree.chain(self.tokens[start:end])
 
     def draft_input(self, tokens: list[int], batch_size: int) -> DraftInput | None:
@@ -161,30 +158,19 @@ class Sequence:
         return DraftInput(state.draft_state, tokens, request)
 
     def _max_depth(self, size: int, generated: int, position: int) -> int:
-        """Return the depth beyond which a node would pass `max_tokens`, or the point where the cache is quantized."""
+        """Return the depth beyond which a node would pass `max_tokens`, or a length at which the cache changes."""
         max_depth = size - 1
         if self.settings.max_tokens > 0:
             max_depth = min(max_depth, self.settings.max_tokens - generated - 1)
-        positions = self._positions_until_quantized(position)
-        if positions is not None:
-            max_depth = min(max_depth, positions - 1)
+        change = self.settings.cache.next_change(position)
+        if change is not None:
+            max_depth = min(max_depth, change - position - 1)
         return max_depth
-
-    def _positions_until_quantized(self, length: int) -> int | None:
-        """Return how many more positions a cache of `length` takes before it is quantized, or None if that is over."""
-        quantization = self.settings.quantization
-        if quantization is None or length >= max(quantization.start, 1):
-            return None
-        return quantization.start - length
 
     # The verify step.
 
     def verify_input(self, tree: Tree, queued_token: mx.array | None = None) -> VerifyInput:
         """Return this sequence's input to a pass. Of a prompt, only the last token needs logits."""
-        quantization = self.settings.quantization
-        if quantization is not None and self._positions_until_quantized(self.state.cache.length) is None:
-            with self.ending_on_error():
-                self.state.cache.quantize(quantization.group_size, quantization.bits)
         if self.is_decoding:
             scored = len(tree)
         elif len(self.state.tokens) + len(tree) == self.prompt_length:
@@ -279,8 +265,19 @@ class Sequence:
         # The pass that is queued builds on this one's token. If that was not taken, it is kept for the next round.
         if self.queued_pass is None or verified.path:
             self._verified = None
-        if len(state.tokens) in self.settings.checkpoint_lengths:
-            state.checkpoint()
+        self._keep_checkpoints()
+
+    def _keep_checkpoints(self) -> None:
+        """Let later requests return to the present length, if they are likely to."""
+        state = self.state
+        lengths = self.settings.checkpoint_lengths
+        is_wanted = len(state.tokens) in lengths
+        if is_wanted:
+            state.checkpoint(protected=lengths)
+        # A drafter may need one even if the target does not. At the end of the prompt, it costs no extra pass.
+        ends_prompt = self.settings.keeps_state and len(state.tokens) == self.prompt_length
+        if state.draft_state is not None and (is_wanted or ends_prompt):
+            state.draft_state.checkpoint(state.tokens, protected=lengths)
 
     def _commit_path(self, verified: VerifiedTree) -> None:
         state = self.state

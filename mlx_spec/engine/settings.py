@@ -3,10 +3,11 @@
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import mlx.core as mx
 
+from mlx_spec.engine.cache_settings import FULL_CACHE, CacheSettings
 from mlx_spec.engine.checks import whole_number
 from mlx_spec.engine.penalties import Penalties
 from mlx_spec.engine.protocols import GrammarMatcher, PredictedText
@@ -20,14 +21,6 @@ TreeSize = int | Literal["auto"]
 
 DEFAULT_MAX_TOKENS = 256
 DEFAULT_PREFILL_STEP_SIZE = 512
-
-
-class KVQuantization(NamedTuple):
-    """How the KV cache is quantized, once it holds `start` positions."""
-
-    bits: int
-    group_size: int
-    start: int
 
 
 @dataclass(frozen=True)
@@ -47,8 +40,9 @@ class SequenceSettings:
         prediction: A further text in which prompt lookup searches.
         rejection: Whether draft tokens are accepted by rejection sampling.
         chains_only: Whether drafts must have no branches.
-        quantization: How the KV cache is quantized, if it is.
+        cache: How the KV cache saves memory.
         checkpoint_lengths: The lengths within the prompt at which the cache keeps a checkpoint for later requests.
+        keeps_state: Whether later requests will reuse the state.
     """
 
     max_tokens: int = DEFAULT_MAX_TOKENS
@@ -63,8 +57,9 @@ class SequenceSettings:
     prediction: PredictedText | None = None
     rejection: bool = False
     chains_only: bool = False
-    quantization: KVQuantization | None = None
+    cache: CacheSettings = FULL_CACHE
     checkpoint_lengths: Sequence[int] = ()
+    keeps_state: bool = False
 
 
 def checked_max_tokens(value: object) -> int:

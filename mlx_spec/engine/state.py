@@ -1,23 +1,48 @@
 """The committed state of one sequence: its tokens, the target's cache and the drafter's state."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import mlx.core as mx
 
-from mlx_spec.engine.protocols import CacheCheckpoint, Drafter, Target, VerifyInput, VerifyOutput
-from mlx_spec.engine.settings import KVQuantization
+from mlx_spec.engine.cache_settings import FULL_CACHE, CacheSettings
+from mlx_spec.engine.protocols import CacheCheckpoint, Drafter, Target, TargetCache, VerifyInput, VerifyOutput
 from mlx_spec.engine.tree import Tree
+from mlx_spec.kernels.kv_cache import DROP_INTERVAL, Snapshot
 from mlx_spec.kernels.memory import held_bytes
 
-MAX_CHECKPOINTS = 4  # each may hold a copy of all recurrent states
+MAX_CHECKPOINTS = 4  # Each may hold a copy of all recurrent states. The latest prompt can ask for more.
+COMPARED_AT_ONCE = 512  # tokens
 
 
 def common_prefix_length(first: Sequence[int], second: Sequence[int]) -> int:
-    for index, (one, other) in enumerate(zip(first, second, strict=False)):
-        if one != other:
-            return index
-    return min(len(first), len(second))
+    shorter = min(len(first), len(second))
+    start = 0
+    while start < shorter and first[start : start + COMPARED_AT_ONCE] == second[start : start + COMPARED_AT_ONCE]:
+        start += COMPARED_AT_ONCE
+    return next((index for index in range(start, shorter) if first[index] != second[index]), shorter)
+
+
+class ResumePoints(NamedTuple):
+    """The lengths to which a state can be rewound.
+
+    Attributes:
+        tokens: The state's tokens.
+        checkpoints: The lengths of its cache checkpoints, or None if it needs none.
+        earliest: The least length. A quantized cache cannot go back to before it was quantized.
+    """
+
+    tokens: list[int]
+    checkpoints: list[int] | None
+    earliest: int
+
+    def reusable(self, prompt: Sequence[int]) -> int:
+        """Return how many tokens of `prompt` need no prefill. The last token always does, for its logits."""
+        shared = min(common_prefix_length(self.tokens, prompt), len(prompt) - 1)
+        if shared < len(self.tokens) and self.checkpoints is not None:
+            shared = max((length for length in self.checkpoints if length <= shared), default=0)
+        return shared if shared >= self.earliest else 0
 
 
 class SequenceState:
@@ -30,16 +55,18 @@ class SequenceState:
         cache: The target's cache.
         drafter: The drafter that follows this sequence, if any.
         draft_state: That drafter's state.
-        quantization: How the cache is quantized, or will be when it is long enough.
+        settings: How the cache saves memory.
     """
 
-    def __init__(self, target: Target, drafter: Drafter | None) -> None:
+    def __init__(self, target: Target, drafter: Drafter | None, settings: CacheSettings = FULL_CACHE) -> None:
         self.tokens: list[int] = []
-        self.cache = target.make_cache()
+        self.cache = target.make_cache(settings)
         self.drafter = drafter
-        self.draft_state = None if drafter is None else drafter.start()
-        self.quantization: KVQuantization | None = None
+        self.draft_state = None if drafter is None else drafter.start(settings.size_limit)
+        self.settings = settings
+        self._target = target
         self._checkpoints: list[CacheCheckpoint] = []
+        self._quantized_at = 0  # the number of tokens when the cache was quantized, or 0 until then
         self._has_pending_pass = False
 
     @property
@@ -50,6 +77,11 @@ class SequenceState:
         if self.draft_state is not None:
             total += self.draft_state.nbytes
         return total
+
+    @property
+    def resume_points(self) -> ResumePoints:
+        checkpoints = None if self.cache.can_rewind else [checkpoint.length for checkpoint in self._checkpoints]
+        return ResumePoints(self.tokens, checkpoints, self._quantized_at)
 
     def fork(self) -> "SequenceState":
         """Return an independent copy."""
@@ -62,26 +94,50 @@ class SequenceState:
             other.draft_state = self.draft_state.fork()
         return other
 
-    def checkpoint(self) -> None:
-        """Make it possible to rewind to the present length, even if the cache cannot be truncated."""
-        if self.cache.can_rewind:
+    def snapshot(self) -> Snapshot:
+        """Return all that has been committed, with the checkpoints and the drafter's state."""
+        self.discard_pass()
+        return {
+            "tokens": mx.array(self.tokens, mx.int32),
+            "quantized_at": self._quantized_at,
+            "cache": self.cache.snapshot(),
+            "checkpoints": [self.cache.snapshot(checkpoint) for checkpoint in self._checkpoints],
+            "drafter": None if self.draft_state is None else self.draft_state.snapshot(),
+        }
+
+    def restore_snapshot(self, snapshot: Snapshot) -> None:
+        """Fill this new state from the `snapshot` of one that has the same target, drafter and settings."""
+        self.tokens = snapshot["tokens"].tolist()
+        self._quantized_at = snapshot["quantized_at"]
+        self.cache = self._restored_cache(snapshot["cache"])
+        self._checkpoints = [self._restored_cache(saved).checkpoint() for saved in snapshot["checkpoints"]]
+        if self.draft_state is not None:
+            self.draft_state.restore_snapshot(snapshot["drafter"])
+
+    def _restored_cache(self, snapshot: Snapshot) -> TargetCache:
+        cache = self._target.make_cache(self.settings)
+        quantization = self.settings.quantization
+        if quantization is not None and self._quantized_at:
+            cache.quantize(quantization.group_size, quantization.bits)
+        cache.restore_snapshot(snapshot)
+        return cache
+
+    def checkpoint(self, protected: Collection[int] = ()) -> None:
+        """Make it possible to rewind to the present length, even if the cache cannot be truncated.
+
+        Older checkpoints make room, except for those at the lengths `protected`.
+        """
+        lengths = [checkpoint.length for checkpoint in self._checkpoints]
+        if self.cache.can_rewind or self.cache.length in lengths:
             return
-        if any(checkpoint.length == self.cache.length for checkpoint in self._checkpoints):
-            return
-        if len(self._checkpoints) == MAX_CHECKPOINTS:
-            del self._checkpoints[1]  # The first is kept, because it ends the system prompt that many requests share.
+        # The first is kept, because it ends the system prompt that many requests share.
+        spare = [length for length in lengths[1:] if length not in protected]
+        removed = spare[: max(0, len(lengths) + 1 - MAX_CHECKPOINTS)]
+        self._checkpoints = [checkpoint for checkpoint in self._checkpoints if checkpoint.length not in removed]
         self._checkpoints.append(self.cache.checkpoint())
 
-    def reusable(self, prompt: Sequence[int]) -> int:
-        """Return how many tokens of `prompt` need no prefill. The last token always does, for its logits."""
-        shared = min(common_prefix_length(self.tokens, prompt), len(prompt) - 1)
-        if shared == len(self.tokens) or self.cache.can_rewind:
-            return shared
-        lengths = [checkpoint.length for checkpoint in self._checkpoints if checkpoint.length <= shared]
-        return max(lengths, default=0)
-
     def rewind(self, length: int) -> None:
-        """Go back to `length` tokens. It must be a result of `reusable`, and above 0."""
+        """Go back to `length` tokens. It must be a result of `resume_points.reusable`, and above 0."""
         self.discard_pass()
         if length >= len(self.tokens):
             return
@@ -94,6 +150,21 @@ class SequenceState:
         if self.draft_state is not None:
             self.draft_state.rewind(length)
 
+    def compress(self) -> None:
+        """Quantize the cache and cut it down to its budget, if it has reached the length for that."""
+        quantization = self.settings.quantization
+        if quantization is not None and not self._quantized_at and self.cache.length >= quantization.start:
+            self.cache.quantize(quantization.group_size, quantization.bits)
+            self._quantized_at = len(self.tokens)
+            self._checkpoints = []
+        if self.settings.budget is not None and self.cache.length % DROP_INTERVAL == 0:
+            self.settings.budget.evict(self.cache)
+
+    def rows_that_fit(self, rows: int) -> int:
+        """Return how many of `rows` consecutive positions the next pass may take before the cache has to change."""
+        change = self.settings.next_change(self.cache.length)
+        return rows if change is None else min(rows, change - self.cache.length)
+
     def discard_pass(self) -> None:
         """Forget a pass that was never committed. One is left over when a reply ends while its next pass is queued."""
         if self._has_pending_pass:
@@ -102,6 +173,7 @@ class SequenceState:
 
     def verify_input(self, tree: Tree, scored: int, queued_token: mx.array | None = None) -> VerifyInput:
         """Begin a pass over `tree`, in which the last `scored` nodes get logits, and return its input."""
+        self.compress()
         self._has_pending_pass = True
         target_layer_ids = () if self.drafter is None else self.drafter.target_layer_ids
         return VerifyInput(self.cache, tree, scored, target_layer_ids, queued_token)

@@ -55,8 +55,10 @@ def stream_generate(
             64. The default, "auto", chooses the fastest size in each round.
         acceptance: "rejection" drafts chains, and accepts them by rejection sampling. That keeps the distribution,
             but the text for a seed then depends on the drafter. The default is "exact".
+        kv_budget: Keep only about this many positions in the KV cache, those that TriAttention finds most important.
+            This changes the text once the sequence is longer than that. By default all are kept.
         sampler, logits_processors, prompt_cache, prefill_step_size, prompt_progress_callback, kv_bits, kv_group_size,
-            quantized_kv_start, draft_model, num_draft_tokens: As in mlx-lm's `stream_generate`.
+            quantized_kv_start, max_kv_size, draft_model, num_draft_tokens: As in mlx-lm's `stream_generate`.
 
     Returns:
         A generator that yields a `GenerationResponse` for each token.

@@ -13,6 +13,7 @@ from mlx_spec.formats.messages import PrefilledThought, fit_messages, is_prefill
 from mlx_spec.formats.reply_format import Message, ReplyFormat
 from mlx_spec.formats.template_profile import TEMPLATE_ERRORS, template_profile
 from mlx_spec.formats.tools import ToolSchema
+from mlx_spec.generation.encoding_cache import with_encoding_cache
 
 if TYPE_CHECKING:
     from mlx_lm.tokenizer_utils import TokenizerWrapper
@@ -138,7 +139,7 @@ def _apply_template(tokenizer: "TokenizerWrapper", messages: list[Message], vari
     arguments = {"continue_final_message" if is_prefill(messages[-1]) else "add_generation_prompt": True}
     if not is_python_template:
         arguments["sanitize_control_tokens"] = True
-    return tokenizer.apply_chat_template(messages, **arguments, **variables)
+    return with_encoding_cache(tokenizer).apply_chat_template(messages, **arguments, **variables)
 
 
 def _with_thought(tokenizer: "TokenizerWrapper", prompt: list[int], thought: PrefilledThought) -> list[int]:

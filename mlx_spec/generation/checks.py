@@ -2,41 +2,31 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
 
-import mlx.core as mx
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from mlx_spec.drafters.lookup import Prediction
+from mlx_spec.drafters.small_model import DEFAULT_MAX_DEPTH
 from mlx_spec.engine.checks import real_number, whole_number
 from mlx_spec.engine.penalties import Penalties
-from mlx_spec.engine.protocols import Drafter, PromptCache, VerifyInput
 from mlx_spec.engine.sampling_options import checked_values
 from mlx_spec.engine.settings import (
     DEFAULT_PREFILL_STEP_SIZE,
-    KVQuantization,
     SequenceSettings,
     checked_max_tokens,
     checked_sampling,
     checked_tree_size,
 )
-from mlx_spec.engine.tree import Tree
-from mlx_spec.errors import ArgumentError, first_line
+from mlx_spec.errors import ArgumentError
 from mlx_spec.generation.chat_template import check_text
 from mlx_spec.generation.options import GenerationOptions
 from mlx_spec.generation.reply_plan import ReplyPlan
 from mlx_spec.kernels.layout import MAX_NODES
 from mlx_spec.kernels.sampling import SamplingParams
-from mlx_spec.kernels.stream import engine_stream
-from mlx_spec.model import Model, check_model
-from mlx_spec.targets.mlx_lm_caches import check_cache_kinds, flatten_caches
-from mlx_spec.targets.wrapped.detect import MODEL_ERRORS
+from mlx_spec.model import Drafting, Model, check_model
 
 NEUTRAL_PENALTIES = {"repetition": 1, "presence": 0, "frequency": 0}  # the values that change nothing
 MAX_PREDICTION_LENGTH = 10**6
-# These two defaults are mlx-lm's.
-DEFAULT_KV_GROUP_SIZE = 64
-DEFAULT_QUANTIZED_KV_START = 5000
 
 
 def sequence_settings(model: Model, plan: ReplyPlan, max_tokens: int, options: GenerationOptions) -> SequenceSettings:
@@ -65,7 +55,6 @@ def sequence_settings(model: Model, plan: ReplyPlan, max_tokens: int, options: G
         matcher=plan.matcher,
         rejection=rejection,
         chains_only=rejection or model.chains_only,
-        quantization=_kv_quantization(model, options),
     )
 
 
@@ -91,47 +80,23 @@ def prediction(tokenizer: TokenizerWrapper, prompt: list[int], options: Generati
     return Prediction(prompt, tokenizer.encode(check_text(text), add_special_tokens=False))
 
 
-def request_drafter(model: Model, options: GenerationOptions) -> Drafter | None:
-    """Return the drafter for a request: its `draft_model` if it has one, or else the model's own."""
+def request_drafting(model: Model, options: GenerationOptions) -> Drafting:
+    """Return how a request drafts: with its `draft_model` if it has one, or else with the model's own drafter."""
     draft_model = options.get("draft_model")
     if draft_model is None:
-        return model.default_drafter
+        return Drafting(model.default_drafter, model.policy_history)
     check_model(draft_model, "draft_model")
-    drafter = model.drafted_by(draft_model)
-    num_draft_tokens = options.get("num_draft_tokens")
-    if num_draft_tokens is not None:
-        drafter = replace(drafter, max_depth=whole_number("num_draft_tokens", num_draft_tokens, 1, MAX_NODES))
-    return model.with_lookup(drafter)
-
-
-def target_prompt_cache(model: Model, options: GenerationOptions) -> PromptCache | None:
-    """Return the target's part of the caller's `prompt_cache`. In mlx-lm, a draft model's caches follow that part."""
-    caches = options.get("prompt_cache")
-    if caches is None:
-        return None
-    if not isinstance(caches, list):
-        raise ArgumentError("prompt_cache must be a list of mlx-lm's caches. See make_cache().")
-    expected = model.make_cache()
-    if options.get("draft_model") is not None:
-        caches = caches[: len(expected)]
-    check_cache_kinds(caches, expected)
-    # Lazy arrays belong to the caller's stream, so they are evaluated before the engine takes its own.
-    mx.eval([cache.state for cache in flatten_caches(caches) if not cache.empty()])
-    return list(caches)
+    max_depth = options.get("num_draft_tokens")
+    if max_depth is None:
+        return model.drafting_with(draft_model, DEFAULT_MAX_DEPTH)
+    return model.drafting_with(draft_model, whole_number("num_draft_tokens", max_depth, 1, MAX_NODES))
 
 
 def _refuse_unsupported(model: Model, options: GenerationOptions) -> None:
-    unsupported = ["input_embeddings"]
-    if not model.has_own_caches:
-        unsupported.append("max_kv_size")
-    for name in unsupported:
-        if options.get(name) is not None:
-            raise ArgumentError(f"mlx-spec does not support {name}. Leave it out, or use mlx-lm for this call.")
-    if model.target.backend.exact:
-        if options.get("kv_bits") is not None:
-            raise ArgumentError("A quantized KV cache cannot be exact. Leave out either kv_bits or `exact`.")
-        if options.get("acceptance") == "rejection":
-            raise ArgumentError("With rejection sampling the text cannot be `exact`. Leave out one of the two.")
+    if options.get("input_embeddings") is not None:
+        raise ArgumentError("mlx-spec does not support input_embeddings. Leave it out, or use mlx-lm for this call.")
+    if model.target.backend.exact and options.get("acceptance") == "rejection":
+        raise ArgumentError("With rejection sampling the text cannot be `exact`. Leave out one of the two.")
 
 
 def _penalties(model: Model, options: GenerationOptions) -> Penalties | None:
@@ -163,28 +128,3 @@ def _logit_bias(model: Model, options: GenerationOptions) -> dict[int, float]:
             value = real_number("A value in logit_bias", value, -1e30, 1e30)
         logit_bias[token] = value
     return logit_bias
-
-
-def _kv_quantization(model: Model, options: GenerationOptions) -> KVQuantization | None:
-    bits = options.get("kv_bits")
-    if bits is None:
-        return None
-    group_size = options.get("kv_group_size", DEFAULT_KV_GROUP_SIZE)
-    if bits not in (2, 4, 8) or group_size not in (32, 64, 128):
-        raise ArgumentError("kv_bits must be 2, 4 or 8, and kv_group_size 32, 64 or 128.")
-    start = whole_number("quantized_kv_start", options.get("quantized_kv_start", DEFAULT_QUANTIZED_KV_START), 0)
-    # Quantization may start in the middle of the reply, so it is tried on two tokens now.
-    try:
-        with engine_stream():
-            cache = model.target.make_cache()
-            for _ in range(2):
-                (output,) = model.target.verify([VerifyInput(cache, Tree.chain([0]), scored=1)])
-                mx.eval(output.logits)
-                cache.commit([0])
-                cache.quantize(group_size, bits)
-    except MODEL_ERRORS as error:
-        raise ArgumentError(
-            f"The KV cache of {model.name} cannot be quantized: {first_line(error)}. "
-            "Try a smaller kv_group_size, or leave out kv_bits."
-        ) from error
-    return KVQuantization(bits, group_size, start)

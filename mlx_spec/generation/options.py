@@ -24,6 +24,7 @@ class GenerationOptions(SamplingOptions, total=False):
     prediction: str | None
     tree_size: TreeSize
     acceptance: Literal["exact", "rejection"]
+    kv_budget: int | None
 
     # The rest are mlx-lm's.
     sampler: SamplerFunction | None
@@ -36,7 +37,7 @@ class GenerationOptions(SamplingOptions, total=False):
     quantized_kv_start: int
     draft_model: Model | None
     num_draft_tokens: int | None
-    max_kv_size: int | None  # This is refused, unless mlx-lm would ignore it for the model.
+    max_kv_size: int | None
     input_embeddings: None  # This is refused.
     stream: object  # This is ignored, because all our work is on one stream.
 

@@ -1,29 +1,41 @@
 """The prefix cache keeps the states of finished requests, so that a prompt that starts alike needs less prefill."""
 
+import logging
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from mlx_spec.engine.state import SequenceState
-from mlx_spec.generation.request import Request
+from mlx_spec.engine.state import SequenceState, common_prefix_length
+from mlx_spec.generation.prefix_store import PrefixStore
+from mlx_spec.generation.request import CHECKPOINT_INTERVAL, Request
+
+logger = logging.getLogger(__name__)
 
 SHORTEST_PREFIX = 8  # For fewer tokens than this, a copy of a state is not worth making.
 TEMPLATE_SLACK = 16  # The chat template may rewrite this many tokens at the end of a prompt in the next turn.
 
 
 class _Entry(NamedTuple):
-    """A kept state. A later state that starts with `stable_prefix` continues the same conversation, and replaces it."""
+    """A kept state. A prompt that starts with `stable_prefix` continues the same conversation."""
 
     state: SequenceState
     stable_prefix: list[int]
     nbytes: int
 
+    def is_continued_by(self, tokens: list[int]) -> bool:
+        return tokens[: len(self.stable_prefix)] == self.stable_prefix
+
 
 class PrefixCache:
-    """Holds states up to a number and a total size, and evicts the least recently used."""
+    """Holds states up to a number and a total size, and evicts the least recently used.
 
-    def __init__(self, max_entries: int, max_bytes: int) -> None:
-        self._max_entries = max_entries
+    The newest state stays even if it is over the size by itself, unless a limit is 0. Evicted states go to `store`.
+    `find`, `evict` and `close` need the engine's stream.
+    """
+
+    def __init__(self, max_entries: int, max_bytes: int, store: PrefixStore | None = None) -> None:
+        self._max_entries = max_entries if max_bytes else 0
         self._max_bytes = max_bytes
+        self._store = store
         self._entries: list[_Entry] = []  # the least recently used first
 
     @property
@@ -31,24 +43,58 @@ class PrefixCache:
         return sum(entry.nbytes for entry in self._entries)
 
     def find(self, request: Request, running: Iterable[SequenceState]) -> SequenceState | None:
-        """Return a copy of the state that saves `request` the most prefill, whether it is kept or still `running`."""
-        if self._max_entries == 0:
-            return None
+        """Return the state that saves `request` the most prefill, whether it is kept, stored or still `running`.
+
+        The request may change the result.
+        """
         states = [entry.state for entry in self._entries]
-        states.extend(running)
+        if self._max_entries:
+            states.extend(running)
         best = max(states, key=request.reusable, default=None)
-        if best is None or request.reusable(best) < SHORTEST_PREFIX:
+        reusable = 0 if best is None else request.reusable(best)
+        if self._store is not None and (stored := self._store.load(request, better_than=reusable)) is not None:
+            return stored
+        # If a prompt shares much more than it can reuse, then the next may well differ at the same place.
+        shared = max((common_prefix_length(state.tokens, request.prompt) for state in states), default=0)
+        if shared - reusable > CHECKPOINT_INTERVAL and request.needs_checkpoints:
+            request.checkpoint_at([shared])
+        if best is None or reusable < SHORTEST_PREFIX:
             return None
-        self._entries.sort(key=lambda entry: entry.state is best)  # The sort is stable, so this moves it to the end.
+
+        entry = next((entry for entry in self._entries if entry.state is best), None)
+        if entry is not None:
+            self._entries.remove(entry)
+            if entry.is_continued_by(request.prompt):  # The request's state will replace it, so no copy is needed.
+                return best
+            self._entries.append(entry)
         return best.fork()
 
     def keep(self, state: SequenceState, prompt: list[int]) -> None:
-        """Take over the state of a request that has ended. `prompt` is that request's."""
-        nbytes = state.nbytes
-        if nbytes > self._max_bytes or len(state.tokens) < SHORTEST_PREFIX:
+        """Take over the state of a request that has ended. `prompt` is that request's. Call `evict` afterwards."""
+        if len(state.tokens) < SHORTEST_PREFIX:
             return
-        self._entries = [old for old in self._entries if state.tokens[: len(old.stable_prefix)] != old.stable_prefix]
+        self._entries = [old for old in self._entries if not old.is_continued_by(state.tokens)]
         stable_length = max(len(prompt) - TEMPLATE_SLACK, len(prompt) * 9 // 10)
-        self._entries.append(_Entry(state, prompt[:stable_length], nbytes))
-        while len(self._entries) > self._max_entries or self.nbytes > self._max_bytes:
-            del self._entries[0]
+        self._entries.append(_Entry(state, prompt[:stable_length], state.nbytes))
+
+    def evict(self) -> None:
+        """Get back within the limits. With a store this takes some time, so deliver any tokens first."""
+        while len(self._entries) > self._max_entries:
+            self._evict_oldest()
+        while len(self._entries) > 1 and self.nbytes > self._max_bytes:
+            oldest = self._entries[0]
+            logger.info(
+                f"The prefix cache is over --prompt-cache-bytes, so it evicts a conversation of "
+                f"{len(oldest.state.tokens):,} tokens ({oldest.nbytes / 1e6:,.0f} MB)."
+            )
+            self._evict_oldest()
+
+    def close(self) -> None:
+        """Evict all states, so that the store has them after a restart."""
+        while self._entries:
+            self._evict_oldest()
+
+    def _evict_oldest(self) -> None:
+        entry = self._entries.pop(0)
+        if self._store is not None:
+            self._store.save(entry.state, min(len(entry.stable_prefix), len(entry.state.tokens)))

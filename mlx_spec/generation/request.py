@@ -1,6 +1,8 @@
 """A request: one prompt with its checked options. The scheduler starts it, and it then owns a `Sequence`."""
 
+from collections.abc import Iterable
 from dataclasses import replace
+from functools import cached_property
 
 from mlx_spec.engine.acceptance import SampledToken
 from mlx_spec.engine.loop import prefill
@@ -8,7 +10,7 @@ from mlx_spec.engine.sequence import Sequence
 from mlx_spec.engine.settings import DEFAULT_MAX_TOKENS
 from mlx_spec.engine.state import SequenceState
 from mlx_spec.engine.tree_size.policy import TreeSizePolicy
-from mlx_spec.generation import checks
+from mlx_spec.generation import cache_checks, checks
 from mlx_spec.generation.detokenizer import make_detokenizer
 from mlx_spec.generation.options import GenerationOptions, check_keywords
 from mlx_spec.generation.prompts import Prompt, Tokenizer, checked_tokens, encode, wrap_tokenizer
@@ -18,6 +20,9 @@ from mlx_spec.generation.response import GenerationResponse, ResponseBuilder
 from mlx_spec.kernels.stream import engine_stream
 from mlx_spec.model import Model, check_model
 from mlx_spec.targets.mlx_lm_caches import cached_length
+
+CHECKPOINT_INTERVAL = 256  # tokens
+REGULAR_CHECKPOINTS = 4
 
 
 class Request:
@@ -53,19 +58,20 @@ class Request:
         self.options: GenerationOptions = options or {}
         self._tokenizer = wrap_tokenizer(tokenizer)
         check_keywords(self.options)
-        self._prompt_cache = checks.target_prompt_cache(model, self.options)
+        self._prompt_cache = cache_checks.target_prompt_cache(model, self.options)
         cached_positions = cached_length(self._prompt_cache or [])
         if isinstance(prompt, str):
             prompt = encode(self._tokenizer, prompt)
         self.prompt = checked_tokens(model, prompt, cached_positions)
         self._plan = plan_reply(model, self._tokenizer, self.prompt, self.options, turn)
+        self.drafter, self._policy_history = checks.request_drafting(model, self.options)
+        self._stop_strings = checks.stop_strings(self.options)
         self.settings = replace(
             checks.sequence_settings(model, self._plan, max_tokens, self.options),
             prediction=checks.prediction(self._tokenizer, self.prompt, self.options),
+            cache=cache_checks.cache_settings(model, self._tokenizer, self.options, self._prompt_cache),
         )
         self._limit_to_context(cached_positions)
-        self.drafter = checks.request_drafter(model, self.options)
-        self._stop_strings = checks.stop_strings(self.options)
         self._is_chat = turn is not None
         self._continues_prompt = continues_prompt
         self.is_in_round = False
@@ -98,17 +104,31 @@ class Request:
         """Whether the sequence's state can be used again. A round that broke off leaves it half written."""
         return self.has_started and not self.is_in_round and self.sequence.error is None
 
-    def checkpoint_at(self, lengths: list[int]) -> None:
-        """Ask for cache checkpoints at these lengths of the prompt, so that later requests can resume there."""
-        within_prompt = {min(length, len(self.prompt) - 1) for length in lengths}
-        within_prompt.discard(0)
-        self.settings = replace(self.settings, checkpoint_lengths=sorted(within_prompt))
+    @cached_property
+    def needs_checkpoints(self) -> bool:
+        """Whether a later request can return to a point within the prompt only through a cache checkpoint."""
+        with engine_stream():
+            return not self.model.target.make_cache(self.settings.cache).can_rewind
+
+    def checkpoint_at(self, lengths: Iterable[int]) -> None:
+        """Ask for cache checkpoints at these lengths of the prompt too, so that later requests can resume there."""
+        within_prompt = {min(length, len(self.prompt) - 1) for length in lengths} - {0}
+        all_lengths = within_prompt.union(self.settings.checkpoint_lengths)
+        self.settings = replace(self.settings, checkpoint_lengths=sorted(all_lengths))
+
+    def checkpoint_near_end(self, start: int) -> None:
+        """Ask for regular checkpoints in the prompt's last tokens, after `start`.
+
+        If those are a question about the document before them, the next question then resumes near where it differs.
+        """
+        lengths = range(CHECKPOINT_INTERVAL, len(self.prompt), CHECKPOINT_INTERVAL)[-REGULAR_CHECKPOINTS:]
+        self.checkpoint_at(length for length in lengths if length > start)
 
     def reusable(self, state: SequenceState) -> int:
         """Return how many tokens of the prompt need no prefill, given the state of an earlier request."""
-        if state.drafter is not self.drafter or state.quantization != self.settings.quantization:
+        if state.drafter is not self.drafter or state.settings != self.settings.cache:
             return 0
-        return state.reusable(self.prompt)
+        return state.resume_points.reusable(self.prompt)
 
     def start(self, prefix: SequenceState | None, keep_state: bool) -> None:
         """Make the request's sequence.
@@ -119,7 +139,7 @@ class Request:
             keep_state: Whether later requests will reuse the state. If so, the drafter follows the text even when this
                 request decodes plainly.
         """
-        settings = self.settings
+        settings = replace(self.settings, keeps_state=keep_state)
         cached_tokens = 0 if prefix is None else self.reusable(prefix)
         with engine_stream():
             if prefix is not None and cached_tokens > 0:
@@ -127,8 +147,7 @@ class Request:
                 state.rewind(cached_tokens)
             else:
                 needs_drafter = keep_state or settings.tree_size > 1
-                state = SequenceState(self.model.target, self.drafter if needs_drafter else None)
-                state.quantization = settings.quantization
+                state = SequenceState(self.model.target, self.drafter if needs_drafter else None, settings.cache)
             if self._prompt_cache is not None:
                 state.cache.copy_from(self._prompt_cache)
             policy = self._make_policy()
@@ -152,7 +171,7 @@ class Request:
             return None
         has_drafter = self.model.trained_drafter is not None or self.options.get("draft_model") is not None
         uses_budget = has_drafter or self.settings.matcher is not None  # Prompt lookup needs none.
-        return TreeSizePolicy(self.model.policy_history, first_budget=self.settings.tree_size if uses_budget else 1)
+        return TreeSizePolicy(self._policy_history, first_budget=self.settings.tree_size if uses_budget else 1)
 
     def respond(self, sampled: SampledToken) -> GenerationResponse:
         """Return the response for the sequence's newest token. Its text may end the request."""

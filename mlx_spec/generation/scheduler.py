@@ -3,6 +3,7 @@
 A single stream, `batch_generate`, the server and the trainer all add requests to a scheduler and call `step`.
 """
 
+import math
 from collections.abc import Callable, Generator
 from contextlib import closing
 
@@ -12,7 +13,6 @@ from mlx_spec.generation.request import Request
 from mlx_spec.generation.response import GenerationResponse
 from mlx_spec.model import Model
 
-PREFILL_BUDGET = 64  # the prompt tokens in a round while other requests are decoding, and have to wait for them
 PREFIX_WORTH_WAITING_FOR = 64  # tokens
 
 FindPrefix = Callable[[Request], SequenceState | None]
@@ -32,7 +32,7 @@ class Scheduler:
         max_running: int = 1,
         max_prefilling: int = 1,
         find_prefix: FindPrefix | None = None,
-        prefill_budget: int = PREFILL_BUDGET,
+        prefill_budget: int | None = None,
     ) -> None:
         """Make an empty scheduler.
 
@@ -42,13 +42,14 @@ class Scheduler:
             max_prefilling: How many of those may be in their prefill.
             find_prefix: Called when a request starts. It returns a state that the request may take over, or None.
                 If it is given, each request's state is kept fit for reuse.
-            prefill_budget: How many prompt tokens a round may have while some request is decoding.
+            prefill_budget: How many prompt tokens a round may have while some request is decoding. By default the
+                backend decides.
         """
         self._model = model
         self._max_running = max_running
         self._max_prefilling = max_prefilling
         self._find_prefix = find_prefix
-        self._prefill_budget = prefill_budget
+        self._prefill_budget = prefill_budget or model.target.backend.prefill_budget
         self.waiting: list[Request] = []
         self.running: list[Request] = []
 
@@ -96,19 +97,13 @@ class Scheduler:
         if not prefilling:
             return decoding
 
-        prefilling.sort(key=_remaining_prompt)  # The shortest goes first, so that a long prompt holds up no other.
         budget = self._prefill_budget
         if not decoding:
-            budget = max(budget, prefilling[0].settings.prefill_step_size)
-        batch = list(decoding)
-        for request in prefilling:
-            chunk_size = min(budget, request.settings.prefill_step_size)
+            budget = max(budget, *(request.settings.prefill_step_size for request in prefilling))
+        chunk_sizes = _share_out(budget, prefilling)
+        for request, chunk_size in chunk_sizes.items():
             request.sequence.chunk_size = chunk_size
-            batch.append(request)
-            budget -= min(chunk_size, _remaining_prompt(request))
-            if budget == 0:
-                break
-        return batch
+        return decoding + [request for request in prefilling if chunk_sizes[request]]
 
     def _unfinished(self) -> list[Request]:
         return [request for request in self.running if not request.is_finished]
@@ -168,6 +163,21 @@ def _set_in_round(batch: list[Request], is_in_round: bool) -> None:
 
 def _remaining_prompt(request: Request) -> int:
     return len(request.prompt) - len(request.sequence.state.tokens)
+
+
+def _share_out(budget: int, prefilling: list[Request]) -> dict[Request, int]:
+    """Divide a round's prompt tokens among requests, which are in the order in which they started.
+
+    The oldest gets up to half, so that short prompts cannot starve it. The rest goes to the shortest first, so that a
+    long prompt holds up no other.
+    """
+    wanted = {request: min(_remaining_prompt(request), request.settings.prefill_step_size) for request in prefilling}
+    shares = dict.fromkeys(prefilling, 0)
+    oldest = prefilling[0]
+    shares[oldest] = min(wanted[oldest], math.ceil(budget / 2))
+    for request in sorted(prefilling, key=_remaining_prompt):
+        shares[request] = min(wanted[request], shares[request] + budget - sum(shares.values()))
+    return shares
 
 
 def _is_prefilling_prefix(other: Request, request: Request) -> bool:

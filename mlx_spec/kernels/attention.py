@@ -10,13 +10,13 @@ from typing import NamedTuple, Protocol
 import mlx.core as mx
 from mlx_lm.models.base import scaled_dot_product_attention
 
-from mlx_spec.kernels.attention_mask import attention_mask, first_visible_key, pending_rows, row_positions
+from mlx_spec.kernels.attention_mask import attention_mask, pending_rows, row_positions
 from mlx_spec.kernels.compilation import compiled
-from mlx_spec.kernels.kv_cache import LayerKVCache, ReferenceKVCache
+from mlx_spec.kernels.kv_cache import LayerKVCache, RowQuantization, SlidingWindow
 from mlx_spec.kernels.layout import MAX_NODES, TreeLayout
 from mlx_spec.kernels.linear import rms_norm
 from mlx_spec.kernels.matrix import Norm
-from mlx_spec.kernels.quantized_cache import QuantizedReferenceKVCache
+from mlx_spec.kernels.reference_cache import QuantizedReferenceKVCache, ReferenceKVCache
 
 ReferenceCache = ReferenceKVCache | QuantizedReferenceKVCache
 
@@ -65,6 +65,7 @@ class AttentionSpec:
         rope: The position embedding of queries and keys, if there is one.
         norms: The RMS norm of each query head and that of each key head, which come before RoPE.
         window: The sliding window, or 0 for none. A row sees a key that is less than this many positions away.
+            Attention reads the window from the cache, which starts with this one.
         gated: Whether each head's query is followed, in the input, by a sigmoid gate for that head's output.
         anchored: Whether the window is measured from depth 0 for every row. It then hides no pending row.
     """
@@ -83,11 +84,11 @@ class AttentionSpec:
 class Attention(Protocol):
     """One attention layer without its projections: the head norms, RoPE, the cache write and the weighted sum.
 
-    Each implementation accepts only the class of cache that its own `make_cache` returns.
+    Each implementation accepts only the classes of cache that its own `make_cache` returns.
     """
 
-    def make_cache(self) -> LayerKVCache:
-        """Return an empty KV cache for one sequence."""
+    def make_cache(self, quantization: RowQuantization | None = None) -> LayerKVCache:
+        """Return an empty KV cache for one sequence. A `quantization` needs heads that are made of whole groups."""
 
     def __call__(self, qkv: mx.array, caches: Sequence[LayerKVCache], layouts: Sequence[TreeLayout]) -> mx.array:
         """Attend from the rows of each sequence, and leave their keys and values pending in its cache.
@@ -171,8 +172,12 @@ class ReferenceAttention:
         self._spec = spec
         self._dtype = dtype
 
-    def make_cache(self) -> ReferenceKVCache:
-        return ReferenceKVCache(self._spec.kv_heads, self._spec.head_dim, self._dtype)
+    def make_cache(self, quantization: RowQuantization | None = None) -> ReferenceCache:
+        spec = self._spec
+        window = SlidingWindow(spec.window)
+        if quantization is None:
+            return ReferenceKVCache(spec.kv_heads, spec.head_dim, self._dtype, window)
+        return QuantizedReferenceKVCache(spec.kv_heads, spec.head_dim, self._dtype, window, quantization)
 
     def __call__(self, qkv: mx.array, caches: Sequence[LayerKVCache], layouts: Sequence[TreeLayout]) -> mx.array:
         if len(caches) == 1:
@@ -212,15 +217,21 @@ class ReferenceAttention:
         """Run MLX's attention from `queries [1, heads, rows, head_dim]`, whose own keys are in the cache's buffer."""
         spec = self._spec
         rows = qkv.shape[0]
-        keys, values = cache.read(first_visible_key(layout.start, spec.window))
+        keys, values = cache.read(cache.window.first_slot(cache.length))
+        quantized_cache = None  # Given a cache that has `bits`, mlx-lm's function reads quantized keys and values.
+        if cache.quantization is not None and rows <= MAX_NODES:
+            quantized_cache = cache
+        elif cache.quantization is not None:  # For a prefill, MLX's built-in attention is faster and needs less memory.
+            keys = mx.dequantize(*keys, **cache.quantization._asdict())
+            values = mx.dequantize(*values, **cache.quantization._asdict())
         stacked_heads = self._heads_to_stack(rows)
-        mask = attention_mask(layout, cache.length, spec.window, spec.anchored, copies=stacked_heads)
-        # mlx-lm's function calls MLX's built-in attention, unless the cache has `bits` and so is quantized.
+        mask = attention_mask(layout, cache.length, cache.window, spec.anchored, copies=stacked_heads)
         if stacked_heads == 1:
-            output = scaled_dot_product_attention(queries, keys, values, cache, spec.scale, mask)
+            output = scaled_dot_product_attention(queries, keys, values, quantized_cache, spec.scale, mask)
         else:
             stacked = queries.reshape(1, spec.kv_heads, stacked_heads * rows, spec.head_dim)
-            output = scaled_dot_product_attention(stacked, keys, values, cache, spec.scale, mask).reshape(queries.shape)
+            output = scaled_dot_product_attention(stacked, keys, values, quantized_cache, spec.scale, mask)
+            output = output.reshape(queries.shape)
         if spec.gated:
             return _gated_rows(output, qkv)
         return output.swapaxes(1, 2).reshape(rows, -1)

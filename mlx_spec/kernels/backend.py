@@ -33,6 +33,10 @@ ModelPart = Matrix | AttentionSpec | DeltaSpec | tuple[Matrix, Matrix, Matrix]
 # The name of MLX's setting that lets a GPU multiply float32 with only ten bits of mantissa.
 TF32 = "MLX_ENABLE_TF32"
 
+# A CPU's matmuls reach their full speed with a few dozen rows, and a GPU's need a few hundred.
+CPU_PREFILL_BUDGET = 64
+GPU_PREFILL_BUDGET = 256
+
 
 class Backend:
     """Builds the layers of a model from its weights, and runs the operations that have no weights.
@@ -54,6 +58,7 @@ class Backend:
         overlaps_python: Whether the device works while Python does, so that it pays to queue the next round early.
         prefers_wide_steps: Whether a drafter's step costs about the same for 16 nodes as for one, as on a GPU. A draft
             tree is then grown in a few wide steps, and otherwise with as few nodes as possible.
+        prefill_budget: The prompt tokens in a round while other requests are decoding, and have to wait for them.
         dtype: The type of the activations.
         precise: Whether to compute in full float32, with no 16-bit or int8 activations and no TF32.
         exact: Whether a row's result must be the same, bit for bit, whatever other rows are in its pass.
@@ -65,6 +70,7 @@ class Backend:
     first_draft_budget = 8
     overlaps_python = False
     prefers_wide_steps = False
+    prefill_budget = CPU_PREFILL_BUDGET
 
     def __init__(self, dtype: mx.Dtype = mx.float32, precise: bool = False, exact: bool = False) -> None:
         self.dtype = mx.float32 if precise else dtype

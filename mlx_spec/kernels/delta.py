@@ -18,6 +18,7 @@ from typing import Protocol
 import mlx.core as mx
 
 from mlx_spec.kernels.delta_ops import DeltaWeights, commit_tree, path_arrays, run_chain, run_short_chain, run_tree
+from mlx_spec.kernels.kv_cache import Snapshot
 from mlx_spec.kernels.layout import MAX_NODES, TreeLayout
 from mlx_spec.kernels.matrix import Norm
 
@@ -84,6 +85,13 @@ class DeltaState(Protocol):
     def restore(self, window: mx.array, matrices: mx.array) -> None:
         """Set the state to what `export` returned."""
 
+    def snapshot(self) -> Snapshot:
+        window, matrices = self.export()
+        return {"window": window, "matrices": matrices}
+
+    def restore_snapshot(self, snapshot: Snapshot) -> None:
+        self.restore(snapshot["window"], snapshot["matrices"])
+
 
 class DeltaNet(Protocol):
     """One Gated DeltaNet layer without its projections.
@@ -119,7 +127,7 @@ def window_after(window: mx.array, inputs: mx.array, path: Sequence[int]) -> mx.
     return mx.concatenate([window[len(path) :], newest])
 
 
-class ReferenceDeltaState:
+class ReferenceDeltaState(DeltaState):
     """A `DeltaState` that holds the window and the matrices as `export` returns them.
 
     A commit replaces the two arrays and never writes to them, so `fork` is a shallow copy. A fork that is taken between

@@ -1,51 +1,149 @@
-"""The KV cache of one attention layer: its interface, and its reference implementation."""
+"""The KV cache of one attention layer: what the caches of all backends have in common."""
 
-import copy
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from functools import lru_cache
-from typing import Protocol
+from typing import Any, NamedTuple, Self
 
 import mlx.core as mx
 
-# Quantized keys or values are three arrays: codes, scales and biases, each `[kv_heads, positions, ...]`.
-QuantizedArrays = tuple[mx.array, mx.array, mx.array]
+from mlx_spec.kernels.layout import MAX_NODES
+from mlx_spec.kernels.memory import held_bytes
+
+# Keys or values, `[kv_heads, slots, head_dim]`. Quantized ones are mlx-lm's three arrays: codes, scales and biases.
+CachedRows = Any
+# All that is needed to rebuild a state: arrays, whole numbers and None, nested in lists and in dicts with text keys.
+Snapshot = dict[str, Any]
 
 MIN_SPARE_SLOTS = 48
 CAPACITY_MULTIPLE = 16
+# A cache drops old positions only once for this many new ones. A window drops a multiple of this, so that each key
+# keeps its place within the kernels' blocks. The result then does not depend on when the window has moved.
+DROP_INTERVAL = 128
+ATTENTION_SINKS = 4  # Models attend heavily to the first positions, so a limited cache keeps these, as mlx-lm does.
 
 
-class LayerKVCache(Protocol):
+class SlidingWindow(NamedTuple):
+    """The keys that a row sees: those less than `size` positions away, and the first `sinks`. A size of 0 means all."""
+
+    size: int = 0
+    sinks: int = 0
+
+    def first_slot(self, slot: int) -> int:
+        """Return the first slot that a row in `slot` sees."""
+        if not self.size or self.sinks:
+            return 0
+        return max(0, slot - self.size + 1)
+
+
+class RowQuantization(NamedTuple):
+    """The format of quantized keys and values. The fields are the arguments of `mx.quantize`, in their order."""
+
+    group_size: int
+    bits: int
+
+
+class LayerKVCache(ABC):
     """One sequence's keys and values in one layer.
 
-    A pass leaves its rows *pending*, after the committed positions. `commit` then keeps the accepted ones.
+    A pass leaves its rows *pending*, after the committed ones. `commit` then keeps the accepted rows.
     Kernels write a cache in place, so two sequences must never share one: use `fork`.
+
+    The rows lie in *slots*, in the order of their positions. A slot's number is its position until some are dropped.
+
+    Attributes:
+        length: The number of committed slots.
+        dropped: The number of committed positions that the cache no longer holds.
+        window: The keys that a row sees. Those that have left the window are dropped.
+        quantization: The format of the rows, if they are quantized.
+        has_budget: Whether the owner of the cache evicts rows from it, with `keep`.
+        buffers: The storage, in a layout that only the backend knows. Evaluating it runs the writes that are queued.
     """
 
-    length: int  # The number of committed positions.
+    buffers: Any
+
+    def __init__(self, window: SlidingWindow, quantization: RowQuantization | None = None) -> None:
+        self.length = 0
+        self.dropped = 0
+        self.window = window
+        self.quantization = quantization
+        self.has_budget = False
 
     @property
-    def buffers(self) -> mx.array | list[mx.array]:
-        """The storage, in a layout that only the backend knows. Evaluating it runs the writes that are still queued."""
+    def offset(self) -> int:
+        """The number of committed positions, which is the position of the next row."""
+        return self.length + self.dropped
+
+    @property
+    def nbytes(self) -> int:
+        return held_bytes([self])
 
     @property
     def can_rewind(self) -> bool:
-        """Whether `rewind` can return to any earlier length, with no cache checkpoint."""
+        """Whether `rewind` always gives back the very cache that there was, so that no cache checkpoint is needed."""
+        return not self.window.size and not self.has_budget
+
+    def limit_to(self, max_kv_size: int | None) -> None:
+        """Give a cache without a window that of mlx-lm's rotating cache, in which a row sees `max_kv_size` keys."""
+        if max_kv_size is not None and not self.window.size:
+            self.window = SlidingWindow(max_kv_size - ATTENTION_SINKS, ATTENTION_SINKS)
 
     def commit(self, path: Sequence[int]) -> None:
         """Keep the pending rows whose indices are in `path`, which must ascend, and discard the others."""
+        self._commit_rows(path)
+        self.length += len(path)
+        size, sinks = self.window
+        outside = (self.length - sinks - size) // DROP_INTERVAL * DROP_INTERVAL
+        if path and size and outside > 0:
+            self.keep(mx.concatenate([mx.arange(sinks), mx.arange(sinks + outside, self.length)])[None])
 
-    def rewind(self, length: int) -> None:
-        """Discard all but the first `length` committed positions."""
+    def rewind(self, offset: int) -> None:
+        """Discard all positions from `offset` on. Earlier positions that have been dropped do not come back."""
+        self._commit_rows([])
+        self.length = max(offset - self.dropped, min(offset, self.window.sinks))
+        self.dropped = offset - self.length
 
-    def fork(self) -> "LayerKVCache":
-        """Return an independent cache with a copy of the committed positions."""
+    def keep(self, slots: mx.array) -> None:
+        """Move some committed rows into a new and smaller buffer, and drop the others.
 
-    def export(self) -> tuple[mx.array, mx.array]:
-        """Return a copy of the committed keys and values, each `[kv_heads, length, head_dim]`."""
+        Args:
+            slots: int32 `[kv_heads, kept]`, the slots that each head keeps, in ascending order. If it has only one row,
+                that row is for all heads.
+        """
+        kept = slots.shape[1]
+        self._gather(slots, capacity=kept + DROP_INTERVAL + MAX_NODES)
+        self.dropped += self.length - kept
+        self.length = kept
 
-    def restore(self, keys: mx.array, values: mx.array) -> None:
+    def snapshot(self) -> Snapshot:
+        """Return a copy of what has been committed."""
+        return {"dropped": self.dropped, "rows": list(self.export()) if self.length else None}
+
+    def restore_snapshot(self, snapshot: Snapshot) -> None:
+        """Fill an empty cache from the `snapshot` of one that has the same quantization."""
+        self.dropped = snapshot["dropped"]
+        if snapshot["rows"] is not None:
+            self.restore(*snapshot["rows"])
+
+    @abstractmethod
+    def fork(self) -> Self:
+        """Return an independent cache with a copy of the committed rows."""
+
+    @abstractmethod
+    def export(self) -> tuple[CachedRows, CachedRows]:
+        """Return a copy of the committed keys and values, in the dtype in which they are stored."""
+
+    @abstractmethod
+    def restore(self, keys: CachedRows, values: CachedRows) -> None:
         """Fill an empty cache with a copy of what `export` returned."""
+
+    @abstractmethod
+    def _commit_rows(self, path: Sequence[int]) -> None:
+        """Put the pending rows `path` into the slots after the committed ones, and forget the other pending rows."""
+
+    @abstractmethod
+    def _gather(self, slots: mx.array, capacity: int) -> None:
+        """Replace the buffers by ones of at least `capacity` slots, which start with the rows that `keep` names."""
 
 
 def grown_capacity(needed: int) -> int:
@@ -55,125 +153,3 @@ def grown_capacity(needed: int) -> int:
     """
     spare = max(MIN_SPARE_SLOTS, needed // 4)
     return math.ceil((needed + spare) / CAPACITY_MULTIPLE) * CAPACITY_MULTIPLE
-
-
-@lru_cache(maxsize=64)
-def _path_indices(path: tuple[int, ...]) -> mx.array:
-    """Return a path as an array. All layers commit the same path, so only the first has to make it."""
-    return mx.array(path, mx.uint32)
-
-
-class ReferenceKVCache:
-    """A `LayerKVCache` in one buffer of shape `[2, kv_heads, capacity, head_dim]`: the keys, and then the values.
-
-    MLX updates the buffer in place only if no unfinished work on the GPU reads it, and copies all of it otherwise. So
-    the pending rows are also kept apart, and a commit gathers from those and never from the buffer.
-
-    In plain decoding, a pass is queued before the last one has ended. Its row is written to the buffer just before its
-    attention, as in mlx-lm, so that a whole pass lies between a read of the buffer and the next write to it.
-    """
-
-    can_rewind = True
-
-    def __init__(self, kv_heads: int, head_dim: int, dtype: mx.Dtype) -> None:
-        self.length = 0
-        self.buffers = mx.zeros((2, kv_heads, 0, head_dim), dtype)
-        self.pending: mx.array | None = None  # `[2, kv_heads, pending rows, head_dim]`
-        self._pending_in_buffer = 0  # how many of the first pending rows also lie in the buffer, after the committed
-
-    def pending_with(self, rows: mx.array, earlier: int) -> mx.array:
-        """Return the first `earlier` pending rows followed by `rows [2, kv_heads, rows, head_dim]`."""
-        if not earlier:
-            return rows
-        assert self.pending is not None
-        return mx.concatenate([self.pending[:, :, :earlier], rows], axis=2)
-
-    def set_pending(self, pending: mx.array | None) -> None:
-        """Replace the pending rows, without writing them to the buffer."""
-        self.pending = pending
-        self._pending_in_buffer = 0
-
-    def write_joined(self, rows: mx.array, earlier: int) -> None:
-        """Add `rows [2, kv_heads, rows, head_dim]` after the first `earlier` pending rows, and in the buffer too."""
-        self.pending = self.pending_with(rows, earlier)
-        if earlier <= self._pending_in_buffer:
-            self._write_slots(rows, self.length + earlier)
-        else:
-            self._write_slots(self.pending, self.length)
-        self._pending_in_buffer = self.pending.shape[2]
-
-    def write(self, keys: mx.array, values: mx.array, earlier: int) -> None:
-        """Do what `write_joined` does, for keys and values that are apart, each `[1, kv_heads, rows, head_dim]`."""
-        # The joined rows are lazy. They are computed only if a commit or a later step has to read them.
-        rows = mx.concatenate([keys, values])
-        if earlier > self._pending_in_buffer:
-            self.write_joined(rows, earlier)
-            return
-        self._write_keys_and_values(keys, values, self.length + earlier)
-        self.pending = self.pending_with(rows, earlier)
-        self._pending_in_buffer = earlier + keys.shape[2]
-
-    def read(self, first: int) -> tuple[mx.array, mx.array]:
-        """Return the keys and the values from slot `first` on, each `[1, kv_heads, slots, head_dim]`.
-
-        They end with the pending rows that `write` or `write_joined` has added.
-        """
-        end = self.length + self._pending_in_buffer
-        return self.buffers[:1, :, first:end], self.buffers[1:, :, first:end]
-
-    def commit(self, path: Sequence[int]) -> None:
-        count = len(path)
-        if count:
-            assert self.pending is not None
-            if path[-1] != count - 1:
-                self._write_slots(mx.take(self.pending, _path_indices(tuple(path)), axis=2), self.length)
-            elif count > self._pending_in_buffer:
-                self._write_first_pending(self.pending, count)
-        self.length += count
-        self.set_pending(None)
-
-    def rewind(self, length: int) -> None:
-        self.length = length
-        self.set_pending(None)
-
-    def fork(self) -> "ReferenceKVCache":
-        other = copy.copy(self)
-        other.buffers = self.buffers[:, :, : self.length]
-        other.set_pending(None)
-        return other
-
-    def export(self) -> tuple[mx.array, mx.array]:
-        # An integer index would be a gather, which copies the whole buffer.
-        keys, values = mx.split(self.buffers[:, :, : self.length], 2)
-        return keys.squeeze(0), values.squeeze(0)
-
-    def restore(self, keys: mx.array, values: mx.array) -> None:
-        self._write_keys_and_values(keys[None], values[None], start=0)
-        self.length = keys.shape[1]
-
-    def _write_first_pending(self, pending: mx.array, count: int) -> None:
-        """Write the first `count` pending rows after the committed positions."""
-        if count < pending.shape[2]:
-            self._write_slots(pending[:, :, :count], self.length)
-        elif self.buffers.size:
-            self._write_slots(pending, self.length)
-        else:  # The rows become the buffer, so a cache that is filled only once costs no copy.
-            self.buffers = pending.astype(self.buffers.dtype)
-
-    def _write_slots(self, rows: mx.array, start: int) -> None:
-        end = start + rows.shape[2]
-        self._reserve(end)
-        self.buffers[:, :, start:end] = rows
-
-    def _write_keys_and_values(self, keys: mx.array, values: mx.array, start: int) -> None:
-        end = start + keys.shape[2]
-        self._reserve(end)
-        self.buffers[:1, :, start:end] = keys
-        self.buffers[1:, :, start:end] = values
-
-    def _reserve(self, slots: int) -> None:
-        """Grow the buffer if it has fewer slots than this."""
-        _, kv_heads, capacity, head_dim = self.buffers.shape
-        if capacity < slots:
-            room = mx.zeros((2, kv_heads, grown_capacity(slots) - capacity, head_dim), self.buffers.dtype)
-            self.buffers = mx.concatenate([self.buffers, room], axis=2) if capacity else room

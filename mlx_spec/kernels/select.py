@@ -8,7 +8,7 @@ from typing import cast
 import mlx.core as mx
 
 from mlx_spec.errors import ArgumentError, MlxSpecError
-from mlx_spec.kernels.backend import Backend
+from mlx_spec.kernels.backend import GPU_PREFILL_BUDGET, Backend
 from mlx_spec.kernels.cpu.backend import CpuBackend
 from mlx_spec.kernels.cpu.library import KernelsUnavailable, best_library
 from mlx_spec.kernels.metal.autotuner import Autotuner
@@ -79,6 +79,7 @@ def select_backend(name: str, dtype: mx.Dtype, precise: bool, exact: bool = Fals
         backend = Backend(dtype, precise)
         backend.overlaps_python = True
         backend.prefers_wide_steps = True
+        backend.prefill_budget = GPU_PREFILL_BUDGET
         return backend
     backend = Backend(mx.float32, precise)
     # On a CPU, MLX's built-in operations take as long for each extra row as for the first, so drafting cannot pay.

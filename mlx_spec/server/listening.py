@@ -9,6 +9,7 @@ from starlette.types import ASGIApp
 from uvicorn.config import LOGGING_CONFIG
 
 from mlx_spec.errors import MlxSpecError
+from mlx_spec.generation import prefix_cache, prefix_store
 from mlx_spec.server import request_log
 from mlx_spec.server.worker import Worker
 
@@ -87,6 +88,7 @@ class _UvicornServer(uvicorn.Server):
 
 
 def _log_config(level: str) -> dict[str, object]:
-    """Return uvicorn's logging configuration, with our log of requests in it. All of it goes to stderr."""
+    """Return uvicorn's logging configuration, with our logs of requests and evictions. All of it goes to stderr."""
     requests = {"handlers": ["default"], "level": level.upper(), "propagate": False}
-    return {**LOGGING_CONFIG, "loggers": {**LOGGING_CONFIG["loggers"], request_log.logger.name: requests}}
+    ours = {module.logger.name: requests for module in (request_log, prefix_cache, prefix_store)}
+    return {**LOGGING_CONFIG, "loggers": {**LOGGING_CONFIG["loggers"], **ours}}

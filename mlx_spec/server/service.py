@@ -112,8 +112,9 @@ class Service:
         max_tokens = options.pop("max_tokens", DEFAULT_MAX_TOKENS)
         rest = cast(GenerationOptions, options)
         request = Request(self.model, self.tokenizer, prompt, max_tokens, rest, continues_prompt=True)
-        # With this checkpoint, even a cache that cannot rewind can be reused for the same prompt.
-        request.checkpoint_at([len(request.prompt) - 1])
+        if request.needs_checkpoints:
+            request.checkpoint_at([len(request.prompt) - 1])  # for the same prompt again
+            request.checkpoint_near_end(start=0)
         return request
 
     def _chat_options(self, inference: InferenceRequest) -> ChatOptions:

@@ -142,6 +142,8 @@ class Worker(threading.Thread):
                 self._end_failed_round(error)
         for request in list(self._jobs):
             self._end(request, _shutdown_error())
+        with engine_stream():
+            self._prefix_cache.close()
 
     def _add_submitted_jobs(self) -> None:
         """Add the submitted jobs to the scheduler. If there is nothing to run, wait for a job or for `stop`."""
@@ -157,7 +159,7 @@ class Worker(threading.Thread):
         return not self._jobs and not self._is_stopping
 
     def _find_prefix(self, request: Request) -> SequenceState | None:
-        """Return a copy of the kept or running state that saves `request` the most prefill, if there is one."""
+        """Return a state of its own that saves `request` the most prefill, if there is one."""
         running_states = [other.sequence.state for other in self._scheduler.running if other.has_valid_state]
         with engine_stream():
             return self._prefix_cache.find(request, running_states)
@@ -179,6 +181,8 @@ class Worker(threading.Thread):
                 self._end(request, _error_for_client(error))
         for job, events in events_by_job.items():
             job.deliver(events)
+        with engine_stream():
+            self._prefix_cache.evict()
 
     def _step(self) -> dict[Job, list[TokenEvent]]:
         """Step the scheduler, and return the new tokens of each job that has any."""
@@ -201,10 +205,10 @@ class Worker(threading.Thread):
             self._end(request, _error_for_client(error))
 
     def _end(self, request: Request, error: APIError | None = None) -> None:
-        """Remove `request` and release its slot. Deliver `error` if there is one, or else keep the state for reuse."""
+        """Remove `request` and release its slot. Deliver `error` if there is one, and keep any sound state."""
         job = self._jobs.pop(request)
         self._scheduler.remove(request)
-        if error is None and request.has_valid_state:
+        if request.has_valid_state:
             self._prefix_cache.keep(request.sequence.state, request.prompt)
         job.request = None
         self.release()

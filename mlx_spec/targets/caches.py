@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Generic, Protocol, Self, TypeVar, cast
 
 from mlx_spec.engine.protocols import CacheCheckpoint
+from mlx_spec.kernels.kv_cache import Snapshot
 from mlx_spec.kernels.memory import held_bytes
 
 
@@ -21,11 +22,17 @@ class LayerState(Protocol):
     def fork(self) -> Self:
         """Return an independent copy of what has been committed."""
 
+    def snapshot(self) -> Snapshot:
+        """Return what has been committed."""
+
+    def restore_snapshot(self, snapshot: Snapshot) -> None:
+        """Fill this new state with what `snapshot` returned."""
+
 
 class RewindableState(Protocol):
     """A layer's state that can be cut to any shorter length."""
 
-    def rewind(self, length: int) -> None: ...
+    def rewind(self, length: int, /) -> None: ...
 
 
 StateT = TypeVar("StateT", bound=LayerState)
@@ -70,3 +77,14 @@ class PerLayerCache(Generic[StateT]):
             else:
                 cast(RewindableState, state).rewind(checkpoint.length)
         self.length = checkpoint.length
+
+    def snapshot(self, checkpoint: CacheCheckpoint | None = None) -> Snapshot:
+        if checkpoint is None:
+            checkpoint = CacheCheckpoint(self.length, dict(enumerate(self.states)))
+        layers = {str(index): cast(StateT, state).snapshot() for index, state in checkpoint.states.items()}
+        return {"length": checkpoint.length, "layers": layers}
+
+    def restore_snapshot(self, snapshot: Snapshot) -> None:
+        self.length = snapshot["length"]
+        for index, layer in snapshot["layers"].items():
+            self.states[int(index)].restore_snapshot(layer)

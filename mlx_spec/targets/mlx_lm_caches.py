@@ -8,6 +8,7 @@ from mlx.utils import tree_map
 from mlx_lm.models.cache import CacheList, KVCache, QuantizedKVCache, RotatingKVCache
 
 from mlx_spec.errors import ArgumentError
+from mlx_spec.kernels.kv_cache import ATTENTION_SINKS
 
 # One of mlx-lm's caches. They are duck-typed, and an architecture may define a class of its own.
 MlxLmCache: TypeAlias = Any
@@ -44,14 +45,18 @@ def cached_length(prompt_cache: list[MlxLmCache]) -> int:
     return max((getattr(cache, "offset", 0) for cache in flatten_caches(prompt_cache)), default=0)
 
 
+def max_kv_size_of(prompt_cache: list[MlxLmCache]) -> int | None:
+    """Return the `max_kv_size` with which a prompt cache was made, if it was made with one."""
+    limited = [cache for cache in prompt_cache if type(cache) is RotatingKVCache and cache.keep == ATTENTION_SINKS]
+    return limited[0].max_size if limited else None
+
+
 def check_cache_kinds(prompt_cache: list[MlxLmCache], own: list[MlxLmCache]) -> None:
     """Raise `ArgumentError` unless a caller's `prompt_cache` has the same kinds of caches as the model's `own`."""
     given_kinds = [_cache_kind(cache) for cache in flatten_caches(prompt_cache)]
     own_kinds = [_cache_kind(cache) for cache in flatten_caches(own)]
     if given_kinds != own_kinds:
-        raise ArgumentError(
-            "This prompt_cache was made for another model, or with max_kv_size. Make one with model.make_cache()."
-        )
+        raise ArgumentError("This prompt_cache was made for another model. Make one with model.make_cache().")
 
 
 def _cache_kind(cache: MlxLmCache) -> object:
@@ -89,7 +94,7 @@ def fill_kv_cache(
 
     Args:
         cache: The cache to fill.
-        keys: The keys, oldest first. A sliding-window layer needs only the latest ones.
+        keys: The keys, oldest first. A sliding-window layer needs only its attention sinks and the latest ones.
         values: The values of the same positions.
         length: How many positions the sequence has, including any that have left the window.
         quantization: The group size and the bits, if the keys and values are quantized.
@@ -98,8 +103,8 @@ def fill_kv_cache(
         `cache` itself, or a new `QuantizedKVCache` if one is needed and `cache` is not one.
     """
     if isinstance(cache, RotatingKVCache):
-        keys = _dense(keys, quantization)[..., -cache.max_size :, :]
-        values = _dense(values, quantization)[..., -cache.max_size :, :]
+        keys = last_with_sinks(keys, cache.max_size, cache.keep)
+        values = last_with_sinks(values, cache.max_size, cache.keep)
         write_index = keys.shape[2]
         cache.state = (keys, values, length, cache.keep, cache.max_size, write_index)
     elif quantization:
@@ -112,10 +117,10 @@ def fill_kv_cache(
     return cache
 
 
-def _dense(rows: KeysOrValues, quantization: tuple[int, int] | None) -> mx.array:
-    """Dequantize keys or values if they are quantized, which mlx-lm's rotating cache does not support."""
-    if isinstance(rows, mx.array):
-        return rows
-    assert quantization is not None
-    codes, scales, biases = rows
-    return mx.dequantize(codes, scales, biases, *quantization)
+def last_with_sinks(rows: KeysOrValues, count: int, sinks: int) -> mx.array:
+    """Return at most `count` positions of keys or values: the first `sinks`, and then the latest."""
+    assert isinstance(rows, mx.array)  # A sliding window is never quantized.
+    excess = max(0, rows.shape[2] - count)
+    if not sinks or not excess:
+        return rows[:, :, excess:]
+    return mx.concatenate([rows[:, :, :sinks], rows[:, :, sinks + excess :]], axis=2)

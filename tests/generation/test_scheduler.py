@@ -149,15 +149,28 @@ def test_requests_that_join_and_leave_at_any_round_get_the_tokens_that_they_get_
         assert replies[request] == expected
 
 
-def test_the_shortest_prompt_is_prefilled_first_and_the_next_gets_the_rest_of_the_budget(hybrid):
-    scheduler = Scheduler(hybrid[0], max_running=4, max_prefilling=3, prefill_budget=8)
+def test_the_oldest_prompt_gets_half_of_the_budget_and_the_shortest_ones_get_the_rest(hybrid):
+    scheduler = Scheduler(hybrid[0], max_running=5, max_prefilling=4, prefill_budget=8)
     scheduler.add(make_request(hybrid, prompt_length=2, tree_size=1))
     list(scheduler.step())
-    requests = [make_request(hybrid, prompt_length) for prompt_length in (20, 12, 3)]
+    requests = [make_request(hybrid, prompt_length) for prompt_length in (20, 14, 12, 3)]
     for request in requests:
         scheduler.add(request)
     list(scheduler.step())
-    assert [prefilled_length(request) for request in requests] == [0, 5, 3]
+    assert [prefilled_length(request) for request in requests] == [4, 0, 1, 3]
+
+
+def test_a_stream_of_short_prompts_does_not_starve_a_long_one(llama):
+    scheduler = Scheduler(llama[0], max_running=32, max_prefilling=8, prefill_budget=16)
+    scheduler.add(Request(*llama, [1], max_tokens=100))
+    list(scheduler.step())
+    long = Request(*llama, [2] * 200, max_tokens=1)
+    scheduler.add(long)
+    for _ in range(200 // 8):
+        scheduler.add(Request(*llama, [3] * 16, max_tokens=1))
+        list(scheduler.step())
+    assert long.is_finished
+    assert len(scheduler.finished()) > 10  # The short ones were not held up either.
 
 
 def start_two_requests(loaded):

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from mlx_spec.kernels import attention_mask, compilation
 from mlx_spec.kernels.attention import AttentionSpec, Rope
 from mlx_spec.kernels.backend import Backend
+from mlx_spec.kernels.kv_cache import RowQuantization
 from mlx_spec.kernels.layout import TreeLayout
 from mlx_spec.kernels.matrix import Norm
-from mlx_spec.kernels.quantized_cache import QuantizedReferenceKVCache
 from tests.support.models import assert_close, assert_same_bits
 from tests.support.trees import parent_lists, path_to
 
@@ -44,9 +44,9 @@ def inputs(spec, rows, seed=0):
     return mx.array(np.random.default_rng(seed).standard_normal((rows, width)), mx.float32)
 
 
-def after_context(backend, spec, length):
+def after_context(backend, spec, length, quantization=None):
     attention = backend.attention(spec)
-    cache = attention.make_cache()
+    cache = attention.make_cache(quantization)
     if length:
         kv = inputs(spec, length, seed=1)[:, -2 * spec.kv_heads * spec.head_dim :]
         attention.append(kv, cache, TreeLayout.chain(0, length))
@@ -118,9 +118,7 @@ def test_stacked_query_heads_give_what_plain_decoding_does(is_quantized):
     spec = AttentionSpec(4, 2, 256, 0.06, Rope.plain(64, 1e7), window=6)
     parents = [-1, 0, 0, 2, 3, 1, 4, 6, 7, 8]
     x = inputs(spec, len(parents))
-    attention, cache = after_context(Backend(), spec, 9)
-    if is_quantized:
-        cache = QuantizedReferenceKVCache.of(*cache.export(), group_size=64, bits=8)
+    attention, cache = after_context(Backend(), spec, 9, RowQuantization(64, 8) if is_quantized else None)
     stepwise = cache.fork()
     tree = attention(x, [cache], [TreeLayout.tree(9, parents)])
     for node in path_to(parents, 9):

@@ -42,13 +42,16 @@ class Oracle:
     target_layer_ids = ()
     nbytes = 0
 
-    def start(self):
+    def start(self, max_kv_size=None):
         return self
 
     def fork(self):
         return self
 
     def rewind(self, length):
+        pass
+
+    def checkpoint(self, tokens, protected):
         pass
 
     def submit(self, inputs):

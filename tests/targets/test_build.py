@@ -21,8 +21,9 @@ from tests.support.trees import with_oracle
 PROMPT = [5, 9, 200, 31, 7, 77, 140, 8, 9]
 
 
-def assert_drafts_as_mlx_lm_decodes(folder, kind, adapter_path=None, **options):
-    mlx_lm_run = mlx_lm.stream_generate(*mlx_lm.load(str(folder), adapter_path=adapter_path), PROMPT, 16, **options)
+def assert_drafts_as_mlx_lm_decodes(folder, kind, adapter_path=None, mlx_lm_step_size=2048, **options):
+    theirs = mlx_lm.load(str(folder), adapter_path=adapter_path)
+    mlx_lm_run = mlx_lm.stream_generate(*theirs, PROMPT, 16, prefill_step_size=mlx_lm_step_size, **options)
     expected = [response.token for response in mlx_lm_run]
     model, tokenizer = load(folder, adapter_path=adapter_path, precise=True)
     assert isinstance(model.target, kind)
@@ -111,7 +112,8 @@ def test_a_layer_that_differs_from_mlx_lms_is_not_trusted(tiny, monkeypatch, cap
 def test_a_cache_that_is_quantized_from_the_start_or_in_mid_reply(tiny, name, kind, start):
     options = {"kv_bits": 4, "kv_group_size": 32, "quantized_kv_start": start}
     folder = tiny(name, head_dim=32)
-    assert_drafts_as_mlx_lm_decodes(folder, kind, **options)
+    # mlx-lm quantizes only between two chunks of a prefill, and so at the very start only if each is one token.
+    assert_drafts_as_mlx_lm_decodes(folder, kind, mlx_lm_step_size=2048 if start else 1, **options)
     model, tokenizer = load(folder, precise=True)
     cache = model.make_cache()
     unquantized = generate(model, tokenizer, PROMPT, max_tokens=16)

@@ -1,28 +1,15 @@
 // Tree attention for several sequences: the head norms, RoPE, the write to the KV cache, and the weighted sum.
 //
-// A KV cache is laid out as [block of 32 slots][KV head][keys as [dim][slot], then values as [slot][dim]]. The
-// committed positions come first, and then the pending rows. A node's ancestors lie in position order, and every other
-// slot gets a weight of exactly zero, so a node's sums are exactly those of plain decoding.
+// In a KV cache, a node's ancestors lie in position order, and every other slot gets a weight of exactly zero. So a
+// node's sums are exactly those of plain decoding.
 #pragma once
 
+#include "kv_formats.h"
 #include "launch.h"
 #include "rows.h"
 #include "threads.h"
 
-constexpr int SLOTS = PARTIAL_SUMS;
 constexpr int PREFETCH_BLOCKS = 2;
-
-// A view of one sequence's KV cache, whose entries are float or Half. CpuKVCache in attention.py owns the memory.
-template <class T>
-struct KvCache {
-  T* data;
-  int kv_heads, dim;
-
-  T* keys(int block, int head) const { return data + (size_t(block) * kv_heads + head) * 2 * SLOTS * dim; }
-  T* values(int block, int head) const { return keys(block, head) + SLOTS * dim; }
-  T* key(int slot, int head) const { return keys(slot / SLOTS, head) + slot % SLOTS; }  // Its stride is SLOTS.
-  T* value(int slot, int head) const { return values(slot / SLOTS, head) + slot % SLOTS * dim; }
-};
 
 // The scores of one query. Those of up to PANEL_ROWS queries are laid out together, as [block][query][slot].
 struct Scores {
@@ -33,21 +20,21 @@ struct Scores {
 };
 
 // The arguments of one launch. AttentionSpec in ../attention.py describes the layer's settings.
-template <class T>
 struct AttentionJob {
   // One sequence's rows in the launch, with its TreeLayout and its KV cache.
   struct Sequence {
     int first_row, rows;
     int length, pending;    // The numbers of committed and pending slots. This pass's rows are the last pending ones.
     int start;              // The position of a row at depth 0.
+    int window, sinks;      // The cache's SlidingWindow.
+    int bits, group_size;   // The cache's format.
     const int32_t* depths;  // [rows]
     const bool* visible;    // [rows, pending]
-    KvCache<T> cache;
+    void* cache;
   };
 
   int heads, kv_heads, dim;
   bool gated;  // Each head's query is followed by its output gate.
-  int window;  // The sliding window, or 0 for none.
   bool anchored;  // The window is measured from depth 0, and hides no pending row.
   float scale, eps;
   int rope_dims;
@@ -61,18 +48,18 @@ struct AttentionJob {
 
   explicit AttentionJob(Arguments& args)
       : heads(args.integer()), kv_heads(args.integer()), dim(args.integer()), gated(args.integer()),
-        window(args.integer()), anchored(args.integer()), scale(args.real()), eps(args.real()),
+        anchored(args.integer()), scale(args.real()), eps(args.real()),
         rope_dims(args.integer()), interleaved(args.integer()), rope_scale(args.real()), qkv(args.buffer<float>()) {
     bool normed = args.integer();
     q_norm = args.buffer_if<float>(normed), k_norm = args.buffer_if<float>(normed);
     periods = args.buffer_if<float>(rope_dims);
     sequences.resize(args.integer());
     for (auto& s : sequences) {
-      s = {rows, args.integer(), args.integer(), args.integer(), args.integer(), args.buffer<int32_t>(),
-           args.buffer<bool>(), {}};
+      s = {rows, args.integer(), args.integer(), args.integer(), args.integer(), args.integer(), args.integer(),
+           args.integer(), args.integer(), args.buffer<int32_t>(), args.buffer<bool>(), nullptr};
       rows += s.rows;
     }
-    for (auto& s : sequences) s.cache = {args.buffer<T>(), kv_heads, dim};
+    for (auto& s : sequences) s.cache = args.buffer<void>();
     out = args.buffer_if<float>(heads);
     rotations = find_rotations();
   }
@@ -117,36 +104,43 @@ struct AttentionJob {
       for (int i = 0; i < half; i++) rotate(i, y[i], y[i + half]);
   }
 
+  template <class Format>
+  KvCache<typename Format::Entry> cache_of(const Sequence& s, Format format) const {
+    return {static_cast<typename Format::Entry*>(s.cache), kv_heads, format.width()};
+  }
+
   // Writes the keys and values of one head to the cache, for all of a sequence's rows.
-  void write(const Sequence& s, int kv_head) const {
-    static thread_local std::vector<float> scratch;
-    float* key = at_least(scratch, dim);
+  template <class Format>
+  void write(const Sequence& s, Format format, int kv_head) const {
+    static thread_local std::vector<float> float_scratch;
+    static thread_local std::vector<typename Format::Entry> entry_scratch;
+    float* rotated = at_least(float_scratch, dim);
+    auto *key = at_least(entry_scratch, 2 * format.width()), *value = key + format.width();
     for (int row = 0; row < s.rows; row++) {
       const float* x = input(s.first_row + row) + heads * query_stride() + kv_head * dim;
-      norm_and_rotate(s.first_row + row, x, k_norm, key);
-      int slot = s.length + s.pending - s.rows + row;
-      T *column = s.cache.key(slot, kv_head), *value = s.cache.value(slot, kv_head);
-      for (int d = 0; d < dim; d += LANES) {
-        T rounded[LANES];
-        store_floats(rounded, load(key + d));
-        for (int i = 0; i < LANES; i++) column[(d + i) * SLOTS] = rounded[i];
-        store_floats(value + d, load(x + kv_heads * dim + d));
-      }
+      norm_and_rotate(s.first_row + row, x, k_norm, rotated);
+      format.encode(rotated, key);
+      format.encode(x + kv_heads * dim, value);
+      cache_of(s, format).set(s.length + s.pending - s.rows + row, kv_head, key, 1, value);
     }
   }
 
+  // Returns the slot from which a row's window is measured. It is the one that the row would have in plain decoding.
+  int window_end(const Sequence& s, int row) const { return s.length + (anchored ? 0 : s.depths[row]); }
+
   // Masks one query's scores for the slots [begin, end), turns them into unnormalized softmax weights, and returns
-  // their sum. `begin` is the start of a block. A weight is added to the partial sum of its position, and not to that
-  // of its slot. A pending slot's number is not its position, and the order of the additions must be that of plain
-  // decoding.
+  // their sum. `begin` is the start of a block. The order of the additions must be that of plain decoding. So a pending
+  // key's weight is added to the partial sum of the slot that plain decoding would give it, its `plain_slot`.
   float weigh(const Sequence& s, int row, Scores scores, int begin, int end) const {
     const bool* visible = s.visible + size_t(row) * s.pending;
-    int here = s.start + (anchored ? 0 : s.depths[row]);
-    for (int slot = begin; window && slot < std::min(here - window + 1, s.length); slot++) scores[slot] = -INFINITY;
-    for (int slot = s.length, position = s.length; slot < end; slot++) {
+    int here = window_end(s, row);
+    for (int slot = std::max(begin, s.sinks); s.window && slot < std::min(here - s.window + 1, s.length); slot++)
+      scores[slot] = -INFINITY;
+    for (int slot = s.length, plain_slot = s.length; slot < end; slot++) {
       bool seen = visible[slot - s.length];
-      if (!seen || (window && !anchored && std::abs(here - position) >= window)) scores[slot] = -INFINITY;
-      position += seen;
+      bool is_outside = s.window && !anchored && plain_slot >= s.sinks && std::abs(here - plain_slot) >= s.window;
+      if (!seen || is_outside) scores[slot] = -INFINITY;
+      plain_slot += seen;
     }
     if (end % SLOTS) std::fill_n(&scores[end], SLOTS - end % SLOTS, -INFINITY);
     Floats tops = splat(-INFINITY), sums[SUM_VECTORS] = {};
@@ -162,18 +156,20 @@ struct AttentionJob {
       }
     float lanes[PARTIAL_SUMS];
     std::memcpy(lanes, sums, sizeof lanes);
-    for (unsigned slot = whole, position = whole; int(slot) < end; slot++)
-      if (int(slot) < s.length || visible[slot - s.length]) lanes[position++ % PARTIAL_SUMS] += scores[slot];
+    for (unsigned slot = whole, plain_slot = whole; int(slot) < end; slot++)
+      if (int(slot) < s.length || visible[slot - s.length]) lanes[plain_slot++ % PARTIAL_SUMS] += scores[slot];
     std::memcpy(sums, lanes, sizeof lanes);
     return total(sums);
   }
 
   // Computes the outputs of `count` queries that share a KV head, at most PANEL_ROWS. That head's queries are numbered
   // row by row, and these start at number `first`.
-  void attend(const Sequence& s, int kv_head, int first, int count) const {
+  template <class Format>
+  void attend(const Sequence& s, Format format, int kv_head, int first, int count) const {
+    auto cache = cache_of(s, format);
     int group = heads / kv_heads, begin = s.length, end = s.length;
     for (int row = first / group; row <= (first + count - 1) / group; row++) {
-      begin = window ? std::clamp(s.start + (anchored ? 0 : s.depths[row]) - window + 1, 0, begin) : 0;
+      begin = s.window && !s.sinks ? std::clamp(window_end(s, row) - s.window + 1, 0, begin) : 0;
       int last = s.pending;
       while (last > 0 && !s.visible[size_t(row) * s.pending + last - 1]) last--;
       end = std::max(end, s.length + last);
@@ -188,8 +184,8 @@ struct AttentionJob {
     // All blocks of keys are read, and then all blocks of values. This returns the one to prefetch at a step.
     auto later = [&](int step) {
       step = std::min(step + PREFETCH_BLOCKS, 2 * blocks - 1);
-      if (step < blocks) return s.cache.keys(first_block + step, kv_head);
-      return s.cache.values(first_block + step - blocks, kv_head);
+      if (step < blocks) return cache.keys(first_block + step, kv_head);
+      return cache.values(first_block + step - blocks, kv_head);
     };
 
     for (int i = 0; i < count; i++) {
@@ -198,16 +194,15 @@ struct AttentionJob {
     }
     with_constant<PANEL_ROWS>(count, [&](auto size) {
       for (int b = first_block; b < end_block; b++)
-        Product<T>{scores + b * Scores::BLOCK_STRIDE, SLOTS, q, 1, PANEL_ROWS, s.cache.keys(b, kv_head), SLOTS, dim,
-                   true, later(b - first_block)}.template run<size>(SLOTS);
+        format.template score<size>(scores + b * Scores::BLOCK_STRIDE, q, cache.keys(b, kv_head),
+                                    later(b - first_block));
     });
     for (int i = 0; i < count; i++) sums[i] = weigh(s, row_of(i), {scores + i * SLOTS}, first_block * SLOTS, end);
     std::fill_n(mixed, count * dim, 0.0f);
     with_constant<PANEL_ROWS>(count, [&](auto size) {
       for (int b = first_block; b < end_block; b++)
-        Product<T>{mixed, size_t(dim), scores + b * Scores::BLOCK_STRIDE, SLOTS, 1, s.cache.values(b, kv_head),
-                   size_t(dim), std::min(SLOTS, end - b * SLOTS), false, later(blocks + b - first_block)}
-            .template run<size>(dim);
+        format.template mix<size>(mixed, scores + b * Scores::BLOCK_STRIDE, cache.values(b, kv_head),
+                                  std::min(SLOTS, end - b * SLOTS), later(blocks + b - first_block));
     });
     for (int i = 0; i < count; i++) {
       float* y = out + (size_t(s.first_row + row_of(i)) * heads + head_of(i)) * dim;
@@ -220,7 +215,10 @@ struct AttentionJob {
 
   // Writes every row's keys and values, and then attends. With no query heads, it only writes.
   void run() const {
-    parallel_for(sequences.size() * kv_heads, [&](int i) { write(sequences[i / kv_heads], i % kv_heads); });
+    parallel_for(sequences.size() * kv_heads, [&](int i) {
+      const Sequence& s = sequences[i / kv_heads];
+      with_format(s.bits, dim, s.group_size, [&](auto format) { write(s, format, i % kv_heads); });
+    });
     struct Task { const Sequence* sequence; int kv_head, first, count; };
     std::vector<Task> tasks;
     for (auto& s : sequences) {
@@ -232,41 +230,12 @@ struct AttentionJob {
         }
     }
     parallel_for(tasks.size(), [&](int i) {
-      attend(*tasks[i].sequence, tasks[i].kv_head, tasks[i].first, tasks[i].count);
+      const Task& task = tasks[i];
+      const Sequence& s = *task.sequence;
+      with_format(s.bits, dim, s.group_size,
+                  [&](auto format) { attend(s, format, task.kv_head, task.first, task.count); });
     });
   }
 };
 
-KERNEL(attention) {
-  bool is_half = args.integer();
-  is_half ? AttentionJob<Half>(args).run() : AttentionJob<float>(args).run();
-}
-
-// Moves pending slot path[i] to pending slot i. A path ascends, so no source is overwritten before it has been moved.
-template <class T>
-void commit(Arguments& args) {
-  KvCache<T> cache{args.buffer<T>(), args.integer(), args.integer()};
-  int length = args.integer(), count = args.integer();
-  for (int i = 0; i < count; i++) {
-    int from = length + args.integer(), to = length + i;
-    for (int h = 0; from != to && h < cache.kv_heads; h++) {
-      const T* source = cache.key(from, h);
-      T* target = cache.key(to, h);
-      for (int d = 0; d < cache.dim; d++) target[d * SLOTS] = source[d * SLOTS];
-      std::copy_n(cache.value(from, h), cache.dim, cache.value(to, h));
-    }
-  }
-}
-
-KERNEL(commit) {
-  bool is_half = args.integer();
-  is_half ? commit<Half>(args) : commit<float>(args);
-}
-
-// Copies a cache into a buffer of at least its size, and fills the rest with zeros.
-KERNEL(copy_blocks) {
-  size_t old_blocks = args.integer(), blocks = args.integer(), block_bytes = args.integer();
-  const char* from = args.buffer<char>();
-  char* to = args.buffer<char>();
-  std::fill_n(std::copy_n(from, old_blocks * block_bytes, to), (blocks - old_blocks) * block_bytes, 0);
-}
+KERNEL(attention) { AttentionJob(args).run(); }

@@ -22,7 +22,7 @@ def _head_sizes(spec: DeltaSpec) -> tuple[int, ...]:
     return spec.key_heads, spec.value_heads, spec.key_dim, spec.value_dim
 
 
-class CpuDeltaState:
+class CpuDeltaState(DeltaState):
     """A `DeltaState` whose matrices are stored as strips, `[value_heads, value_dim / STRIP, key_dim, STRIP]`."""
 
     can_rewind = False

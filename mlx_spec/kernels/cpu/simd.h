@@ -115,6 +115,17 @@ INLINE bool any(Ints mask) {
 #endif
 }
 
+// Loads LANES bytes, and widens each to a lane.
+INLINE Ints load_bytes(const uint8_t* from) {
+#if defined(ISA_AVX512)
+  return (Ints)_mm512_cvtepu8_epi32(load<__m128i>(from));
+#elif defined(ISA_AVX2)
+  return (Ints)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)));
+#else
+  return (Ints)(splat_word(load<uint32_t>(from)) >> Words{0, 8, 16, 24} & 0xff);
+#endif
+}
+
 using Half = uint16_t;  // the bits of a float16
 
 // Converts the float16 in the upper half of each word, which must be finite.

@@ -3,6 +3,7 @@
 - A tree or a block takes three kernels: one prepares the heads, one attends to splits of the keys, and one merges
   those. MLX's built-in attention takes the place of the last two wherever it is faster.
 - Plain decoding and a long prefill take the first kernel, and then MLX's built-in attention.
+- On a quantized cache, plain decoding takes the three kernels too.
 - An expansion step of Weaver takes a single kernel.
 - The exact mode has one way for all calls.
 """
@@ -13,10 +14,10 @@ from collections.abc import Callable
 import mlx.core as mx
 
 from mlx_spec.errors import MlxSpecError
-from mlx_spec.kernels.attention import AttentionSpec, ReferenceAttention
+from mlx_spec.kernels.attention import AttentionSpec, ReferenceAttention, ReferenceCache
 from mlx_spec.kernels.attention_mask import pending_rows
 from mlx_spec.kernels.backend import TF32
-from mlx_spec.kernels.kv_cache import LayerKVCache, ReferenceKVCache
+from mlx_spec.kernels.kv_cache import LayerKVCache, RowQuantization
 from mlx_spec.kernels.layout import MAX_NODES, TreeLayout
 from mlx_spec.kernels.metal.attention_exact import ExactAttention
 from mlx_spec.kernels.metal.attention_kernels import AttentionKernels
@@ -28,6 +29,7 @@ from mlx_spec.kernels.metal.dispatcher import (
     coarse_row_bucket,
 )
 from mlx_spec.kernels.metal.library import MAX_THREADGROUP, SIMD_WIDTH
+from mlx_spec.kernels.reference_cache import QuantizedReferenceKVCache, ReferenceKVCache
 
 Variants = tuple[KernelCase, ...]
 
@@ -45,6 +47,7 @@ AUTOTUNED_CONTEXTS = {64: 256, 1024: 3072, 8192: math.inf}
 # The other calls are autotuned at one context each, because what they save does not depend on it.
 PREPARE_CONTEXT = 64
 WEAVER_CONTEXT = 16
+QUANTIZED_CONTEXT = 8192  # Only long contexts are worth quantizing.
 # The exact mode's kernels are checked at this shape. No timing decides whether they run.
 EXACT_CONTEXT = 1024
 EXACT_ROWS = 16
@@ -88,6 +91,7 @@ class MetalAttention(ReferenceAttention):
         # By a tree's number of rows, the variants for each of `AUTOTUNED_CONTEXTS`. They are added at their first use.
         self._tree_cases: dict[int, list[Variants]] = {}
         self._tree_variants = tree_variants(dispatcher)
+        self._quantized_cases: dict[tuple[RowQuantization, int], Variants] = {}  # by format and rows
         # These are by the coarse bucket of the rows.
         self._built_in_cases: dict[int, KernelCase] = {}
         self._append_cases: dict[int, KernelCase] = {}
@@ -100,17 +104,16 @@ class MetalAttention(ReferenceAttention):
 
     def _case(self, **shape: int) -> KernelCase:
         spec = self._spec
-        return self._dispatcher.case(
-            "attention",
-            heads=spec.heads,
-            kv_heads=spec.kv_heads,
-            head_dim=spec.head_dim,
-            rope_dims=self._kernels.rope_dims,
-            window=spec.window,
-            normed=spec.norms is not None,
-            gated=spec.gated,
-            **shape,
-        )
+        layer = {
+            "heads": spec.heads,
+            "kv_heads": spec.kv_heads,
+            "head_dim": spec.head_dim,
+            "rope_dims": self._kernels.rope_dims,
+            "window": spec.window,
+            "normed": spec.norms is not None,
+            "gated": spec.gated,
+        }
+        return self._dispatcher.case("attention", **(layer | shape))
 
     def append(self, kv: mx.array, cache: LayerKVCache, layout: TreeLayout) -> None:
         assert isinstance(cache, ReferenceKVCache)
@@ -127,8 +130,9 @@ class MetalAttention(ReferenceAttention):
         self._dispatcher.run(self._append_cases[coarse_row_bucket(rows)], kernel, lambda: reference(kv, cache, layout))
 
     def _attend(self, qkv: mx.array, cache: LayerKVCache, layout: TreeLayout) -> mx.array:
-        assert isinstance(cache, ReferenceKVCache)
+        assert isinstance(cache, ReferenceCache)
         if (exact := self._exact) is not None:
+            assert isinstance(cache, ReferenceKVCache)
             return self._dispatcher.run_exact(self._exact_cases, lambda _: exact.attend(qkv, cache, layout))
 
         def kernel(case: KernelCase) -> mx.array:
@@ -139,21 +143,35 @@ class MetalAttention(ReferenceAttention):
 
         rows = qkv.shape[0]
         pending = pending_rows(layout)
-        has_window = self._spec.window > 0
+        has_window = cache.window.size > 0
         # Only Weaver puts rows at positions that its context already has. That context is one block, and never grows.
         is_weaver_step = layout.start < cache.length and not has_window and rows <= MAX_NODES
         # To apply a window, the split kernels need the depth of each pending row, and a layout has only its own rows'.
         lacks_depths = has_window and pending > rows
+        # The kernels are compiled for the layer's own window, which has no attention sinks.
+        needs_mask = lacks_depths or cache.window.sinks > 0
         variants: Variants
         if is_weaver_step:
             variants = (self._weaver_cases[coarse_row_bucket(rows)],)
-        elif pending == 1 or rows > MAX_NODES or lacks_depths:
+        elif cache.quantization is not None and rows <= MAX_NODES and not needs_mask:
+            variants = self._quantized_variants(cache.quantization, rows)
+        elif pending == 1 or rows > MAX_NODES or needs_mask:
             variants = (self._built_in_cases[coarse_row_bucket(rows)],)
         else:
             if rows not in self._tree_cases:
                 self._add_tree_cases(rows, cache.length, kernel, reference)
             variants = self._tree_cases[rows][_context_index(cache.length)]
         return self._dispatcher.run_fastest(variants, kernel, reference)
+
+    def _quantized_variants(self, quantization: RowQuantization, rows: int) -> Variants:
+        if (quantization, rows) not in self._quantized_cases:
+            bucket = next(size for size in (1, *AUTOTUNED_ROWS) if rows <= size)
+            # The workload has no norms and no RoPE. Their rounding would change some codes, and look like a fault.
+            shape = {"rows": bucket, "context": QUANTIZED_CONTEXT, "rope_dims": 0, "normed": False}
+            variants = [variant for variant in self._tree_variants if variant in SPLIT_SOURCES]
+            cases = [self._case(variant=variant, **shape, **quantization._asdict()) for variant in variants]
+            self._quantized_cases[quantization, rows] = tuple(cases)
+        return self._quantized_cases[quantization, rows]
 
     def _add_tree_cases(
         self,
@@ -179,9 +197,10 @@ class MetalAttention(ReferenceAttention):
                 # The result is dropped, and the real call replaces the pending rows that this one leaves.
                 self._dispatcher.run_fastest((winner,), kernel, reference)
 
-    def _launch(self, variant: int, qkv: mx.array, cache: ReferenceKVCache, layout: TreeLayout) -> mx.array:
+    def _launch(self, variant: int, qkv: mx.array, cache: ReferenceCache, layout: TreeLayout) -> mx.array:
         kernels = self._kernels
         if variant == SHORT_CONTEXT:
+            assert isinstance(cache, ReferenceKVCache)
             output, pending = kernels.attend_to_short_context(qkv, cache, layout)
             cache.set_pending(pending)
             return output
@@ -192,8 +211,13 @@ class MetalAttention(ReferenceAttention):
             cache.write_joined(heads.keys_and_values, earlier)
             return self._attend_to_buffer(heads.all_heads[:, : self._spec.heads], qkv, cache, layout)
 
+        source = SPLIT_SOURCES[variant]
+        if isinstance(cache, QuantizedReferenceKVCache):
+            cache.write_joined(heads.keys_and_values, earlier)  # If a launch fails, the fallback writes them again.
+            return kernels.merge(kernels.attend_to_quantized_splits(source, heads.all_heads, cache, layout), qkv)
+
         pending = cache.pending_with(heads.keys_and_values, earlier)
-        partials = kernels.attend_to_splits(SPLIT_SOURCES[variant], heads.all_heads, cache, pending, layout)
+        partials = kernels.attend_to_splits(source, heads.all_heads, cache, pending, layout)
         output = kernels.merge(partials, qkv)
         cache.set_pending(pending)
         return output

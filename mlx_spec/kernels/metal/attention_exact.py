@@ -7,8 +7,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_spec.kernels.attention import AttentionSpec
-from mlx_spec.kernels.attention_mask import first_visible_key
-from mlx_spec.kernels.kv_cache import ReferenceKVCache
+from mlx_spec.kernels.kv_cache import DROP_INTERVAL
 from mlx_spec.kernels.layout import TreeLayout
 from mlx_spec.kernels.metal.attention_kernels import (
     SIMD_GROUPS_PER_THREADGROUP,
@@ -18,8 +17,9 @@ from mlx_spec.kernels.metal.attention_kernels import (
     shared_integers,
 )
 from mlx_spec.kernels.metal.library import MIN_DEVICE_INPUT_SIZE, SIMD_WIDTH, MetalLibrary
+from mlx_spec.kernels.reference_cache import ReferenceKVCache
 
-SPLIT_LENGTH = 128  # Split n has the positions from n times this on, whatever the length of the context.
+SPLIT_LENGTH = DROP_INTERVAL  # Split n has the slots from n times this on, whatever the length of the context.
 MAX_SHARED_HEADS = 4  # the query heads for which a SIMD-group has room in its registers
 MAX_PARTIAL_BYTES = 2**25  # A pass whose partial results would be larger takes its rows in several launches.
 
@@ -67,7 +67,7 @@ class ExactAttention:
             cache.set_pending(heads.keys_and_values)
 
         spec = self._spec
-        splits = len(self._splits(layout, range(rows)))
+        splits = len(self._splits(cache, layout, range(rows)))
         bytes_per_row = splits * spec.heads * (spec.head_dim + SOFTMAX_STATISTICS) * mx.float32.size
         rows_per_launch = max(1, MAX_PARTIAL_BYTES // bytes_per_row)
         if rows <= rows_per_launch:
@@ -93,12 +93,12 @@ class ExactAttention:
         depths, _ = _depths_and_ancestors(tuple(layout.parents))
         return depths
 
-    def _splits(self, layout: TreeLayout, rows: range) -> range:
+    def _splits(self, cache: ReferenceKVCache, layout: TreeLayout, rows: range) -> range:
         """Return the numbers of the splits in which these rows may see a key."""
         least_depth = rows[0] if layout.is_chain else 0
         greatest_depth = min(rows[-1], layout.height)
-        first_key = first_visible_key(layout.start + least_depth, self._spec.window)
-        last_key = layout.start + greatest_depth
+        first_key = cache.window.first_slot(cache.length + least_depth)
+        last_key = cache.length + greatest_depth
         return range(first_key // SPLIT_LENGTH, last_key // SPLIT_LENGTH + 1)
 
     def _attend_to_splits(
@@ -110,8 +110,8 @@ class ExactAttention:
         cached = cache.length + len(layout.parents) if layout.is_chain else cache.length
         _, ancestors = _depths_and_ancestors((-1,) if layout.is_chain else tuple(layout.parents))
         buffer = cache.buffers if cached else heads.keys_and_values  # an empty cache is not read, so any array will do
-        splits = self._splits(layout, rows)
-        sizes = shared_integers((cached, layout.start, rows.start, len(rows), splits.start))
+        splits = self._splits(cache, layout, rows)
+        sizes = shared_integers((cached, cache.length, rows.start, len(rows), splits.start))
         tree_inputs = [heads.keys_and_values, ancestors, self._depths(layout)]
         threadgroup = SIMD_WIDTH * min(len(rows), SIMD_GROUPS_PER_THREADGROUP)
         threads = math.ceil(SIMD_WIDTH * len(rows) / threadgroup) * threadgroup

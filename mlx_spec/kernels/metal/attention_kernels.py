@@ -7,11 +7,11 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from mlx_spec.kernels.attention import AttentionSpec
-from mlx_spec.kernels.attention_mask import first_visible_key
-from mlx_spec.kernels.kv_cache import ReferenceKVCache
+from mlx_spec.kernels.kv_cache import LayerKVCache
 from mlx_spec.kernels.layout import TreeLayout
 from mlx_spec.kernels.metal.dispatcher import Dispatcher
 from mlx_spec.kernels.metal.library import MAX_THREADGROUP, MIN_DEVICE_INPUT_SIZE, SIMD_WIDTH, Template
+from mlx_spec.kernels.reference_cache import QuantizedReferenceKVCache, ReferenceKVCache
 
 # The cached keys are divided into splits, which run in parallel. Each split writes a partial result that has to be
 # read again, so the splits should be neither short nor many.
@@ -39,13 +39,12 @@ def shared_integers(values: int | tuple[int, ...]) -> mx.array:
 
 
 @lru_cache(maxsize=64)
-def _plan_splits(length: int, start: int, window: int) -> tuple[int, mx.array]:
+def _plan_splits(length: int, first_visible: int) -> tuple[int, mx.array]:
     """Return the number of splits for a cache of this length, and the input `sizes` of attention_split.metal."""
-    first_visible = first_visible_key(start, window)
     visible_keys = length - first_visible
     split_length = max(MIN_SPLIT_LENGTH, math.ceil(visible_keys / (KEY_TILE * MAX_SPLITS)) * KEY_TILE)
     cache_splits = math.ceil(visible_keys / split_length)
-    sizes = mx.array([length, start, first_visible, split_length, cache_splits], mx.int32)
+    sizes = mx.array([length, first_visible, split_length, cache_splits], mx.int32)
     return cache_splits + 1, sizes  # The pending rows are the last split.
 
 
@@ -120,17 +119,37 @@ class AttentionKernels:
         self, source: str, all_heads: mx.array, cache: ReferenceKVCache, pending: mx.array, layout: TreeLayout
     ) -> mx.array:
         """Attend to the cache and to `pending [2, kv_heads, pending rows, head_dim]`. Return the input of `merge`."""
+        buffer = cache.buffers if cache.length else pending  # an empty cache is not read, so any array will do
+        arrays = [buffer, pending, all_heads, all_heads]  # Nor are the scales and the biases.
+        return self._launch_splits(source, all_heads, cache, arrays, [("BITS", 0), ("GROUP", 0)], layout)
+
+    def attend_to_quantized_splits(
+        self, source: str, all_heads: mx.array, cache: QuantizedReferenceKVCache, layout: TreeLayout
+    ) -> mx.array:
+        """Do what `attend_to_splits` does, for a quantized cache whose pending rows are in its buffers."""
+        codes, scales, biases = cache.buffers
+        row_format: Template = [("BITS", cache.bits), ("GROUP", cache.group_size)]
+        return self._launch_splits(source, all_heads, cache, [codes, codes, scales, biases], row_format, layout)
+
+    def _launch_splits(
+        self,
+        source: str,
+        all_heads: mx.array,
+        cache: LayerKVCache,
+        cache_arrays: list[mx.array],
+        row_format: Template,
+        layout: TreeLayout,
+    ) -> mx.array:
         spec = self._spec
         queries = spec.heads * all_heads.shape[2]
-        splits, sizes = _plan_splits(cache.length, layout.start, spec.window)
+        splits, sizes = _plan_splits(cache.length, cache.window.first_slot(cache.length))
         simd_groups = self._head_parts * math.ceil(queries / (QUERIES_PER_SIMD_GROUP[source] * spec.kv_heads))
         threadgroup = min(SIMD_WIDTH * simd_groups, MAX_THREADGROUP)
         threads = math.ceil(SIMD_WIDTH * simd_groups / threadgroup) * threadgroup
-        buffer = cache.buffers if cache.length else pending  # an empty cache is not read, so any array will do
         (partials,) = self._library.launch(
             source,
-            inputs=[all_heads, buffer, pending, layout.mask, layout.depths, sizes, self.scale],
-            template=self._split_template,
+            inputs=[all_heads, *cache_arrays, layout.mask, layout.depths, sizes, self.scale],
+            template=[*self._split_template, *row_format],
             grid=(threads, spec.kv_heads, splits),
             threadgroup=(threadgroup, 1, 1),
             outputs=[((splits, queries, spec.head_dim + SOFTMAX_STATISTICS), mx.float32)],

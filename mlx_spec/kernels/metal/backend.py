@@ -9,7 +9,7 @@ import mlx.core as mx
 
 from mlx_spec.errors import MlxSpecError
 from mlx_spec.kernels.attention import Attention, AttentionSpec
-from mlx_spec.kernels.backend import Backend
+from mlx_spec.kernels.backend import GPU_PREFILL_BUDGET, Backend
 from mlx_spec.kernels.delta import DeltaNet, DeltaSpec
 from mlx_spec.kernels.experts import Experts
 from mlx_spec.kernels.frontier import Frontier, Guessing
@@ -40,6 +40,7 @@ class MetalBackend(Backend):
     compiles_kernels = True
     overlaps_python = True
     prefers_wide_steps = True
+    prefill_budget = GPU_PREFILL_BUDGET
 
     def __init__(
         self,

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
+from mlx_spec.engine.cache_settings import FULL_CACHE, CacheSettings
 from mlx_spec.engine.protocols import VerifyInput, VerifyOutput
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.layout import TreeLayout
 from mlx_spec.kernels.linear import EmbeddingTable
 from mlx_spec.kernels.matrix import Norm
 from mlx_spec.targets.mlx_lm_caches import MlxLmCache
-from mlx_spec.targets.native.cache import NativeCache, make_mlx_lm_cache
+from mlx_spec.targets.native.cache import NativeCache, make_mlx_lm_cache, make_state
 from mlx_spec.targets.native.layers import DecoderLayer
 
 # After every so many layers the graph is handed to the device, which then works while Python builds the rest.
@@ -42,12 +43,12 @@ class NativeTarget:
     def num_layers(self) -> int:
         return len(self.layers)
 
-    def make_cache(self) -> NativeCache:
-        states = [layer.mixer.new_state() for layer in self.layers]
-        return NativeCache(states, layers=self.layers, exact=self.backend.exact)
+    def make_cache(self, settings: CacheSettings = FULL_CACHE) -> NativeCache:
+        states = [make_state(layer, settings) for layer in self.layers]
+        return NativeCache(states, layers=self.layers, backend=self.backend)
 
-    def make_prompt_cache(self) -> list[MlxLmCache]:
-        return [make_mlx_lm_cache(layer) for layer in self.layers]
+    def make_prompt_cache(self, max_kv_size: int | None = None) -> list[MlxLmCache]:
+        return [make_mlx_lm_cache(layer, max_kv_size) for layer in self.layers]
 
     def verify(self, inputs: Sequence[VerifyInput]) -> list[VerifyOutput]:
         # Sequences with the same drafter read the same layers, and share one array of auxiliary hidden states.

@@ -10,7 +10,7 @@ from typing import Protocol, cast
 
 import mlx.core as mx
 
-from mlx_spec.kernels.attention import Attention, AttentionSpec, ReferenceAttention
+from mlx_spec.kernels.attention import Attention, AttentionSpec
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.compilation import compiled
 from mlx_spec.kernels.delta import DeltaNet, DeltaState
@@ -19,7 +19,6 @@ from mlx_spec.kernels.kv_cache import LayerKVCache
 from mlx_spec.kernels.layout import TreeLayout
 from mlx_spec.kernels.linear import Linear
 from mlx_spec.kernels.matrix import Norm
-from mlx_spec.kernels.quantized_cache import QuantizedReferenceKVCache
 from mlx_spec.kernels.rows import split_rows
 
 MixerState = LayerKVCache | DeltaState  # what a mixer remembers of one sequence
@@ -71,25 +70,8 @@ class SelfAttention:
 
     def __call__(self, x: mx.array, states: Sequence[MixerState], layouts: Sequence[TreeLayout]) -> mx.array:
         states = cast("Sequence[LayerKVCache]", states)
-        qkv = self.qkv_proj(x, self.norm)
-        if any(isinstance(state, QuantizedReferenceKVCache) for state in states):
-            mixed = self._attend_separately(qkv, states, layouts)
-        else:
-            mixed = self.attention(qkv, states, layouts)
+        mixed = self.attention(self.qkv_proj(x, self.norm), states, layouts)
         return self.out_proj(mixed, residual=x)
-
-    def _attend_separately(
-        self, qkv: mx.array, states: Sequence[LayerKVCache], layouts: Sequence[TreeLayout]
-    ) -> mx.array:
-        """Attend one sequence at a time, because only the reference implementation reads a quantized KV cache."""
-        reference = ReferenceAttention(self.spec, qkv.dtype)
-        outputs = []
-        for rows, state, layout in zip(_split_by_sequence(qkv, layouts), states, layouts, strict=True):
-            if isinstance(state, QuantizedReferenceKVCache):
-                outputs.append(reference(rows, [state], [layout]))
-            else:
-                outputs.append(self.attention(rows, [state], [layout]))
-        return mx.concatenate(outputs)
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,16 @@ from mlx.utils import tree_map
 from mlx_lm.models.base import create_causal_mask
 from mlx_lm.models.cache import KVCache, QuantizedKVCache, RotatingKVCache
 
+from mlx_spec.kernels.kv_cache import Snapshot
 from mlx_spec.kernels.layout import TreeLayout
-from mlx_spec.targets.mlx_lm_caches import KeysOrValues, MlxLmCache, copy_cache, fill_kv_cache, read_keys_and_values
+from mlx_spec.targets.mlx_lm_caches import (
+    KeysOrValues,
+    MlxLmCache,
+    copy_cache,
+    fill_kv_cache,
+    last_with_sinks,
+    read_keys_and_values,
+)
 
 # A sliding-window layer may hold this many positions beyond its window, so that it seldom has to move the rest.
 WINDOW_SLACK = 256
@@ -27,6 +35,7 @@ class KVView:
 
     def __init__(self, cache: MlxLmCache) -> None:
         self.max_size = cache.max_size if isinstance(cache, RotatingKVCache) else None  # the sliding window
+        self._sinks = cache.keep if isinstance(cache, RotatingKVCache) else 0  # the first positions, which stay in it
         self.layout: TreeLayout | None = None  # the current pass's, if it verifies a draft
         self._cache = copy_cache(cache) if self.max_size is None else KVCache()
         self._pending: tuple[mx.array, mx.array] | None = None  # the keys and values of the last pass
@@ -34,7 +43,7 @@ class KVView:
             keys, values = read_keys_and_values(cache)
             assert isinstance(keys, mx.array)  # a rotating cache is never quantized
             self._cache.state = (keys, values, keys.shape[2])
-        self._dropped = cache.offset - self._cache.offset  # how many of the oldest positions are no longer held
+        self._dropped = cache.offset - self._cache.offset  # how many positions are no longer held
 
     def __getattr__(self, name: str) -> Any:
         # mlx-lm's attention recognizes a quantized cache by `hasattr(cache, "bits")`, so these cannot always exist.
@@ -78,19 +87,21 @@ class KVView:
         if window is not None and past + rows <= window:
             window = None  # it would hide nothing
 
-        if layout is None or layout.is_chain:
+        is_chain = layout is None or layout.is_chain
+        if is_chain and (window is None or not self._sinks):
             if window is None and rows == 1:
                 return None
             if window is None and not return_array:
                 return "causal"
             return create_causal_mask(rows, past, window_size=window)
 
+        layout = layout or TreeLayout.chain(self.offset, rows)
         mask = mx.concatenate([mx.ones((rows, past), mx.bool_), layout.mask], axis=1)
         if window is None:
             return mask
         key_depths = mx.concatenate([mx.arange(-past, 0), layout.depths])
         distances = layout.depths[:, None] - key_depths
-        return mask & (distances < window)
+        return mask & ((distances < window - self._sinks) | (past + key_depths < self._sinks))
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[KeysOrValues, KeysOrValues]:
         """Add a pass's keys and values, each `[1, kv_heads, rows, head_dim]`, and return all that are in the window."""
@@ -98,7 +109,8 @@ class KVView:
         self._pending = (keys, values)
         all_keys, all_values = self._cache.update_and_fetch(keys, values)
         if out_of_window:
-            return all_keys[..., out_of_window:, :], all_values[..., out_of_window:, :]
+            count = self._cache.offset - out_of_window
+            return last_with_sinks(all_keys, count, self._sinks), last_with_sinks(all_values, count, self._sinks)
         return all_keys, all_values
 
     def commit(self, path: Sequence[int]) -> None:
@@ -113,12 +125,12 @@ class KVView:
             moved = mx.array(list(path[in_place:]))
             self._cache.update_and_fetch(keys[:, :, moved], values[:, :, moved])
         if self.max_size is not None and self._cache.offset > self.max_size + WINDOW_SLACK:
-            self._drop_oldest(self._cache.offset - self.max_size)
+            self._drop_all_but(self.max_size)
 
-    def _drop_oldest(self, count: int) -> None:
-        keys, values = tree_map(lambda rows: mx.contiguous(rows[..., count:, :]), read_keys_and_values(self._cache))
-        self._cache.state = (keys, values, self._cache.offset - count)
-        self._dropped += count
+    def _drop_all_but(self, count: int) -> None:
+        kept = [mx.contiguous(last_with_sinks(rows, count, self._sinks)) for rows in read_keys_and_values(self._cache)]
+        self._dropped += self._cache.offset - count
+        self._cache.state = (*kept, count)
 
     def rewind(self, length: int) -> None:
         self._cache.trim(self.offset - length)
@@ -133,6 +145,16 @@ class KVView:
         """Quantize the keys and values. A sliding-window layer stays as it is, since it does not grow."""
         if self.max_size is None and isinstance(self._cache, KVCache):
             self._cache = self._cache.to_quantized(group_size, bits)
+
+    def snapshot(self) -> Snapshot:
+        rows = None if self._cache.empty() else read_keys_and_values(self._cache)
+        return {"dropped": self._dropped, "length": self._cache.offset, "rows": rows}
+
+    def restore_snapshot(self, snapshot: Snapshot) -> None:
+        self._dropped = snapshot["dropped"]
+        self._cache.offset = snapshot["length"]
+        if snapshot["rows"] is not None:
+            self._cache.keys, self._cache.values = snapshot["rows"]
 
     def export(self, destination: MlxLmCache) -> MlxLmCache:
         """Fill one of mlx-lm's caches with what is committed. Return it, or a quantized cache that replaces it."""
@@ -198,6 +220,12 @@ class RollbackView:
     def quantize(self, group_size: int, bits: int) -> None:
         """Do nothing, since this state does not grow with the sequence."""
 
+    def snapshot(self) -> Snapshot:
+        return {"state": self.cache.state}
+
+    def restore_snapshot(self, snapshot: Snapshot) -> None:
+        self.cache.state = snapshot["state"]
+
     def export(self, destination: MlxLmCache) -> MlxLmCache:
         """Fill one of mlx-lm's caches with what is committed, and return it."""
         destination.state = copy_cache(self.cache).state
@@ -210,8 +238,6 @@ CacheView = KVView | RollbackView
 
 def view_of(cache: MlxLmCache) -> CacheView:
     """Return a view that starts with the contents of one of mlx-lm's caches, and never changes that cache."""
-    keeps_everything = type(cache) in (KVCache, QuantizedKVCache)
-    is_sliding_window = type(cache) is RotatingKVCache and not cache.keep  # `keep` would pin the first positions
-    if keeps_everything or is_sliding_window:
+    if type(cache) in (KVCache, QuantizedKVCache, RotatingKVCache):
         return KVView(cache)
     return RollbackView(cache)

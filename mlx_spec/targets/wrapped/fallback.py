@@ -13,9 +13,11 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models.cache import KVCache, make_prompt_cache
 
+from mlx_spec.engine.cache_settings import FULL_CACHE, CacheSettings
 from mlx_spec.engine.protocols import CacheCheckpoint, VerifyInput, VerifyOutput
 from mlx_spec.kernels.backend import Backend
-from mlx_spec.targets.mlx_lm_caches import MlxLmCache, cached_length, check_cache_kinds, flatten_caches
+from mlx_spec.kernels.kv_cache import Snapshot
+from mlx_spec.targets.mlx_lm_caches import MlxLmCache, cached_length, flatten_caches
 
 
 @dataclass
@@ -52,8 +54,18 @@ class FallbackCache:
             cache.to_quantized(group_size, bits) if type(cache) is KVCache else cache for cache in self.layers
         ]
 
+    def snapshot(self, checkpoint: CacheCheckpoint | None = None) -> Snapshot:
+        if checkpoint is None:
+            checkpoint = CacheCheckpoint(self.length, dict(enumerate(self.layers)))
+        states = [cache.state for cache in flatten_caches(checkpoint.states.values())]
+        return {"length": checkpoint.length, "layers": states}
+
+    def restore_snapshot(self, snapshot: Snapshot) -> None:
+        self.length = snapshot["length"]
+        for cache, state in zip(flatten_caches(self.layers), snapshot["layers"], strict=True):
+            cache.state = state
+
     def copy_from(self, prompt_cache: list[MlxLmCache]) -> None:
-        check_cache_kinds(prompt_cache, self.layers)
         self.layers = list(prompt_cache)
         self.length = cached_length(prompt_cache)
 
@@ -70,11 +82,11 @@ class FallbackTarget:
     model: nn.Module
     can_run_ahead = False  # A pass cannot be discarded.
 
-    def make_cache(self) -> FallbackCache:
-        return FallbackCache(self.make_prompt_cache())
+    def make_cache(self, settings: CacheSettings = FULL_CACHE) -> FallbackCache:
+        return FallbackCache(self.make_prompt_cache(settings.max_kv_size))
 
-    def make_prompt_cache(self) -> list[MlxLmCache]:
-        return make_prompt_cache(self.model)
+    def make_prompt_cache(self, max_kv_size: int | None = None) -> list[MlxLmCache]:
+        return make_prompt_cache(self.model, max_kv_size)
 
     def verify(self, inputs: Sequence[VerifyInput]) -> list[VerifyOutput]:
         """Run each chain. Unlike every other target's `verify`, this one changes the committed state."""

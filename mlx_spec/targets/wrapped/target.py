@@ -8,13 +8,14 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 from mlx_lm.models.cache import make_prompt_cache
 
+from mlx_spec.engine.cache_settings import FULL_CACHE, CacheSettings
 from mlx_spec.engine.protocols import VerifyInput, VerifyOutput
 from mlx_spec.engine.tree import Tree
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.layout import TreeLayout
 from mlx_spec.kernels.linear import EmbeddingTable
 from mlx_spec.targets.caches import PerLayerCache
-from mlx_spec.targets.mlx_lm_caches import MlxLmCache, cached_length, check_cache_kinds, flatten_caches, nest_like
+from mlx_spec.targets.mlx_lm_caches import MlxLmCache, cached_length, flatten_caches, nest_like
 from mlx_spec.targets.wrapped.cache_views import CacheView, KVView, RollbackView, view_of
 from mlx_spec.targets.wrapped.hooks import Hooks, PassContext
 
@@ -63,7 +64,6 @@ class WrappedCache(PerLayerCache[CacheView]):
         super().commit(path)
 
     def copy_from(self, prompt_cache: list[MlxLmCache]) -> None:
-        check_cache_kinds(prompt_cache, self.template)
         self.states = [view_of(cache) for cache in flatten_caches(prompt_cache)]
         self.length = cached_length(prompt_cache)
 
@@ -92,13 +92,13 @@ class WrappedTarget:
     verifies_trees: bool = False  # if false, it verifies only chains
     can_run_ahead = True
 
-    def make_cache(self) -> WrappedCache:
-        template = self.make_prompt_cache()
+    def make_cache(self, settings: CacheSettings = FULL_CACHE) -> WrappedCache:
+        template = self.make_prompt_cache(settings.max_kv_size)
         views = [view_of(cache) for cache in flatten_caches(template)]
         return WrappedCache(states=views, template=template, verifies_trees=self.verifies_trees)
 
-    def make_prompt_cache(self) -> list[MlxLmCache]:
-        return make_prompt_cache(self.model)
+    def make_prompt_cache(self, max_kv_size: int | None = None) -> list[MlxLmCache]:
+        return make_prompt_cache(self.model, max_kv_size)
 
     def verify(self, inputs: Sequence[VerifyInput]) -> list[VerifyOutput]:
         return [self._verify_sequence(part) for part in inputs]
@@ -142,8 +142,10 @@ class WrappedTarget:
 
     def _run_model(self, tokens: mx.array, cache: WrappedCache, context: PassContext) -> mx.array:
         """Call the model with `context` in effect for its hooks, and return its logits without the batch axis."""
+        # Garbage collection can close an abandoned stream, which then runs a pass in the middle of another.
+        outer_pass = self.hooks.current_pass
         self.hooks.current_pass = context
         try:
             return self.model(tokens[None], cache=cache.begin_pass(context.layout))[0]
         finally:
-            self.hooks.current_pass = PassContext()
+            self.hooks.current_pass = outer_pass

@@ -175,6 +175,7 @@ def test_the_winner_for_a_longer_context_is_compiled_at_the_first_pass(empty_cac
     [
         ("gated", BF16, 122),
         ("wide window", F32, 250),  # Float32 shows a change in the order of a sum, which bfloat16 mostly rounds away.
+        ("wide window", F32, 262),  # The window drops its first split in the middle of the rows.
         pytest.param("9b", BF16, 125, marks=slow),
         pytest.param("9b", F32, 125, marks=slow),
         pytest.param("windowed", F16, 0, marks=slow),
@@ -198,8 +199,9 @@ def test_in_the_exact_mode_a_row_has_the_same_bits_in_every_pass(name, dtype, le
 
     def assert_as_decoded(outputs, cache):
         assert_same_bits(outputs[:12], decoded)
+        slid_further = cache.dropped - decoded_cache.dropped
         for stored, expected in zip(cache.export(), decoded_cache.export(), strict=True):
-            assert_same_bits(stored[:, : length + 12], expected)
+            assert_same_bits(stored[:, : length + 12 - cache.dropped], expected[:, slid_further:])
 
     # The rows are the accepted paths of two trees, each of which shares its pass with another sequence.
     cache = filled_cache(attention, spec, length, dtype)
@@ -207,8 +209,8 @@ def test_in_the_exact_mode_a_row_has_the_same_bits_in_every_pass(name, dtype, le
     for parents in ([-1, 0, 0, 2], [-1, 0, 0, 1, 2, 4, 4, 3, 6, 8, 0, 9, 11, 9, 12, 14]):
         path = mx.array(path_to(parents, len(parents) - 1))
         nodes = others[: len(parents)]
-        nodes[path] = x[cache.length - length :][: path.size]
-        layouts = [TreeLayout.chain(0, 3), TreeLayout.tree(cache.length, parents)]
+        nodes[path] = x[cache.offset - length :][: path.size]
+        layouts = [TreeLayout.chain(0, 3), TreeLayout.tree(cache.offset, parents)]
         batch = attention(mx.concatenate([others[-3:], nodes]), [attention.make_cache(), cache], layouts)
         outputs.append(batch[3:][path])
         cache.commit(path.tolist())
@@ -219,7 +221,7 @@ def test_in_the_exact_mode_a_row_has_the_same_bits_in_every_pass(name, dtype, le
     cache = filled_cache(attention, spec, length, dtype)
     outputs = []
     for chunk in (x[:5], x[5:]):
-        outputs.append(attention(chunk, [cache], [TreeLayout.chain(cache.length, len(chunk))]))
+        outputs.append(attention(chunk, [cache], [TreeLayout.chain(cache.offset, len(chunk))]))
         cache.commit(range(len(chunk)))
     assert_as_decoded(mx.concatenate(outputs), cache)
     # Another specialization might round differently on a real GPU, so all passes must share one of each kernel.

@@ -8,6 +8,13 @@
 typedef float __m512 __attribute__((vector_size(64)));
 typedef int32_t __m512i __attribute__((vector_size(64)));
 typedef uint16_t __m256i __attribute__((vector_size(32)));
+typedef uint8_t __m128i __attribute__((vector_size(16)));
+
+__attribute__((noinline)) inline __m512i _mm512_cvtepu8_epi32(__m128i bytes) {
+  __m512i lanes;
+  for (int i = 0; i < 16; i++) lanes[i] = bytes[i];
+  return lanes;
+}
 
 __attribute__((noinline)) inline __m512 _mm512_fmadd_ps(__m512 a, __m512 b, __m512 c) {
   for (int i = 0; i < 16; i++) c[i] = std::fma(a[i], b[i], c[i]);

@@ -6,13 +6,16 @@ import mlx.core as mx
 
 from mlx_spec.kernels.attention import AttentionSpec, Rope
 from mlx_spec.kernels.backend import Backend
+from mlx_spec.kernels.kv_cache import RowQuantization, SlidingWindow
 from mlx_spec.kernels.layout import MAX_NODES, TreeLayout
 from mlx_spec.kernels.metal.attention import (
     BUILT_IN,
     EXACT_CONTEXT,
     EXACT_ROWS,
     PREPARE_CONTEXT,
+    QUANTIZED_CONTEXT,
     SHORT_CONTEXT,
+    SPLIT_SOURCES,
     WEAVER_CONTEXT,
     tree_variants,
 )
@@ -42,11 +45,14 @@ def _attention(
     gated: bool,
     weaver: bool = False,
     append: bool = False,
+    group_size: int = 0,
+    bits: int = 0,
 ) -> Workload:
     """Return a workload in which each layer attends from `rows` rows to a cache of its own.
 
     With `weaver`, the root is at position 1, inside the context, and each row is the child of a row that is pending
-    from an earlier step. With `append`, the rows have no queries and are committed.
+    from an earlier step. With `append`, the rows have no queries and are committed. With `bits`, the caches are
+    quantized.
     """
     context = min(context, limits.context)
     norm = backend.norm(1 + 0.1 * normal(head_dim), NORM_EPS)
@@ -59,10 +65,15 @@ def _attention(
     parents = range(-1, rows - 1) if append or rows > MAX_NODES else TREE_PARENTS[:rows]
 
     def make_layer(seed: int) -> LayerFunction:
-        cache = attention.make_cache()
-        cache.restore(
-            normal(kv_heads, context, head_dim, seed=2 * seed), normal(kv_heads, context, head_dim, seed=2 * seed + 1)
-        )
+        keys_and_values = [normal(kv_heads, context, head_dim, seed=2 * seed + part) for part in range(2)]
+        if bits:
+            cache = attention.make_cache(RowQuantization(group_size, bits))
+            cache.restore(*(mx.quantize(rows, group_size, bits) for rows in keys_and_values))
+        else:
+            cache = attention.make_cache()
+            cache.restore(*keys_and_values)
+        if append:
+            cache.window = SlidingWindow()  # All appended rows have to stay, so that they can be compared.
         layout = TreeLayout.tree(start, parents)
         if weaver:
             mx.eval(attention(normal(rows, width, seed=1).astype(backend.dtype), [cache], [layout]))
@@ -95,6 +106,7 @@ def survey(dispatcher: Dispatcher) -> list[KernelCase]:
     if dispatcher.exact:
         return [dispatcher.case("attention", rows=EXACT_ROWS, context=EXACT_CONTEXT, exact=True, **heads)]
     weaver = heads | {"kv_heads": 16, "head_dim": 128, "rope_dims": 128, "normed": False, "gated": False}
+    quantized = heads | {"rope_dims": 0, "normed": False, "group_size": 64, "bits": 8}
     cases = [
         dispatcher.case("attention", variant=BUILT_IN, rows=1, context=PREPARE_CONTEXT, **heads),
         dispatcher.case("attention", variant=SHORT_CONTEXT, rows=8, context=WEAVER_CONTEXT, weaver=True, **weaver),
@@ -102,4 +114,6 @@ def survey(dispatcher: Dispatcher) -> list[KernelCase]:
     for variant in tree_variants(dispatcher):
         cases.append(dispatcher.case("attention", variant=variant, rows=16, context=1024, **heads))
         cases.append(dispatcher.case("attention", variant=variant, rows=8, context=8192, **heads))
+        if variant in SPLIT_SOURCES:
+            cases.append(dispatcher.case("attention", variant=variant, rows=8, context=QUANTIZED_CONTEXT, **quantized))
     return cases

@@ -1,0 +1,56 @@
+"""Chooses the oldest turns to leave out of a prompt when a conversation has filled the model's context."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+
+from mlx_spec.chat.turns import TurnPrompt
+from mlx_spec.formats.reply_format import Message
+
+SYSTEM_ROLES = ("system", "developer")
+REPLY_SHARE = 1 / 8  # The context counts as full if less than this share of it is left for a reply that needs it.
+# Leaving out a turn changes the start of the prompt, which then has to be prefilled again. To make that rare, so many
+# turns are left out that the prompt takes only this share of the context.
+SHARE_AFTER_TRUNCATION = 1 / 2
+
+
+def truncated_prompt(
+    messages: list[Message],
+    omitted: list[Message],
+    make_prompt: Callable[[list[Message]], TurnPrompt],
+    context_length: int,
+    max_tokens: int,
+) -> tuple[TurnPrompt, list[Message]]:
+    """Return a prompt that leaves room for the reply, and the messages that it leaves out.
+
+    The system messages at the start are always kept, and so is the last turn, even if it is too long. A turn starts
+    with a user's message, so a tool's result is never parted from its call.
+
+    Args:
+        messages: The whole conversation.
+        omitted: The messages that the last prompt left out. They stay out, unless they have been edited or removed.
+        make_prompt: Applies the chat template.
+        context_length: The model's.
+        max_tokens: The limit on the reply, or -1 for none.
+    """
+    first = next((index for index, message in enumerate(messages) if message["role"] not in SYSTEM_ROLES), 0)
+    turn_starts = [index for index, message in enumerate(messages) if message["role"] == "user"]
+
+    def prompt_from(start: int) -> TurnPrompt:
+        return make_prompt(messages[:first] + messages[start:])
+
+    start = first + len(omitted)
+    if messages[first:start] != omitted or start not in turn_starts:
+        start = first
+    prompt = prompt_from(start)
+    reply_room = int(REPLY_SHARE * context_length)
+    if max_tokens != -1:
+        reply_room = min(reply_room, max_tokens)
+    later_starts = [index for index in turn_starts if index > start]
+    if len(prompt.tokens) + reply_room <= context_length or not later_starts:
+        return prompt, messages[first:start]
+
+    def is_short_enough(start: int) -> bool:
+        return len(prompt_from(start).tokens) <= SHARE_AFTER_TRUNCATION * context_length
+
+    start = later_starts[bisect_left(later_starts[:-1], True, key=is_short_enough)]
+    return prompt_from(start), messages[first:start]
