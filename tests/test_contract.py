@@ -163,10 +163,12 @@ def test_return_config_adds_the_models_config(tiny):
     assert config["eos_token_id"] == EOS
 
 
-def test_max_kv_size_is_ignored_where_mlx_lm_ignores_it_and_refused_elsewhere(tiny, llama):
-    assert mlx_spec.generate(*llama, TEXT, max_tokens=9, max_kv_size=4) == mlx_spec.generate(*llama, TEXT, max_tokens=9)
-    with pytest.raises(mlx_spec.MlxSpecError, match="max_kv_size"):
-        mlx_spec.generate(*mlx_spec.load(tiny("qwen2")), TEXT, max_kv_size=4)
+def test_max_kv_size_is_ignored_where_mlx_lm_ignores_it_with_one_warning(tiny, caplog):
+    llama = mlx_spec.load(tiny())
+    for _ in range(2):
+        text = mlx_spec.generate(*llama, TEXT, max_tokens=9, max_kv_size=4)
+        assert text == mlx_spec.generate(*llama, TEXT, max_tokens=9)
+    assert caplog.text.count("max_kv_size has no effect") == 1
 
 
 def test_another_models_prompt_cache_is_refused(tiny, llama):

@@ -157,8 +157,11 @@ class PlainFormat(BareJsonFormat):
     template_shows_tools = False
 
     def fit_history(self, messages: list[Message], tools: list[ToolSchema] | None) -> list[Message]:
-        if any(message["role"] == "tool" for message in messages):
-            start = 1 if messages[0]["role"] == "system" else 0
+        roles = [message["role"] for message in messages]
+        if "tool" in roles:
+            # It goes before the turn of the first result, so that the earlier turns stay in the prefix cache.
+            questions = [index for index in range(roles.index("tool")) if roles[index] == "user"]
+            start = max(questions, default=1 if roles[0] == "system" else 0)
             messages = [*messages[:start], *PLAIN_EXAMPLE, *messages[start:]]
         messages = results_as_user_text([_calls_as_text(message) for message in messages])
         if not tools:

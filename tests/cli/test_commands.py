@@ -1,5 +1,6 @@
 import json
 import math
+import re
 import signal
 import subprocess
 from xml.etree import ElementTree
@@ -90,6 +91,17 @@ def test_chat_keeps_the_conversation_until_it_is_reset(command, llama):
     status, out, err = command("chat", "-m", 4, "--temp", 0, stdin=f"Hi\n\n{'X' * 500}\nHi\n/reset\nHi\n/quit\nHi\n")
     assert (status, out) == (0, printable(f"{first}\n{second}\n{first}\n"))
     assert "context length" in err
+
+
+def test_chat_shows_how_full_the_context_is_and_goes_on_when_it_is_full(command, tmp_path):
+    lines = [*["one two three four five six"] * 12, f"/save {tmp_path / 'chat.json'}"]
+    status, _, err = command("chat", "-m", 4, "--kv-budget", 64, stdin="\n".join(lines))
+    used = [int(count) for count in re.findall(r"context \d+% full \((\d+) of 400 tokens\)", err)]
+    assert (status, len(used)) == (0, 12)
+    assert used[0] < used[1] < 350 < max(used)
+    assert used[-1] < max(used)
+    assert "no longer sees the oldest" in err
+    assert "Saved 24 messages" in err
 
 
 def test_the_chats_commands(command, llama, tmp_path):

@@ -7,7 +7,10 @@ import pytest
 
 from mlx_spec.engine.protocols import VerifyInput
 from mlx_spec.engine.tree import Tree
+from mlx_spec.kernels.attention import AttentionSpec
 from mlx_spec.kernels.cpu.backend import CpuBackend
+from mlx_spec.kernels.kv_cache import RowQuantization
+from mlx_spec.kernels.layout import TreeLayout
 from mlx_spec.kernels.matrix import Matrix
 from mlx_spec.kernels.sampling import SamplingParams
 from tests.support import qemu
@@ -76,6 +79,16 @@ def test_the_logits_of_a_model_and_the_tokens_sampled_from_them(avx2, other, tin
         results.append(arrays)
     for expected, actual in zip(*results, strict=True):
         assert_same_bits(actual, expected)
+
+
+@pytest.mark.parametrize("bits", [2, 4, 8])
+def test_attention_on_a_quantized_cache(avx2, other, bits):
+    results = []
+    for backend in (avx2, other):
+        attention = backend.attention(AttentionSpec(6, 2, 64, 0.1))
+        cache = attention.make_cache(RowQuantization(32, bits))
+        results.append(attention(normal(45, 640), [cache], [TreeLayout.chain(0, 45)]))
+    assert_same_bits(*results)
 
 
 @pytest.mark.parametrize(("processor", "expected"), [("neoverse-n1", b"1"), ("cortex-a53", b"0")])

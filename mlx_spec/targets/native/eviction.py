@@ -2,6 +2,9 @@
 
 Before RoPE, the queries of a head lie close to a fixed center. So the center, rotated to the positions that are still
 to come, predicts how much those will attend to a key. What the center misses is estimated from the key's magnitude.
+
+That second term differs from the paper's, and the size of the key's value counts too. With the paper's score, SmolLM2's
+loss was the same as with a sliding window. The constants were chosen on other texts than those of bench/kv_quality.py.
 """
 
 from collections.abc import Mapping, Sequence
@@ -22,6 +25,11 @@ from mlx_spec.targets.native.layers import SelfAttention
 # A key's score is its mean over queries that lie 1, 2, 4 ... positions ahead.
 DISTANCES = [2**power for power in range(17)]
 RECENT_SHARE = 0.25  # of the budget, for the latest keys, whatever their scores are
+MAGNITUDE_WEIGHT = 3
+VALUE_WEIGHT = 0.4
+# Only the bands that take more positions than this to turn by a radian can match a distant key by its content.
+SLOW_PERIOD = 200
+EPS = 1e-12
 
 
 class QueryStatistics(NamedTuple):
@@ -49,20 +57,42 @@ def band_magnitudes(x: mx.array, spec: AttentionSpec) -> mx.array:
     return mx.concatenate([mx.sqrt(sums), mx.abs(x[..., 2 * pairs :])], axis=-1)
 
 
-def score_keys(keys: mx.array, statistics: QueryStatistics, spec: AttentionSpec, position: int) -> mx.array:
-    """Return the importance `[kv_heads, slots]` of cached `keys [kv_heads, slots, head_dim]` from `position` on.
+def center_scores(keys: mx.array, centers: mx.array, spec: AttentionSpec, position: int) -> mx.array:
+    """Return the mean product `[kv_heads, query heads of each, slots]` of cached keys with the centers to come.
 
-    The keys have been rotated already. A score is linear in the query, so one mean query stands for all distances.
+    The keys have been rotated already. A product is linear in the query, so one mean query stands for all distances.
     """
-    query = statistics.centers
     if spec.rope is not None:
-        copies = mx.broadcast_to(query[None, :, None], (len(DISTANCES), spec.heads, 1, spec.head_dim))
-        query = spec.rope.rotate(copies, position + mx.array(DISTANCES)).mean(axis=(0, 2))
-    by_kv_head = (spec.kv_heads, spec.heads // spec.kv_heads, -1)
-    scores = query.reshape(by_kv_head) @ keys.swapaxes(1, 2)
-    scores += statistics.spreads.reshape(by_kv_head) @ band_magnitudes(keys, spec).swapaxes(1, 2)
+        copies = mx.broadcast_to(centers[None, :, None], (len(DISTANCES), spec.heads, 1, spec.head_dim))
+        centers = spec.rope.rotate(copies, position + mx.array(DISTANCES)).mean(axis=(0, 2))
+    return mx.unflatten(centers, 0, (spec.kv_heads, -1)) @ keys.swapaxes(1, 2)
+
+
+def magnitude_scores(keys: mx.array, spreads: mx.array, spec: AttentionSpec) -> mx.array:
+    """Return how much the queries' spread can add to `center_scores`.
+
+    What all keys have in common does not change a softmax, so only their differences from the mean key count.
+    """
+    if spec.rope is not None:
+        is_slow = spec.rope.periods > SLOW_PERIOD
+        spreads = spreads * mx.pad(is_slow, (0, spreads.shape[1] - is_slow.size), constant_values=True)
+    magnitudes = band_magnitudes(keys - keys.mean(axis=1, keepdims=True), spec)
+    return mx.unflatten(spreads, 0, (spec.kv_heads, -1)) @ magnitudes.swapaxes(1, 2)
+
+
+def importance(
+    keys: mx.array, values: mx.array, statistics: QueryStatistics, spec: AttentionSpec, position: int
+) -> mx.array:
+    """Return a score `[kv_heads, slots]` for cached rows `[kv_heads, slots, head_dim]`, as of `position`."""
+    scores = center_scores(keys, statistics.centers, spec, position)
+    scores += MAGNITUDE_WEIGHT * magnitude_scores(keys, statistics.spreads, spec)
+    value_sizes = mx.log(mx.square(values).sum(axis=-1) + EPS)
     # The query heads of one KV head have scores of different scales. A key counts as much as it does for any of them.
-    return mx.fast.layer_norm(scores, None, None, eps=1e-12).max(axis=1)
+    return _standardized(scores).max(axis=1) + VALUE_WEIGHT * _standardized(value_sizes)
+
+
+def _standardized(x: mx.array) -> mx.array:
+    return mx.fast.layer_norm(x, None, None, eps=EPS)
 
 
 @dataclass(frozen=True)
@@ -89,12 +119,12 @@ class TriAttentionBudget:
                 cache.backend.submit(state.buffers)
 
     def _best_slots(self, state: LayerKVCache, statistics: QueryStatistics, spec: AttentionSpec) -> mx.array:
-        keys, _ = state.export()
+        rows = list(state.export())
         if state.quantization is not None:
-            keys = mx.dequantize(*keys, **state.quantization._asdict())
+            rows = [mx.dequantize(*parts, **state.quantization._asdict()) for parts in rows]
         first_recent = state.length - int(RECENT_SHARE * self.size)
-        candidates = keys[:, ATTENTION_SINKS:first_recent].astype(mx.float32)
-        scores = score_keys(candidates, statistics, spec, state.offset)
+        keys, values = (part[:, ATTENTION_SINKS:first_recent].astype(mx.float32) for part in rows)
+        scores = importance(keys, values, statistics, spec, state.offset)
         scores = mx.pad(scores, [(0, 0), (ATTENTION_SINKS, state.length - first_recent)], constant_values=mx.inf)
         return mx.sort(mx.argsort(scores, axis=1)[:, -self.size :].astype(mx.int32), axis=1)
 

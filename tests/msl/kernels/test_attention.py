@@ -6,6 +6,7 @@ import pytest
 from mlx_spec.errors import MlxSpecError
 from mlx_spec.kernels.attention import AttentionSpec, Rope
 from mlx_spec.kernels.backend import Backend
+from mlx_spec.kernels.kv_cache import RowQuantization
 from mlx_spec.kernels.layout import TreeLayout
 from mlx_spec.kernels.matrix import Norm
 from mlx_spec.kernels.metal import attention_exact
@@ -99,6 +100,52 @@ def test_a_block_and_a_tree(variant, name, dtype, nodes, length):
 
     chip = M5 if variant == TENSOR_OPERATIONS else M2
     assert_like_the_reference(metal_backend(dtype, chip, variant=variant), spec, length, run)
+
+
+@pytest.mark.parametrize(
+    ("variant", "head_dim", "dtype", "quantization"),
+    [
+        (SIMD_MATRICES, 256, BF16, RowQuantization(64, 8)),
+        (SIMD_MATRICES, 64, F32, RowQuantization(32, 4)),
+        (SIMD_MATRICES, 96, F32, RowQuantization(32, 2)),
+        pytest.param(TENSOR_OPERATIONS, 256, F16, RowQuantization(128, 4), marks=needs_m5),
+    ],
+    ids=str,
+)
+def test_plain_decoding_and_a_tree_on_a_quantized_cache(variant, head_dim, dtype, quantization):
+    spec = AttentionSpec(4, 2, head_dim, head_dim**-0.5)  # Without RoPE, both sides quantize the very same numbers.
+    backend = metal_backend(dtype, M5 if variant == TENSOR_OPERATIONS else M2, variant=variant)
+    context = [mx.quantize(normal(2, 140, head_dim, seed=seed).astype(dtype), *quantization) for seed in (1, 2)]
+    results = []
+    for each in (backend, Backend(dtype)):
+        attention = each.attention(spec)
+        cache = attention.make_cache(quantization)
+        cache.restore(*context)
+        outputs = []
+        for parents in ([-1], random_parents(9), [-1]):
+            x = projections(spec, len(parents), dtype, seed=cache.length)
+            outputs.append(attention(x, [cache], [TreeLayout.tree(cache.length, parents)]))
+            cache.commit(path_to(parents, len(parents) - 1))
+        results.append(mx.concatenate(outputs))
+    assert_near(*results, dtype)
+    assert backend._library.launches == 9  # Three kernels for each pass, and no fallback.
+
+
+@pytest.mark.parametrize("name", ["odd", "windowed"])
+def test_a_cache_that_has_dropped_positions(name):
+    spec = attention_spec(name)
+    parents = random_parents(9)
+
+    def run(attention, cache, dtype):
+        cache.keep(mx.arange(0, 200, 2)[None])
+        outputs = []
+        for max_kv_size in (None, 20):
+            cache.limit_to(max_kv_size)
+            outputs.append(attention(projections(spec, 9, dtype), [cache], [TreeLayout.tree(cache.offset, parents)]))
+            cache.commit(path_to(parents, 8))
+        return outputs
+
+    assert_like_the_reference(metal_backend(F32, variant=SIMD_MATRICES), spec, 200, run)
 
 
 def test_appended_rows_and_a_long_chain():
@@ -246,6 +293,7 @@ HEADS = {"heads": 2, "kv_heads": 1, "head_dim": 64, "rope_dims": 32, "window": 0
     [
         {"variant": BUILT_IN, "rows": 8},
         {"variant": BUILT_IN, "rows": 8, "append": True},
+        {"variant": SIMD_MATRICES, "rows": 1, "group_size": 64, "bits": 4, "rope_dims": 0, "normed": False},
         {"variant": SHORT_CONTEXT, "rows": 8, "weaver": True},
         pytest.param({"variant": TENSOR_OPERATIONS, "rows": 16}, marks=[needs_m5, slow]),
         pytest.param({"exact": True, "rows": 16}, marks=slow),
@@ -254,7 +302,7 @@ HEADS = {"heads": 2, "kv_heads": 1, "head_dim": 64, "rope_dims": 32, "window": 0
 )
 def test_each_workload_launches_its_variant(shape, empty_cache):
     autotuner = make_autotuner(chip=CHIPS[-1])
-    assert autotuner.result(KernelCase.of("attention", BF16, context=16, **HEADS, **shape)).outcome == "admitted"
+    assert autotuner.result(KernelCase.of("attention", BF16, context=16, **HEADS | shape)).outcome == "admitted"
     assert autotuner.library.launches > 0
 
 

@@ -1,0 +1,170 @@
+"""Measures the time and the memory of long contexts, each beside its baseline."""
+
+import argparse
+import inspect
+import os
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from statistics import median
+
+import mlx.core as mx
+from mlx_lm.tokenizer_utils import TokenizerWrapper
+
+from bench import random_9b
+from mlx_spec import Model, load
+from mlx_spec.engine.cache_settings import CacheSettings, KVQuantization
+from mlx_spec.engine.loop import prefill
+from mlx_spec.engine.state import SequenceState
+from mlx_spec.engine.tree import Tree
+from mlx_spec.generation.options import GenerationOptions
+from mlx_spec.generation.prefix_store import PrefixStore, state_identity
+from mlx_spec.generation.request import Request
+from mlx_spec.generation.scheduler import run_alone
+from mlx_spec.kernels.attention import AttentionSpec
+from mlx_spec.kernels.backend import Backend
+from mlx_spec.kernels.kv_cache import DROP_INTERVAL
+from mlx_spec.kernels.layout import TreeLayout
+from mlx_spec.kernels.stream import engine_stream
+
+BUDGET = 1024
+PROMPT_LENGTHS = (2000, 4000, 7900)  # The last leaves just enough of SmolLM2's context for the reply.
+TURNS = 2  # In each, every request decodes for one interval between two evictions.
+STORED_TOKENS = 4000
+STEP_REPEATS = 15
+PREFILL_STEP = 512
+
+
+def text_tokens(tokenizer: TokenizerWrapper, count: int) -> list[int]:
+    lines = inspect.getsource(argparse).splitlines(keepends=True)
+    return [token for line in lines for token in tokenizer.encode(line)][:count]
+
+
+def budget(model: Model, tokenizer: TokenizerWrapper) -> None:
+    """Time plain decoding, the evictions included, and count the bytes of the target's and the drafter's caches."""
+    no_end = dict.fromkeys(tokenizer.eos_token_ids, -float("inf"))
+    runs = {}
+    for size in (BUDGET, None):
+        for length in PROMPT_LENGTHS:
+            options: GenerationOptions = {"kv_budget": size, "tree_size": 1, "logit_bias": no_end}
+            request = Request(model, tokenizer, text_tokens(tokenizer, length), -1, options)
+            responses = run_alone(request, find_prefix=lambda _: None)  # The drafter then follows the text too.
+            next(responses)
+            runs[size, length] = request, responses
+    seconds = dict.fromkeys(runs, 0.0)
+    for _ in range(TURNS * DROP_INTERVAL // 16):
+        for key, (_, responses) in runs.items():
+            started = time.perf_counter()
+            for _ in range(16):
+                next(responses)
+            seconds[key] += time.perf_counter() - started
+    for (size, length), (request, _) in runs.items():
+        state = request.sequence.state
+        print(
+            f"kv_budget={size}, after {length} tokens: {1000 * seconds[size, length] / (TURNS * DROP_INTERVAL):.1f} ms "
+            f"a token, {state.cache.nbytes / 1e6:.0f} MB for the target, {state.nbytes / 1e6:.0f} MB in all"
+        )
+
+
+def kv_bits(model: Model, tokenizer: TokenizerWrapper) -> None:
+    """Time a pass of the target on a quantized cache, as a multiple of the same pass on an unquantized one."""
+    tokens = text_tokens(tokenizer, 8000)
+    unquantized = SequenceState(model.target, drafter=None)
+    for length in (300, 4000, 8000):
+        prefill(model.target, unquantized, tokens[len(unquantized.tokens) : length], PREFILL_STEP)
+        with engine_stream():
+            states = {16: unquantized}
+            for bits in (8, 4, 2):
+                states[bits] = unquantized.fork()
+                states[bits].settings = CacheSettings(KVQuantization(bits, group_size=64, start=1))
+            for rows in (1, 4, 8):
+                milliseconds = _time_passes(model, states, rows)
+                ratios = ", ".join(f"{bits} bits {milliseconds[bits] / milliseconds[16]:.2f}x" for bits in (8, 4, 2))
+                print(f"After {length} tokens, {rows} rows: {milliseconds[16]:.1f} ms unquantized, {ratios}")
+
+
+def _time_passes(model: Model, states: dict[int, SequenceState], rows: int) -> dict[int, float]:
+    seconds: dict[int, list[float]] = {bits: [] for bits in states}
+    for _ in range(STEP_REPEATS):
+        for bits, state in states.items():
+            started = time.perf_counter()
+            (output,) = model.target.verify([state.verify_input(Tree.chain([1] * rows), scored=rows)])
+            mx.eval(output.logits)
+            seconds[bits].append(time.perf_counter() - started)
+            state.discard_pass()
+    return {bits: 1000 * median(values) for bits, values in seconds.items()}
+
+
+def disk(model: Model, tokenizer: TokenizerWrapper) -> None:
+    """Time the first token of a prompt without a cache, and with its prefix in a file that is not in memory."""
+    prompt = text_tokens(tokenizer, STORED_TOKENS)
+
+    def first_token(store: PrefixStore) -> tuple[Request, float]:
+        def find(request: Request) -> SequenceState | None:
+            with engine_stream():
+                return store.load(request, better_than=0)
+
+        started = time.perf_counter()
+        request = Request(model, tokenizer, prompt, max_tokens=1)
+        list(run_alone(request, find))
+        return request, time.perf_counter() - started
+
+    with tempfile.TemporaryDirectory(dir=".") as name:
+        folder = Path(name)
+        store = PrefixStore(folder, 10**10, state_identity(model))
+        cold, cold_seconds = first_token(store)
+        started = time.perf_counter()
+        with engine_stream():
+            store.save(cold.sequence.state, STORED_TOKENS)
+        write_seconds = time.perf_counter() - started
+        (path,) = folder.iterdir()
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+            if hasattr(os, "posix_fadvise"):  # This takes the file out of Linux's page cache.
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        warm, warm_seconds = first_token(PrefixStore(folder, 10**10, state_identity(model)))
+        print(
+            f"First token: {cold_seconds:.2f} s cold and {warm_seconds:.2f} s from disk, which is "
+            f"{cold_seconds / warm_seconds:.0f}x sooner. Same token: {warm.sequence.tokens == cold.sequence.tokens}. "
+            f"The file has {path.stat().st_size / 1e6:.0f} MB, and took {write_seconds:.2f} s to write."
+        )
+
+
+def bytes_9b(*_: object) -> None:
+    """Count what the caches of Qwen3.5-9B and its drafter hold in 16 bits. Their arrays are never computed."""
+    target = [AttentionSpec(16, 4, 256, 1.0)] * (random_9b.TARGET_LAYERS // 4)
+    heads = (random_9b.DRAFT_HEADS, random_9b.DRAFT_KV_HEADS, random_9b.DRAFT_HEAD_DIM, 1.0)
+    sliding = [AttentionSpec(*heads, window=4096)] * (random_9b.DRAFT_LAYERS - 1)
+    layers = [(spec, Backend(mx.bfloat16).attention(spec)) for spec in (*target, *sliding, AttentionSpec(*heads))]
+    caches = [attention.make_cache() for _, attention in layers]
+    held = {}
+    for length in (4096, 32768):
+        for (spec, attention), cache in zip(layers, caches, strict=True):
+            kv = mx.zeros((PREFILL_STEP, 2 * spec.kv_heads * spec.head_dim), mx.bfloat16)
+            while cache.offset < length:
+                attention.append(kv, cache, TreeLayout.chain(cache.offset, PREFILL_STEP))
+        held[length] = sum(rows.nbytes for cache in caches for rows in cache.export())
+        allocated = sum(cache.nbytes for cache in caches)
+        print(f"After {length} tokens: {held[length] / 2**20:.0f} MiB, in buffers of {allocated / 2**20:.0f} MiB")
+    print(f"Each token beyond 4096 takes {(held[32768] - held[4096]) / (32768 - 4096) / 1024:.1f} KiB")
+
+
+MEASUREMENTS: dict[str, Callable[[Model, TokenizerWrapper], None]] = {
+    measure.__name__: measure for measure in (budget, kv_bits, disk, bytes_9b)
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(MEASUREMENTS)}; by default, all")
+    names = parser.parse_args().names or list(MEASUREMENTS)
+    if unknown := set(names) - set(MEASUREMENTS):
+        parser.error(f"there is no measurement {min(unknown)}")
+    model, tokenizer = load("smollm2-360m")
+    for name in names:
+        MEASUREMENTS[name](model, tokenizer)
+
+
+if __name__ == "__main__":
+    main()
