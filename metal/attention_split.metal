@@ -71,7 +71,8 @@ for (int tile = begin; tile < end; tile += 32) {
     UNROLL for (int step = 0; step < OWN_DIMS / (8 * KEY_LOAD); step++) {
       const int d = 8 * KEY_LOAD * step;
       const vec<T, KEY_LOAD> first = load_channels<KEY_LOAD, BITS, GROUP>(stored, scales, biases, keys, first_key + d);
-      const vec<T, KEY_LOAD> second = load_channels<KEY_LOAD, BITS, GROUP>(stored, scales, biases, keys, second_key + d);
+      const vec<T, KEY_LOAD> second =
+          load_channels<KEY_LOAD, BITS, GROUP>(stored, scales, biases, keys, second_key + d);
       UNROLL for (int i = 0; i < KEY_LOAD; i++) {
         const simdgroup_matrix<float, 8, 8> left = matrix_of(float(q[step][0][i]), float(q[step][1][i]));
         simdgroup_multiply_accumulate(scores, left, matrix_of(float(first[i]), float(second[i])), scores);

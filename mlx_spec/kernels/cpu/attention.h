@@ -10,6 +10,7 @@
 #include "threads.h"
 
 constexpr int PREFETCH_BLOCKS = 2;
+constexpr int MAX_TASK_PANELS = 4;  // More would push their scores out of the second-level cache.
 
 // The scores of one query. Those of up to PANEL_ROWS queries are laid out together, as [block][query][slot].
 struct Scores {
@@ -31,6 +32,12 @@ struct AttentionJob {
     const int32_t* depths;  // [rows]
     const bool* visible;    // [rows, pending]
     void* cache;
+  };
+
+  // Some panels of the queries that share a KV head.
+  struct Task {
+    const Sequence* sequence;
+    int kv_head, first_panel, end_panel;
   };
 
   int heads, kv_heads, dim;
@@ -162,55 +169,108 @@ struct AttentionJob {
     return total(sums);
   }
 
-  // Computes the outputs of `count` queries that share a KV head, at most PANEL_ROWS. That head's queries are numbered
-  // row by row, and these start at number `first`.
+  // Computes the outputs of a task's queries. Each block of the cache is made ready once, for all of its panels.
   template <class Format>
-  void attend(const Sequence& s, Format format, int kv_head, int first, int count) const {
+  void attend(const Task& task, Format format) const {
+    const Sequence& s = *task.sequence;
     auto cache = cache_of(s, format);
-    int group = heads / kv_heads, begin = s.length, end = s.length;
-    for (int row = first / group; row <= (first + count - 1) / group; row++) {
+    int group = heads / kv_heads, begin = s.length, end = s.length, panels = task.end_panel - task.first_panel;
+    auto first_of = [&](int panel) { return first_query(s, task.first_panel + panel); };
+    auto count_of = [&](int panel) { return first_of(panel + 1) - first_of(panel); };
+    for (int row = first_of(0) / group; row <= (first_of(panels) - 1) / group; row++) {
       begin = s.window && !s.sinks ? std::clamp(window_end(s, row) - s.window + 1, 0, begin) : 0;
       int last = s.pending;
       while (last > 0 && !s.visible[size_t(row) * s.pending + last - 1]) last--;
       end = std::max(end, s.length + last);
     }
     int first_block = begin / SLOTS, end_block = (end + SLOTS - 1) / SLOTS, blocks = end_block - first_block;
+
+    // Each panel has its queries as [dim][query], its outputs as [query][dim], and then its scores.
     static thread_local std::vector<float> scratch;
-    float* q = at_least(scratch, size_t(PANEL_ROWS) * (2 * dim + end_block * SLOTS));  // [dim][query]
-    float *mixed = q + PANEL_ROWS * dim, *scores = mixed + PANEL_ROWS * dim, sums[PANEL_ROWS];
-    auto row_of = [&](int i) { return (first + i) / group; };
-    auto head_of = [&](int i) { return kv_head * group + (first + i) % group; };
-    auto query_of = [&](int i) { return input(s.first_row + row_of(i)) + head_of(i) * query_stride(); };
+    size_t panel_size = size_t(PANEL_ROWS) * (2 * dim + end_block * SLOTS);
+    float* dequantized = at_least(scratch, SLOTS * dim + panels * panel_size);
+    float sums[MAX_TASK_PANELS][PANEL_ROWS];
+    int counts[MAX_TASK_PANELS];
+    auto q_of = [&](int panel) { return dequantized + SLOTS * dim + panel * panel_size; };
+    auto mixed_of = [&](int panel) { return q_of(panel) + PANEL_ROWS * dim; };
+    auto scores_of = [&](int panel, int b) { return mixed_of(panel) + PANEL_ROWS * dim + b * Scores::BLOCK_STRIDE; };
+    auto head_of = [&](int query) { return task.kv_head * group + query % group; };
+    auto input_of = [&](int query) { return input(s.first_row + query / group) + head_of(query) * query_stride(); };
     // All blocks of keys are read, and then all blocks of values. This returns the one to prefetch at a step.
     auto later = [&](int step) {
       step = std::min(step + PREFETCH_BLOCKS, 2 * blocks - 1);
-      if (step < blocks) return cache.keys(first_block + step, kv_head);
-      return cache.values(first_block + step - blocks, kv_head);
+      if (step < blocks) return cache.keys(first_block + step, task.kv_head);
+      return cache.values(first_block + step - blocks, task.kv_head);
     };
 
-    for (int i = 0; i < count; i++) {
-      norm_and_rotate(s.first_row + row_of(i), query_of(i), q_norm, mixed);
-      for (int d = 0; d < dim; d++) q[d * PANEL_ROWS + i] = mixed[d] * scale;
-    }
-    with_constant<PANEL_ROWS>(count, [&](auto size) {
-      for (int b = first_block; b < end_block; b++)
-        format.template score<size>(scores + b * Scores::BLOCK_STRIDE, q, cache.keys(b, kv_head),
-                                    later(b - first_block));
-    });
-    for (int i = 0; i < count; i++) sums[i] = weigh(s, row_of(i), {scores + i * SLOTS}, first_block * SLOTS, end);
-    std::fill_n(mixed, count * dim, 0.0f);
-    with_constant<PANEL_ROWS>(count, [&](auto size) {
-      for (int b = first_block; b < end_block; b++)
-        format.template mix<size>(mixed, scores + b * Scores::BLOCK_STRIDE, cache.values(b, kv_head),
-                                  std::min(SLOTS, end - b * SLOTS), later(blocks + b - first_block));
-    });
-    for (int i = 0; i < count; i++) {
-      float* y = out + (size_t(s.first_row + row_of(i)) * heads + head_of(i)) * dim;
-      for (int d = 0; d < dim; d += LANES) {
-        Floats value = load(mixed + i * dim + d) / sums[i];
-        store(y + d, gated ? value * sigmoid(load(query_of(i) + dim + d)) : value);
+    for (int panel = 0; panel < panels; panel++) {
+      counts[panel] = count_of(panel);
+      for (int i = 0, query = first_of(panel); i < counts[panel]; i++, query++) {
+        norm_and_rotate(s.first_row + query / group, input_of(query), q_norm, dequantized);
+        for (int d = 0; d < dim; d++) q_of(panel)[d * PANEL_ROWS + i] = dequantized[d] * scale;
       }
+      std::fill_n(mixed_of(panel), counts[panel] * dim, 0.0f);
     }
+    for (int b = first_block; b < end_block; b++) {
+      auto keys = format.keys(cache.keys(b, task.kv_head), later(b - first_block), dequantized);
+      for (int panel = 0; panel < panels; panel++) score(scores_of(panel, b), q_of(panel), counts[panel], keys);
+    }
+    for (int panel = 0; panel < panels; panel++)
+      for (int i = 0, query = first_of(panel); i < counts[panel]; i++, query++)
+        sums[panel][i] = weigh(s, query / group, {scores_of(panel, 0) + i * SLOTS}, first_block * SLOTS, end);
+    for (int b = first_block; b < end_block; b++) {
+      auto values = format.values(cache.values(b, task.kv_head), later(blocks + b - first_block), dequantized);
+      for (int panel = 0; panel < panels; panel++)
+        mix(mixed_of(panel), scores_of(panel, b), counts[panel], values, std::min(SLOTS, end - b * SLOTS));
+    }
+    for (int panel = 0; panel < panels; panel++)
+      for (int i = 0, query = first_of(panel); i < counts[panel]; i++, query++) {
+        float* y = out + (size_t(s.first_row + query / group) * heads + head_of(query)) * dim;
+        for (int d = 0; d < dim; d += LANES) {
+          Floats value = load(mixed_of(panel) + i * dim + d) / sums[panel][i];
+          store(y + d, gated ? value * sigmoid(load(input_of(query) + dim + d)) : value);
+        }
+      }
+  }
+
+  // Sets the scores of a panel of `count` queries for one block of keys.
+  template <class T>
+  void score(float* scores, const float* q, int count, ReadyBlock<T> keys) const {
+    with_constant<PANEL_ROWS>(count, [&](auto size) {
+      Product<T>{scores, SLOTS, q, 1, PANEL_ROWS, keys.channels, SLOTS, dim, true, keys.later}
+          .template run<size>(SLOTS);
+    });
+  }
+
+  // Adds the first `slots` values of a block, times their weights, to the outputs of a panel of `count` queries.
+  template <class T>
+  void mix(float* mixed, const float* weights, int count, ReadyBlock<T> values, int slots) const {
+    with_constant<PANEL_ROWS>(count, [&](auto size) {
+      Product<T>{mixed, size_t(dim), weights, SLOTS, 1, values.channels, size_t(dim), slots, false, values.later}
+          .template run<size>(dim);
+    });
+  }
+
+  // A KV head's queries are numbered row by row, and divided evenly into panels of at most PANEL_ROWS.
+  int query_count(const Sequence& s) const { return s.rows * heads / kv_heads; }
+  int panel_count(const Sequence& s) const { return (query_count(s) + PANEL_ROWS - 1) / PANEL_ROWS; }
+  int first_query(const Sequence& s, int panel) const { return int64_t(query_count(s)) * panel / panel_count(s); }
+
+  // Divides the panels into tasks. On a quantized cache a task has several, so that they share the dequantization, but
+  // it never reaches across the end of one thread's share of the sequence's work.
+  std::vector<Task> plan() const {
+    std::vector<Task> tasks;
+    int threads = Pool::instance().size();
+    for (auto& s : sequences) {
+      int panels = panel_count(s), share = (panels * kv_heads + threads - 1) / threads;
+      int most = s.bits < 16 ? MAX_TASK_PANELS : 1;
+      for (int head = 0; head < kv_heads; head++)
+        for (int first = 0; first < panels; first = tasks.back().end_panel) {
+          int left_in_share = share - (head * panels + first) % share;
+          tasks.push_back({&s, head, first, std::min({panels, first + most, first + left_in_share})});
+        }
+    }
+    return tasks;
   }
 
   // Writes every row's keys and values, and then attends. With no query heads, it only writes.
@@ -219,21 +279,10 @@ struct AttentionJob {
       const Sequence& s = sequences[i / kv_heads];
       with_format(s.bits, dim, s.group_size, [&](auto format) { write(s, format, i % kv_heads); });
     });
-    struct Task { const Sequence* sequence; int kv_head, first, count; };
-    std::vector<Task> tasks;
-    for (auto& s : sequences) {
-      int queries = s.rows * heads / kv_heads, parts = (queries + PANEL_ROWS - 1) / PANEL_ROWS;
-      for (int head = 0; head < kv_heads; head++)
-        for (int64_t part = 0; part < parts; part++) {
-          int first = queries * part / parts;
-          tasks.push_back({&s, head, first, int(queries * (part + 1) / parts - first)});
-        }
-    }
+    std::vector<Task> tasks = plan();
     parallel_for(tasks.size(), [&](int i) {
-      const Task& task = tasks[i];
-      const Sequence& s = *task.sequence;
-      with_format(s.bits, dim, s.group_size,
-                  [&](auto format) { attend(s, format, task.kv_head, task.first, task.count); });
+      const Sequence& s = *tasks[i].sequence;
+      with_format(s.bits, dim, s.group_size, [&](auto format) { attend(tasks[i], format); });
     });
   }
 };

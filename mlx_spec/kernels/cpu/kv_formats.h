@@ -1,10 +1,13 @@
-// The formats of the rows in a KV cache. Each encodes a key or a value, and multiplies by a block of them.
+// The formats of the rows in a KV cache. Each encodes a key or a value, and makes a block of them ready for a product.
 #pragma once
 
 #include "kv_cache.h"
-#include "rows.h"
 
-// Both products of attention take up to PANEL_ROWS queries. Their scores for one block are laid out as [query][slot].
+// A block of keys as [dim][slot], or of values as [slot][dim]. If `later` is given, the product should prefetch it.
+template <class T>
+struct ReadyBlock {
+  const T *channels, *later;
+};
 
 // A row is the head's channels, as float or Half.
 template <class T>
@@ -18,22 +21,13 @@ struct DenseFormat {
     for (int d = 0; d < dim; d += LANES) store_floats(row + d, load(x + d));
   }
 
-  // Sets the scores to the products of the queries `q`, laid out as [dim][query], with a block of keys. The block
-  // `later` is prefetched meanwhile.
-  template <int ROWS>
-  INLINE void score(float* scores, const float* q, const T* keys, const T* later) const {
-    Product<T>{scores, SLOTS, q, 1, PANEL_ROWS, keys, SLOTS, dim, true, later}.template run<ROWS>(SLOTS);
-  }
-
-  // Adds the first `slots` values of a block, times their weights, to `mixed`, which is laid out as [query][dim].
-  template <int ROWS>
-  INLINE void mix(float* mixed, const float* weights, const T* values, int slots, const T* later) const {
-    Product<T>{mixed, size_t(dim), weights, SLOTS, 1, values, size_t(dim), slots, false, later}.template run<ROWS>(dim);
-  }
+  // A product reads a block where it is, and prefetches the block `later` as it goes.
+  ReadyBlock<T> keys(const T* block, const T* later, float*) const { return {block, later}; }
+  ReadyBlock<T> values(const T* block, const T* later, float*) const { return {block, later}; }
 };
 
 // A row is what mx.quantize gives, in 32-bit words: the packed codes, then each group's scale, and then each group's
-// bias. A channel is code * scale + bias. The products turn codes into channels in registers, one group at a time.
+// bias. A channel is code * scale + bias.
 template <int BITS>
 struct QuantizedFormat {
   using Entry = uint32_t;
@@ -66,49 +60,41 @@ struct QuantizedFormat {
     }
   }
 
-  // Reads channel k of LANES neighboring keys. The scales and the biases are those of one group, for each slot.
-  struct KeyReader {
-    const uint32_t *scales, *biases;
-
-    INLINE Floats operator()(const uint32_t* codes, size_t, unsigned k, unsigned slot) const {
-      Words own = load<Words>(codes + k / PER_WORD * SLOTS + slot) >> k % PER_WORD * BITS & LARGEST_CODE;
-      return multiply_add(to_floats((Ints)own), load(scales + slot), load(biases + slot));
+  // These two dequantize a block into `scratch`, and prefetch the block `later`.
+  ReadyBlock<float> keys(const uint32_t* block, const uint32_t* later, float* __restrict scratch) const {
+    for (int group = 0, first = 0; first < dim; group++, first += group_size) {
+      const uint32_t *scales = block + (words() + group) * SLOTS, *biases = scales + groups() * SLOTS;
+      for (int slot = 0; slot < SLOTS; slot += LANES) {
+        Floats scale = load(scales + slot), bias = load(biases + slot);
+        prefetch(later + (scales - block) + slot), prefetch(later + (biases - block) + slot);
+        for (unsigned d = first; int(d) < first + group_size; d += PER_WORD) {
+          Words codes = load<Words>(block + d / PER_WORD * SLOTS + slot);
+          prefetch(later + d / PER_WORD * SLOTS + slot);
+          UNROLL for (unsigned i = 0; i < PER_WORD; i++) {
+            Floats code = to_floats((Ints)(codes >> i * BITS & LARGEST_CODE));
+            store(scratch + (d + i) * SLOTS + slot, multiply_add(code, scale, bias));
+          }
+        }
+      }
     }
-  };
-
-  // Reads LANES neighboring channels of value k. The scales and the biases are those of one group, in the first value.
-  struct ValueReader {
-    const uint32_t *scales, *biases;
-
-    INLINE Floats operator()(const uint32_t* codes, size_t width, unsigned k, unsigned channel) const {
-      Floats own = to_floats(unpack(codes + k * width, channel));
-      return multiply_add(own, splat(load<float>(scales + k * width)), splat(load<float>(biases + k * width)));
-    }
-  };
-
-  // These two do what DenseFormat's do.
-  template <int ROWS>
-  INLINE void score(float* scores, const float* q, const uint32_t* keys, const uint32_t* later) const {
-    prefetch_block(later);
-    for (int group = 0; group < groups(); group++) {
-      int first = group * group_size;
-      const uint32_t* scales = keys + (words() + group) * SLOTS;
-      Product<uint32_t, KeyReader>{scores, SLOTS, q + first * PANEL_ROWS, 1, PANEL_ROWS, keys + first / PER_WORD * SLOTS,
-                                   SLOTS, group_size, group == 0, nullptr, {scales, scales + groups() * SLOTS}}
-          .template run<ROWS>(SLOTS);
-    }
+    return {scratch, nullptr};
   }
 
-  template <int ROWS>
-  INLINE void mix(float* mixed, const float* weights, const uint32_t* values, int slots, const uint32_t* later) const {
-    prefetch_block(later);
-    for (int group = 0; group < groups(); group++) {
-      int first = group * group_size;
-      const uint32_t* scales = values + words() + group;
-      Product<uint32_t, ValueReader>{mixed + first, size_t(dim), weights, SLOTS, 1, values + first / PER_WORD,
-                                     size_t(width()), slots, false, nullptr, {scales, scales + groups()}}
-          .template run<ROWS>(group_size);
+  ReadyBlock<float> values(const uint32_t* block, const uint32_t* later, float* __restrict scratch) const {
+    constexpr int SMALLEST_GROUP = 32, WORDS_PER_LINE = 16;
+    const int code_words = words(), group_count = groups(), row_words = width();
+    for (int slot = 0; slot < SLOTS; slot++) {
+      const uint32_t* row = block + slot * row_words;
+      for (int i = 0; i < row_words; i += WORDS_PER_LINE) prefetch(later + slot * row_words + i);
+      for (int group = 0, first = 0; group < group_count; group++, first += group_size) {
+        Floats scale = splat(load<float>(row + code_words + group));
+        Floats bias = splat(load<float>(row + code_words + group_count + group));
+        for (unsigned d = first; int(d) < first + group_size; d += SMALLEST_GROUP)
+          UNROLL for (int i = 0; i < SMALLEST_GROUP; i += LANES)
+            store(scratch + slot * dim + d + i, multiply_add(to_floats(unpack(row + d / PER_WORD, i)), scale, bias));
+      }
     }
+    return {scratch, nullptr};
   }
 
  private:
@@ -124,11 +110,6 @@ struct QuantizedFormat {
       if constexpr (LANES < PER_WORD) own >>= channel % PER_WORD * BITS;
       return (Ints)(own >> lanes % PER_WORD * BITS & LARGEST_CODE);
     }
-  }
-
-  INLINE void prefetch_block(const uint32_t* block) const {
-    constexpr int WORDS_PER_LINE = 16;
-    for (int i = 0; i < SLOTS * width(); i += WORDS_PER_LINE) prefetch(block + i);
   }
 };
 

@@ -52,16 +52,8 @@ INLINE void rms_norm(const float* x, int size, const float* weight, const float*
 
 constexpr int PANEL_ROWS = REGISTERS == 32 ? 12 : 6;  // Two vectors of sums for each of them fit in the registers.
 
-// Reads b[k][column] and the next columns, from a matrix of float or Half.
-struct DenseReader {
-  template <class T>
-  INLINE Floats operator()(const T* b, size_t stride, int k, int column) const {
-    return load_floats(b + k * stride + column);
-  }
-};
-
 // The operands of c[r][j] += a[r][k] * b[k][j]. Each stride is the distance from one value of an index to the next.
-template <class T, class Reader = DenseReader>
+template <class T>
 struct Product {
   float* c;
   size_t c_row_stride;
@@ -72,7 +64,6 @@ struct Product {
   int depth;
   bool overwrites = false;   // The sums start at zero, and not at `c`.
   const T* later = nullptr;  // If this is given, it is a matrix like `b` that is prefetched meanwhile.
-  Reader read = {};
 
   // Computes ROWS rows and `columns` columns, with k ascending. `columns` must be a multiple of 16.
   template <int ROWS>
@@ -93,7 +84,7 @@ struct Product {
     for (int k = 0; k < depth; k++) {
       if (later) prefetch(later + k * b_depth_stride + column);
       Floats values[VECTORS];
-      UNROLL for (int v = 0; v < VECTORS; v++) values[v] = read(b, b_depth_stride, k, column + v * LANES);
+      UNROLL for (int v = 0; v < VECTORS; v++) values[v] = load_floats(b + k * b_depth_stride + column + v * LANES);
       UNROLL for (int r = 0; r < ROWS; r++) {
         Floats factor = splat(a[r * a_row_stride + k * a_depth_stride]);
         UNROLL for (int v = 0; v < VECTORS; v++) sums[r][v] = multiply_add(factor, values[v], sums[r][v]);

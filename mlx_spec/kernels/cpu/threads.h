@@ -18,6 +18,8 @@ class Pool {
     return *pool;
   }
 
+  int size() const { return threads_; }
+
   void grow_to(int count) {
     std::lock_guard lock(caller_);
     while (threads_ < std::min(count, MAX_THREADS)) std::thread([this, own = threads_++] { serve(own); }).detach();
