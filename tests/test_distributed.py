@@ -63,6 +63,15 @@ def test_under_mlx_launch_a_llama_gives_the_text_of_one_process_and_runs_no_code
     assert not marker.exists()
 
 
+def test_all_ranks_keep_to_max_kv_size(tiny, tmp_path):
+    folder = tiny("qwen3", intermediate_size=256)
+    model, tokenizer = load(folder, precise=True)
+    expected = generate(model, tokenizer, prompt_tokens(tokenizer, user_turn("Hi")), max_tokens=24, max_kv_size=8)
+    arguments = "generate", "--model", folder, "--precise", "-p", "Hi", "-m", 24, "--max-kv-size", 8, "--json"
+    with ranks(tmp_path, *arguments) as (leader, _):
+        assert json.loads(leader.communicate(timeout=120)[0])["text"] == expected
+
+
 def test_a_chat_with_a_hybrid_model_continues_and_retries_as_in_one_process(tiny, tmp_path):
     folder = tiny("qwen3_5", 4, intermediate_size=256)
     drafter = tiny("qwen3_5", 6, intermediate_size=256)

@@ -86,7 +86,9 @@ def examples(page, language):
     return re.findall(f"```{language}\n(.*?)```", text, re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/tools.md", "docs/from-mlx-lm.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/python.md", "docs/tools.md", "docs/from-mlx-lm.md", "docs/long-contexts.md"]
+)
 def test_the_python_examples_in_the_docs_run(page, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec("\n".join(examples(page, "python")), {})

@@ -1,4 +1,4 @@
-"""What release e0bae2e stored still opens. It also wrote the retired pairs."""
+"""What a release stored still opens. e0bae2e wrote most of the samples, and the retired pairs."""
 
 import json
 import shutil
@@ -9,11 +9,16 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from mlx_spec import Chat, load
+from mlx_spec import Chat, generate, load
 from mlx_spec.cli.main import run
+from mlx_spec.generation import kv_calibration
+from mlx_spec.generation.prefix_store import PrefixStore
+from mlx_spec.generation.request import Request
+from mlx_spec.generation.scheduler import run_alone
 from mlx_spec.kernels.metal.compare import AutotuneResult
 from mlx_spec.kernels.metal.dispatcher import KernelCase
 from mlx_spec.kernels.metal.records import read_results, read_switched_off, results_as_json
+from mlx_spec.kernels.stream import engine_stream
 from mlx_spec.loading.probe import saved_probe
 from mlx_spec.training import pipeline
 from mlx_spec.training.corpus import Corpus
@@ -34,6 +39,28 @@ def test_a_saved_chat(llama):
     chat.load(RELEASED / "chat.json")
     assert chat.messages[0] == {"role": "user", "content": "Name a prime number."}
     assert chat.messages[1]["content"].startswith("A prime number is")
+
+
+def test_a_stored_prefix(tmp_path):
+    loaded = load(HYBRID, drafter=FIXTURES / "dflash", precise=True)
+    store = PrefixStore(shutil.copytree(RELEASED / "prefixes", tmp_path / "prefixes"), 10**9, identity="sample")
+    prompt = [*range(40, 52), 7, 8]
+    request = Request(*loaded, prompt, max_tokens=9, options={"tree_size": 4})
+    with engine_stream():
+        state = store.load(request, better_than=0)
+    responses = list(run_alone(request, lambda _: state))
+    assert responses[0].stats.cached_tokens == 12
+    assert "".join(response.text for response in responses) == generate(*loaded, prompt, max_tokens=9)
+
+
+def test_a_calibration_of_kv_budget(empty_cache, monkeypatch):
+    model, tokenizer = load(HYBRID, drafter=None)
+    path = kv_calibration.statistics_path(model)
+    path.parent.mkdir(parents=True)
+    shutil.copy(RELEASED / "queries.safetensors", path)
+    monkeypatch.delattr(kv_calibration, "_measure")
+    assert kv_calibration.calibrated_budget(model, tokenizer, 32).calibration == "b56114d236358e60"
+    assert generate(model, tokenizer, list(range(140)), max_tokens=4, kv_budget=32)
 
 
 def test_the_kernel_switches(empty_cache):

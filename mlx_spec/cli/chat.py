@@ -36,12 +36,15 @@ def chat(
         from mlx_spec.chat.thinking import is_thinking
         from mlx_spec.cli.loading import load_on_all_ranks, load_options, warn_if_thinking_is_fixed
         from mlx_spec.cli.repl import Repl
+        from mlx_spec.generation.request import Request
         from mlx_spec.zoo.sampling import recommended_sampling
 
     from_flags = generation_flags.options()
     limit = token_limit(max_tokens)
     with load_on_all_ranks(load_options(model_flags, drafter_flags, variables, tokenizer_config)) as (model, tokenizer):
         warn_if_thinking_is_fixed(generation_flags, model, tokenizer)
+        # Making a request checks its options, so a bad flag is refused before the user types anything.
+        Request(model, tokenizer, prompt=[0], options=from_flags)
         recommended = recommended_sampling(model.name, model.folder).for_mode(is_thinking(tokenizer, variables))
         options: ChatOptions = {
             **cast(SamplingOptions, recommended),

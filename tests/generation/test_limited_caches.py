@@ -180,7 +180,7 @@ def test_the_key_that_the_queries_point_at_survives_with_the_sinks_and_the_lates
     keys = 0.01 * normal(2, 128, 32)
     keys[0, 40, 8:] = 100 * statistics.centers[0, 8:]  # RoPE leaves these channels alone.
     keys[1, 70, 8:] = 100 * statistics.centers[7, 8:]
-    values = mx.ones((2, 128, 32))
+    values = normal(2, 128, 32, seed=1)
     values[..., 0] = mx.arange(128) / 1024
     cache.states[index].restore(keys, values)
     budget.evict(cache)
@@ -188,7 +188,7 @@ def test_the_key_that_the_queries_point_at_survives_with_the_sinks_and_the_lates
     for kept, favorite in zip(positions, (40, 70), strict=True):
         assert len(kept) == 32
         assert kept == sorted(kept)
-        assert {0, 1, 2, 3, favorite, *range(120, 128)} <= set(kept)
+        assert {0, 1, 2, 3, favorite, favorite + 1, *range(122, 128)} <= set(kept)
 
 
 def test_the_calibration_is_kept_and_a_damaged_one_is_made_again(tiny, empty_cache, monkeypatch):

@@ -5,10 +5,12 @@ import pytest
 
 from mlx_spec import MlxSpecError, load, stream_generate
 from mlx_spec.checkpoints.target import read_target
+from mlx_spec.engine.cache_settings import CacheSettings
 from mlx_spec.engine.loop import run_round
 from mlx_spec.engine.sequence import Sequence
 from mlx_spec.engine.settings import SequenceSettings
 from mlx_spec.engine.state import SequenceState
+from mlx_spec.generation.kv_calibration import calibrated_budget
 from mlx_spec.kernels.metal.dispatcher import KernelCase
 from mlx_spec.kernels.metal.records import write_switched_off
 from mlx_spec.kernels.sampling import SamplingParams
@@ -35,7 +37,7 @@ def make_target(folder, chip=M2, exact=True):
 
 def make_sequence(target, prompt=PROMPT, drafter=None, **settings):
     settings = SequenceSettings(**{"max_tokens": TOKENS, "tree_size": 1, "sampling": SAMPLING, **settings})
-    return Sequence(SequenceState(target, drafter), prompt, settings, target.backend)
+    return Sequence(SequenceState(target, drafter, settings.cache), prompt, settings, target.backend)
 
 
 def logits_of(target, sequence, *others):
@@ -73,6 +75,19 @@ def test_logits_do_not_depend_on_the_drafter_the_tree_size_or_the_batch(tiny, ki
     # A conversation's next turn reads the reply as a prompt, if the prefix cache has lost it.
     as_prompt = make_sequence(target, plain.tokens[:-1], max_tokens=1)
     assert_same_bits(logits_of(target, as_prompt), expected[-1:])
+
+
+@pytest.mark.slow
+def test_logits_do_not_depend_on_the_drafts_or_the_chunks_under_a_budget(tiny):
+    folder = tiny("qwen3_5", dtype=mx.bfloat16)
+    budget = CacheSettings(budget=calibrated_budget(*load(folder, backend="mlx"), size=32))
+    target = make_target(folder)
+    prompt = list(range(126))  # The cache is cut down after the reply's second token.
+    plain = make_sequence(target, prompt, cache=budget)
+    expected = logits_of(target, plain)
+    assert plain.state.cache.states[1].dropped == 128 - 32
+    drafted = make_sequence(target, prompt, Oracle(plain.tokens), tree_size=8, prefill_step_size=50, cache=budget)
+    assert_same_bits(logits_of(target, drafted), expected)
 
 
 @pytest.mark.slow

@@ -69,6 +69,9 @@ struct Product {
   template <int ROWS>
   INLINE void run(int columns) const {
     int column = 0;
+    // Few rows have too few sums to hide the latency of an addition, so they take more columns at a time.
+    if constexpr (ROWS <= 3 && std::is_same_v<T, float>)
+      for (; column + 4 * LANES <= columns; column += 4 * LANES) run_panel<ROWS, 4>(column);
     for (; column + 2 * LANES <= columns; column += 2 * LANES) run_panel<ROWS, 2>(column);
     if (LANES == 16 && column < columns) run_panel<ROWS, 1>(column);
   }

@@ -3,8 +3,9 @@
 Before RoPE, the queries of a head lie close to a fixed center. So the center, rotated to the positions that are still
 to come, predicts how much those will attend to a key. What the center misses is estimated from the key's magnitude.
 
-That second term differs from the paper's, and the size of the key's value counts too. With the paper's score, SmolLM2's
-loss was the same as with a sliding window. The constants were chosen on other texts than those of bench/kv_quality.py.
+That second term differs from the paper's, and a key's value and the keys just before it count too. With the paper's
+score, SmolLM2 had the loss of a sliding window, and recalled almost nothing. The constants were chosen on other texts
+than those of bench/kv_quality.py.
 """
 
 from collections.abc import Mapping, Sequence
@@ -24,9 +25,10 @@ from mlx_spec.targets.native.layers import SelfAttention
 
 # A key's score is its mean over queries that lie 1, 2, 4 ... positions ahead.
 DISTANCES = [2**power for power in range(17)]
-RECENT_SHARE = 0.25  # of the budget, for the latest keys, whatever their scores are
+RECENT_SHARE = 0.19  # of the budget, for the latest keys, whatever their scores are
 MAGNITUDE_WEIGHT = 3
-VALUE_WEIGHT = 0.4
+VALUE_WEIGHT = 0.7
+NEIGHBOR_WEIGHT = 0.5
 # Only the bands that take more positions than this to turn by a radian can match a distant key by its content.
 SLOW_PERIOD = 200
 EPS = 1e-12
@@ -86,9 +88,12 @@ def importance(
     """Return a score `[kv_heads, slots]` for cached rows `[kv_heads, slots, head_dim]`, as of `position`."""
     scores = center_scores(keys, statistics.centers, spec, position)
     scores += MAGNITUDE_WEIGHT * magnitude_scores(keys, statistics.spreads, spec)
-    value_sizes = mx.log(mx.square(values).sum(axis=-1) + EPS)
+    value_distances = mx.log(mx.square(values - values.mean(axis=1, keepdims=True)).sum(axis=-1) + EPS)
     # The query heads of one KV head have scores of different scales. A key counts as much as it does for any of them.
-    return _standardized(scores).max(axis=1) + VALUE_WEIGHT * _standardized(value_sizes)
+    scores = _standardized(scores).max(axis=1) + VALUE_WEIGHT * _standardized(value_distances)
+    # To copy a name or a number, a model needs the tokens after the first too. So a key gains from the two before it.
+    earlier = mx.pad(scores, [(0, 0), (2, 0)], mode="edge")
+    return scores + NEIGHBOR_WEIGHT * mx.maximum(earlier[:, :-2], earlier[:, 1:-1])
 
 
 def _standardized(x: mx.array) -> mx.array:
