@@ -6,8 +6,10 @@ import signal
 import stat
 from functools import cache
 
+import mlx.core as mx
 import numpy as np
 import pytest
+from mlx.utils import tree_flatten
 
 from mlx_spec import Chat, load, stream_generate
 from mlx_spec.chat.turns import TurnPrompt
@@ -21,7 +23,7 @@ from mlx_spec.targets.wrapped import detect
 from tests.server.test_safety import make_worker, serve_on_this_thread
 from tests.support.architectures import SLIDING
 from tests.support.families import FAMILIES, call_message, tool, write_family
-from tests.support.models import FIXTURES, HYBRID
+from tests.support.models import FIXTURES, HYBRID, assert_same_bits
 from tests.support.serving import Server
 
 LONG = {"max_position_embeddings": 9000}
@@ -222,6 +224,21 @@ def test_a_drafter_proposes_the_same_after_it_comes_back_from_disk(tiny, tmp_pat
     assert len(expected) == 6
     assert actual.tokens == expected.tokens
     assert actual.logprobs == pytest.approx(expected.logprobs, abs=1e-3)
+
+
+def test_sixteen_bit_caches_come_back_from_disk_bit_for_bit(tiny, tmp_path):
+    loaded = load(tiny("qwen3_5", dtype=mx.bfloat16, **LONG))
+    request = Request(*loaded, TOKENS[:100], max_tokens=5)
+    list(run_alone(request))
+    store = PrefixStore(tmp_path, GB, state_identity(loaded[0]))
+    with engine_stream():
+        state = request.sequence.state
+        store.save(state, 90)
+        restored = store.load(Request(*loaded, [*state.tokens, 1]), better_than=0)
+        expected = tree_flatten(state.cache.snapshot())
+        assert 2 in {value.itemsize for _, value in expected if isinstance(value, mx.array)}
+        for (_, one), (_, other) in zip(tree_flatten(restored.cache.snapshot()), expected, strict=True):
+            assert_same_bits(one, other)
 
 
 def test_a_file_is_only_for_the_same_weights_adapter_and_settings(tiny, models, tmp_path):
