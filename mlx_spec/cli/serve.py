@@ -64,7 +64,7 @@ class CapacityFlags:
         Path | None,
         _load_flag(help="Keep the prompts that leave the prefix cache in this folder, where they survive a restart."),
     ] = None
-    prompt_cache_disk_bytes: Annotated[
+    disk_cache_bytes: Annotated[
         str, _load_flag(help="Let the files in --prompt-cache-dir take at most this much space.")
     ] = "10GB"
 
@@ -116,7 +116,7 @@ def serve(
     variables = generation_flags.template_variables()
     tokenizer_config = generation_flags.tokenizer_config()
     cache_bytes = capacity.prefix_cache_bytes()
-    disk_bytes = parse_bytes("--prompt-cache-disk-bytes", capacity.prompt_cache_disk_bytes)
+    disk_bytes = parse_bytes("--disk-cache-bytes", capacity.disk_cache_bytes)
     store_folder = None if capacity.prompt_cache_dir is None else capacity.prompt_cache_dir.expanduser()
     if store_folder is not None:
         check_writable(store_folder, is_private=True)

@@ -114,7 +114,7 @@ class PrefixStore:
             return
         if nbytes > self._max_bytes:
             logger.info(
-                f"A conversation of {len(tokens):,} tokens ({nbytes / 1e6:,.0f} MB) is over --prompt-cache-disk-bytes, "
+                f"A conversation of {len(tokens):,} tokens ({nbytes / 1e6:,.0f} MB) is over --disk-cache-bytes, "
                 "so it is not stored."
             )
             return
@@ -161,7 +161,7 @@ class PrefixStore:
         for path, size in files.items():
             if excess <= 0:
                 return
-            logger.info(f"To stay within --prompt-cache-disk-bytes, {path} ({size / 1e6:,.0f} MB) is deleted.")
+            logger.info(f"To stay within --disk-cache-bytes, {path} ({size / 1e6:,.0f} MB) is deleted.")
             self._delete(path)
             excess -= size
 

@@ -73,7 +73,7 @@ def test_generate_json(command, llama):
         (["serve", "--port", "0", "--kv-bits", "7"], "kv_bits"),
         (["chat", "--kv-budget", "7"], "kv_budget"),
         (["serve", "--port", "0", "--prompt-cache-dir", "/dev/null/prefixes"], "Cannot write to the folder"),
-        (["serve", "--port", "0", "--prompt-cache-disk-bytes", "lots"], "--prompt-cache-disk-bytes"),
+        (["serve", "--port", "0", "--disk-cache-bytes", "lots"], "--disk-cache-bytes"),
         (["train", "--out", "x", "--minutes", "0"], "above 0"),
         (["train", "--out", "x", "--weaver-only"], "no drafter of its own"),
         (["bench", "--prompts", "missing.jsonl"], "missing.jsonl"),

@@ -289,7 +289,7 @@ def test_the_folder_keeps_to_its_size_and_only_our_least_recently_used_files_go(
     max_bytes = int(2.5 * sum(path.stat().st_size for path in tmp_path.iterdir() if path != theirs))
     cached = [after_restart(loaded, tmp_path, [token] * 100, max_bytes) for token in (2, 1, 3, 1, 2)]
     assert cached == [0, 99, 0, 99, 0]
-    assert caplog.text.count("To stay within --prompt-cache-disk-bytes") == 2
+    assert caplog.text.count("To stay within --disk-cache-bytes") == 2
     after_restart(loaded, tmp_path, TOKENS, max_bytes)
     assert "907 tokens" in caplog.text
     assert len(list(tmp_path.iterdir())) == 3
