@@ -151,7 +151,13 @@ class MtpState:
 
     def observe(self, aux_hidden: mx.array, final_hidden: mx.array) -> None:
         self.backlog.append(final_hidden)
-        mx.async_eval(final_hidden)
+        limit = self.cache.window.size
+        if limit and sum(part.shape[0] for part in self.backlog) > 2 * limit:
+            # No draft would see the older of these positions, so they count as dropped from the cache already.
+            backlog = mx.concatenate(self.backlog)
+            self.cache.dropped += backlog.shape[0] - limit
+            self.backlog = [mx.contiguous(backlog[-limit:])]
+        mx.async_eval(self.backlog[-1])
 
 
 def _state(part: DraftInput) -> MtpState:

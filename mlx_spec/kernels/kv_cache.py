@@ -100,7 +100,7 @@ class LayerKVCache(ABC):
     def rewind(self, offset: int) -> None:
         """Discard all positions from `offset` on. Earlier positions that have been dropped do not come back."""
         self._commit_rows([])
-        self.length = max(offset - self.dropped, min(offset, self.window.sinks))
+        self.length = max(offset - self.dropped, min(offset, self.length, self.window.sinks))
         self.dropped = offset - self.length
 
     def keep(self, slots: mx.array) -> None:

@@ -148,6 +148,21 @@ def test_with_a_budget_neither_the_target_nor_its_drafter_grows(tiny, drafter):
     assert bytes_after(loaded, 1536, kv_budget=64) < bytes_after(loaded, 1536) / 2
 
 
+def test_with_a_budget_an_mtp_head_that_does_not_draft_holds_few_hidden_states():
+    loaded = load(HYBRID, drafter=HYBRID, model_config={"max_position_embeddings": 4000}, precise=True)
+    chat = Chat(*loaded)
+    chat.send("one two " * 300, max_tokens=200, tree_size=1, kv_budget=64, logit_bias={511: -99})
+    state = chat._state.draft_state.trained
+    backlog = sum(part.shape[0] for part in state.backlog)
+    assert backlog <= 128
+    assert state.cache.offset + backlog == len(chat._state.tokens)
+
+    fresh = Chat(*loaded)
+    fresh.messages = list(chat.messages)
+    options = {"max_tokens": 12, "kv_budget": 64}
+    assert chat.send("On", tree_size=6, **options).text == fresh.send("On", tree_size=1, **options).text
+
+
 def test_a_budget_that_is_never_reached_changes_nothing(models):
     assert generate(*models("llama"), PROMPT, kv_budget=512) == generate(*models("llama"), PROMPT)
 
