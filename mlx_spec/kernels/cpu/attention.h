@@ -233,9 +233,10 @@ struct AttentionJob {
       }
   }
 
-  // Sets the scores of a panel of `count` queries for one block of keys.
+  // Sets the scores of a panel of `count` queries for one block of keys. If this and `mix` are inlined, their sums no
+  // longer stay in registers.
   template <class T>
-  void score(float* scores, const float* q, int count, ReadyBlock<T> keys) const {
+  NEVER_INLINE void score(float* scores, const float* q, int count, ReadyBlock<T> keys) const {
     with_constant<PANEL_ROWS>(count, [&](auto size) {
       Product<T>{scores, SLOTS, q, 1, PANEL_ROWS, keys.channels, SLOTS, dim, true, keys.later}
           .template run<size>(SLOTS);
@@ -244,7 +245,7 @@ struct AttentionJob {
 
   // Adds the first `slots` values of a block, times their weights, to the outputs of a panel of `count` queries.
   template <class T>
-  void mix(float* mixed, const float* weights, int count, ReadyBlock<T> values, int slots) const {
+  NEVER_INLINE void mix(float* mixed, const float* weights, int count, ReadyBlock<T> values, int slots) const {
     with_constant<PANEL_ROWS>(count, [&](auto size) {
       Product<T>{mixed, size_t(dim), weights, SLOTS, 1, values.channels, size_t(dim), slots, false, values.later}
           .template run<size>(dim);

@@ -25,6 +25,7 @@ constexpr int LANES = 4, REGISTERS = 16;
 
 #define ALWAYS_INLINE __attribute__((always_inline))
 #define INLINE inline ALWAYS_INLINE
+#define NEVER_INLINE __attribute__((noinline))
 #define UNROLL _Pragma("GCC unroll 16")
 
 template <class T, int COUNT>
