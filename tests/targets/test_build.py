@@ -11,11 +11,14 @@ import sentencepiece
 from mlx.utils import tree_flatten
 
 from mlx_spec import MlxSpecError, generate, load, stream_generate
+from mlx_spec.engine.protocols import VerifyInput
+from mlx_spec.engine.tree import Tree
 from mlx_spec.targets.native import from_mlx_lm
 from mlx_spec.targets.native.decoder import NativeTarget
+from mlx_spec.targets.wrapped.cache_views import KVView
 from mlx_spec.targets.wrapped.target import WrappedTarget
 from tests.support.arrays import normal
-from tests.support.models import FIXTURES, HYBRID, edit_json, load_mlx_lm_model, write_model
+from tests.support.models import FIXTURES, HYBRID, assert_close, edit_json, load_mlx_lm_model, write_model
 from tests.support.trees import with_oracle
 
 PROMPT = [5, 9, 200, 31, 7, 77, 140, 8, 9]
@@ -150,3 +153,22 @@ def test_a_long_prompt_is_prefilled_in_chunks_with_logits_for_its_last_token_alo
         (0, (32, 384)),
         (1, (6, 384)),
     ]
+
+
+def test_a_pass_that_garbage_collection_starts_within_another_does_not_change_its_logits(tiny, monkeypatch):
+    target = load(tiny("qwen2"), precise=True)[0].target
+    tree = Tree([5, 6, 7, 8], [-1, 0, 0, 1], [0.0] * 4)
+
+    def logits(nodes):
+        return target.verify([VerifyInput(target.make_cache(), nodes, len(nodes))])[0].logits
+
+    expected = logits(tree)
+    update_and_fetch = KVView.update_and_fetch
+
+    def interrupted_once(*arguments):
+        monkeypatch.undo()
+        logits(Tree.chain([1]))
+        return update_and_fetch(*arguments)
+
+    monkeypatch.setattr(KVView, "update_and_fetch", interrupted_once)
+    assert_close(logits(tree), expected)
