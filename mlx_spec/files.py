@@ -101,6 +101,11 @@ def files_identity(location: Path) -> str:
     return json.dumps([(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in files])
 
 
+def repr_digest(value: object, length: int = 16) -> str:
+    """Return a hash of `repr(value)` in `length` hexadecimal digits, to name or to identify what depends on it."""
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:length]
+
+
 def weights_digest(places: Sequence[Path | None]) -> str | None:
     """Return a fingerprint of some weights that stays the same when their files are copied or moved.
 

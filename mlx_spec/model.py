@@ -8,11 +8,10 @@ from weakref import WeakKeyDictionary
 
 from mlx_spec.drafters.lookup import LookupDrafter
 from mlx_spec.drafters.small_model import SmallModelDrafter
-from mlx_spec.engine.checks import whole_number
+from mlx_spec.engine.cache_settings import checked_max_kv_size
 from mlx_spec.engine.protocols import Drafter, PromptCache, Target, TreeTarget
 from mlx_spec.engine.tree_size.policy import PolicyHistory
 from mlx_spec.errors import ArgumentError
-from mlx_spec.kernels.kv_cache import ATTENTION_SINKS
 from mlx_spec.targets.native.eviction import TriAttentionBudget
 
 MAX_VOCAB_PADDING = 1024  # The vocabularies of one family's models may differ by this many unused tokens.
@@ -87,7 +86,7 @@ class Model:
         """
         if max_kv_size is None or self.has_own_caches:
             return self.target.make_prompt_cache()
-        return self.target.make_prompt_cache(whole_number("max_kv_size", max_kv_size, ATTENTION_SINKS + 1))
+        return self.target.make_prompt_cache(checked_max_kv_size(max_kv_size))
 
     @cached_property
     def default_drafter(self) -> Drafter | None:

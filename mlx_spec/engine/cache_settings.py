@@ -7,7 +7,8 @@ a draft tree or of plain decoding, and whichever requests came before it.
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from mlx_spec.kernels.kv_cache import DROP_INTERVAL
+from mlx_spec.engine.checks import whole_number
+from mlx_spec.kernels.kv_cache import ATTENTION_SINKS, DROP_INTERVAL
 
 if TYPE_CHECKING:
     from mlx_spec.engine.protocols import TargetCache
@@ -50,14 +51,19 @@ class CacheSettings:
         """The number of positions that a layer's cache should hold, or None if it may grow."""
         return self.max_kv_size if self.budget is None else self.budget.size
 
-    def next_change(self, length: int) -> int | None:
-        """Return the least length above `length` at which the cache is quantized or cut down, if there is one."""
-        lengths = []
-        if self.quantization is not None and length < self.quantization.start:
-            lengths.append(self.quantization.start)
+    def positions_that_fit(self, start: int, count: int) -> int:
+        """Return how many of `count` positions from `start` on come before the cache is next quantized or cut down."""
+        end = start + count
+        if self.quantization is not None and start < self.quantization.start:
+            end = min(end, self.quantization.start)
         if self.budget is not None:
-            lengths.append((max(length, self.budget.size) // DROP_INTERVAL + 1) * DROP_INTERVAL)
-        return min(lengths, default=None)
+            end = min(end, (max(start, self.budget.size) // DROP_INTERVAL + 1) * DROP_INTERVAL)
+        return end - start
 
 
 FULL_CACHE = CacheSettings()
+
+
+def checked_max_kv_size(value: object) -> int:
+    """Return a `max_kv_size` argument, which must leave room for one position besides the attention sinks."""
+    return whole_number("max_kv_size", value, ATTENTION_SINKS + 1)

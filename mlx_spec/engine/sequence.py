@@ -162,10 +162,7 @@ class Sequence:
         max_depth = size - 1
         if self.settings.max_tokens > 0:
             max_depth = min(max_depth, self.settings.max_tokens - generated - 1)
-        change = self.settings.cache.next_change(position)
-        if change is not None:
-            max_depth = min(max_depth, change - position - 1)
-        return max_depth
+        return self.settings.cache.positions_that_fit(position, max_depth + 1) - 1
 
     # The verify step.
 

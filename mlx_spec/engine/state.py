@@ -150,7 +150,7 @@ class SequenceState:
         if self.draft_state is not None:
             self.draft_state.rewind(length)
 
-    def compress(self) -> None:
+    def _compress(self) -> None:
         """Quantize the cache and cut it down to its budget, if it has reached the length for that."""
         quantization = self.settings.quantization
         if quantization is not None and not self._quantized_at and self.cache.length >= quantization.start:
@@ -162,8 +162,7 @@ class SequenceState:
 
     def rows_that_fit(self, rows: int) -> int:
         """Return how many of `rows` consecutive positions the next pass may take before the cache has to change."""
-        change = self.settings.next_change(self.cache.length)
-        return rows if change is None else min(rows, change - self.cache.length)
+        return self.settings.positions_that_fit(self.cache.length, rows)
 
     def discard_pass(self) -> None:
         """Forget a pass that was never committed. One is left over when a reply ends while its next pass is queued."""
@@ -173,7 +172,7 @@ class SequenceState:
 
     def verify_input(self, tree: Tree, scored: int, queued_token: mx.array | None = None) -> VerifyInput:
         """Begin a pass over `tree`, in which the last `scored` nodes get logits, and return its input."""
-        self.compress()
+        self._compress()
         self._has_pending_pass = True
         target_layer_ids = () if self.drafter is None else self.drafter.target_layer_ids
         return VerifyInput(self.cache, tree, scored, target_layer_ids, queued_token)

@@ -5,13 +5,12 @@ import logging
 import mlx.core as mx
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
-from mlx_spec.engine.cache_settings import CacheSettings, KVQuantization
+from mlx_spec.engine.cache_settings import CacheSettings, KVQuantization, checked_max_kv_size
 from mlx_spec.engine.checks import whole_number
 from mlx_spec.engine.protocols import PromptCache, TreeTarget, VerifyInput
 from mlx_spec.engine.tree import Tree
 from mlx_spec.errors import ArgumentError, first_line
 from mlx_spec.generation.options import GenerationOptions
-from mlx_spec.kernels.kv_cache import ATTENTION_SINKS
 from mlx_spec.kernels.stream import engine_stream
 from mlx_spec.model import Model
 from mlx_spec.targets.mlx_lm_caches import check_cache_kinds, flatten_caches, max_kv_size_of
@@ -88,7 +87,7 @@ def _max_kv_size(model: Model, options: GenerationOptions, prompt_cache: PromptC
         return None
     if model.target.backend.exact:
         raise ArgumentError("max_kv_size cannot be exact. Leave out either it or `exact`, or use kv_budget.")
-    return whole_number("max_kv_size", size, ATTENTION_SINKS + 1)
+    return checked_max_kv_size(size)
 
 
 def _quantization(model: Model, options: GenerationOptions) -> KVQuantization | None:

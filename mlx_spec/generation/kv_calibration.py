@@ -1,6 +1,5 @@
 """Measures the statistics of a model's queries that `kv_budget` needs, on the model's own text, and keeps them."""
 
-import hashlib
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +9,7 @@ from mlx.utils import tree_map
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from mlx_spec.errors import MlxSpecError
-from mlx_spec.files import cache_folder, files_identity
+from mlx_spec.files import cache_folder, files_identity, repr_digest
 from mlx_spec.generation.chat_template import prompt_tokens, user_turn
 from mlx_spec.generation.options import GenerationOptions
 from mlx_spec.generation.request import Request
@@ -40,7 +39,7 @@ def calibrated_budget(model: Model, tokenizer: TokenizerWrapper, size: int) -> T
     with engine_stream():  # Its lock also keeps two threads from measuring at once.
         if model.memo.kv_budget is None:
             layers = _saved_or_measured(model, tokenizer)
-            digest = hashlib.sha256(repr(tree_map(mx.array.tolist, layers)).encode()).hexdigest()[:16]
+            digest = repr_digest(tree_map(mx.array.tolist, layers))
             statistics = {int(index): QueryStatistics(*arrays) for index, arrays in layers.items()}
             model.memo.kv_budget = TriAttentionBudget(size, digest, statistics)
     return replace(model.memo.kv_budget, size=size)
@@ -48,7 +47,7 @@ def calibrated_budget(model: Model, tokenizer: TokenizerWrapper, size: int) -> T
 
 def statistics_path(model: Model) -> Path:
     identity = files_identity(model.folder), model.variant
-    return cache_folder() / "queries" / f"{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}.safetensors"
+    return cache_folder() / "queries" / f"{repr_digest(identity)}.safetensors"
 
 
 def _saved_or_measured(model: Model, tokenizer: TokenizerWrapper) -> Snapshot:

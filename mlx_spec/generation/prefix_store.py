@@ -1,6 +1,5 @@
 """Keeps the states that the prefix cache evicts in a folder, where they outlive the process."""
 
-import hashlib
 import logging
 import os
 import re
@@ -13,7 +12,7 @@ from mlx.utils import tree_flatten
 
 from mlx_spec.engine.state import ResumePoints, SequenceState
 from mlx_spec.errors import MlxSpecError, first_line
-from mlx_spec.files import files_identity
+from mlx_spec.files import files_identity, repr_digest
 from mlx_spec.generation.request import Request
 from mlx_spec.generation.snapshot_file import SnapshotFormat, read_header, read_snapshot, write_snapshot
 from mlx_spec.model import Model
@@ -51,7 +50,7 @@ def state_identity(model: Model) -> str:
     weights = [None if place is None else files_identity(place) for place in places]
     arithmetic = type(model.target).__name__, backend.name, str(backend.dtype), backend.precise, backend.exact
     drafter = type(model.trained_drafter).__name__, model.lookup
-    return hashlib.sha256(repr((weights, model.variant, arithmetic, drafter)).encode()).hexdigest()[:DIGEST_LENGTH]
+    return repr_digest((weights, model.variant, arithmetic, drafter), DIGEST_LENGTH)
 
 
 class PrefixStore:

@@ -3,7 +3,6 @@
 A drafter that was trained for another model raises no error. It only makes decoding slow, so it has to be measured.
 """
 
-import hashlib
 import shutil
 from collections.abc import Iterable
 from contextlib import suppress
@@ -14,7 +13,7 @@ from typing import Any
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from mlx_spec.errors import MlxSpecError
-from mlx_spec.files import cache_folder, files_identity, read_record, write_record
+from mlx_spec.files import cache_folder, files_identity, read_record, repr_digest, write_record
 from mlx_spec.generation.api import stream_generate
 from mlx_spec.generation.chat_template import prompt_tokens, user_turn
 from mlx_spec.model import Model
@@ -44,8 +43,7 @@ def probe_record_path(model: Model, drafter_files: Iterable[Path], prompt: list[
     backend = model.target.backend
     weights = [files_identity(path) for path in (model.folder, *drafter_files)]
     identity = version("mlx-spec"), weights, model.variant, backend.name, backend.precise, backend.setup, prompt
-    digest = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
-    return cache_folder() / RECORDS_FOLDER / f"{digest}.json"
+    return cache_folder() / RECORDS_FOLDER / f"{repr_digest(identity)}.json"
 
 
 def forget_probes() -> None:
