@@ -29,7 +29,7 @@ class ModelMemo:
     """What a model's requests work out once, and then share.
 
     Attributes:
-        draft_models: The drafting with each `draft_model`, by its depth.
+        draft_models: The drafter and the timings for each `draft_model`, by `num_draft_tokens`.
         working_quantizations: Each group size and number of bits with which the KV cache has been tried.
         kv_budget: A calibrated budget, of any size.
         has_ignored_max_kv_size: Whether the user has been told that this option has no effect.
@@ -98,7 +98,7 @@ class Model:
         return LookupDrafter(trained) if self.lookup else trained
 
     def drafting_with(self, small: "Model", max_depth: int) -> Drafting:
-        """Return the drafting of a request with a `draft_model`. It is the same each time, so states can be reused."""
+        """Return the drafter and the timings for a `draft_model`. Each call gets the same, so caches can be reused."""
         drafter = self.with_lookup(replace(self.drafted_by(small), max_depth=max_depth))
         by_depth = self.memo.draft_models.setdefault(small, {})
         return by_depth.setdefault(max_depth, Drafting(drafter, PolicyHistory()))

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class KVQuantization(NamedTuple):
-    """How the KV cache is quantized, once it holds `start` positions. That is at least 1."""
+    """How the KV cache is quantized, once it holds `start` positions. `start` is at least 1."""
 
     bits: int
     group_size: int
@@ -34,7 +34,7 @@ class KVBudget(Protocol):
 
 @dataclass(frozen=True)
 class CacheSettings:
-    """A state can be reused only by a request that has the same settings.
+    """How a KV cache is quantized or limited. Only a request with the same settings can reuse that cache.
 
     Attributes:
         quantization: How the cache is quantized, if it is.
