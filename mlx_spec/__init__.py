@@ -35,7 +35,7 @@ __version__: str
 # The exports are imported on first use, because importing mlx-lm takes seconds and `mlx-spec --help` should not.
 _MODULE_OF = {
     "Chat": "mlx_spec.chat.conversation",
-    "ChatOptions": "mlx_spec.chat.turns",
+    "ChatOptions": "mlx_spec.generation.turns",
     "GenerationOptions": "mlx_spec.generation.options",
     "GenerationResponse": "mlx_spec.generation.response",
     "GenerationStats": "mlx_spec.generation.response",
@@ -55,13 +55,13 @@ if TYPE_CHECKING:
     from mlx_lm.convert import convert
 
     from mlx_spec.chat.conversation import Chat
-    from mlx_spec.chat.turns import ChatOptions
     from mlx_spec.engine.tree import Tree
     from mlx_spec.formats.tools import ToolCall
     from mlx_spec.generation.api import astream_generate, draft, generate, stream_generate
     from mlx_spec.generation.batch import batch_generate
     from mlx_spec.generation.options import GenerationOptions
     from mlx_spec.generation.response import GenerationResponse, GenerationStats
+    from mlx_spec.generation.turns import ChatOptions
     from mlx_spec.loading.load import load
     from mlx_spec.model import Model
 else:

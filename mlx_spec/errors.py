@@ -1,5 +1,8 @@
 """The errors that a user can cause. Each message is one line that says what to do next."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class MlxSpecError(Exception):
     """A model, file or setting cannot be used."""
@@ -17,7 +20,34 @@ class ContextLengthError(ArgumentError):
         self.prompt_tokens = prompt_tokens
 
 
+class NaNError(MlxSpecError):
+    """The model's output is not a number. No other prompt, drafter or setting is likely to help."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "The model's output is NaN, so its weights are damaged or overflow their type. "
+            "Download or convert it again, or try --precise (in Python, precise=True)."
+        )
+
+
 def first_line(error: BaseException) -> str:
     """Return the start of another library's error, short enough to quote inside one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0][:200].rstrip(".: ") if lines else type(error).__name__
+
+
+def describe_os_error(error: OSError) -> str:
+    """Return one line about a read or write that has failed."""
+    reason = error.strerror or first_line(error)
+    if error.filename is None:
+        return f"A read or write has failed: {reason}. Check the disk and its free space."
+    return f"Cannot use {error.filename}: {reason}. Check the path, its permissions and the free space."
+
+
+@contextmanager
+def reporting_os_errors() -> Iterator[None]:
+    """Turn the failure of any read or write in the block into an `MlxSpecError`."""
+    try:
+        yield
+    except OSError as error:
+        raise MlxSpecError(describe_os_error(error)) from error

@@ -1,9 +1,9 @@
 """Reads files with clear errors if they are damaged, and writes files atomically, so that none is left half written."""
 
-import codecs
 import hashlib
 import json
 import os
+import secrets
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -15,10 +15,13 @@ import mlx.core as mx
 from huggingface_hub import constants
 from safetensors import SafetensorError, safe_open
 
-from mlx_spec.errors import MlxSpecError, first_line
+from mlx_spec.errors import MlxSpecError, first_line, reporting_os_errors
 
 WEIGHT_SUFFIXES = (".safetensors", ".pth")
 DIGEST_TAIL_BYTES = 64 * 1024
+PARTIAL_PREFIX = ".partial-"
+PARTIAL_NAME_LENGTH = 56  # At four bytes a character, this still fits in a file name.
+OWNER_ONLY = 0o600
 
 
 def cache_folder() -> Path:
@@ -31,23 +34,6 @@ def damaged_file_error(path: Path, reason: object) -> MlxSpecError:
     # A file in the hub's cache is a link, and the download is repeated only if the file that it points to is gone.
     to_delete = path.resolve() if path.is_symlink() else "it"
     return MlxSpecError(f"{path} is damaged or cut short ({reason}). Delete {to_delete} and fetch or make it again.")
-
-
-def read_text(path: Path, what: str) -> str:
-    """Return the text of a file that a user has written. `what` names its content in an error."""
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise MlxSpecError(f"Cannot read {what} in {path}: {error.strerror}. Check the path.") from error
-    not_text = MlxSpecError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.")
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
-    except UnicodeDecodeError:
-        raise not_text from None
-    if "\0" in text:
-        raise not_text
-    return text
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -72,6 +58,8 @@ def check_safetensors(path: Path) -> dict[str, str]:
         with safe_open(path, "numpy") as file:
             return file.metadata() or {}
     except (SafetensorError, OSError) as error:
+        with reporting_os_errors():  # A file that cannot be opened may be sound, so it must not be called damaged.
+            path.open("rb").close()
         raise damaged_file_error(path, first_line(error)) from error
 
 
@@ -139,27 +127,49 @@ def _read_tail(path: Path) -> bytes:
         return file.read()
 
 
-def _remove(path: Path) -> None:
-    if path.is_dir():
+def remove(path: Path) -> None:
+    """Delete a file or a folder, if it exists. Of a link, only the link is deleted."""
+    if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
 
 
 @contextmanager
-def atomically(path: Path) -> Iterator[Path]:
-    """Yield a temporary path at which to write a file or a new folder. It is renamed to `path` if no error occurs."""
-    partial = path.with_name(f".partial-{path.name}")
+def atomically(path: Path, is_private: bool = False) -> Iterator[Path]:
+    """Yield a temporary path at which to write a file or a new folder. It is renamed to `path` if no error occurs.
+
+    A file that is replaced keeps its mode. If `path` is a link, it stays one, and the file behind it is replaced.
+
+    Args:
+        path: Where the result is to be.
+        is_private: Write a file that only its owner can read, from its first byte on.
+    """
+    destination = Path(os.path.realpath(path))
+    partial = destination.with_name(f"{PARTIAL_PREFIX}{secrets.token_hex(6)}-{destination.name[-PARTIAL_NAME_LENGTH:]}")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        _remove(partial)  # A process that was killed may have left one behind.
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        keeps_mode = destination.is_file() and not is_private
+        if keeps_mode or is_private:
+            partial.touch(OWNER_ONLY)
         try:
             yield partial
-            os.replace(partial, path)
+            if keeps_mode:
+                shutil.copymode(destination, partial)
+            os.replace(partial, destination)
         finally:
-            _remove(partial)
+            remove(partial)
     except OSError as error:
         raise MlxSpecError(f"Cannot write {path}: {error.strerror}. Check the path and the free space.") from error
+
+
+def partial_copies(path: Path) -> list[Path]:
+    """Return the temporary paths of writers of `path`. Unless a writer is at work, a killed one has left them."""
+    return [
+        other
+        for other in path.parent.glob(f"{PARTIAL_PREFIX}*")
+        if other.name.endswith(path.name[-PARTIAL_NAME_LENGTH:])
+    ]
 
 
 def check_writable(folder: Path, is_private: bool = False) -> None:
@@ -174,8 +184,8 @@ def check_writable(folder: Path, is_private: bool = False) -> None:
         raise MlxSpecError(f"Cannot write to the folder {folder}: {error.strerror}. Choose another folder.") from error
 
 
-def write_json(path: Path, content: dict[str, Any]) -> None:
-    with atomically(path) as partial:
+def write_json(path: Path, content: dict[str, Any], is_private: bool = False) -> None:
+    with atomically(path, is_private) as partial:
         partial.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
@@ -200,7 +210,5 @@ def write_safetensors(
     path: Path, arrays: dict[str, mx.array], metadata: dict[str, str] | None = None, is_private: bool = False
 ) -> None:
     """Write arrays atomically. If the file `is_private`, only its owner can read it, from its first byte on."""
-    with atomically(path) as partial:
-        partial.touch(mode=0o600 if is_private else 0o666)
-        with partial.open("wb") as file:
-            mx.save_safetensors(file, arrays, metadata)
+    with atomically(path, is_private) as partial, partial.open("wb") as file:
+        mx.save_safetensors(file, arrays, metadata)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
 from weakref import WeakKeyDictionary
 
 from mlx_spec.drafters.lookup import LookupDrafter
@@ -15,6 +15,8 @@ from mlx_spec.errors import ArgumentError
 from mlx_spec.targets.native.eviction import TriAttentionBudget
 
 MAX_VOCAB_PADDING = 1024  # The vocabularies of one family's models may differ by this many unused tokens.
+MODULE_ATTRIBUTES = ("args", "layers", "model", "model_type", "eval", "train", "freeze", "parameters", "set_dtype")
+NOT_A_MODULE = "It is not an nn.Module: use mlx_lm.load for that, or load(..., return_config=True) for its config."
 
 
 class Drafting(NamedTuple):
@@ -77,6 +79,15 @@ class Model:
     @property
     def backend(self) -> str:
         return self.target.backend.name
+
+    if not TYPE_CHECKING:  # A type checker should report these uses itself.
+
+        def __getattr__(self, name: str) -> NoReturn:
+            hint = f" {NOT_A_MODULE}" if name in MODULE_ATTRIBUTES else ""
+            raise AttributeError(f"A Model has no attribute {name!r}.{hint}")
+
+        def __call__(self, *_: object, **__: object) -> NoReturn:
+            raise TypeError(f"A Model cannot be called. {NOT_A_MODULE}")
 
     def make_cache(self, max_kv_size: int | None = None) -> PromptCache:
         """Return an empty `prompt_cache`. mlx-lm's `make_prompt_cache(model)` calls this.

@@ -89,11 +89,12 @@ def shared_folder(tmp_path_factory, worker_id):
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(shared_folder):
-    """Conversions and probe results stay out of the user's cache. Downloads are shared with it."""
+    """Conversions and probe results stay out of the user's cache. Downloads are shared, and no config is read."""
     with pytest.MonkeyPatch.context() as patch:
         folder = str(shared_folder / "assets")
         patch.setattr(constants, "HF_ASSETS_CACHE", folder)
         patch.setenv("HF_ASSETS_CACHE", folder)
+        patch.setenv("XDG_CONFIG_HOME", str(shared_folder / "config"))
         yield
 
 

@@ -2,15 +2,19 @@
 
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
+import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+import mlx.core as mx
 import pytest
 
 from mlx_spec import Chat, generate, load
+from mlx_spec.cli.main import run
 from mlx_spec.cli.terminal import printable
 from mlx_spec.generation.chat_template import prompt_tokens, user_turn
 from tests.support import mac
@@ -23,13 +27,13 @@ def free_ports():
 
 
 @contextmanager
-def ranks(folder, *arguments):
-    """Start two ranks as mlx.launch does, and yield their processes."""
+def ranks(folder, *arguments, of_follower=()):
+    """Start two ranks as mlx.launch does, and yield their processes. Rank 1 also gets the arguments `of_follower`."""
     (folder / "hosts.json").write_text(json.dumps([[f"127.0.0.1:{port}"] for port in free_ports()]))
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     processes = [
         subprocess.Popen(
-            [*mac.command(), *map(str, arguments)],
+            [*mac.command(), *map(str, [*arguments, *(of_follower if rank else ())])],
             env={**os.environ, "MLX_RANK": str(rank), "MLX_HOSTFILE": str(folder / "hosts.json")},
             **pipes,
         )
@@ -105,3 +109,41 @@ def test_a_rank_that_dies_while_the_other_waits_for_it(tiny, tmp_path):
         follower.kill()
         leader.wait(60)  # its own input is still open
         assert leader.returncode == 2 and b"Another rank has stopped" in leader.stderr.read()
+
+
+@pytest.mark.parametrize("difference", ["other weights", "another config.json"])
+def test_ranks_that_hold_different_models_refuse_to_run(tiny, tmp_path, difference):
+    folder = tiny(intermediate_size=256)
+    other = shutil.copytree(folder if difference == "other weights" else tiny("qwen3"), tmp_path / "other")
+    if difference == "other weights":
+        weights = mx.load(str(folder / "model.safetensors"))
+        weights["model.layers.0.self_attn.q_proj.scales"] *= 1.01  # as a fused LoRA would
+        mx.save_safetensors(str(other / "model.safetensors"), weights)
+    with ranks(tmp_path, "generate", "-p", "a", "--model", folder, of_follower=("--model", other)) as processes:
+        for process in processes:
+            out, err = process.communicate(timeout=120)
+            assert (process.returncode, out, err.count(b"\n")) == (2, b"", 1)
+            assert f"Rank 1 has {difference}".encode() in err
+
+
+@pytest.mark.skipif(not Path("/proc/self/stat").exists(), reason="this system does not show the states of threads")
+def test_a_follower_sleeps_while_the_chat_waits_and_then_goes_on(tiny, tmp_path):
+    folder = tiny(intermediate_size=256)
+    expected = Chat(*load(folder, precise=True)).send("Hi", max_tokens=8).text
+    with ranks(tmp_path, "chat", folder, "--precise", "--temp", 0, "-m", 8) as (leader, follower):
+        assert b"/help" in leader.stderr.readline()
+        asleep = 0
+        for _ in range(60):  # A rank that polls always has a thread that is running.
+            time.sleep(0.03)
+            stats = [path.read_text() for path in Path(f"/proc/{follower.pid}/task").glob("*/stat")]
+            asleep += all(stat.rpartition(") ")[2][0] == "S" for stat in stats)
+        assert asleep > 20
+        assert leader.communicate(b"Hi\n", timeout=120)[0].decode() == printable(expected) + "\n"
+
+
+@pytest.mark.parametrize("variables", [{}, {"MLX_RANK": "0", "MLX_HOSTFILE": "/no/longer/there"}])
+def test_a_single_process_never_joins_a_group(tiny, monkeypatch, variables):
+    monkeypatch.delattr(mx.distributed, "init")
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert run(["generate", "-p", "a", "-m", "2", "--model", str(tiny())]) == 0

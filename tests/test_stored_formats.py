@@ -80,7 +80,8 @@ def test_the_records_of_a_kernel_and_of_a_probe():
 def test_a_converted_model_is_found_under_its_name(empty_cache, monkeypatch):
     monkeypatch.setattr("mlx_spec.zoo.targets.find_on_disk", lambda *_: None)  # the download was deleted
     assert not is_on_disk(all_cards()["smollm2-360m"])
-    (empty_cache / "models/SmolLM2-360M-Instruct-4bit-6bcaa5691b24").mkdir(parents=True)
+    folder = shutil.copytree(HYBRID, empty_cache / "models/SmolLM2-360M-Instruct-4bit-6bcaa5691b24")
+    (folder / "mlx_spec.json").write_text('{"format_version": 1}')
     assert is_on_disk(all_cards()["smollm2-360m"])
 
 

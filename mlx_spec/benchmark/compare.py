@@ -15,7 +15,6 @@ from mlx_spec.benchmark.time_limit import TimeLimit, describe_duration
 from mlx_spec.chat.prompt_files import ChatPrompt
 from mlx_spec.engine.state import common_prefix_length
 from mlx_spec.generation.api import stream_generate
-from mlx_spec.generation.chat_template import prompt_tokens
 from mlx_spec.generation.repetition import is_looping
 from mlx_spec.progress import share_bar
 from mlx_spec.zoo.machine import GB
@@ -111,7 +110,7 @@ def compare(
     """
     arms = [plain, *others]
     started = time.monotonic()
-    encoded = [prompt_tokens(plain.tokenizer, prompt.messages) for prompt in prompts]
+    encoded = [prompt.tokens(plain.model, plain.tokenizer) for prompt in prompts]
     measured: list[PromptRuns] = []
     looping = []
     stopwatch = _Stopwatch(max_tokens)

@@ -88,7 +88,7 @@ def with_context(prompts: list[ChatPrompt], tokenizer: TokenizerWrapper, tokens:
     for prompt in prompts:
         start = 1 if prompt.messages[0]["role"] == "system" else 0
         messages = prompt.messages[:start] + earlier_turn + prompt.messages[start:]
-        extended.append(ChatPrompt(messages, prompt.category))
+        extended.append(prompt._replace(messages=messages))
     return extended
 
 

@@ -1,1 +1,1 @@
-"""Conversations: chat templates, prompt files, and the Chat class."""
+"""Conversations: the Chat class, saved chats and prompt files."""

@@ -2,33 +2,46 @@
 
 import logging
 from collections.abc import AsyncGenerator, Callable, Generator, Sequence
-from contextlib import closing
+from contextlib import aclosing, closing
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from os import PathLike
-from pathlib import Path
-from typing import Unpack
+from typing import Unpack, cast
 
-from mlx_spec.chat.saved import read_chat, write_chat
+from mlx_spec.chat.saved import read_chat, saved_form, write_chat
+from mlx_spec.chat.tool_runner import functions_by_name, run_call
 from mlx_spec.chat.truncation import truncated_prompt
-from mlx_spec.chat.turns import ChatOptions, TurnPrompt
+from mlx_spec.engine.checks import whole_number
+from mlx_spec.engine.sampling_options import SamplingOptions
 from mlx_spec.engine.settings import DEFAULT_MAX_TOKENS, checked_max_tokens
 from mlx_spec.engine.state import SequenceState
-from mlx_spec.errors import ArgumentError
+from mlx_spec.errors import ArgumentError, MlxSpecError
 from mlx_spec.formats.reply_format import Message
-from mlx_spec.formats.tools import ToolSchema
+from mlx_spec.formats.tools import ToolSchema, function_of
 from mlx_spec.generation.asynchronous import in_thread
 from mlx_spec.generation.chat_template import check_messages, tool_schemas
+from mlx_spec.generation.options import check_keywords
 from mlx_spec.generation.prompts import Tokenizer, wrap_tokenizer
 from mlx_spec.generation.reply_plan import ChatTurn
 from mlx_spec.generation.request import Request
 from mlx_spec.generation.response import GenerationResponse
 from mlx_spec.generation.scheduler import run_alone
+from mlx_spec.generation.turns import TURN_KEYWORDS, ChatOptions, TurnPrompt
 from mlx_spec.model import Model, check_model
+from mlx_spec.user_input import user_path
 
 logger = logging.getLogger(__name__)
 
 Content = str | Message | Sequence[Message] | None
+
+DEFAULT_MAX_STEPS = 10
+
+
+class ChatDefaults(SamplingOptions, total=False):
+    """The keywords that a `Chat` can apply to all its turns."""
+
+    max_tokens: int
+    enable_thinking: bool | None
 
 
 class Chat:
@@ -48,6 +61,7 @@ class Chat:
         tools: Sequence[ToolSchema | Callable[..., object]] | None = None,
         *,
         truncate: bool = False,
+        **defaults: Unpack[ChatDefaults],
     ) -> None:
         """Start a conversation.
 
@@ -55,12 +69,15 @@ class Chat:
             model: A model from `load`.
             tokenizer: Its tokenizer.
             system: The system message.
-            tools: JSON schemas in OpenAI's format, or functions. A function needs type hints, and a docstring that
-                describes each argument under `Args:`.
+            tools: JSON schemas in OpenAI's format, or functions with type hints.
             truncate: When the context is full, leave the oldest turns out of the prompt, and log a warning. By default
                 such a turn raises an error.
+            defaults: The sampling keywords, `max_tokens` and `enable_thinking` of every turn that does not set them.
         """
         check_model(model)
+        check_keywords({name: value for name, value in defaults.items() if name not in TURN_KEYWORDS})
+        self._defaults = defaults
+        self._functions = functions_by_name(tools)
         self.messages: list[Message] = [{"role": "system", "content": system}] if system else []
         self.tools = tool_schemas(tools)
         self.omitted: list[Message] = []
@@ -78,14 +95,52 @@ class Chat:
         Returns:
             The last response, with the `text`, `answer`, `reasoning` and `tool_calls` of the whole reply.
         """
-        answer = ""
-        reasoning = ""
-        tool_calls = []
-        for response in self.stream(content, **options):
-            answer += response.answer
-            reasoning += response.reasoning
-            tool_calls += response.tool_calls
-        return replace(response, text=answer, answer=answer, reasoning=reasoning, tool_calls=tool_calls)
+        return reduce(_joined, self.stream(content, **options))
+
+    async def asend(self, content: Content = None, **options: Unpack[ChatOptions]) -> GenerationResponse:
+        """Do what `send` does, without blocking the event loop."""
+        whole = None
+        async with aclosing(self.astream(content, **options)) as responses:
+            async for response in responses:
+                whole = _joined(whole, response)
+        assert whole is not None
+        return whole
+
+    def run(
+        self, content: Content = None, *, max_steps: int = DEFAULT_MAX_STEPS, **options: Unpack[ChatOptions]
+    ) -> GenerationResponse:
+        """Take turns, and run the functions that the model calls, until it answers without a call.
+
+        The arguments are converted to the types that a function declares. If that fails, or if the function raises an
+        exception, the model gets the error as the result.
+
+        Args:
+            content, options: As for `stream`. A `tool_choice` that forces a call applies to the first reply only.
+            max_steps: The greatest number of replies.
+
+        Returns:
+            The last reply, as `send` returns it. The calls and their results are in `messages`.
+
+        Raises:
+            MlxSpecError: If the model still calls tools in its last reply. `run()` can go on from there.
+        """
+        functions = {**self._functions, **functions_by_name(options.get("tools"))}
+        offered = [function_of(tool).get("name") for tool in tool_schemas(options.get("tools", self.tools)) or ()]
+        for name in offered:
+            if name not in functions:
+                raise ArgumentError(f"The tool {name} is a schema, so it cannot be run. Give a function, or use send.")
+        functions = {name: function for name, function in functions.items() if name in offered}
+        if options.get("tool_choice") == "none":
+            functions = {}
+        for _ in range(whole_number("max_steps", max_steps, 1)):
+            reply = self.send(content, **options)
+            if not reply.tool_calls or not functions:
+                return reply
+            for call in reply.tool_calls:
+                self.messages.append(run_call(call, functions))
+            content = None
+            options.pop("tool_choice", None)
+        raise MlxSpecError(f"The model still calls tools after {max_steps} replies. Call run() to let it go on.")
 
     def stream(
         self, content: Content = None, **options: Unpack[ChatOptions]
@@ -97,8 +152,7 @@ class Chat:
         Args:
             content: The user's text, or one or more messages such as a tool's results. With None, the model replies
                 to the history as it is. If the last message is the assistant's, the model continues that message.
-            options: The keywords of `stream_generate`. In addition, `enable_thinking`, `reasoning_effort` and
-                `chat_template_args` go to the chat template. Stop strings apply to the answer alone.
+            options: The keywords of `stream_generate`. Stop strings apply to the answer alone.
 
         Returns:
             A generator of responses. The `text` of each is its `answer`, without reasoning and tool calls.
@@ -106,7 +160,7 @@ class Chat:
         added = _as_messages(content)
         if options.get("prompt_cache") is not None:
             raise ArgumentError("A Chat keeps its own cache. Leave out prompt_cache.")
-        options.setdefault("tools", self.tools)
+        options = cast(ChatOptions, {"tools": self.tools, **self._defaults, **options})
         prompt, omitted = self._prompt([*self.messages, *added], options)
         request = prompt.reusable_request(self._model, options)
         if len(omitted) > len(self.omitted):
@@ -136,7 +190,7 @@ class Chat:
         Args:
             path: The file to write. An existing file is replaced only if it is empty or a saved chat.
         """
-        write_chat(Path(path).expanduser(), self._model, check_messages(self.messages), self.tools)
+        write_chat(user_path(path), saved_form(self._model, self.messages, self.tools))
 
     def load(self, path: str | PathLike[str]) -> None:
         """Replace the messages and the tools with those of a saved chat. If it cannot be read, nothing changes.
@@ -144,13 +198,13 @@ class Chat:
         Args:
             path: A file that `save` wrote with this model.
         """
-        self.messages, self.tools = read_chat(Path(path).expanduser(), self._model)
+        self.messages, self.tools = read_chat(user_path(path), self._model)
         self.omitted = []
 
     def _prompt(self, messages: list[Message], options: ChatOptions) -> tuple[TurnPrompt, list[Message]]:
         """Return the prompt for `messages`, and those of them that it leaves out."""
-        make_prompt = partial(TurnPrompt.of, self._tokenizer, options=options)
         context_length = self._model.context_length
+        make_prompt = partial(TurnPrompt.of, self._tokenizer, options=options, context_length=context_length)
         if not self._truncates or context_length is None:
             return make_prompt(messages), []
         max_tokens = checked_max_tokens(options.get("max_tokens", DEFAULT_MAX_TOKENS))
@@ -178,6 +232,16 @@ class Chat:
         finally:
             if request.has_valid_state:
                 self._state = request.sequence.state
+
+
+def _joined(earlier: GenerationResponse | None, response: GenerationResponse) -> GenerationResponse:
+    """Return `response` with the text and the calls of the reply before it."""
+    if earlier is None:
+        return response
+    answer = earlier.answer + response.answer
+    reasoning = earlier.reasoning + response.reasoning
+    tool_calls = earlier.tool_calls + response.tool_calls
+    return replace(response, text=answer, answer=answer, reasoning=reasoning, tool_calls=tool_calls)
 
 
 def _as_messages(content: Content) -> list[Message]:

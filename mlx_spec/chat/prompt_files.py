@@ -1,65 +1,118 @@
-"""Prompt files: JSON Lines with `prompt` or `messages`, a JSON array of the same, or one prompt a line."""
+"""Reads the prompt files of `bench` and `train`: plain text, JSON, JSON Lines, CSV or TSV."""
 
 import json
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mlx_spec.errors import MlxSpecError
-from mlx_spec.files import read_text
-from mlx_spec.formats.reply_format import Message
-from mlx_spec.generation.chat_template import is_message, user_turn
+from mlx_lm.tokenizer_utils import TokenizerWrapper
 
-JSON_ARRAY_START = re.compile(r'\s*\[\s*[{"\]]')
-JSON_OBJECT_START = re.compile(r'\s*\{\s*"')
+from mlx_spec.chat.prompt_tables import is_table, table_rows
+from mlx_spec.errors import ArgumentError, MlxSpecError
+from mlx_spec.formats.reply_format import Message
+from mlx_spec.generation.chat_template import is_message, prompt_tokens, user_turn
+from mlx_spec.generation.prompts import checked_tokens
+from mlx_spec.model import Model
+from mlx_spec.user_input import MAX_FILE_CHARACTERS, read_text
+
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+JSON_START = re.compile(r'\s*(?:\[\s*[{"\]]|\{\s*")')
+JSON_RECORD = re.compile(r'^[ \t]*\{(?=.*"(?:prompt|messages)"\s*:).*\},?[ \t]*$', re.MULTILINE | re.IGNORECASE)
+NOT_SPACE = re.compile(r"\S")
+ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
+OTHER_ROLE_NAMES = {"human": "user", "gpt": "assistant", "ai": "assistant", "bot": "assistant", "model": "assistant"}
 
 
 class ChatPrompt(NamedTuple):
-    """The messages of one prompt, and the category under which a benchmark reports it."""
+    """The messages of one prompt, the category under which a benchmark reports it, and its place in its file."""
 
     messages: list[Message]
     category: str
+    place: str = ""
+
+    def tokens(self, model: Model, tokenizer: TokenizerWrapper) -> list[int]:
+        """Return the prompt's tokens, or raise an error that names its place if the model cannot take it."""
+        try:
+            return checked_tokens(model, prompt_tokens(tokenizer, self.messages, None, model.context_length))
+        except ArgumentError as error:
+            if self.place:
+                raise ArgumentError(f"{self.place}: {error}") from error
+            raise
 
 
 def read_prompts(path: Path) -> list[ChatPrompt]:
     """Return the prompts in a file, or raise an error that names the line or entry at fault."""
-    entries = _entries(read_text(path, "the prompts"), path)
-    if not entries:
+    text = read_text(path, "the prompts", MAX_FILE_CHARACTERS)
+    prompts = [_prompt(entry, f"{path}, {place}", path.stem) for place, entry in _entries(text, path)]
+    if not prompts:
         raise MlxSpecError(f"{path} holds no prompts. Write one on each line.")
-    return [_prompt(entry, path, place) for place, entry in entries]
+    return prompts
 
 
-def _entries(text: str, path: Path) -> list[tuple[str, object]]:
-    """Return each prompt as it stands in the file, after a description of its place."""
-    if JSON_ARRAY_START.match(text):
-        return [(f"entry {number}", entry) for number, entry in enumerate(_parse(text, path), start=1)]
-    is_json_lines = path.suffix.lower() in (".json", ".jsonl") or JSON_OBJECT_START.match(text) is not None
-    entries = []
-    for number, line in enumerate(re.split(r"\r\n|\r|\n", text), start=1):
-        line = line.strip()
-        if not line:
-            continue
-        place = f"line {number}"
-        entries.append((place, _parse(line, path, place) if is_json_lines else line))
-    return entries
+def _entries(text: str, path: Path) -> Iterator[tuple[str, object]]:
+    """Yield each prompt as it stands in the file, after a description of its place."""
+    if path.suffix.lower() in JSON_SUFFIXES or JSON_START.match(text):
+        yield from _json_entries(text, path)
+    elif is_table(text, path):
+        yield from table_rows(text, path)
+    elif record := JSON_RECORD.search(text):
+        line = text.count("\n", 0, record.start()) + 1
+        raise MlxSpecError(
+            f"{path}, line {line}: this is a JSON record, but the lines above it are plain text. "
+            "Remove those lines, or make them JSON too."
+        )
+    else:
+        for number, line_text in enumerate(text.split("\n"), start=1):
+            if line_text.strip():
+                yield f"line {number}", line_text.strip()
 
 
-def _parse(text: str, path: Path, place: str | None = None) -> Any:
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        place = place or f"line {error.lineno}"
-        raise MlxSpecError(f"{path}, {place}: not valid JSON ({error.msg}). Correct or remove it.") from error
-    except RecursionError:
-        raise MlxSpecError(f"{path}, {place or 'line 1'}: nested too deeply. Correct or remove it.") from None
+def _json_entries(text: str, path: Path) -> Iterator[tuple[str, object]]:
+    """Yield each JSON value, which may take any number of lines. An array stands for its entries."""
+    decoder = json.JSONDecoder()
+    line = 1
+    start = 0
+    end = 0
+    while first_character := NOT_SPACE.search(text, end):
+        line += text.count("\n", start, first_character.start())
+        start = first_character.start()
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            # A record that lacks its end is noticed only in the next one.
+            is_noticed_late = error.lineno > line and error.colno == 1 and text[start] == "{"
+            place = line if is_noticed_late else error.lineno
+            raise MlxSpecError(f"{path}, line {place}: not valid JSON ({error.msg}). Correct or remove it.") from error
+        except (RecursionError, ValueError):
+            raise MlxSpecError(f"{path}, line {line}: too deep or too large a value. Correct or remove it.") from None
+        if isinstance(value, list):
+            yield from ((f"entry {number}", entry) for number, entry in enumerate(value, start=1))
+        else:
+            yield f"line {line}", value
 
 
-def _prompt(entry: object, path: Path, place: str) -> ChatPrompt:
-    fields: dict[str, Any] = entry if isinstance(entry, dict) else {"prompt": entry}
+def _prompt(entry: object, place: str, default_category: str) -> ChatPrompt:
+    fields: dict[str, Any] = _with_lowercase_keys(entry) if isinstance(entry, dict) else {"prompt": entry}
     messages = user_turn(fields["prompt"]) if "prompt" in fields else fields.get("messages")
-    if isinstance(messages, list) and all(map(is_message, messages)):
-        while messages and messages[-1]["role"] == "assistant":  # A dataset's own answer is not part of the prompt.
-            messages = messages[:-1]
-        if messages and messages[-1]["content"].strip():
-            return ChatPrompt(messages, str(fields.get("category") or path.stem))
-    raise MlxSpecError(f'{path}, {place}: expected a "prompt" with text, or "messages" with roles and contents.')
+    if isinstance(messages, list) and all(isinstance(message, dict) for message in messages):
+        messages = [_with_lowercase_keys(message) for message in messages]
+        if all(map(is_message, messages)):
+            messages = [{**message, "role": _role(message["role"], place)} for message in messages]
+            while messages and messages[-1]["role"] == "assistant":  # A dataset's own answer is not part of the prompt.
+                messages.pop()
+            if messages and messages[-1]["content"].strip():
+                return ChatPrompt(messages, str(fields.get("category") or default_category), place)
+    raise MlxSpecError(f'{place}: expected a "prompt" with text, or "messages" with roles and contents.')
+
+
+def _with_lowercase_keys(fields: dict[str, Any]) -> dict[str, Any]:
+    return {key.strip().lower(): value for key, value in fields.items()}
+
+
+def _role(typed: str, place: str) -> str:
+    role = typed.strip().lower()
+    role = OTHER_ROLE_NAMES.get(role, role)
+    if role not in ROLES:
+        raise MlxSpecError(f"{place}: the role {typed[:40]!r} is unknown. Use system, user, assistant or tool.")
+    return role

@@ -1,31 +1,40 @@
 """A saved chat: one JSON file with the model's name, the messages and the tools."""
 
+import json
 from pathlib import Path
 from typing import Any
 
-from mlx_spec.errors import ArgumentError, MlxSpecError, first_line
-from mlx_spec.files import read_json, weights_digest, write_record
+from mlx_spec.errors import ArgumentError, MlxSpecError, first_line, reporting_os_errors
+from mlx_spec.files import weights_digest, write_json
 from mlx_spec.formats.reply_format import Message
 from mlx_spec.formats.tools import ToolSchema
 from mlx_spec.generation.chat_template import check_messages, tool_schemas
 from mlx_spec.model import Model
+from mlx_spec.user_input import MAX_FILE_CHARACTERS, read_text
 
 FORMAT_VERSION = 1
 KIND = "mlx-spec chat"
 
 
-def write_chat(path: Path, model: Model, messages: list[Message], tools: list[ToolSchema] | None) -> None:
-    if path.exists() and not _may_replace(path):
-        raise MlxSpecError(f"{path} exists, and is not a saved chat. Choose another name.")
-    content = {
+def saved_form(model: Model, messages: list[Message], tools: list[ToolSchema] | None) -> dict[str, Any]:
+    """Return the content of a saved chat's file."""
+    return {
+        "format_version": FORMAT_VERSION,
         "kind": KIND,
         "model": model.name,
-        "weights": weights_digest([model.folder]),
-        "messages": messages,
+        "weights": _weights(model),
+        "messages": check_messages(messages),
         "tools": tools,
     }
+
+
+@reporting_os_errors()
+def write_chat(path: Path, content: dict[str, Any]) -> None:
+    """Write what `saved_form` has returned. No other kind of file is replaced."""
+    if path.exists() and not _may_replace(path):
+        raise MlxSpecError(f"{path} exists, and is not a saved chat. Choose another name.")
     try:
-        write_record(path, FORMAT_VERSION, content)
+        write_json(path, content)
     except (TypeError, ValueError) as error:
         raise ArgumentError(
             f"The messages cannot be written as JSON: {first_line(error)}. Use only JSON values in them."
@@ -34,19 +43,34 @@ def write_chat(path: Path, model: Model, messages: list[Message], tools: list[To
 
 def read_chat(path: Path, model: Model) -> tuple[list[Message], list[ToolSchema] | None]:
     """Return the messages and the tools of a chat that was saved with `model`."""
+    content = read_saved_form(path)
+    # Either the name or the weights must match, so that neither a new revision nor a moved folder locks a chat out.
+    if content.get("model") != model.name and content.get("weights") != _weights(model):
+        raise MlxSpecError(f"{path} was saved with another model, {content.get('model')}. Load it with that one.")
+    return content["messages"], content["tools"]
+
+
+def read_saved_form(path: Path) -> dict[str, Any]:
+    """Return the checked content of a saved chat, whichever model it was saved with."""
     damaged = MlxSpecError(f"{path} is damaged, or is not a saved chat. Choose another file.")
     content = _read_if_chat(path)
-    if content is None:
+    if content is None or not isinstance(content.get("format_version"), int):
         raise damaged
-    if content.get("format_version") != FORMAT_VERSION:
+    if content["format_version"] > FORMAT_VERSION:
         raise MlxSpecError(f"{path} was saved by a later mlx-spec. Upgrade it.")
-    # Either the name or the weights must match, so that neither a new revision nor a moved folder locks a chat out.
-    if content.get("model") != model.name and content.get("weights") != weights_digest([model.folder]):
-        raise MlxSpecError(f"{path} was saved with another model, {content.get('model')}. Load it with that one.")
     try:
-        return check_messages(content.get("messages")), tool_schemas(content.get("tools"))
+        messages = check_messages(content.get("messages"))
+        return {**content, "messages": messages, "tools": tool_schemas(content.get("tools"))}
     except ArgumentError:
         raise damaged from None
+
+
+def _weights(model: Model) -> str | None:
+    """Return the digest of the model's files. They may have been deleted since it was loaded."""
+    try:
+        return weights_digest([model.folder])
+    except OSError:
+        return None
 
 
 def _may_replace(path: Path) -> bool:
@@ -58,9 +82,9 @@ def _may_replace(path: Path) -> bool:
 def _read_if_chat(path: Path) -> dict[str, Any] | None:
     """Return the file's content, or None if it is not a saved chat. A file that cannot be opened raises."""
     try:
-        content = read_json(path)
-    except MlxSpecError as error:
+        content = json.loads(read_text(path, "the chat", MAX_FILE_CHARACTERS))
+    except (MlxSpecError, ValueError, RecursionError) as error:
         if isinstance(error.__cause__, OSError):
             raise
         return None
-    return content if content.get("kind") == KIND else None
+    return content if isinstance(content, dict) and content.get("kind") == KIND else None

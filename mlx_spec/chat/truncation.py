@@ -2,9 +2,11 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
+from functools import lru_cache
 
-from mlx_spec.chat.turns import TurnPrompt
+from mlx_spec.errors import ContextLengthError
 from mlx_spec.formats.reply_format import Message
+from mlx_spec.generation.turns import TurnPrompt
 
 SYSTEM_ROLES = ("system", "developer")
 REPLY_SHARE = 1 / 8  # The context counts as full if less than this share of it is left for a reply that needs it.
@@ -35,22 +37,24 @@ def truncated_prompt(
     first = next((index for index, message in enumerate(messages) if message["role"] not in SYSTEM_ROLES), 0)
     turn_starts = [index for index, message in enumerate(messages) if message["role"] == "user"]
 
+    @lru_cache(maxsize=1)
     def prompt_from(start: int) -> TurnPrompt:
         return make_prompt(messages[:first] + messages[start:])
+
+    def fits(start: int, room: int) -> bool:
+        try:
+            return len(prompt_from(start).tokens) <= room
+        except ContextLengthError:
+            return False
 
     start = first + len(omitted)
     if messages[first:start] != omitted or start not in turn_starts:
         start = first
-    prompt = prompt_from(start)
     reply_room = int(REPLY_SHARE * context_length)
     if max_tokens != -1:
         reply_room = min(reply_room, max_tokens)
     later_starts = [index for index in turn_starts if index > start]
-    if len(prompt.tokens) + reply_room <= context_length or not later_starts:
-        return prompt, messages[first:start]
-
-    def is_short_enough(start: int) -> bool:
-        return len(prompt_from(start).tokens) <= SHARE_AFTER_TRUNCATION * context_length
-
-    start = later_starts[bisect_left(later_starts[:-1], True, key=is_short_enough)]
+    if later_starts and not fits(start, context_length - reply_room):
+        room = int(SHARE_AFTER_TRUNCATION * context_length)
+        start = later_starts[bisect_left(later_starts[:-1], True, key=lambda later: fits(later, room))]
     return prompt_from(start), messages[first:start]

@@ -16,6 +16,8 @@ from mlx_spec.files import check_safetensors, read_json
 
 # mlx-lm and Transformers raise any of these when a folder's files are not as they expect.
 LOADER_ERRORS = (
+    ArithmeticError,
+    AssertionError,
     ValueError,
     TypeError,
     KeyError,
@@ -25,6 +27,12 @@ LOADER_ERRORS = (
     RuntimeError,
     StrictDataclassError,
 )
+# mlx-spec reads these settings itself, also where mlx-lm's model does not.
+SETTING_KINDS: dict[str, type | tuple[type, ...]] = {
+    **dict.fromkeys(("text_config", "rope_scaling", "rope_parameters", "quantization", "quantization_config"), dict),
+    **dict.fromkeys(("max_position_embeddings", "n_positions", "vocab_size"), (int, float)),
+    "eos_token_id": (int, list),
+}
 
 
 def read_target_config(folder: Path) -> dict[str, Any]:
@@ -34,13 +42,28 @@ def read_target_config(folder: Path) -> dict[str, Any]:
     config = read_json(folder / "config.json")
     if is_block_drafter(config) or is_standalone_mtp(config):
         raise MlxSpecError(f"{folder} is a drafter, not a model. Give it as the drafter of the model it was made for.")
+    _check_kinds(config, folder)
+    _check_kinds(text_config(config), folder)
     return config
+
+
+def _check_kinds(settings: dict[str, Any], folder: Path) -> None:
+    for name, kind in SETTING_KINDS.items():
+        if settings.get(name) and not isinstance(settings[name], kind):
+            raise MlxSpecError(
+                f"{folder / 'config.json'} has a {name} of the wrong kind. Correct it, or fetch it again."
+            )
 
 
 def text_config(config: dict[str, Any]) -> dict[str, Any]:
     """Return the config with the language model's settings at the top level. A vision model nests them."""
     nested = config.get("text_config") or {}
     return {**config, **nested}
+
+
+def stored_quantization(config: dict[str, Any]) -> dict[str, Any] | None:
+    """Return the section of a config that says how the weights are quantized, if they are."""
+    return config.get("quantization") or config.get("quantization_config")
 
 
 def read_target(
@@ -88,8 +111,10 @@ def read_tokenizer(folder: Path, config: dict[str, Any], options: dict[str, Any]
         if (folder / name).exists():
             read_json(folder / name)  # This raises an error that names the file if it is damaged.
     try:
-        return load_tokenizer(folder, options, eos_token_ids=config.get("eos_token_id"))
-    except LOADER_ERRORS as error:
+        tokenizer = load_tokenizer(folder, options, eos_token_ids=config.get("eos_token_id"))
+        tokenizer.encode("Hello, world.\n")  # Without its config, a tokenizer can load and then fail on any text.
+        return tokenizer
+    except Exception as error:  # The `tokenizers` library raises this very class.
         advice = "Check that the folder has its tokenizer files"
         raise MlxSpecError(f"Cannot load the tokenizer in {folder}: {first_line(error)}. {advice}.") from error
 

@@ -17,6 +17,7 @@ from mlx_spec.cli.terminal import describe_model, import_spinner, note, printabl
 from mlx_spec.engine.checks import real_number
 from mlx_spec.errors import ArgumentError
 from mlx_spec.loading.options import LoadOptions
+from mlx_spec.user_input import user_path
 
 if TYPE_CHECKING:
     from mlx_lm.tokenizer_utils import TokenizerWrapper
@@ -79,6 +80,7 @@ def bench(
     sizes = _parse_tree_sizes(tree_size)
     chosen_prompts = _choose_prompts(prompts, limit)
     if out is not None:
+        out = user_path(out)
         check_writable(out)
 
     # Here --draft-model does not replace the model's drafter. It is loaded separately, and measured as one more arm.

@@ -1,27 +1,36 @@
-"""The `mlx-spec chat` command, which loads a model and hands it to the chat's loop in `repl.py`."""
+"""The `mlx-spec chat` command, which loads a model and hands it to the chat's loop in `repl/`."""
 
-from typing import TYPE_CHECKING, cast
+from contextlib import ExitStack
+from typing import Annotated
 
+from typer import Option
+
+from mlx_spec.cli.attachments import read_attachment
 from mlx_spec.cli.flag_groups import expand_flag_groups
 from mlx_spec.cli.flags import (
     DrafterFlags,
+    FilesFlag,
     GenerationFlags,
     MaxTokensFlag,
+    ModelArgument,
     ModelFlags,
     SystemPromptFlag,
     TraceFlags,
     token_limit,
 )
-from mlx_spec.cli.terminal import import_spinner
-from mlx_spec.engine.sampling_options import SamplingOptions
-
-if TYPE_CHECKING:
-    from mlx_spec.chat.turns import ChatOptions
+from mlx_spec.cli.terminal import describe_model, import_spinner, note
+from mlx_spec.distributed.environment import is_launched, is_leader
 
 
 @expand_flag_groups
 def chat(
     *,
+    name: ModelArgument = None,
+    resume: Annotated[
+        bool, Option("--resume", help="Go on from the last conversation, with its model unless you name another.")
+    ] = False,
+    files: FilesFlag = None,
+    raw: Annotated[bool, Option("--raw", help="Show replies as they are written, and not as Markdown.")] = False,
     system_prompt: SystemPromptFlag = None,
     max_tokens: MaxTokensFlag = None,
     model_flags: ModelFlags,
@@ -30,26 +39,39 @@ def chat(
     trace_flags: TraceFlags,
 ) -> None:
     """Talk with a model."""
+    model_flags = model_flags.with_name(name)
+    attachments = {path: read_attachment(path) for path in files or ()}
     variables = generation_flags.template_variables()
     tokenizer_config = generation_flags.tokenizer_config()
     with import_spinner(model_flags.model):
-        from mlx_spec.chat.thinking import is_thinking
         from mlx_spec.cli.loading import load_on_all_ranks, load_options, warn_if_thinking_is_fixed
-        from mlx_spec.cli.repl import Repl
-        from mlx_spec.generation.request import Request
-        from mlx_spec.zoo.sampling import recommended_sampling
+        from mlx_spec.cli.repl.last_chat import note_last_turn, read_last_chat, with_last_model
+        from mlx_spec.cli.repl.loop import run_repl
+        from mlx_spec.cli.repl.settings import ChatSettings
+        from mlx_spec.cli.repl.state import ChatState
+        from mlx_spec.cli.speed_hint import note_speed_hint
+        from mlx_spec.generation.chat_template import check_text
 
-    from_flags = generation_flags.options()
-    limit = token_limit(max_tokens)
-    with load_on_all_ranks(load_options(model_flags, drafter_flags, variables, tokenizer_config)) as (model, tokenizer):
-        warn_if_thinking_is_fixed(generation_flags, model, tokenizer)
-        # Making a request checks its options, so a bad flag is refused before the user types anything.
-        Request(model, tokenizer, prompt=[0], options=from_flags)
-        recommended = recommended_sampling(model.name, model.folder).for_mode(is_thinking(tokenizer, variables))
-        options: ChatOptions = {
-            **cast(SamplingOptions, recommended),
-            **from_flags,
-            "max_tokens": limit,
-            "chat_template_args": variables,
-        }
-        Repl(model, tokenizer, system_prompt, options, trace_flags, max_tokens).run()
+    limit = None if max_tokens is None else token_limit(max_tokens)
+    settings = ChatSettings(generation_flags.options(), variables, limit, trace_flags, renders_markdown=not raw)
+    last_chat = read_last_chat() if resume and is_leader() else None
+    if last_chat is not None and not is_launched():  # The other ranks could not learn its model.
+        model_flags = with_last_model(model_flags, last_chat)
+    options = load_options(model_flags, drafter_flags, variables, tokenizer_config)
+    with ExitStack() as stack:
+        # Only the state holds the model, so that /model can free it.
+        state = ChatState(stack.enter_context(load_on_all_ranks(options)), options, settings)
+        warn_if_thinking_is_fixed(generation_flags, state.model, state.tokenizer)
+        for path, attachment in attachments.items():
+            state.attach(path.name, attachment)
+        leaving = " /bye leaves it." if is_launched() else ""  # mlx.launch does not pass the end of the input on.
+        note(f"{describe_model(state.model)}. /help lists the commands.{leaving}")
+        note_speed_hint(state.model, options)
+        if last_chat is not None:
+            state.chat.messages = last_chat["messages"]
+            state.chat.tools = last_chat["tools"]
+            note(f"Resumed a conversation of {len(state.chat.messages)} messages.")
+            note_last_turn(state.chat.messages)
+        if system_prompt:
+            state.set_system_prompt(check_text(system_prompt))
+        run_repl(state)

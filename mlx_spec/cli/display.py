@@ -96,7 +96,11 @@ class MarkdownDisplay:
 
 
 def choose_display(
-    tokenizer: TokenizerWrapper, trace_flags: TraceFlags, is_chat: bool, is_raw: bool = False
+    tokenizer: TokenizerWrapper,
+    trace_flags: TraceFlags,
+    is_chat: bool,
+    is_raw: bool = False,
+    renders_markdown: bool = True,
 ) -> Display:
     """Return the display that suits the flags and stdout. With `is_raw`, reasoning is not separated from the answer."""
     console = Console(highlight=False, markup=False, emoji=False)
@@ -105,7 +109,7 @@ def choose_display(
         # Without styles the text cannot show where its tokens came from, so --trace draws the trees too.
         draws_trees = trace_flags.trace_trees or not has_styles
         return TraceDisplay(console, tokenizer, draws_trees, is_raw)
-    if is_chat and has_styles:
+    if is_chat and has_styles and renders_markdown:
         return MarkdownDisplay(console)
     return PlainDisplay(is_chat, is_raw)
 

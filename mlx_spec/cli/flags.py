@@ -4,17 +4,20 @@ Each dataclass is a group of flags, which a command takes as one parameter: see 
 """
 
 import json
-from dataclasses import dataclass
+import os
+import shlex
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, cast
 
-from typer import Option
+from typer import Argument, BadParameter, Option
 
 from mlx_spec.cli.sampling_flags import SamplingFlags
 from mlx_spec.cli.template_flag import read_template
 from mlx_spec.engine.checks import whole_number
 from mlx_spec.errors import ArgumentError
+from mlx_spec.user_input import read_text, user_path
 
 if TYPE_CHECKING:
     from mlx_spec.engine.settings import TreeSize
@@ -27,6 +30,18 @@ _model_flag = partial(Option, rich_help_panel="Model")
 _drafting_flag = partial(Option, rich_help_panel="Drafting")
 _prompt_flag = partial(Option, rich_help_panel="Prompt and cache")
 
+
+def _parse_max_tokens(text: str) -> int:
+    try:
+        return int(text)
+    except ValueError:  # Other programs have -m for the model.
+        raise BadParameter(f"{text!r} is not a number of tokens. To choose a model, use --model") from None
+
+
+ModelArgument = Annotated[str | None, Argument(metavar="MODEL", help="The same as --model.")]
+FilesFlag = Annotated[
+    list[Path] | None, Option("--file", "-f", help="Put this text file before the message. May be repeated.")
+]
 JsonFlag = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 MaxTokensFlag = Annotated[
     int | None,
@@ -35,10 +50,13 @@ MaxTokensFlag = Annotated[
         "-m",
         help="Cut a reply after this many tokens. -1 sets no limit, and also lets a reply that loops go on.",
         show_default="until the reply ends or loops",
+        parser=_parse_max_tokens,
+        metavar="<int>",
     ),
 ]
 PromptFilesFlag = Annotated[
-    list[Path] | None, Option(help="Take the prompts from this text, JSON or JSON Lines file. May be repeated.")
+    list[Path] | None,
+    Option(help="Take the prompts from this text, JSON, JSON Lines, CSV or TSV file. May be repeated."),
 ]
 SystemPromptFlag = Annotated[str | None, Option(help="Start the conversation with this system message.")]
 
@@ -51,7 +69,7 @@ class ModelFlags:
         str | None,
         _model_flag(
             help="Load this model: a name from `mlx-spec models`, a Hugging Face id or a folder. "
-            "The default is the best one for this machine."
+            "The default is the one in the config file, or else the best one for this machine."
         ),
     ] = None
     adapter_path: Annotated[str | None, _model_flag(help="Apply the LoRA adapters in this folder to the model.")] = None
@@ -81,6 +99,14 @@ class ModelFlags:
         bool, _model_flag("--trust-remote-code", help="Allow Python code in the model's folder to run.")
     ] = False
 
+    def with_name(self, name: str | None) -> "ModelFlags":
+        """Return these flags with the model that the command's argument names, if there is one."""
+        if name is None:
+            return self
+        if self.model not in (None, name):
+            raise ArgumentError(f"Two models are named: {name} and {self.model}. Give one of them.")
+        return replace(self, model=name)
+
 
 @dataclass(frozen=True)
 class DrafterFlags:
@@ -106,6 +132,11 @@ class DrafterFlags:
     draft_model: Annotated[
         str | None, _drafting_flag(help="Draft with this small model, which must share the model's vocabulary.")
     ] = None
+
+    def named(self) -> dict[str, str]:
+        """Return the flags that choose another drafter or Weaver than the default, with their values."""
+        values = {"--drafter": self.draft_model or self.drafter, "--weaver": self.weaver}
+        return {flag: value for flag, value in values.items() if value != "auto"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -200,7 +231,7 @@ class GenerationFlags:
 
     def template_variables(self, think_by_default: bool | None = None) -> dict[str, Any]:
         """Return the chat template's variables. `think_by_default` applies if no flag switches thinking on or off."""
-        from mlx_spec.chat.thinking import requested_thinking
+        from mlx_spec.generation.thinking import requested_thinking
 
         variables = {}
         if self.chat_template_args:
@@ -242,6 +273,11 @@ class TraceFlags:
         return self.trace or self.trace_trees
 
 
+def command_line(flags: dict[str, str]) -> str:
+    """Return flags and their values as a user can type them in a shell."""
+    return shlex.join(word for flag_and_value in flags.items() for word in flag_and_value)
+
+
 def token_limit(max_tokens: int | None) -> int:
     """Check --max-tokens, and return it as the `max_tokens` keyword. Without the flag there is no limit."""
     from mlx_spec.engine.settings import checked_max_tokens
@@ -262,14 +298,13 @@ def parse_tree_size(text: str) -> "TreeSize":
 def parse_json_object(flag: str, text: str) -> dict[str, Any]:
     """Return the JSON object that `flag` was given. `text` is the JSON itself, or the name of a file that holds it."""
     is_inline = text.lstrip().startswith(("{", "["))
-    try:
-        source = text if is_inline else Path(text).expanduser().read_bytes()
-        content = json.loads(source)
-    except OSError as error:
+    if not is_inline and not os.path.exists(user_path(text)):
         raise ArgumentError(
-            f"{flag} is not JSON, and cannot be read as a file: {error.strerror}. "
-            "Give a JSON object in braces, or the path of a file that holds one."
-        ) from error
+            f"{flag} is neither JSON nor a file. Give a JSON object in braces, or the path of a file that holds one."
+        )
+    source = text if is_inline else read_text(text, flag)
+    try:
+        content = json.loads(source)
     except (ValueError, RecursionError) as error:
         raise ArgumentError(
             f"{flag} is not valid JSON ({error}). Check its brackets, and put double quotes around names and strings."

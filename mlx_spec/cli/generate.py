@@ -1,7 +1,6 @@
 """The `mlx-spec generate` command, which answers one prompt."""
 
 import json
-import sys
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated
 
@@ -19,18 +18,24 @@ from mlx_spec.cli.flags import (
     parse_json_object,
     token_limit,
 )
-from mlx_spec.cli.terminal import decode_input, describe_model, import_spinner, note
+from mlx_spec.cli.generate_flags import MlxLmFlags, PromptFlags
+from mlx_spec.cli.terminal import describe_model, import_spinner, note
 from mlx_spec.errors import ArgumentError
 
 if TYPE_CHECKING:
+    from mlx_lm.tokenizer_utils import TokenizerWrapper
+
+    from mlx_spec.generation.options import GenerationOptions
+    from mlx_spec.generation.request import Request
     from mlx_spec.generation.response import GenerationResponse
+    from mlx_spec.generation.turns import ChatOptions
     from mlx_spec.model import Model
 
 
 @expand_flag_groups
 def generate(
     *,
-    prompt: Annotated[str, Option("--prompt", "-p", help="Answer this message. Give - to take it from stdin.")],
+    prompt_flags: PromptFlags,
     system_prompt: SystemPromptFlag = None,
     max_tokens: MaxTokensFlag = None,
     stop: Annotated[list[str] | None, Option(help="End the reply before this text. May be repeated.")] = None,
@@ -45,35 +50,45 @@ def generate(
     drafter_flags: DrafterFlags,
     generation_flags: GenerationFlags,
     trace_flags: TraceFlags,
+    mlx_lm_flags: MlxLmFlags,
 ) -> None:
     """Answer one prompt."""
-    prompt = _prompt_text(prompt)
+    is_verbose = mlx_lm_flags.is_verbose()
     if ignore_chat_template:
-        _refuse_template_flags(system_prompt, generation_flags)
+        _refuse_template_flags(system_prompt, generation_flags, mlx_lm_flags)
+    if system_prompt and mlx_lm_flags.prompt_cache_file:
+        raise ArgumentError("--prompt-cache-file holds the start of the prompt. Leave out --system-prompt.")
     if stop is not None and "" in stop:
         raise ArgumentError("--stop is empty. Give it some text.")
     if as_json and trace_flags.is_tracing:
         raise ArgumentError("--json prints no text to trace. Leave out one of the two flags.")
-    variables = generation_flags.template_variables(think_by_default=False)
+    schema = None if json_schema is None else parse_json_object("--json-schema", json_schema)
     tokenizer_config = generation_flags.tokenizer_config()
+    prompt = prompt_flags.text()
+    variables = generation_flags.template_variables(think_by_default=False)
 
     with import_spinner(model_flags.model):
-        from mlx_spec.chat.turns import ChatOptions, TurnPrompt
         from mlx_spec.cli.display import PrefillBar, choose_display, show_reply
         from mlx_spec.cli.ending import ReplyMonitor
         from mlx_spec.cli.loading import load_on_all_ranks, load_options, warn_if_thinking_is_fixed
-        from mlx_spec.generation.chat_template import user_turn
+        from mlx_spec.cli.prompt_cache_file import PromptCacheFile
+        from mlx_spec.cli.speed_hint import note_speed_hint
         from mlx_spec.generation.request import Request
         from mlx_spec.generation.scheduler import run_alone
 
-    options = generation_flags.options()
-    options["stop"] = stop
+    options: GenerationOptions = {**generation_flags.options(), "stop": stop, "json_schema": schema}
     limit = token_limit(max_tokens)
-    if json_schema is not None:
-        options["json_schema"] = parse_json_object("--json-schema", json_schema)
+    cached = None if mlx_lm_flags.prompt_cache_file is None else PromptCacheFile.read(mlx_lm_flags.prompt_cache_file)
+    if cached is not None and model_flags.model is None:
+        model_flags = model_flags.with_name(cached.model)
+    loading = load_options(model_flags, drafter_flags, variables, tokenizer_config)
+    if cached is not None:
+        loading = cached.fit_options(loading)
+        options["prompt_cache"] = cached.cache
 
-    with load_on_all_ranks(load_options(model_flags, drafter_flags, variables, tokenizer_config)) as (model, tokenizer):
+    with load_on_all_ranks(loading) as (model, tokenizer):
         warn_if_thinking_is_fixed(generation_flags, model, tokenizer)
+        _add_eos_tokens(model, tokenizer, mlx_lm_flags.extra_eos_token or [])
         monitor = ReplyMonitor(max_tokens, is_chat=False)
         with PrefillBar(model.name) as bar:
             options["prompt_progress_callback"] = bar
@@ -81,43 +96,63 @@ def generate(
                 request = Request(model, tokenizer, prompt, limit, options, continues_prompt=True)
             else:
                 chat_options: ChatOptions = {**options, "max_tokens": limit, "chat_template_args": variables}
-                turn_prompt = TurnPrompt.of(tokenizer, user_turn(prompt, system_prompt), chat_options)
-                request = turn_prompt.request(model, chat_options)
+                request = _chat_request(model, tokenizer, prompt, system_prompt, mlx_lm_flags, chat_options)
             responses = monitor.follow(run_alone(request))
             if as_json:
                 print(json.dumps(_json_result(model, responses)))
             else:
                 display = choose_display(tokenizer, trace_flags, is_chat=False, is_raw=ignore_chat_template)
                 last = show_reply(responses, display)
-                if last is not None:
+                if last is not None and is_verbose:
                     note(f"{last.summary()}; {describe_model(model)}")
         # A script that has set the limit itself reads `finish_reason`, and needs no explanation.
         if not (as_json and monitor.reached_max_tokens):
             monitor.explain_if_cut()
+        if is_verbose and not as_json:
+            note_speed_hint(model, loading)
 
 
-def _prompt_text(prompt: str) -> str:
-    """Return the checked text of --prompt, which comes from stdin if the flag is "-"."""
-    from mlx_spec.generation.chat_template import check_text
-
-    if prompt == "-":
-        prompt = decode_input(sys.stdin.buffer.read())
-    if not check_text(prompt).strip():
-        raise ArgumentError("The prompt is empty. Give -p some text.")
-    return prompt
-
-
-def _refuse_template_flags(system_prompt: str | None, flags: GenerationFlags) -> None:
+def _refuse_template_flags(system_prompt: str | None, flags: GenerationFlags, mlx_lm_flags: MlxLmFlags) -> None:
     """Refuse the flags that would have no effect without the chat template."""
-    advice = "Leave out that flag or --ignore-chat-template."
-    if system_prompt:
-        raise ArgumentError(f"--system-prompt needs the chat template. {advice}")
     if flags.chat_template:
         raise ArgumentError("--chat-template contradicts --ignore-chat-template. Leave out one of them.")
-    if flags.chat_template_args:
-        raise ArgumentError(f"--chat-template-args needs the chat template. {advice}")
-    if flags.think is not None:
-        raise ArgumentError(f"{flags.think_flag} needs the chat template. {advice}")
+    is_given = {
+        "--system-prompt": bool(system_prompt),
+        "--chat-template-args": bool(flags.chat_template_args),
+        "--prefill-response": bool(mlx_lm_flags.prefill_response),
+        flags.think_flag: flags.think is not None,
+    }
+    for flag in filter(is_given.get, is_given):
+        raise ArgumentError(f"{flag} needs the chat template. Leave out that flag or --ignore-chat-template.")
+
+
+def _add_eos_tokens(model: "Model", tokenizer: "TokenizerWrapper", tokens: list[str]) -> None:
+    for token in tokens:
+        is_id = token.isdecimal() and int(token) < model.vocab_size
+        if not is_id and token not in tokenizer.get_vocab():
+            raise ArgumentError(f"{token!r} is not one token of {model.name}. To end at any text, use --stop.")
+        tokenizer.add_eos_token(token)
+
+
+def _chat_request(
+    model: "Model",
+    tokenizer: "TokenizerWrapper",
+    prompt: str,
+    system_prompt: str | None,
+    flags: MlxLmFlags,
+    options: "ChatOptions",
+) -> "Request":
+    from mlx_spec.cli.prompt_cache_file import without_opening
+    from mlx_spec.generation.chat_template import user_turn
+    from mlx_spec.generation.turns import TurnPrompt
+
+    messages = user_turn(prompt, system_prompt)
+    if flags.prefill_response:
+        messages.append({"role": "assistant", "content": flags.prefill_response})
+    turn_prompt = TurnPrompt.of(tokenizer, messages, options, model.context_length)
+    if flags.prompt_cache_file is not None:
+        turn_prompt = without_opening(turn_prompt)
+    return turn_prompt.request(model, options)
 
 
 def _json_result(model: "Model", responses: Iterable["GenerationResponse"]) -> dict[str, object]:

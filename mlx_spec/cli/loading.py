@@ -9,17 +9,16 @@ from typing import Any
 
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
-from mlx_spec.chat.thinking import has_thinking_switch
 from mlx_spec.cli.flags import DrafterFlags, GenerationFlags, ModelFlags
 from mlx_spec.cli.terminal import note, printable
 from mlx_spec.distributed.launch import launched_group, sharded
 from mlx_spec.distributed.watchdog import open_sockets, watching
 from mlx_spec.errors import ArgumentError
-from mlx_spec.loading.load import finish_loading, load_target
+from mlx_spec.generation.thinking import has_thinking_switch
+from mlx_spec.loading.load import find_target, finish_loading, open_target, resolved_options
 from mlx_spec.loading.options import LoadOptions
 from mlx_spec.model import Model
 from mlx_spec.progress import spinner
-from mlx_spec.zoo.cards import default_card
 
 
 def load_options(
@@ -27,14 +26,15 @@ def load_options(
     drafter_flags: DrafterFlags,
     template_variables: dict[str, Any] | None = None,
     tokenizer_config: dict[str, Any] | None = None,
+    uses_configured_drafter: bool = True,
 ) -> LoadOptions:
-    """Return what the flags ask `load` for. A drafter is probed under `template_variables`, if they are known."""
+    """Return what the flags and the config file ask `load` for. `LoadOptions` describes the last three arguments."""
     drafter = drafter_flags.drafter
     if drafter_flags.draft_model:
         if drafter != "auto":
             raise ArgumentError("--draft-model and --drafter both name the drafter. Give one of them.")
         drafter = drafter_flags.draft_model
-    return LoadOptions(
+    options = LoadOptions(
         name=model_flags.model,
         adapter_path=model_flags.adapter_path,
         revision=model_flags.revision,
@@ -48,13 +48,15 @@ def load_options(
         lookup=drafter_flags.lookup,
         template_variables=template_variables,
         tokenizer_config=tokenizer_config,
+        uses_configured_drafter=uses_configured_drafter,
     )
+    return resolved_options(options)
 
 
 def load_model(options: LoadOptions) -> tuple[Model, TokenizerWrapper]:
     """Return the model and its tokenizer."""
     with _load_spinner(options.name):
-        return finish_loading(load_target(options), options)
+        return finish_loading(open_target(find_target(options), options), options)
 
 
 @contextmanager
@@ -63,7 +65,7 @@ def load_on_all_ranks(options: LoadOptions) -> Iterator[tuple[Model, TokenizerWr
     earlier_sockets = open_sockets()
     group = launched_group()
     if group is None:
-        yield load_model(options)
+        yield load_model(options)  # No variable holds the model, so a chat can free it to load another.
         return
     ring_sockets = open_sockets() - earlier_sockets
     with watching(ring_sockets), ExitStack() as stack:
@@ -80,7 +82,7 @@ def warn_if_thinking_is_fixed(flags: GenerationFlags, model: Model, tokenizer: T
 
 
 def _load_spinner(name: str | None) -> AbstractContextManager[None]:
-    return spinner(printable(f"Loading {name or default_card().name}"))
+    return spinner(printable(f"Loading {name}"))
 
 
 def _name_or_none(name: str) -> str | None:

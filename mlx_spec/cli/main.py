@@ -14,17 +14,20 @@ from mlx_spec.cli.chat import chat
 from mlx_spec.cli.doctor import doctor
 from mlx_spec.cli.generate import generate
 from mlx_spec.cli.models import models
+from mlx_spec.cli.pull import pull
+from mlx_spec.cli.rm import rm
 from mlx_spec.cli.serve import serve
 from mlx_spec.cli.terminal import exit_on_interrupt, note
 from mlx_spec.cli.train import train
-from mlx_spec.errors import MlxSpecError
+from mlx_spec.errors import MlxSpecError, describe_os_error
 
 ERROR_EXIT_STATUS = 2
+OLLAMA_COMMANDS = {"run": "chat MODEL", "list": "models", "ls": "models", "show": "models"}
 
 app = typer.Typer(
     add_completion=False, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
 )
-for command in (generate, chat, bench, train, serve, models, doctor):
+for command in (generate, chat, serve, models, pull, rm, train, bench, doctor):
     app.command()(command)
 
 
@@ -53,10 +56,15 @@ def run(arguments: list[str]) -> int:
     handler = _WarningPrinter()
     logger.addHandler(handler)
     try:
+        if arguments and arguments[0] in OLLAMA_COMMANDS:
+            raise MlxSpecError(f"There is no command {arguments[0]}. Use `mlx-spec {OLLAMA_COMMANDS[arguments[0]]}`.")
         status = app(arguments, prog_name="mlx-spec", standalone_mode=False)
+        sys.stdout.flush()  # A failure to write the result must be reported too.
         return 0 if status is None else status
     except MlxSpecError as error:
         note(f"Error: {error}", "red")
+    except OSError as error:
+        note(f"Error: {describe_os_error(error)}", "red")
     except typer.TyperException as error:
         one_line = " ".join(error.format_message().split())
         note(f"Error: {one_line.rstrip('.')}. See --help.", "red")
@@ -67,6 +75,11 @@ def run(arguments: list[str]) -> int:
 
 def main() -> None:
     """Set up the process, run the command on `sys.argv`, and exit."""
+    has_stdout = sys.stdout is not None
+    _replace_closed_streams()
+    if not has_stdout:
+        note("Error: The standard output is closed. To discard the result, send it to /dev/null.", "red")
+        sys.exit(ERROR_EXIT_STATUS)
     exit_on_interrupt()
     # Transformers is used only for its tokenizers, so its advice to install PyTorch would mislead.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
@@ -76,4 +89,16 @@ def main() -> None:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # A model can write characters that the encoding lacks.
-    sys.exit(run(sys.argv[1:]))
+    status = run(sys.argv[1:])
+    try:
+        sys.stdout.flush()
+    except OSError:  # `run` has reported this. At the exit, Python would try again and complain again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    sys.exit(status)
+
+
+def _replace_closed_streams() -> None:
+    """Open /dev/null for each standard stream that is closed, before any other file gets its descriptor."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115 - it stays open until the process ends

@@ -1,18 +1,20 @@
 """Renders Markdown a line at a time, so that the cost of showing a token does not grow with the reply.
 
 The open line, which is the one that has not ended yet, is echoed as it is. When it ends, it is erased and rendered.
+The rows of a table are erased too, and are shown together when the table ends.
 """
 
 import re
 from collections import deque
 
-from markdown_it import MarkdownIt
-from markdown_it.token import Token
 from rich.cells import cell_len
 from rich.console import Console
 from rich.style import Style
 from rich.syntax import Syntax
 from rich.text import Text
+
+from mlx_spec.cli.markdown_inline import render_inline
+from mlx_spec.cli.markdown_table import is_table_row, lay_out_table
 
 CODE_CONTEXT_LINES = 12  # The lexer sees this many lines, so that it knows of strings and comments that span several.
 CURSOR_UP = "\x1b[A"
@@ -22,9 +24,6 @@ CODE_FENCE = re.compile(r"\s*(?P<fence>`{3,}|~{3,})\s*(?P<language>[^\s`]*)[^`]*
 LINE_PREFIX = re.compile(
     r"(?P<indent>\s*)(?:(?P<heading>#{1,6}) +|(?P<bullet>[-*+]) +|(?P<number>\d+[.)] +)|(?P<quote>>) ?)?"
 )
-STYLE_OF_ELEMENT = {"strong": "bold", "em": "italic", "s": "strike", "link": "underline"}
-# HTML and backslash escapes stay switched off, because no character may vanish except Markdown's own delimiters.
-INLINE_PARSER = MarkdownIt("zero").enable(["emphasis", "backticks", "strikethrough", "link"])
 
 
 class MarkdownStream:
@@ -42,6 +41,9 @@ class MarkdownStream:
         self._open_line = ""
         self._column = 0  # the cursor's column
         self._wrapped_rows = 0  # how many screen rows the cursor is below the start of the open line
+        self._screen_size = console.size  # when the open line began
+        self._was_resized = False  # A terminal may then have wrapped the open line anew, so its rows are unknown.
+        self._table_rows: list[str] = []
         self._open_fence = ""  # the fence that began the current code block, if there is one
         self._syntax = Syntax("", "text")
         self._recent_code: deque[str] = deque(maxlen=CODE_CONTEXT_LINES)
@@ -54,9 +56,10 @@ class MarkdownStream:
             self._echo(unfinished)
 
     def close(self) -> None:
-        """Render the open line, if there is one."""
+        """Render the open line and the open table, if there are any."""
         if self._open_line:
             self._end_line("")
+        self._render_table()
 
     def _send(self, text: str) -> None:
         self._console.file.write(text)
@@ -64,11 +67,14 @@ class MarkdownStream:
 
     def _echo(self, piece: str) -> None:
         """Add `piece` to the open line. It is wrapped here and not by the terminal, so that its rows can be counted."""
-        width = self._console.width - 1
+        if not self._open_line and piece.strip() and not is_table_row(piece):
+            self._render_table()
+        self._notice_resize()
+        width = self._screen_size.width - 1
         shown = ""
         for character in piece:
             cells = cell_len(character)
-            if self._column + cells > width:
+            if self._column + cells > width and not self._was_resized:
                 shown += "\n"
                 self._column = 0
                 self._wrapped_rows += 1
@@ -79,23 +85,36 @@ class MarkdownStream:
             shown = Style.parse(self.style).render(shown)
         self._send(shown)
 
+    def _notice_resize(self) -> None:
+        size = self._console.size
+        self._was_resized = bool(self._open_line) and (self._was_resized or size != self._screen_size)
+        self._screen_size = size
+
     def _end_line(self, last_piece: str) -> None:
         """Complete the open line with `last_piece`, and replace its echo with its rendering."""
-        if self._wrapped_rows >= self._console.height - 1:
-            # The line's start has scrolled off the screen and cannot be erased, so the echo stays.
+        self._notice_resize()
+        line = self._open_line + last_piece
+        # An echo stays if its start has scrolled off the screen, or if a resize has moved it.
+        can_erase = self._wrapped_rows < self._screen_size.height - 1 and not self._was_resized
+        if can_erase:
+            with self._console.capture() as capture:
+                self._render(line)
+            self._send("\r" + CURSOR_UP * self._wrapped_rows + ERASE_TO_END_OF_SCREEN + capture.get())
+        else:
             self._echo(last_piece)
             self._send("\n")
-        else:
-            with self._console.capture() as capture:
-                self._render(self._open_line + last_piece)
-            erase_echo = "\r" + CURSOR_UP * self._wrapped_rows + ERASE_TO_END_OF_SCREEN
-            self._send(erase_echo + capture.get())
+            if CODE_FENCE.fullmatch(line) or (is_table_row(line) and not self._open_fence):
+                self._render(line)  # The lines after it depend on it.
         self._open_line = ""
         self._column = 0
         self._wrapped_rows = 0
         self.has_output = True
 
     def _render(self, line: str) -> None:
+        if is_table_row(line) and not self._open_fence:
+            self._table_rows.append(line)
+            return
+        self._render_table()
         match = CODE_FENCE.fullmatch(line)
         if not self._open_fence:
             if match:
@@ -106,6 +125,16 @@ class MarkdownStream:
             self._end_code()
         else:
             self._render_code(line)
+
+    def _render_table(self) -> None:
+        rows = self._table_rows
+        self._table_rows = []
+        table = lay_out_table(rows, self._console.width)
+        if table is not None:
+            self._console.print(table, style=self.style)
+            return
+        for row in rows:
+            self._render_prose(row)
 
     def _begin_code(self, fence: str, language: str) -> None:
         self._open_fence = fence
@@ -129,7 +158,7 @@ class MarkdownStream:
     def _render_prose(self, line: str) -> None:
         prefix = LINE_PREFIX.match(line)
         assert prefix is not None  # Every part of the pattern is optional.
-        body = _render_inline(line[prefix.end() :])
+        body = render_inline(line[prefix.end() :])
         if prefix["heading"]:
             body.stylize("bold underline" if prefix["heading"] == "#" else "bold")
         margin = prefix["indent"] + _line_symbol(prefix)
@@ -149,33 +178,3 @@ def _line_symbol(prefix: re.Match[str]) -> str:
     if prefix["number"]:
         return prefix["number"]
     return ""
-
-
-def _render_inline(source: str) -> Text:
-    """Return a line with its emphasis and code styled. A link's address follows its text in parentheses."""
-    text = Text()
-    open_styles: list[str] = []
-    address = ""
-    for token in _inline_tokens(source):
-        element = token.type.rpartition("_")[0]  # The types are "strong_open", "strong_close" and so on.
-        if token.nesting > 0:
-            open_styles.append(STYLE_OF_ELEMENT[element])
-            if element == "link":
-                address = str(token.attrs["href"])
-        elif token.nesting < 0:
-            open_styles.pop()
-            if element == "link":
-                text.append(f" ({address})")
-        elif token.type == "code_inline":
-            text.append(token.content, " ".join([*open_styles, "cyan"]))
-        else:
-            text.append(token.content, " ".join(open_styles))
-    return text
-
-
-def _inline_tokens(source: str) -> list[Token]:
-    tokens = []
-    for block in INLINE_PARSER.parseInline(source):
-        if block.children:
-            tokens += block.children
-    return tokens

@@ -10,9 +10,10 @@ from typing import Annotated
 from typer import Option
 
 from mlx_spec.cli.flag_groups import expand_flag_groups
-from mlx_spec.cli.flags import NO_LIMIT, DrafterFlags, GenerationFlags, ModelFlags, token_limit
+from mlx_spec.cli.flags import NO_LIMIT, DrafterFlags, GenerationFlags, ModelArgument, ModelFlags, token_limit
 from mlx_spec.cli.terminal import describe_model, import_spinner, note, raise_on_interrupt
 from mlx_spec.errors import ArgumentError, MlxSpecError
+from mlx_spec.user_input import user_path
 from mlx_spec.zoo.machine import memory_bytes
 
 BYTE_SIZE = re.compile(r"(?P<number>\d+(?:\.\d+)?) ?(?P<prefix>[KMG]?)B?")
@@ -77,6 +78,7 @@ class CapacityFlags:
 @expand_flag_groups
 def serve(
     *,
+    name: ModelArgument = None,
     access_flags: AccessFlags,
     capacity: CapacityFlags,
     max_tokens: Annotated[
@@ -90,9 +92,11 @@ def serve(
     generation_flags: GenerationFlags,
 ) -> None:
     """Serve a model over OpenAI's and Anthropic's HTTP APIs."""
+    model_flags = model_flags.with_name(name)
     try:
         with import_spinner(model_flags.model):
             from mlx_spec.cli.loading import load_model, load_options, warn_if_thinking_is_fixed
+            from mlx_spec.cli.speed_hint import note_speed_hint
             from mlx_spec.files import check_writable
             from mlx_spec.generation.prefix_cache import PrefixCache
             from mlx_spec.generation.prefix_store import PrefixStore, state_identity
@@ -117,7 +121,7 @@ def serve(
     tokenizer_config = generation_flags.tokenizer_config()
     cache_bytes = capacity.prefix_cache_bytes()
     disk_bytes = parse_bytes("--disk-cache-bytes", capacity.disk_cache_bytes)
-    store_folder = None if capacity.prompt_cache_dir is None else capacity.prompt_cache_dir.expanduser()
+    store_folder = None if capacity.prompt_cache_dir is None else user_path(capacity.prompt_cache_dir)
     if store_folder is not None:
         check_writable(store_folder, is_private=True)
 
@@ -128,7 +132,8 @@ def serve(
 
         # If no flag sets a variable, each request chooses whether to think, so the variables are not known yet.
         known_variables = variables if variables else None
-        model, tokenizer = load_model(load_options(model_flags, drafter_flags, known_variables, tokenizer_config))
+        options = load_options(model_flags, drafter_flags, known_variables, tokenizer_config)
+        model, tokenizer = load_model(options)
         warn_if_thinking_is_fixed(generation_flags, model, tokenizer)
 
         store = None if store_folder is None else PrefixStore(store_folder, disk_bytes, state_identity(model))
@@ -140,7 +145,8 @@ def serve(
         url = _base_url(host, port=socket.getsockname()[1])
 
         def announce() -> None:
-            note(f"{describe_model(model)}, at {url}", style="none")
+            note_speed_hint(model, options)
+            note(f"{describe_model(model)}, at {url}", style="none", wraps=False)
 
         raise_on_interrupt()
         run_server(make_app(service, access), socket, worker, log_level, announce)

@@ -1,9 +1,9 @@
 """Reads the value of --chat-template."""
 
 import re
-from pathlib import Path
 
 from mlx_spec.errors import ArgumentError
+from mlx_spec.user_input import read_text
 
 JINJA_MARKS = ("{{", "{%")
 
@@ -12,11 +12,9 @@ def read_template(value: str) -> str:
     """Return the Jinja text that `value` is, or that the file of that name holds."""
     from jinja2 import Environment, TemplateSyntaxError
 
-    from mlx_spec.files import read_text
-
     text = value
     if not any(mark in value for mark in JINJA_MARKS):
-        text = read_text(Path(value).expanduser(), "the chat template").replace("\r\n", "\n")
+        text = read_text(value, "the chat template")
         if re.match(r'\s*\{\s*"', text):
             raise ArgumentError(f"{value} is JSON. Give --chat-template a file that holds the Jinja text alone.")
         if not any(mark in text for mark in JINJA_MARKS):

@@ -6,6 +6,7 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from textwrap import TextWrapper
 from typing import TYPE_CHECKING
 
 from mlx_spec.progress import spinner, stderr_console
@@ -26,14 +27,16 @@ def printable(text: str) -> str:
     return CONTROL_CHARACTERS.sub("", text).encode(errors="replace").decode()
 
 
-def decode_input(data: bytes) -> str:
-    """Decode bytes from stdin. Invalid UTF-8 is kept as surrogates, which the check of the prompt then reports."""
-    return data.decode("utf-8-sig", errors="surrogateescape")
+def note(text: str, style: str = "dim", wraps: bool = True) -> None:
+    """Print a line to stderr, above any progress bar. `style` is one of Rich's, and `text` is never read as markup.
 
-
-def note(text: str, style: str = "dim") -> None:
-    """Print a line to stderr, above any progress bar. `style` is one of Rich's, and `text` is never read as markup."""
-    stderr_console.print(printable(text), style=style, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    In a terminal, long lines are broken between words. Switch `wraps` off for a line that has a command to copy.
+    """
+    text = printable(text)
+    if wraps and stderr_console.is_terminal:
+        wrapper = TextWrapper(stderr_console.width, break_long_words=False, break_on_hyphens=False)
+        text = "\n".join(map(wrapper.fill, text.split("\n")))
+    stderr_console.print(text, style=style, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
 def import_spinner(name: str | None) -> AbstractContextManager[None]:

@@ -1,7 +1,6 @@
 """The `mlx-spec train` command, which trains a pair: a DFlash drafter and its Weaver."""
 
 import math
-import shlex
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -10,12 +9,12 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from mlx_spec.cli.flag_groups import expand_flag_groups
-from mlx_spec.cli.flags import DrafterFlags, ModelFlags, PromptFilesFlag
-from mlx_spec.cli.terminal import import_spinner, note, note_on_interrupt
+from mlx_spec.cli.flags import DrafterFlags, ModelFlags, PromptFilesFlag, command_line
+from mlx_spec.cli.terminal import import_spinner, note, note_on_interrupt, printable
 from mlx_spec.errors import ArgumentError
+from mlx_spec.user_input import user_path
 
 if TYPE_CHECKING:
-    from mlx_spec.model import Model
     from mlx_spec.training.scoring import Outcome
 
 _start_flag = partial(Option, rich_help_panel="Where to start")
@@ -109,27 +108,32 @@ def train(
     if drafter_bits not in (None, 4, 8):
         raise ArgumentError(f"--drafter-bits must be 4 or 8, not {drafter_bits}.")
     budget_flags.check()
+    out = user_path(out)
 
     with import_spinner(model_flags.model):
         from mlx_spec.chat.prompt_files import read_prompts
         from mlx_spec.cli.loading import load_model, load_options
+        from mlx_spec.cli.speed_hint import target_flags
         from mlx_spec.files import weights_digest
         from mlx_spec.training.pipeline import train_pair
         from mlx_spec.training.plan import Budget
         from mlx_spec.training.run import TrainingJob, TrainingRun, prompts_digest
+        from mlx_spec.zoo.usage import remember_use
 
     given_prompts = []
     for path in prompts or ():
         given_prompts += read_prompts(path)
     drafter = start.drafter_to_load(out)
     drafter_flags = DrafterFlags(drafter=drafter, weaver=start.weaver, lookup=False)
-    model, tokenizer = load_model(load_options(model_flags, drafter_flags))
+    # A run is resumed from the drafter that it started from, also after its result has become the configured one.
+    options = load_options(model_flags, drafter_flags, uses_configured_drafter=False)
+    model, tokenizer = load_model(options)
     if drafter == "auto" and model.drafter is None:
         raise ArgumentError(f"{model.name} has no drafter of its own to start from. Name one with --drafter.")
 
-    target_flags = _target_flags(model, model_flags)
+    model_values = target_flags(model, options)
     job = TrainingJob(
-        model=" ".join(target_flags.values()),
+        model=" ".join(model_values.values()),
         drafter=weights_digest([model.drafter_path, model.weaver_path]),
         weaver_only=start.weaver_only,
         prompts=prompts_digest(given_prompts),
@@ -137,14 +141,27 @@ def train(
         block_size=block_size,
         seed=seed,
     )
-    corpora = tuple(budget_flags.corpus or ())
+    corpora = tuple(map(user_path, budget_flags.corpus or ()))
     budget = Budget(budget_flags.minutes, budget_flags.replies, budget_flags.steps, budget_flags.max_disk, corpora)
     with note_on_interrupt("Stopped. To resume the run, repeat the command."):
         outcome = train_pair(model, tokenizer, given_prompts, TrainingRun(out, job), budget, drafter_bits, note)
 
+    remember_use(str(out.resolve()))
     _print_outcome(outcome)
     result_flags = {"--drafter": drafter, "--weaver": str(out)} if start.weaver_only else {"--drafter": str(out)}
-    print(f"Use it with: {_command_line(target_flags | result_flags)}")
+    print(printable(f"Use it with: {command_line(model_values | result_flags)}"))
+    _note_config_lines(model.name, options.bits, result_flags)
+
+
+def _note_config_lines(model: str, bits: int | None, result_flags: dict[str, str]) -> None:
+    from mlx_spec.loading.user_config import config_lines, config_path
+    from mlx_spec.zoo.hub import Source
+
+    settings: dict[str, str | int] = {flag.lstrip("-"): Source(value).origin for flag, value in result_flags.items()}
+    if bits is not None:
+        settings["bits"] = bits
+    note(f"To make it this model's default, put these lines in {config_path()}")
+    note(config_lines(model, settings), style="none", wraps=False)
 
 
 def _print_outcome(outcome: "Outcome") -> None:
@@ -154,26 +171,8 @@ def _print_outcome(outcome: "Outcome") -> None:
     for score in outcome.scores:
         print(f"  {score.prompts}: {score.before:.2f} before, {score.after:.2f} after")
     if outcome.present_drafter:
-        print(f'"Before" is the drafter that you have now, {outcome.present_drafter}.')
+        print(printable(f'"Before" is the drafter that you have now, {outcome.present_drafter}.'))
     else:
         print('"Before" is plain decoding, because the model has no drafter now.')
     for sentence in outcome.advice:
-        print(sentence)
-
-
-def _target_flags(model: "Model", flags: ModelFlags) -> dict[str, str]:
-    """Return the flags that select the very target that was loaded, with their values.
-
-    A run's folder records these values in this order, and is resumed only if they are the same.
-    """
-    values = {
-        "--model": model.name,
-        "--revision": flags.revision,
-        "--bits": flags.bits,
-        "--adapter-path": flags.adapter_path,
-    }
-    return {flag: str(value) for flag, value in values.items() if value}
-
-
-def _command_line(flags: dict[str, str]) -> str:
-    return " ".join(shlex.join([flag, value]) for flag, value in flags.items())
+        print(printable(sentence))

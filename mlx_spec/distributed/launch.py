@@ -12,10 +12,12 @@ from typing import cast
 import mlx.core as mx
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
+from mlx_spec.distributed.environment import is_launched
 from mlx_spec.distributed.ranks import LeaderTarget, follow, shard
+from mlx_spec.distributed.same_model import check_same_model
 from mlx_spec.errors import MlxSpecError, first_line
 from mlx_spec.kernels.stream import engine_stream
-from mlx_spec.loading.load import finish_loading, load_target
+from mlx_spec.loading.load import find_target, finish_loading, open_target
 from mlx_spec.loading.options import LoadOptions
 from mlx_spec.model import Model
 from mlx_spec.targets.wrapped.target import WrappedTarget
@@ -23,10 +25,13 @@ from mlx_spec.targets.wrapped.target import WrappedTarget
 
 def launched_group() -> mx.distributed.Group | None:
     """Return the group of ranks that this process belongs to, or None if it is alone."""
+    if not is_launched():  # Where Open MPI is installed, `init` would start it even for one process.
+        return None
     try:
         group = mx.distributed.init()
     except RuntimeError as error:
-        raise MlxSpecError(f"Cannot reach the other ranks ({first_line(error)}). Check the hosts.") from error
+        advice = "Check the hosts. To run alone, unset MLX_RANK"
+        raise MlxSpecError(f"Cannot reach the other ranks ({first_line(error)}). {advice}.") from error
     return group if group.size() > 1 else None
 
 
@@ -43,13 +48,16 @@ def sharded(group: mx.distributed.Group, options: LoadOptions) -> Iterator[tuple
         raise MlxSpecError("A model that is split over several ranks cannot be exact. Leave out --exact.")
     if options.adapter_path is not None:
         raise MlxSpecError("An adapter cannot be split over ranks. Fuse it into the model first, with mlx_lm.fuse.")
-    loaded = load_target(options, build=partial(shard, group=group), ranks=group.size())
+    located = find_target(options, ranks=group.size())
+    check_same_model(group, located.folder, options.precise)
+    loaded = open_target(located, options, build=partial(shard, group=group))
     target = loaded.model.target
     if not isinstance(target, LeaderTarget):
         follow(cast(WrappedTarget, target), group)
         raise SystemExit
     try:
-        yield finish_loading(loaded, options)
+        with target.link.resting_when_idle():
+            yield finish_loading(loaded, options)
     finally:
         # After a pass that broke off, no message would be understood. The others notice anyway that rank 0 is gone.
         if target.link.is_in_step:

@@ -8,8 +8,11 @@ A command is a JSON list of a name and its arguments. `_Follower.run` lists them
 
 import json
 import math
+import threading
+import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, fields
 from itertools import count
 from typing import Any, Self
@@ -32,6 +35,7 @@ WORD_BYTES = 4  # messages are sent as int32 words
 FIRST_TRANSFER_WORDS = 256
 # The key in `CacheCheckpoint.states` for the handle of the followers' checkpoint. No layer has this index.
 REMOTE_HANDLE_KEY = -1
+REST_SECONDS = 0.1  # This is also the longest that the first pass after a pause has to wait.
 
 RankCommand = tuple[object, ...]
 
@@ -48,7 +52,7 @@ def _evaluate(arrays: object) -> None:
         raise RankLost(f"Another rank has stopped ({first_line(error)}). Launch the model again.") from error
 
 
-def _sum_over_ranks(values: np.ndarray, group: mx.distributed.Group) -> np.ndarray:
+def sum_over_ranks(values: np.ndarray, group: mx.distributed.Group) -> np.ndarray:
     total = mx.distributed.all_sum(mx.array(values), group=group, stream=mx.cpu)
     _evaluate(total)
     return np.array(total)
@@ -64,11 +68,11 @@ def _broadcast(group: mx.distributed.Group, commands: list[RankCommand] | None =
     padded = payload.ljust(_words_for(len(payload)) * WORD_BYTES)
     words = np.array([len(payload), *np.frombuffer(padded, np.int32)], np.int32)
 
-    received = _sum_over_ranks(_zero_padded(words[:FIRST_TRANSFER_WORDS], FIRST_TRANSFER_WORDS), group)
+    received = sum_over_ranks(_zero_padded(words[:FIRST_TRANSFER_WORDS], FIRST_TRANSFER_WORDS), group)
     payload_bytes = int(received[0])
     remaining_words = 1 + _words_for(payload_bytes) - FIRST_TRANSFER_WORDS
     if remaining_words > 0:
-        rest = _sum_over_ranks(_zero_padded(words[FIRST_TRANSFER_WORDS:], remaining_words), group)
+        rest = sum_over_ranks(_zero_padded(words[FIRST_TRANSFER_WORDS:], remaining_words), group)
         received = np.append(received, rest)
     return json.loads(received[1:].tobytes()[:payload_bytes])
 
@@ -110,6 +114,7 @@ class FollowerLink:
         self._handle_ids = count()
         self._queued: list[RankCommand] = []
         self.is_in_step = True  # false if a pass broke off, after which the followers would misread any message
+        self.last_pass_at = time.monotonic()
 
     def queue(self, *command: object) -> None:
         self._queued.append(command)
@@ -119,6 +124,39 @@ class FollowerLink:
         commands = [*self._queued, command]
         self._queued = []
         _broadcast(self._group, commands)
+
+    @contextmanager
+    def exchanging(self) -> Iterator[None]:
+        """Mark a block in which the ranks exchange data. If it breaks off, no later one may begin."""
+        if not self.is_in_step:
+            raise RankLost("Another rank has stopped, or is out of step. Launch the model again.")
+        self.is_in_step = False
+        yield
+        self.is_in_step = True
+
+    @contextmanager
+    def resting_when_idle(self) -> Iterator[None]:
+        """Tell the followers to sleep whenever there is no pass for them, as while a chat waits for its user.
+
+        A follower waits for a command within a sum over the ranks, and MLX's backends poll there with a whole core.
+        """
+        has_ended = threading.Event()
+
+        def send_rests() -> None:
+            with suppress(RankLost):  # The watchdog or the next pass reports that.
+                while not has_ended.wait(REST_SECONDS):
+                    with engine_stream():
+                        if time.monotonic() - self.last_pass_at >= REST_SECONDS:
+                            with self.exchanging():
+                                _broadcast(self._group, [("rest",)])
+
+        thread = threading.Thread(target=send_rests, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            has_ended.set()
+            thread.join()
 
     def create_remote(self, name: str, *arguments: object) -> RemoteHandle:
         """Queue a command by which the followers create an object. They keep it for as long as the handle lives."""
@@ -180,10 +218,10 @@ class LeaderTarget(WrappedTarget):
         for cache, tree, scored, target_layer_ids, _ in inputs:
             assert isinstance(cache, LeaderCache)
             encoded_inputs.append((cache.handle.id, tree.tokens, tree.parents, scored, list(target_layer_ids)))
-        self.link.is_in_step = False
-        self.link.send("verify", *encoded_inputs)
-        outputs = _verify_in_step(self, inputs)
-        self.link.is_in_step = True
+        with self.link.exchanging():
+            self.link.send("verify", *encoded_inputs)
+            outputs = _verify_in_step(self, inputs)
+        self.link.last_pass_at = time.monotonic()
         return outputs
 
 
@@ -199,6 +237,8 @@ class _Follower:
         match command:
             case ["verify", *encoded_inputs]:
                 self._verify(encoded_inputs)
+            case ["rest"]:
+                time.sleep(REST_SECONDS)
             case ["commit", cache_id, path]:
                 self._caches[cache_id].commit(path)
             case ["quantize", cache_id, group_size, bits]:
@@ -253,7 +293,7 @@ def shard(model: nn.Module, backend: Backend, group: mx.distributed.Group) -> Wr
     _shard_weights(model, group)
 
     def passed_on_all_ranks(passed: bool) -> bool:
-        ranks_that_passed = _sum_over_ranks(np.array([passed], np.int32), group)
+        ranks_that_passed = sum_over_ranks(np.array([passed], np.int32), group)
         return int(ranks_that_passed[0]) == group.size()
 
     target = wrap(model, backend.for_wrapped_target(), agree=passed_on_all_ranks)

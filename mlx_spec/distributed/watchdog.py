@@ -1,4 +1,9 @@
-"""Ends a rank whose neighbor has died. MLX's ring backend usually raises an error then, but it can also hang."""
+"""Ends a rank whose neighbor has died, because MLX's ring backend can hang then.
+
+Each of the ring's two sockets has a worker thread. After ten errors, that thread fails its pending tasks and returns,
+and nothing ever fails a task that is queued later (`mlx/distributed/ring/ring.cpp`, in MLX 0.32). So with a dead peer
+the first two sums raise an error, and the third waits for ever. One evaluation of a pass can hold more than two.
+"""
 
 import errno
 import logging

@@ -9,6 +9,7 @@ from mlx_spec.engine.protocols import GrammarMatcher, VerifyOutput
 from mlx_spec.engine.sampler import Sampler
 from mlx_spec.engine.settings import SequenceSettings
 from mlx_spec.engine.tree import TARGET, Origin, Tree
+from mlx_spec.errors import NaNError
 
 
 class SampledToken(NamedTuple):
@@ -48,7 +49,13 @@ class VerifiedTree:
     """
 
     def __init__(
-        self, tree: Tree, output: VerifyOutput, scored: int, sampler: Sampler, settings: SequenceSettings
+        self,
+        tree: Tree,
+        output: VerifyOutput,
+        scored: int,
+        sampler: Sampler,
+        settings: SequenceSettings,
+        is_prefill: bool,
     ) -> None:
         """Only the last `scored` nodes have logits. The others are prompt tokens, which are committed in any case."""
         self.tree = tree
@@ -56,6 +63,7 @@ class VerifiedTree:
         self.result = output.logits
         self._unscored = len(tree) - scored
         self.path = list(range(self._unscored))
+        self._is_prefill = is_prefill
         self._sampler = sampler
         self._settings = settings
         self._logits = output.logits
@@ -117,6 +125,9 @@ class VerifiedTree:
     def _sample_next(self, node: int, history: list[int], position: int) -> None:
         sampler = self._sampler
         sampled = self._sample_at(node, history, position)
+        # Logits that are all NaN give token 0 unless a grammar forbids it. Checking every token would cost a read.
+        if (sampled.token == 0 or self._is_prefill) and mx.isnan(self.output.logits[node - self._unscored]).any():
+            raise NaNError
         self._node = sampled.node
         if sampled.token in self._settings.eos_ids:
             self._node = None

@@ -1,6 +1,7 @@
 """Checks on numeric arguments. Each returns the value, or raises an error that names the argument."""
 
 import math
+import reprlib
 from numbers import Integral, Real
 
 from mlx_spec.errors import ArgumentError
@@ -8,13 +9,13 @@ from mlx_spec.errors import ArgumentError
 
 def whole_number(name: str, value: object, low: float = -math.inf, high: float = math.inf) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
-        raise ArgumentError(f"{name} must be a whole number{_describe_range(low, high)}, not {value!r}.")
+        raise ArgumentError(f"{name} must be a whole number{_describe_range(low, high)}, not {reprlib.repr(value)}.")
     return int(value)
 
 
 def real_number(name: str, value: object, low: float, high: float = math.inf) -> float:
     if not isinstance(value, Real) or not math.isfinite(value) or not low <= float(value) <= high:
-        raise ArgumentError(f"{name} must be a number{_describe_range(low, high)}, not {value!r}.")
+        raise ArgumentError(f"{name} must be a number{_describe_range(low, high)}, not {reprlib.repr(value)}.")
     return float(value)
 
 

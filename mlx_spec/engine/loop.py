@@ -26,9 +26,9 @@ def run_round(target: Target, sequences: list[Sequence]) -> Generator[tuple[Sequ
     A token is accepted only when it is taken from the generator. So if the generator is closed early, or a sequence's
     `finish_reason` is set between two tokens, the state holds no token that was not taken.
 
-    If accepting fails for one sequence, it ends with the exception as its `error`, and the others go on. A drafter's
-    failure ends the sequences that it was drafting for. An exception in the pass or in a commit is raised, and spoils
-    all sequences of the round.
+    If compressing the cache or accepting fails for one sequence, it ends with the exception as its `error`, and the
+    others go on. A drafter's failure ends the sequences that it was drafting for. An exception in the pass or in a
+    commit is raised, and spoils all sequences of the round.
     """
     trees: list[Tree] = []
     with engine_stream(), target.backend.running_round(lambda: sum(map(len, trees))):
@@ -73,15 +73,21 @@ def _verify(target: Target, sequences: list[Sequence], trees: list[Tree]) -> Non
     inputs = {}
     for sequence, tree in zip(sequences, trees, strict=True):
         if not sequence.has_pass:
-            inputs[sequence] = sequence.verify_input(tree)
+            with sequence.ending_on_error():  # This may quantize its cache, or evict from it.
+                inputs[sequence] = sequence.verify_input(tree)
     _queue_pass(target, inputs)
+    sequences = [sequence for sequence in sequences if sequence.has_pass]
     timers = {sequence: sequence.queued_pass.timer for sequence in sequences if sequence.queued_pass is not None}
     results = [sequence.sample_tree(runs_ahead) for sequence in sequences]
 
     next_timer = None
     if runs_ahead:
         target.backend.submit(results)
-        inputs = {sequence: sequence.next_verify_input() for sequence in sequences if sequence.error is None}
+        inputs = {}
+        for sequence in sequences:
+            with sequence.ending_on_error():
+                if sequence.error is None:
+                    inputs[sequence] = sequence.next_verify_input()
         next_timer = _queue_pass(target, inputs, submit=True)
     _wait(results, timers)
     if next_timer is not None:

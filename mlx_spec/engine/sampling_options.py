@@ -61,10 +61,10 @@ class SamplingOption:
     accepts_none: bool
     declared: Declared
 
-    def check(self, value: object) -> float:
-        """Return `value` as a plain number, or raise an `ArgumentError` if it is not allowed."""
+    def check(self, value: object, subject: str | None = None) -> float:
+        """Return `value` as a plain number, or raise an `ArgumentError` that starts with `subject` or the name."""
         check = whole_number if self.number_type is int else real_number
-        return check(self.name, value, self.declared.low, self.declared.high)
+        return check(subject or self.name, value, self.declared.low, self.declared.high)
 
 
 def _read_declarations() -> dict[str, SamplingOption]:

@@ -188,7 +188,9 @@ class Sequence:
         verify_input, output, _ = self.queued_pass
         self.queued_pass = None
         tree = verify_input.tree if verify_input.queued_token is None else Tree.chain(self.tokens[-1:])
-        self._verified = VerifiedTree(tree, output, verify_input.scored, self._sampler, self.settings)
+        self._verified = VerifiedTree(
+            tree, output, verify_input.scored, self._sampler, self.settings, is_prefill=not self.is_decoding
+        )
         if self.is_decoding:
             self.passes += 1
         with self.ending_on_error():

@@ -19,6 +19,7 @@ SamplerFunction = Callable[[mx.array], mx.array]  # as in mlx-lm: from log-proba
 LogitsProcessor = Callable[[mx.array, mx.array], mx.array]  # as in mlx-lm: from tokens and logits [1, V] to logits
 TreeSize = int | Literal["auto"]
 
+MAX_TEMPERATURE = 1e30  # Sampling is uniform long before this, and a higher one would overflow float32.
 DEFAULT_MAX_TOKENS = 256
 DEFAULT_PREFILL_STEP_SIZE = 512
 
@@ -82,4 +83,6 @@ def checked_sampling(options: Mapping[str, object]) -> SamplingParams:
     values.setdefault("seed", secrets.randbits(64))
     if values.get("top_p") == 0:
         values["top_p"] = 1.0  # As in mlx-lm, 0 switches the filter off.
+    if values.get("temperature", 0) > MAX_TEMPERATURE:
+        values["temperature"] = MAX_TEMPERATURE
     return SamplingParams(**values)

@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from mlx_spec.errors import ArgumentError, first_line
+from mlx_spec.formats.python_types import is_python_type, type_schema
 
 MAX_SCHEMA_BYTES = 10**6
 MAX_SCHEMA_DEPTH = 64
@@ -12,15 +13,16 @@ OPEN_KEYWORDS = {"allOf", "patternProperties", "minProperties"}  # Under these, 
 EXTENDING_KEYWORDS = {"anyOf", "oneOf", "$ref"}  # These may add properties of their own.
 SCHEMA_MAP_KEYWORDS = {"properties", "$defs", "definitions"}  # Each holds schemas by name.
 SCHEMA_KEYWORDS = {"items", "prefixItems", "anyOf", "oneOf", "additionalProperties"}  # Each holds one, or a list.
-ADVICE = "Give a dict or a Pydantic model."
+ADVICE = "Give a dict, or a type such as a Pydantic model or a dataclass."
 
 
 def prepared_schema(schema: object) -> dict[str, Any]:
-    """Return a new dict to compile, for a schema that is a dict, JSON text or a Pydantic model."""
+    """Return a new dict to compile, for a schema that is a dict, JSON text or a Python type."""
+    is_type = is_python_type(schema) or hasattr(schema, "model_json_schema")
+    if is_type:
+        schema = type_schema(schema)
     too_deep = ArgumentError(f"The JSON schema is over the limit of {MAX_SCHEMA_DEPTH} levels. Flatten it with $defs.")
     try:
-        if hasattr(schema, "model_json_schema"):
-            schema = schema.model_json_schema()
         text = schema if isinstance(schema, str) else json.dumps(schema, allow_nan=False, ensure_ascii=False)
         content = json.loads(text)
         size = len(text.encode())
@@ -35,7 +37,17 @@ def prepared_schema(schema: object) -> dict[str, Any]:
     if _is_deeper_than(content, MAX_SCHEMA_DEPTH):
         raise too_deep
     _forbid_unlisted_properties(content)
+    if is_type:
+        _allow_repeated_items(content)
     return content
+
+
+def _allow_repeated_items(schema: object) -> None:
+    """Remove `uniqueItems`, which no grammar can enforce. It comes from a set, and parsing drops the repeats."""
+    if isinstance(schema, dict):
+        schema.pop("uniqueItems", None)
+        for part in _subschemas(schema):
+            _allow_repeated_items(part)
 
 
 def _is_deeper_than(value: object, levels: int) -> bool:

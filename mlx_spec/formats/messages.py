@@ -18,8 +18,8 @@ TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refu
 def normalize_messages(messages: object) -> list[Message]:
     """Return copies of the messages in one form, or raise an `ArgumentError` if they are not messages.
 
-    In that form the content is a string, and the role "developer" is "system". A list of `tool_calls` is never empty,
-    their arguments are dicts, and a tool's result has the tool's `name`.
+    In that form the content is a string, the role is in lower case, and "developer" is "system". A list of
+    `tool_calls` is never empty, their arguments are dicts, and a tool's result has the tool's `name`.
     """
     if not isinstance(messages, list | tuple):
         raise _not_messages()
@@ -28,12 +28,12 @@ def normalize_messages(messages: object) -> list[Message]:
     for given in messages:
         if not isinstance(given, dict) or not isinstance(given.get("role"), str):
             raise _not_messages()
-        if "content" not in given and given["role"] != "assistant":
+        role = given["role"].lower()
+        if "content" not in given and role != "assistant":
             raise _not_messages()
         message = {key: value for key, value in given.items() if value is not None and key != "tool_calls"}
         message["content"] = content_text(given.get("content"))
-        if message["role"] == "developer":
-            message["role"] = "system"
+        message["role"] = "system" if role == "developer" else role
         if given.get("tool_calls"):
             message["tool_calls"] = _normalize_calls(given["tool_calls"])
             names_by_call_id.update({str(call.get("id")): function_of(call)["name"] for call in message["tool_calls"]})

@@ -16,7 +16,16 @@ from mlx_spec.formats.reply_format import Message, ReplyFormat
 if TYPE_CHECKING:
     from mlx_lm.tokenizer_utils import TokenizerWrapper
 
-TEMPLATE_ERRORS = (TemplateError, TypeError, ValueError, KeyError, AssertionError, NotImplementedError, RecursionError)
+TEMPLATE_ERRORS = (
+    TemplateError,
+    TypeError,
+    ValueError,
+    LookupError,
+    ArithmeticError,
+    AssertionError,
+    AttributeError,
+    RuntimeError,
+)
 EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 USUAL_EFFORTS = ("low", "medium", "high")  # those of a template that takes any word, such as gpt-oss's
 FORMATS_BY_MLX_LM_PARSER = {"json_tools": HermesFormat, "qwen3_coder": QwenXmlFormat, "gemma4": GemmaFormat}

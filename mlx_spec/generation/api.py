@@ -1,5 +1,6 @@
 """The public functions that run a loaded model on one prompt."""
 
+import logging
 from collections.abc import AsyncGenerator, Generator, Sequence
 from typing import Unpack
 
@@ -11,15 +12,18 @@ from mlx_spec.engine.settings import DEFAULT_MAX_TOKENS, DEFAULT_PREFILL_STEP_SI
 from mlx_spec.engine.state import SequenceState
 from mlx_spec.engine.tree import Tree
 from mlx_spec.errors import ArgumentError
+from mlx_spec.formats.reply_format import Message
 from mlx_spec.generation.asynchronous import in_thread
 from mlx_spec.generation.options import GenerationOptions
 from mlx_spec.generation.prompts import Prompt, Tokenizer, checked_tokens
-from mlx_spec.generation.request import Request
 from mlx_spec.generation.response import GenerationResponse
 from mlx_spec.generation.scheduler import run_alone
+from mlx_spec.generation.turns import make_request
 from mlx_spec.kernels.stream import engine_stream
 from mlx_spec.model import Model, check_model
 from mlx_spec.targets.mlx_lm_caches import flatten_caches
+
+logger = logging.getLogger(__name__)
 
 VERBOSE_RULE = "=" * 10
 
@@ -27,7 +31,7 @@ VERBOSE_RULE = "=" * 10
 def stream_generate(
     model: Model,
     tokenizer: Tokenizer,
-    prompt: Prompt,
+    prompt: Prompt | Sequence[Message],
     max_tokens: int = DEFAULT_MAX_TOKENS,
     **options: Unpack[GenerationOptions],
 ) -> Generator[GenerationResponse, None, None]:
@@ -36,7 +40,8 @@ def stream_generate(
     Args:
         model: A model from `load`.
         tokenizer: Its tokenizer.
-        prompt: A string, or token ids. As in mlx-lm, no chat template is applied.
+        prompt: A list of messages, to which the chat template is applied. Or a string or token ids, which are
+            continued as they are.
         max_tokens: The length at which the reply is cut, or -1 for no limit but the model's context length.
         temperature: The sampling temperature. The default, 0, is greedy decoding.
         top_p, top_k, min_p: Filters on the distribution. As in mlx-lm, they apply before the temperature.
@@ -46,8 +51,10 @@ def stream_generate(
         repetition_context_size, presence_context_size, frequency_context_size: How many of the latest tokens each
             penalty looks at. The default is 20.
         stop: Strings that end the reply. They are left out of its text.
-        json_schema: A dict or a Pydantic model. The answer is then JSON that follows it.
-        tools: The JSON schemas of the tools that the prompt offers. Calls of them come back as `tool_calls`.
+        json_schema: A dict, or a type such as a Pydantic model, a dataclass or `list[int]`. The answer is then JSON
+            that follows it, and the last response has it as `parsed`.
+        tools: JSON schemas, or functions with type hints. Calls of them come back as `tool_calls`. A prompt that is
+            not messages has to offer them itself.
         tool_choice: "auto", "none", "required", or the name of the one tool that the reply must call.
         parallel_tool_calls: With False, the reply ends at its first call.
         prediction: A text that much of the reply is expected to repeat. Prompt lookup drafts from it.
@@ -57,6 +64,7 @@ def stream_generate(
             but the text for a seed then depends on the drafter. The default is "exact".
         kv_budget: Keep only about this many positions in the KV cache, those that TriAttention finds most important.
             This changes the text once the sequence is longer than that. By default all are kept.
+        enable_thinking, reasoning_effort, chat_template_args: For messages, these set the chat template's variables.
         sampler, logits_processors, prompt_cache, prefill_step_size, prompt_progress_callback, kv_bits, kv_group_size,
             quantized_kv_start, max_kv_size, draft_model, num_draft_tokens: As in mlx-lm's `stream_generate`.
 
@@ -66,13 +74,13 @@ def stream_generate(
     Raises:
         MlxSpecError: For a bad argument, at the call itself. The error is a `ValueError` too.
     """
-    return run_alone(Request(model, tokenizer, prompt, max_tokens, options))
+    return run_alone(make_request(model, tokenizer, prompt, max_tokens, options))
 
 
 def astream_generate(
     model: Model,
     tokenizer: Tokenizer,
-    prompt: Prompt,
+    prompt: Prompt | Sequence[Message],
     max_tokens: int = DEFAULT_MAX_TOKENS,
     **options: Unpack[GenerationOptions],
 ) -> AsyncGenerator[GenerationResponse, None]:
@@ -95,7 +103,7 @@ def astream_generate(
 def generate(
     model: Model,
     tokenizer: Tokenizer,
-    prompt: Prompt,
+    prompt: Prompt | Sequence[Message],
     verbose: bool = False,
     *,
     max_tokens: int = DEFAULT_MAX_TOKENS,
@@ -120,6 +128,9 @@ def generate(
             print(response.text, end="", flush=True)
     if verbose:
         _print_speed(response)
+    has_ended_at_once = response.generation_tokens == 1 and response.finish_reason == "stop" and not any(pieces)
+    if has_ended_at_once and isinstance(prompt, str):
+        logger.warning("The reply is empty. To ask a chat model a question, give a list of messages and not a string.")
     return "".join(pieces)
 
 

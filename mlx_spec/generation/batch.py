@@ -1,9 +1,10 @@
 """mlx-lm's `batch_generate`, with speculative decoding."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from time import perf_counter
-from typing import Unpack
+from typing import Any, Unpack
 
 import mlx.core as mx
 from mlx_lm.generate import BatchResponse
@@ -11,11 +12,15 @@ from mlx_lm.generate_utils import BatchStats
 
 from mlx_spec.engine.checks import whole_number
 from mlx_spec.engine.protocols import PromptCache
-from mlx_spec.errors import ArgumentError
+from mlx_spec.errors import ArgumentError, MlxSpecError
+from mlx_spec.formats.reply_format import Message
+from mlx_spec.generation.batch_progress import BatchProgress
+from mlx_spec.generation.chat_template import user_turn
 from mlx_spec.generation.options import GenerationOptions
 from mlx_spec.generation.prompts import Prompt, Tokenizer
-from mlx_spec.generation.request import Request
+from mlx_spec.generation.response import GenerationResponse
 from mlx_spec.generation.scheduler import Scheduler
+from mlx_spec.generation.turns import is_conversation, make_request
 from mlx_spec.model import Model, check_model
 from mlx_spec.targets.mlx_lm_caches import copy_cache
 
@@ -27,12 +32,40 @@ class _Reply:
     pieces: list[str] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    finish_reason: str = ""
+    parse: Callable[[], object] | None = None
+
+    def add(self, response: GenerationResponse, is_eos: bool, with_logprobs: bool) -> None:
+        self.pieces.append(response.text)
+        self.finish_reason = response.finish_reason or ""
+        self.parse = response._parse
+        if not is_eos:
+            self.tokens.append(response.token)
+            if with_logprobs:
+                self.logprobs.append(float(response.logprobs[response.token]))
+
+
+@dataclass
+class BatchResult(BatchResponse):
+    """mlx-lm's `BatchResponse`, with two more lists.
+
+    Attributes:
+        finish_reasons: "stop" for each reply that has ended, and "length" for each that was cut.
+    """
+
+    finish_reasons: list[str] = field(default_factory=list)
+    _parsers: list[Callable[[], object] | None] = field(default_factory=list, repr=False, compare=False)
+
+    @cached_property
+    def parsed(self) -> list[Any]:
+        """The `parsed` of each reply's last response."""
+        return [None if parse is None else parse() for parse in self._parsers]
 
 
 def batch_generate(
     model: Model,
     tokenizer: Tokenizer,
-    prompts: Sequence[Prompt],
+    prompts: Sequence[Prompt | Sequence[Message]],
     prompt_caches: Sequence[PromptCache] | None = None,
     max_tokens: int | Sequence[int] = 128,
     verbose: bool = False,
@@ -43,30 +76,36 @@ def batch_generate(
     completion_batch_size: int = 32,
     prefill_batch_size: int = 8,
     **options: Unpack[GenerationOptions],
-) -> BatchResponse:
+) -> BatchResult:
     """Reply to all `prompts` in shared rounds. Each reply is the one that `generate` gives with the same options.
 
     Args:
         model: A model from `load`.
         tokenizer: Its tokenizer.
-        prompts: Each is a string, or token ids.
+        prompts: Each is a list of messages, a string, or token ids.
         prompt_caches: A cache to continue from for each prompt. They are not changed.
         max_tokens: One limit for all replies, or one for each.
-        verbose: Print the speed at the end.
+        verbose: Print the speed at the end. If stderr is not a terminal, which shows a bar, also print the progress.
         return_prompt_caches: Return the cache of each prompt and its reply, as `caches`.
         return_token_ids: Return the tokens of each reply, as `token_ids`.
         return_logprobs: Return the log-probability of each of those tokens, as `logprobs`.
         completion_batch_size: How many requests may run at once.
         prefill_batch_size: How many of those may be in their prefill.
-        options: As for `stream_generate`. They apply to every prompt.
+        options: As for `stream_generate`. They apply to every prompt. A `prompt_progress_callback` gets the
+            sums over all prompts.
 
     Returns:
-        mlx-lm's `BatchResponse`, which always has `texts` and `stats`.
+        mlx-lm's `BatchResponse`, which always has `texts` and `stats`. It also has `finish_reasons` and `parsed`.
+
+    Raises:
+        MlxSpecError: For a bad argument, before any work is done. It names a prompt at fault, as in `prompts[3]`.
     """
     check_model(model)
     limits = list(max_tokens) if isinstance(max_tokens, Sequence) else [max_tokens] * len(prompts)
     if isinstance(prompts, str) or len(limits) != len(prompts) or len(prompt_caches or prompts) != len(prompts):
         raise ArgumentError("Give a list of prompts, and as many max_tokens and prompt_caches if those are lists.")
+    if is_conversation(prompts):
+        raise ArgumentError("Each prompt must be a whole list of messages. Put brackets around this one.")
     if options.get("prompt_cache") is not None:
         raise ArgumentError("Each prompt needs a cache of its own. Give prompt_caches, and not prompt_cache.")
     scheduler = Scheduler(
@@ -84,51 +123,64 @@ def batch_generate(
         elif return_prompt_caches:
             cache = model.make_cache()
         caches.append(cache)
-        scheduler.add(Request(model, tokenizer, prompt, limits[index], {**options, "prompt_cache": cache}))
-    replies, stats = _run_to_end(scheduler, return_logprobs)
+        try:
+            scheduler.add(make_request(model, tokenizer, prompt, limits[index], {**options, "prompt_cache": cache}))
+        except ArgumentError as error:
+            # If the shortest prompt fails too, an option is at fault, and this raises its error.
+            make_request(model, tokenizer, user_turn(".") if is_conversation(prompt) else [0], 1, options)
+            raise _naming_prompt(index, error) from None
+    with BatchProgress(scheduler.waiting, options.get("prompt_progress_callback"), verbose) as progress:
+        replies, stats = _run_to_end(scheduler, return_logprobs, progress)
     stats.wall_time = perf_counter() - started
     stats.peak_memory = mx.get_peak_memory() / 1e9
     if verbose:
         _print_speed(stats)
-    return BatchResponse(
+    return BatchResult(
         texts=["".join(reply.pieces) for reply in replies],
         stats=stats,
         caches=caches if return_prompt_caches else None,
         token_ids=[reply.tokens for reply in replies] if return_token_ids else None,
         logprobs=[reply.logprobs for reply in replies] if return_logprobs else None,
+        finish_reasons=[reply.finish_reason for reply in replies],
+        _parsers=[reply.parse for reply in replies],
     )
 
 
-def _run_to_end(scheduler: Scheduler, with_logprobs: bool) -> tuple[list[_Reply], BatchStats]:
+def _naming_prompt(index: int, error: MlxSpecError) -> MlxSpecError:
+    error.args = (f"prompts[{index}]: {error}",)
+    return error
+
+
+def _run_to_end(scheduler: Scheduler, with_logprobs: bool, progress: BatchProgress) -> tuple[list[_Reply], BatchStats]:
     """Run all waiting requests, and return their replies in the order of the requests."""
     replies = [_Reply() for _ in scheduler.waiting]
-    unfinished = dict(zip(scheduler.waiting, replies, strict=True))
+    unfinished = {request: index for index, request in enumerate(scheduler.waiting)}
     stats = BatchStats()
     while unfinished:
         started = perf_counter()
-        is_decode_step = False
+        decoded = 0
         for request, response in scheduler.step():
-            reply = unfinished[request]
-            reply.pieces.append(response.text)
+            replies[unfinished[request]].add(response, response.token in request.settings.eos_ids, with_logprobs)
             stats.generation_tokens += 1
-            is_decode_step = response.generation_tokens > 1  # Prefills come last, so a step that ends one is not.
-            if response.token in request.settings.eos_ids:
-                continue
-            reply.tokens.append(response.token)
-            if with_logprobs:
-                reply.logprobs.append(float(response.logprobs[response.token]))
-        if is_decode_step:
-            stats.generation_steps += 1
-            stats.decode_time += perf_counter() - started
-        else:
-            stats.prompt_time += perf_counter() - started
+            decoded += response.generation_tokens > 1  # A reply's first token comes from its prefill.
+        seconds = perf_counter() - started
+        prefilled = progress.count_prefill(scheduler.running)
+        # One pass may serve both kinds of work, so its time is divided by their numbers of tokens.
+        decode_share = decoded / max(1, decoded + prefilled)
+        stats.decode_time += seconds * decode_share
+        stats.prompt_time += seconds * (1 - decode_share)
+        stats.generation_steps += decoded > 0
 
         for request in scheduler.finished():
-            request.raise_if_failed()
+            index = unfinished.pop(request)  # This frees its KV cache, once the loop goes on.
+            try:
+                request.raise_if_failed()
+            except MlxSpecError as error:
+                raise _naming_prompt(index, error) from None
             request.update_prompt_cache()
             stats.prompt_tokens += len(request.prompt)
             scheduler.remove(request)
-            del unfinished[request]  # This frees its KV cache.
+            progress.finish(request)
     return replies, stats
 
 

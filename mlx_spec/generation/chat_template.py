@@ -10,10 +10,17 @@ from weakref import WeakSet
 
 from mlx_spec.errors import ArgumentError, first_line
 from mlx_spec.formats.messages import PrefilledThought, fit_messages, is_prefill, normalize_messages, prefilled_thought
+from mlx_spec.formats.python_types import function_schema
 from mlx_spec.formats.reply_format import Message, ReplyFormat
 from mlx_spec.formats.template_profile import TEMPLATE_ERRORS, template_profile
 from mlx_spec.formats.tools import ToolSchema
 from mlx_spec.generation.encoding_cache import with_encoding_cache
+from mlx_spec.generation.length_guard import (
+    CHEAP_CHARACTERS,
+    MAX_CHARACTERS_PER_TOKEN,
+    check_least_length,
+    check_text_length,
+)
 
 if TYPE_CHECKING:
     from mlx_lm.tokenizer_utils import TokenizerWrapper
@@ -63,20 +70,14 @@ def tool_schemas(tools: object) -> list[ToolSchema] | None:
         return None
     if not isinstance(tools, list | tuple) or not all(callable(tool) or isinstance(tool, dict) for tool in tools):
         raise ArgumentError("tools must be a list of JSON schemas or of functions.")
-    if not tools:
-        return None
-    from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
-
-    try:
-        return [tool if isinstance(tool, dict) else get_json_schema(tool) for tool in tools]
-    except (DocstringParsingException, TypeHintParsingException) as error:
-        raise ArgumentError(f"A tool needs type hints and a docstring with its Args: {first_line(error)}.") from error
+    return [tool if isinstance(tool, dict) else function_schema(tool) for tool in tools] or None
 
 
 def prompt_tokens(
     tokenizer: "TokenizerWrapper",
     messages: Sequence[Message],
     reply_format: ReplyFormat | None = None,
+    context_length: int | None = None,
     /,
     **variables: Any,
 ) -> list[int]:
@@ -88,9 +89,12 @@ def prompt_tokens(
         tokenizer: If it has no chat template, the contents of the messages are simply joined.
         messages: The conversation so far.
         reply_format: The format in which the reply is to call tools. The default is the model's own.
+        context_length: If it is given, a prompt that is far beyond it is refused before it is tokenized.
         variables: The chat template's variables, such as `tools` and `enable_thinking`.
     """
     profile = template_profile(tokenizer)
+    if "messages" in variables:
+        raise ArgumentError("messages cannot be set as a variable of the chat template. Remove it.")
     reply_format = reply_format or profile.own_format
     tools = variables.pop("tools", None)
     if "reasoning_effort" in variables:
@@ -103,8 +107,7 @@ def prompt_tokens(
         fitted = fit_messages(normalized, tools, profile, reply_format)
         if tools and reply_format.template_shows_tools:
             variables["tools"] = [reply_format.fit_tool(tool) for tool in tools]
-        for text, _ in _strings([fitted, variables]):
-            check_text(text)
+        _check_texts(tokenizer, fitted, variables, context_length)
         if tokenizer.has_chat_template:
             tokens = _apply_template(tokenizer, fitted, variables)
         else:
@@ -114,6 +117,19 @@ def prompt_tokens(
         raise
     except TEMPLATE_ERRORS as error:
         raise ArgumentError(f"The model's chat template refuses these messages: {first_line(error)}.") from error
+
+
+def _check_texts(
+    tokenizer: "TokenizerWrapper", messages: list[Message], variables: dict[str, Any], context_length: int | None
+) -> None:
+    """Refuse a conversation that is not valid Unicode, or that is far beyond the context length."""
+    check_least_length(sum(len(message["content"]) for message in messages) // MAX_CHARACTERS_PER_TOKEN, context_length)
+    characters = sum(len(check_text(text)) for text, _ in _strings([messages, variables]))
+    if context_length is not None and characters > CHEAP_CHARACTERS:
+        # Only the rendered text can be counted, because a template may leave out much, such as earlier reasoning.
+        template = {} if tokenizer.has_chat_template else {"chat_template": JOIN_CONTENTS}
+        text = tokenizer.apply_chat_template(messages, **{**template, **variables, "tokenize": False})
+        check_text_length(tokenizer, text, context_length)
 
 
 def _joined_contents(tokenizer: "TokenizerWrapper", messages: list[Message]) -> list[int]:

@@ -189,6 +189,10 @@ class ReplyMatcher:
         self._successors = {}
         # Computing the mask can itself fail, so that is done before the matcher is asked for errors.
         if not successor._bitmask or successor._matcher.is_error():
+            if not self.allows(token):
+                raise MlxSpecError(
+                    "Every token that the schema allows next is banned. Check logit_bias and the sampler."
+                )
             raise MlxSpecError(f"The JSON schema could not be followed: {_reason(successor._matcher)}. Simplify it.")
         return successor
 

@@ -1,7 +1,8 @@
 """The keywords that the generation functions share."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from difflib import get_close_matches
+from types import UnionType
 from typing import Any, Literal
 
 from mlx_spec.engine.protocols import PromptCache
@@ -11,20 +12,39 @@ from mlx_spec.errors import ArgumentError
 from mlx_spec.formats.tools import ToolChoice, ToolSchema
 from mlx_spec.model import Model
 
+TEMPLATE_KEYWORDS = ("enable_thinking", "reasoning_effort", "chat_template_args")
+# Other libraries have these keywords for what ours do.
+OTHER_NAMES = {
+    "max_tokens": ("max_new_tokens", "max_length", "max_completion_tokens", "num_predict", "n_predict"),
+    "temperature": ("temp", "do_sample"),
+    "stop": ("stop_sequences", "stop_strings", "stop_words"),
+    "seed": ("random_seed",),
+    "repetition_penalty": ("repeat_penalty",),
+    "json_schema": ("schema", "response_format", "format", "guided_json"),
+    "enable_thinking": ("think", "thinking"),
+    "chat_template_args": ("chat_template_kwargs", "chat_template_config"),
+}
+NEVER_SUGGESTED = ("stream", "input_embeddings")
+
 
 class GenerationOptions(SamplingOptions, total=False):
     """The keywords of `generate`, `stream_generate` and the others. `stream_generate` describes them."""
 
     logit_bias: Mapping[int, float] | None
     stop: str | Sequence[str] | None
-    json_schema: Mapping[str, Any] | str | type | None
-    tools: list[ToolSchema] | None
+    json_schema: Mapping[str, Any] | str | type | UnionType | None
+    tools: Sequence[ToolSchema | Callable[..., object]] | None
     tool_choice: ToolChoice | None
     parallel_tool_calls: bool | None
     prediction: str | None
     tree_size: TreeSize
     acceptance: Literal["exact", "rejection"]
     kv_budget: int | None
+
+    # These go to the chat template, so they need messages.
+    enable_thinking: bool | None
+    reasoning_effort: str | None
+    chat_template_args: dict[str, Any] | None
 
     # The rest are mlx-lm's.
     sampler: SamplerFunction | None
@@ -42,12 +62,24 @@ class GenerationOptions(SamplingOptions, total=False):
     stream: object  # This is ignored, because all our work is on one stream.
 
 
-def check_keywords(options: GenerationOptions) -> None:
+def check_keywords(options: Mapping[str, object]) -> None:
     """Refuse a keyword that does not exist, and suggest the closest one that does."""
-    known = GenerationOptions.__annotations__
-    for name in options:
-        if name in known:
-            continue
-        closest = get_close_matches(name, known, n=1, cutoff=0.5)
-        advice = f"Did you mean {closest[0]}?" if closest else "See help(mlx_spec.stream_generate)."
-        raise ArgumentError(f"There is no keyword {name!r}. {advice}")
+    for name, value in options.items():
+        if name not in GenerationOptions.__annotations__:
+            closest = closest_keyword(name, ["max_tokens", *GenerationOptions.__annotations__])
+            advice = f"Did you mean {closest}?" if closest else "See help(mlx_spec.stream_generate)."
+            raise ArgumentError(f"There is no keyword {name!r}. {advice}")
+        if name in TEMPLATE_KEYWORDS and value is not None:
+            raise ArgumentError(f"{name} is for the chat template. Give a list of messages as the prompt.")
+
+
+def closest_keyword(name: str, keywords: Iterable[str]) -> str | None:
+    """Return the keyword that `name` most likely stands for, or None if none is close."""
+    keyword_of = {
+        spelling: keyword
+        for keyword in keywords
+        for spelling in (keyword, *OTHER_NAMES.get(keyword, ()))
+        if keyword not in NEVER_SUGGESTED
+    }
+    closest = get_close_matches(name.lower(), keyword_of, n=1, cutoff=0.75)
+    return keyword_of[closest[0]] if closest else None

@@ -11,6 +11,7 @@ from transformers import PreTrainedTokenizerBase
 from mlx_spec.engine.checks import whole_number
 from mlx_spec.errors import ArgumentError, ContextLengthError
 from mlx_spec.generation.chat_template import check_text
+from mlx_spec.generation.length_guard import check_least_length, check_text_length
 from mlx_spec.model import Model
 
 Prompt = str | Sequence[int] | mx.array | np.ndarray
@@ -24,10 +25,11 @@ def wrap_tokenizer(tokenizer: Tokenizer) -> TokenizerWrapper:
     return tokenizer if isinstance(tokenizer, TokenizerWrapper) else TokenizerWrapper(tokenizer)
 
 
-def encode(tokenizer: TokenizerWrapper, text: str) -> list[int]:
+def encode(tokenizer: TokenizerWrapper, text: str, context_length: int | None) -> list[int]:
     """Return the token ids of a text prompt. A BOS token is added unless the text already starts with one."""
     if not text:
         return []
+    check_text_length(tokenizer, text, context_length)
     has_bos = tokenizer.bos_token is not None and text.startswith(tokenizer.bos_token)
     return tokenizer.encode(check_text(text), add_special_tokens=not has_bos)
 
@@ -40,9 +42,12 @@ def checked_tokens(model: Model, prompt: object, cached_positions: int = 0) -> l
         prompt: A list, a tuple or a 1-D array of token ids.
         cached_positions: The positions before the prompt, in a caller's `prompt_cache`.
     """
-    tokens = prompt.tolist() if isinstance(prompt, mx.array | np.ndarray) else prompt
+    tokens = prompt
+    if isinstance(prompt, mx.array | np.ndarray):
+        check_least_length(prompt.size, model.context_length)
+        tokens = prompt.tolist()
     if not isinstance(tokens, list | tuple):
-        raise ArgumentError(f"A prompt is a string or a list of token ids, not {type(prompt).__name__}.")
+        raise ArgumentError(f"A prompt is a string or a list of token ids or messages, not {type(prompt).__name__}.")
     if not tokens:
         raise ArgumentError("The prompt is empty. Give it some text.")
     length = cached_positions + len(tokens)

@@ -1,6 +1,6 @@
 """A request: one prompt with its checked options. The scheduler starts it, and it then owns a `Sequence`."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cached_property
 
@@ -10,6 +10,7 @@ from mlx_spec.engine.sequence import Sequence
 from mlx_spec.engine.settings import DEFAULT_MAX_TOKENS
 from mlx_spec.engine.state import SequenceState
 from mlx_spec.engine.tree_size.policy import TreeSizePolicy
+from mlx_spec.formats.python_types import parse_answer
 from mlx_spec.generation import cache_checks, checks
 from mlx_spec.generation.detokenizer import make_detokenizer
 from mlx_spec.generation.options import GenerationOptions, check_keywords
@@ -61,7 +62,7 @@ class Request:
         self._prompt_cache = cache_checks.target_prompt_cache(model, self.options)
         cached_positions = cached_length(self._prompt_cache or [])
         if isinstance(prompt, str):
-            prompt = encode(self._tokenizer, prompt)
+            prompt = encode(self._tokenizer, prompt, model.context_length)
         self.prompt = checked_tokens(model, prompt, cached_positions)
         self._plan = plan_reply(model, self._tokenizer, self.prompt, self.options, turn)
         self.drafter, self._policy_history = checks.request_drafting(model, self.options)
@@ -72,7 +73,7 @@ class Request:
             cache=cache_checks.cache_settings(model, self._tokenizer, self.options, self._prompt_cache),
         )
         self._limit_to_context(cached_positions)
-        self._is_chat = turn is not None
+        self._turn = turn
         self._continues_prompt = continues_prompt
         self.is_in_round = False
         self._sequence: Sequence | None = None
@@ -152,7 +153,14 @@ class Request:
                 state.cache.copy_from(self._prompt_cache)
             policy = self._make_policy()
         self._sequence = Sequence(state, self.prompt, settings, self.model.target.backend, policy)
-        self._responses = ResponseBuilder(self._sequence, self._make_reply_text(), cached_tokens)
+        self._responses = ResponseBuilder(self._sequence, self._make_reply_text(), cached_tokens, self._answer_parser())
+
+    def _answer_parser(self) -> Callable[[str], object] | None:
+        schema = self.options.get("json_schema")
+        if schema is None:
+            return None
+        prefill = "" if self._turn is None else self._turn.prefill
+        return lambda answer: parse_answer(schema, prefill + answer)
 
     def _make_reply_text(self) -> ReplyText:
         tools = self._plan.rules.tools
@@ -160,7 +168,7 @@ class Request:
             make_detokenizer(self._tokenizer, self._continues_prompt),
             self._plan.new_parser(),
             self._stop_strings,
-            is_chat=self._is_chat,
+            is_chat=self._turn is not None,
             ends_at_first_call=tools is not None and not tools.allows_parallel,
         )
 

@@ -1,8 +1,10 @@
 """What a caller gets for each token, and how it is made."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from time import perf_counter
+from typing import Any
 
 import mlx.core as mx
 
@@ -74,6 +76,16 @@ class GenerationResponse:
     parts: list[Part] = field(repr=False, compare=False)
     stop_string: str | None = field(repr=False, compare=False)
     _sampled: SampledToken = field(repr=False, compare=False)
+    _parse: Callable[[], object] | None = field(default=None, repr=False, compare=False)
+
+    @cached_property
+    def parsed(self) -> Any:
+        """The whole answer as a value of the type `json_schema`, or as JSON values if that is a dict.
+
+        It is None before the last response, without a schema, and if the reply was cut or has called a tool. Reading it
+        raises an `MlxSpecError` if a validator of the type refuses the answer.
+        """
+        return None if self._parse is None else self._parse()
 
     @property
     def source(self) -> str:
@@ -104,10 +116,14 @@ class GenerationResponse:
 class ResponseBuilder:
     """Turns the tokens of one sequence into responses. Its clock starts when it is made."""
 
-    def __init__(self, sequence: Sequence, text: ReplyText, cached_tokens: int) -> None:
+    def __init__(
+        self, sequence: Sequence, text: ReplyText, cached_tokens: int, parse_answer: Callable[[str], object] | None
+    ) -> None:
         self._sequence = sequence
         self._text = text
         self._cached_tokens = cached_tokens
+        self._parse_answer = parse_answer
+        self._parts: list[Part] = []  # These are collected only for `parse_answer`.
         self._started_at = perf_counter()
         self._first_token_at = self._started_at
 
@@ -154,4 +170,14 @@ class ResponseBuilder:
             parts=parts,
             stop_string=stop_string,
             _sampled=sampled,
+            _parse=self._parser_after(parts, finish_reason),
         )
+
+    def _parser_after(self, parts: list[Part], finish_reason: str | None) -> Callable[[], object] | None:
+        """Add a token's parts. If they complete an answer under a schema, return the function that parses it."""
+        if self._parse_answer is None:
+            return None
+        self._parts += parts
+        if finish_reason != "stop" or any(part.kind is PartKind.CALL_END for part in self._parts):
+            return None
+        return partial(self._parse_answer, "".join(part.text for part in self._parts if part.kind is PartKind.ANSWER))

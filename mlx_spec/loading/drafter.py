@@ -2,20 +2,22 @@
 
 import logging
 from dataclasses import replace
-from pathlib import Path
 
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from mlx_spec.checkpoints.mtp import has_mtp
+from mlx_spec.drafters.dflash_drafter import DFlashDrafter
 from mlx_spec.engine.protocols import TreeTarget
-from mlx_spec.errors import MlxSpecError
+from mlx_spec.errors import MlxSpecError, NaNError
 from mlx_spec.loading.drafter_loader import DrafterLoader
 from mlx_spec.loading.options import AUTO, DrafterOptions
 from mlx_spec.loading.probe import probe, probe_prompts, probe_record_path, saved_probe
 from mlx_spec.model import Model
+from mlx_spec.user_input import user_path
 from mlx_spec.zoo.cards import Card, Pairing
 from mlx_spec.zoo.hub import Source
 from mlx_spec.zoo.retired import retired_pair_of
+from mlx_spec.zoo.usage import remember_use
 
 logger = logging.getLogger(__name__)
 
@@ -44,9 +46,19 @@ def add_drafter(model: Model, tokenizer: TokenizerWrapper, cards: list[Card], op
         model = _first_that_works(loader, pairings)
     elif pairings:
         model = loader.load(pairings[0], loader.fetch(pairings[0]))
+        _remember_local_files(model, options)
     else:
         raise MlxSpecError("A Weaver needs the drafter that it was trained on. Name that drafter too.")
     return replace(model, lookup=bool(options.lookup))
+
+
+def _remember_local_files(model: Model, options: DrafterOptions) -> None:
+    """Have `mlx-spec models` list a DFlash or a Weaver that the user has given by its path."""
+    if not isinstance(model.trained_drafter, DFlashDrafter):
+        return
+    for name in (options.drafter, options.weaver):
+        if name is not None and name != AUTO and Source(name).local is not None:
+            remember_use(Source(name).origin)
 
 
 def _pairings(model: Model, target: TreeTarget, cards: list[Card], options: DrafterOptions) -> list[Pairing]:
@@ -63,7 +75,7 @@ def _pairings(model: Model, target: TreeTarget, cards: list[Card], options: Draf
             pairings.append(Pairing("its own MTP head", Source(str(model.folder))))
         return pairings
     # The Weaver may have been trained on a bundled drafter that has since been replaced.
-    retired = retired_pair_of(Path(str(options.weaver)).expanduser())
+    retired = retired_pair_of(user_path(str(options.weaver)))
     if pairings and retired is not None:
         return [Pairing(retired, Source(retired))]
     return pairings
@@ -76,6 +88,8 @@ def _first_that_works(loader: DrafterLoader, pairings: list[Pairing]) -> Model:
         try:
             model = _load_and_probe(loader, pairing)
             break
+        except NaNError:  # That is the target's fault.
+            raise
         except MlxSpecError as error:
             failures.append(f"{pairing.name}: {error}")
     if failures:

@@ -6,17 +6,18 @@ from typing import Any, Literal, NamedTuple, overload
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from mlx_spec.checkpoints.target import read_tokenizer
-from mlx_spec.errors import ArgumentError
+from mlx_spec.errors import ArgumentError, reporting_os_errors
 from mlx_spec.kernels.memory import set_memory_limits
 from mlx_spec.kernels.select import check_backend
 from mlx_spec.loading.drafter import add_drafter
 from mlx_spec.loading.options import LoadOptions
 from mlx_spec.loading.target import BuildTarget, open_model
+from mlx_spec.loading.user_config import with_user_defaults
 from mlx_spec.loading.warm_up import warm_up
 from mlx_spec.model import Model
 from mlx_spec.targets.build import build_target
 from mlx_spec.zoo.cards import Card
-from mlx_spec.zoo.targets import locate_target
+from mlx_spec.zoo.targets import LocatedTarget, locate_target
 
 Name = str | PathLike[str] | None
 Config = dict[str, Any]
@@ -85,7 +86,8 @@ def load(
     """Load a model and its drafter, and download them first if necessary. The positional arguments are mlx-lm's.
 
     Args:
-        path_or_hf_repo: A zoo name, a hub id or a folder. If it is omitted, the best default for this machine.
+        path_or_hf_repo: A zoo name, a hub id or a folder. If it is omitted, the default in the user's config file,
+            or else the best for this machine.
         tokenizer_config: Keywords for the tokenizer.
         model_config: Values that override those of the model's `config.json`.
         adapter_path: A folder with LoRA adapters.
@@ -93,8 +95,8 @@ def load(
         return_config: Also return the model's config.
         revision: A branch, tag or commit on the hub.
         trust_remote_code: Allow code in the model's folder to run.
-        drafter: The hub id or folder of a drafter or of a small model. "auto" takes the one that the zoo lists for
-            the model. With None, no trained drafter is used.
+        drafter: The hub id or folder of a drafter or of a small model. "auto" takes the one that the user's config
+            file or the zoo lists for the model. With None, no trained drafter is used.
         weaver: The hub id, folder or file of a Weaver. "auto" takes the one that goes with the drafter. With None, no
             Weaver is used.
         lookup: Also draft by prompt lookup, which copies text from the context.
@@ -125,7 +127,8 @@ def load(
         tokenizer_config=tokenizer_config,
         model_config=model_config,
     )
-    loaded = load_target(options)
+    options = resolved_options(options)
+    loaded = open_target(find_target(options), options)
     model, tokenizer = finish_loading(loaded, options)
     if return_config:
         return model, tokenizer, loaded.config
@@ -140,17 +143,29 @@ class LoadedTarget(NamedTuple):
     cards: list[Card]
 
 
-def load_target(options: LoadOptions, build: BuildTarget = build_target, ranks: int = 1) -> LoadedTarget:
-    """Do the first half of `load`: find and read the target. In a distributed run, all `ranks` do this half."""
+def resolved_options(options: LoadOptions) -> LoadOptions:
+    """Check the options, and add the defaults from the user's config file. The three steps below need the result."""
     _check_options(options)
-    located = locate_target(options.name, options.revision, options.bits, options.trust_remote_code, ranks)
+    return with_user_defaults(options)
+
+
+@reporting_os_errors()
+def find_target(options: LoadOptions, ranks: int = 1) -> LocatedTarget:
+    """Do the first step of `load`: download and quantize the target, if that has not been done."""
+    return locate_target(options.name, options.revision, options.bits, options.trust_remote_code, ranks)
+
+
+@reporting_os_errors()
+def open_target(located: LocatedTarget, options: LoadOptions, build: BuildTarget = build_target) -> LoadedTarget:
+    """Do the second step of `load`: read the target's weights. In a distributed run, all ranks do the first two."""
     set_memory_limits()
     model, config = open_model(located.name, located.folder, options, build)
     return LoadedTarget(model, config, located.cards)
 
 
+@reporting_os_errors()
 def finish_loading(loaded: LoadedTarget, options: LoadOptions) -> tuple[Model, TokenizerWrapper]:
-    """Do the second half of `load`: read the tokenizer, add the drafter and warm up the kernels."""
+    """Do the last step of `load`: read the tokenizer, add the drafter and warm up the kernels."""
     tokenizer_config = {"trust_remote_code": options.trust_remote_code, **(options.tokenizer_config or {})}
     tokenizer = read_tokenizer(loaded.model.folder, loaded.config, tokenizer_config)
     model = add_drafter(loaded.model, tokenizer, loaded.cards, options)

@@ -43,3 +43,4 @@ class LoadOptions(DrafterOptions):
     trust_remote_code: bool = False
     tokenizer_config: dict[str, Any] | None = None
     model_config: dict[str, Any] | None = None
+    uses_configured_drafter: bool = True  # whether "auto" takes the drafter in the user's config file, if there is one

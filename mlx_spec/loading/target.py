@@ -8,6 +8,7 @@ import mlx.nn as nn
 
 from mlx_spec.checkpoints.target import activation_dtype, context_length, read_target, text_config
 from mlx_spec.engine.protocols import Target, TreeTarget
+from mlx_spec.errors import MlxSpecError, first_line
 from mlx_spec.files import files_identity
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.select import select_backend
@@ -44,7 +45,13 @@ def open_model(
         )
         has_own_caches = hasattr(mlx_lm_model, "make_cache")
         backend = select_backend(options.backend, activation_dtype(mlx_lm_model), options.precise, options.exact)
-        target = build(mlx_lm_model, backend)
+        try:
+            target = build(mlx_lm_model, backend)
+        except (ArithmeticError, TypeError, ValueError) as error:
+            if isinstance(error, MlxSpecError):
+                raise
+            advice = "Check the values in its config.json"
+            raise MlxSpecError(f"The model in {folder} cannot be built: {first_line(error)}. {advice}.") from error
     if isinstance(target, TreeTarget):
         vocab_size = target.vocab_size
     else:

@@ -7,7 +7,6 @@ from contextlib import aclosing, suppress
 from functools import partial
 
 from starlette.concurrency import run_in_threadpool
-from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HTTPRequest
 from starlette.responses import Response, StreamingResponse
 
@@ -17,10 +16,9 @@ from mlx_spec.server.inference import InferenceRequest
 from mlx_spec.server.reply import ServerReply, summarize
 from mlx_spec.server.request_log import set_log_note
 from mlx_spec.server.service import Service
+from mlx_spec.server.uploads import check_structure
 from mlx_spec.server.worker import Delivery, Job, TokenEvent
 
-MAX_BODY_BYTES = 32 * 10**6
-BODY_TIMEOUT_SECONDS = 60
 KEEP_ALIVE_SECONDS = 2.0
 CLIENT_CLOSED_REQUEST = 499  # This is nginx's status. No client is there to read it.
 
@@ -29,7 +27,7 @@ Round = tuple[int, list[TokenEvent]]  # the index of a reply, and its new tokens
 
 async def generate(service: Service, http_request: HTTPRequest, body_class: type[Body]) -> Response:
     """Return the response to a request for text, either whole or as a stream."""
-    raw_body = await _read_body(http_request)
+    raw_body = await service.uploads.read(http_request)
     worker = service.worker
     worker.reserve()
     slots = 1
@@ -63,7 +61,7 @@ async def generate(service: Service, http_request: HTTPRequest, body_class: type
 
 async def count_tokens(service: Service, http_request: HTTPRequest, body_class: type[Body]) -> Response:
     """Return the length of the prompt that `generate` would make of the same body."""
-    raw_body = await _read_body(http_request)
+    raw_body = await service.uploads.read(http_request)
     service.worker.reserve()  # This bounds the number of bodies that are being tokenized.
     try:
         _, inference = await run_in_threadpool(_translate, service, raw_body, body_class)
@@ -75,7 +73,7 @@ async def count_tokens(service: Service, http_request: HTTPRequest, body_class: 
 
 
 def _translate(service: Service, raw_body: bytes, body_class: type[Body]) -> tuple[Body, InferenceRequest]:
-    service.check_size(len(raw_body))
+    check_structure(raw_body, service.model.context_length)
     body = body_class.parse(raw_body)
     service.check_name(body.model)
     return body, body.inference()
@@ -84,25 +82,6 @@ def _translate(service: Service, raw_body: bytes, body_class: type[Body]) -> tup
 def _json_response(content: object) -> Response:
     # The text is ASCII, because a model can write half of a surrogate pair into an argument, and UTF-8 has none.
     return Response(json.dumps(content), media_type="application/json")
-
-
-async def _read_body(http_request: HTTPRequest) -> bytes:
-    """Return the body, unless it is too large or too slow. A chunked body declares no length, so bytes are counted."""
-    _check_body_size(int(http_request.headers.get("content-length", 0)))
-    raw_body = bytearray()
-    try:
-        async with asyncio.timeout(BODY_TIMEOUT_SECONDS):
-            async for piece in http_request.stream():
-                raw_body += piece
-                _check_body_size(len(raw_body))
-    except (ClientDisconnect, TimeoutError):
-        raise APIError(408, "The request's body did not arrive whole. Send it again.") from None
-    return bytes(raw_body)
-
-
-def _check_body_size(size: int) -> None:
-    if size > MAX_BODY_BYTES:
-        raise APIError(413, f"The request is over the limit of {MAX_BODY_BYTES // 10**6} MB. Shorten it.")
 
 
 class _Inbox:

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mlx_spec.chat.turns import ChatOptions
 from mlx_spec.formats.reply_format import Message
 from mlx_spec.generation.prompts import Prompt
+from mlx_spec.generation.turns import ChatOptions
 
 
 @dataclass(frozen=True)

@@ -10,23 +10,21 @@ from typing import cast
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 from transformers import PreTrainedTokenizerBase
 
-from mlx_spec.chat.thinking import SWITCHES, is_thinking, requested_thinking
-from mlx_spec.chat.turns import ChatOptions, TurnPrompt, template_variables
 from mlx_spec.checkpoints.target import read_target_config
 from mlx_spec.engine.settings import DEFAULT_MAX_TOKENS
 from mlx_spec.errors import ContextLengthError, MlxSpecError
 from mlx_spec.generation.options import GenerationOptions
 from mlx_spec.generation.prompts import Prompt
 from mlx_spec.generation.request import Request
+from mlx_spec.generation.thinking import SWITCHES, is_thinking, requested_thinking
+from mlx_spec.generation.turns import ChatOptions, TurnPrompt, template_variables
 from mlx_spec.model import Model
 from mlx_spec.server.errors import APIError, ContextOverflow
 from mlx_spec.server.inference import InferenceRequest
+from mlx_spec.server.uploads import Uploads
 from mlx_spec.server.worker import Worker
 from mlx_spec.zoo.cards import Card, RecommendedSampling, all_cards, matching_cards
 
-# A body is not even parsed if it has more than so many bytes for each token of the context length, plus the slack.
-MAX_BYTES_PER_TOKEN = 64
-BODY_SLACK_BYTES = 2**21
 # A client may not set template variables with these names. They would become arguments of the function that renders
 # the template, and one of those is the template itself.
 RESERVED_VARIABLES = frozenset(
@@ -73,16 +71,15 @@ class Service:
         name = self.model.name
         return {card.name for card in _cards_named(name) or matching_cards(name, read_target_config(self.model.folder))}
 
-    def check_size(self, body_bytes: int) -> None:
-        limit = self.model.context_length
-        if limit is not None and body_bytes > MAX_BYTES_PER_TOKEN * limit + BODY_SLACK_BYTES:
-            message = f"The request is far beyond the model's context length, {limit} tokens. Shorten it."
-            raise ContextOverflow(message, body_bytes // MAX_BYTES_PER_TOKEN, limit)
+    @cached_property
+    def uploads(self) -> Uploads:
+        return Uploads(self.model.context_length, self.worker.check_running)
 
     def count_tokens(self, inference: InferenceRequest) -> int:
-        """Return the length of a conversation's prompt. It may be over the context length."""
+        """Return the length of a conversation's prompt. It may be over the context length, but not by far."""
         with self._as_api_errors():
-            return len(TurnPrompt.of(self.tokenizer, inference.messages, self._chat_options(inference)).tokens)
+            options = self._chat_options(inference)
+            return len(TurnPrompt.of(self.tokenizer, inference.messages, options, self.model.context_length).tokens)
 
     def requests(self, inference: InferenceRequest) -> list[Request]:
         """Return a request for each reply. The choices for one prompt are next to each other."""
@@ -92,7 +89,7 @@ class Service:
                 choices = _options_of_choices(options, inference.choices)
                 return [self._text_request(prompt, choice) for prompt in inference.prompts for choice in choices]
             options = self._chat_options(inference)
-            prompt = TurnPrompt.of(self.tokenizer, inference.messages, options)
+            prompt = TurnPrompt.of(self.tokenizer, inference.messages, options, self.model.context_length)
             choices = _options_of_choices(options, inference.choices)
             return [prompt.reusable_request(self.model, choice) for choice in choices]
 

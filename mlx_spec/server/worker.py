@@ -12,7 +12,7 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from mlx_spec.engine.state import SequenceState
-from mlx_spec.errors import MlxSpecError
+from mlx_spec.errors import MlxSpecError, NaNError
 from mlx_spec.formats.parts import Part
 from mlx_spec.generation.prefix_cache import PrefixCache
 from mlx_spec.generation.request import Request
@@ -98,16 +98,21 @@ class Worker(threading.Thread):
         )
         self._submitted: queue.SimpleQueue[Job | None] = queue.SimpleQueue()  # None only wakes the thread.
         self._jobs: dict[Request, Job] = {}  # the job of each request in the scheduler
+        self._open_jobs: set[Job] = set()  # those, and the jobs that are still in `_submitted`
         self._is_stopping = False
         self.max_slots = max_running + max_waiting
         self._slots_lock = threading.Lock()
         self.reserved_slots = 0
 
+    def check_running(self) -> None:
+        """Raise an `APIError` if the server is shutting down."""
+        if self._is_stopping:
+            raise _shutdown_error()
+
     def reserve(self, count: int = 1) -> None:
         """Reserve slots for `count` requests, or raise an `APIError` if the server is full or is shutting down."""
+        self.check_running()
         with self._slots_lock:
-            if self._is_stopping:
-                raise _shutdown_error()
             if self.reserved_slots + count > self.max_slots:
                 raise APIError(429, "The server's queue is full. Try again in a moment.", code="rate_limit_exceeded")
             self.reserved_slots += count
@@ -119,13 +124,16 @@ class Worker(threading.Thread):
 
     def submit(self, job: Job) -> None:
         """Queue a job for which a slot has been reserved. The worker releases the slot when the job ends."""
+        self._open_jobs.add(job)
         self._submitted.put(job)
         if self._is_stopping:  # The thread may have ended already, and would then never see the job.
             job.deliver(_shutdown_error())
 
     def stop(self) -> None:
-        """Make the thread end after its current round. The open requests end with an error."""
+        """Make the thread end after its current round. The open requests get an error at once: a round can be long."""
         self._is_stopping = True
+        for job in list(self._open_jobs):
+            job.deliver(_shutdown_error())
         self._submitted.put(None)
 
     @property
@@ -141,7 +149,7 @@ class Worker(threading.Thread):
             except Exception as error:  # noqa: BLE001 - a round that fails ends its own requests, and not the server
                 self._end_failed_round(error)
         for request in list(self._jobs):
-            self._end(request, _shutdown_error())
+            self._end(request)
         with engine_stream():
             self._prefix_cache.close()
 
@@ -207,6 +215,7 @@ class Worker(threading.Thread):
     def _end(self, request: Request, error: APIError | None = None) -> None:
         """Remove `request` and release its slot. Deliver `error` if there is one, and keep any sound state."""
         job = self._jobs.pop(request)
+        self._open_jobs.discard(job)
         self._scheduler.remove(request)
         if request.has_valid_state:
             self._prefix_cache.keep(request.sequence.state, request.prompt)
@@ -246,6 +255,6 @@ def _shutdown_error() -> APIError:
 def _error_for_client(error: Exception) -> APIError:
     """Return what the client is told about `error`. An unexpected error is logged, and its text is not sent."""
     if isinstance(error, MlxSpecError):
-        return APIError(400, str(error))
+        return APIError(500 if isinstance(error, NaNError) else 400, str(error))
     logger.error(f"A request failed: {error!r}")
     return APIError(500, "The server failed on this request. Its log says why.")

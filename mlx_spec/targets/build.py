@@ -9,10 +9,11 @@ from collections.abc import Sequence
 
 import mlx.core as mx
 import mlx.nn as nn
+from mlx.utils import tree_flatten
 from mlx_lm.models.base import create_causal_mask
 
 from mlx_spec.engine.protocols import Target
-from mlx_spec.errors import MlxSpecError
+from mlx_spec.errors import MlxSpecError, NaNError
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.layout import TreeLayout
 from mlx_spec.targets.native.decoder import NativeTarget
@@ -83,6 +84,8 @@ def _self_test(mlx_lm_layers: Sequence[nn.Module], backend: Backend) -> None:
     first_of_each_kind = {_layer_kind(layer): layer for layer in reversed(mlx_lm_layers)}
     for layer in first_of_each_kind.values():
         if not any(_layer_matches_mlx_lm(layer, backend.for_check(), seed) for seed in SELF_TEST_SEEDS):
+            if any(mx.isnan(weights).any() for _, weights in tree_flatten(layer.parameters())):
+                raise NaNError
             logger.warning("Our layers failed their check against mlx-lm's, so this model runs on mlx-lm's layers.")
             raise NotNative("the self-test failed")
 

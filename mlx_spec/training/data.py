@@ -12,8 +12,6 @@ from rich.progress import Progress
 
 from mlx_spec.chat.prompt_files import ChatPrompt
 from mlx_spec.errors import MlxSpecError
-from mlx_spec.generation.chat_template import prompt_tokens
-from mlx_spec.generation.prompts import checked_tokens
 from mlx_spec.model import Model
 from mlx_spec.training.corpus import Corpus, StoredReply, stored_bytes, worth_training_on
 from mlx_spec.training.plan import MIN_REPLIES, MIN_ROUND_SHARE, Budget, Plan
@@ -49,7 +47,7 @@ class TrainingData:
         bar: Progress,
     ) -> None:
         """Check the user's prompts, and read what is stored. Nothing is written yet."""
-        prompt_lengths = [len(checked_tokens(model, prompt_tokens(tokenizer, prompt.messages))) for prompt in prompts]
+        prompt_lengths = [len(prompt.tokens(model, tokenizer)) for prompt in prompts]
         self._run = run
         self._budget = budget
         self._bar = bar

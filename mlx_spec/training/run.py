@@ -13,15 +13,16 @@ from filelock import FileLock, Timeout
 
 from mlx_spec.chat.prompt_files import ChatPrompt
 from mlx_spec.errors import MlxSpecError
-from mlx_spec.files import read_json, write_record
+from mlx_spec.files import PARTIAL_PREFIX, check_writable, read_json, remove, write_record
 
 FORMAT_VERSION = 3
 OLDER_FORMAT_VERSION = 2  # `migration.py` converts such a run.
 WORK_FOLDER = "training"
 CORPUS_FOLDER = "corpus"  # in `WORK_FOLDER`
+LOCK_FILE = "lock"  # in `WORK_FOLDER`
 RUN_FILE = f"{WORK_FOLDER}/run.json"
-# A folder without a `run.json` counts as empty if it holds only these. A run that is killed at once may leave them.
-IGNORED_NAMES = (WORK_FOLDER, ".partial-run.json", ".DS_Store")
+# A folder without a `run.json` counts as empty if it holds only these and partial files. A killed run may leave them.
+IGNORED_NAMES = (WORK_FOLDER, LOCK_FILE, ".DS_Store")
 
 
 @dataclass(frozen=True)
@@ -82,12 +83,19 @@ class TrainingRun:
     def check(self) -> None:
         """Raise an error unless the folder is missing, empty, or a run of the same job. Read that run's notes."""
         if not self._path.exists():
+            if (self.work / CORPUS_FOLDER).is_dir():
+                raise self._cannot_resume_error()
             if not _is_missing_or_empty(self.out):
                 raise MlxSpecError(
                     f"{self.out} is not empty, and is not a training run. Choose a new folder for --out."
                 )
             return
-        saved = read_json(self._path)
+        try:
+            saved = read_json(self._path)
+        except MlxSpecError as error:
+            if isinstance(error.__cause__, OSError):
+                raise
+            raise self._cannot_resume_error() from error
         if saved.get("format_version") not in (OLDER_FORMAT_VERSION, FORMAT_VERSION):
             raise MlxSpecError(f"{self.out} was started by another version of mlx-spec. Choose another --out.")
         changed = [name for name, value in asdict(self.job).items() if saved.get(name) != value]
@@ -98,6 +106,12 @@ class TrainingRun:
             )
         self._format_version = saved["format_version"]
         self._notes = saved.get("notes", {})
+
+    def _cannot_resume_error(self) -> MlxSpecError:
+        return MlxSpecError(
+            f"{self._path} is damaged or missing, so the run cannot be resumed. "
+            f"Choose a new folder for --out, and add --corpus {self.out} to reuse the replies."
+        )
 
     @property
     def is_format_2(self) -> bool:
@@ -112,10 +126,14 @@ class TrainingRun:
     def locked(self) -> Iterator[None]:
         """Create the run if it is new, and keep other runs out of its folder within the block."""
         self.check()
-        if not self._path.exists():
-            self._write()
+        check_writable(self.work)
         try:
-            with FileLock(self.work / "lock", timeout=0):
+            with FileLock(self.work / LOCK_FILE, timeout=0):
+                self.check()  # Another run may have come and gone since the first check.
+                for leftover in list(self.out.rglob(f"{PARTIAL_PREFIX}*")):
+                    remove(leftover)
+                if not self._path.exists():
+                    self._write()
                 yield
         except Timeout:
             raise MlxSpecError(f"Another run is writing to {self.out}. Wait for it, or choose another --out.") from None
@@ -136,4 +154,5 @@ class TrainingRun:
 def _is_missing_or_empty(folder: Path) -> bool:
     if not folder.exists():
         return True
-    return folder.is_dir() and all(path.name in IGNORED_NAMES for path in folder.rglob("*"))
+    names = (path.name for path in folder.rglob("*"))
+    return folder.is_dir() and all(name in IGNORED_NAMES or name.startswith(PARTIAL_PREFIX) for name in names)

@@ -41,6 +41,15 @@ class RecommendedSampling:
 
 
 @dataclass(frozen=True)
+class Capabilities:
+    """What a model can do."""
+
+    context_length: int | None
+    tools: bool  # whether its chat template has a format for tool calls
+    thinking: bool
+
+
+@dataclass(frozen=True)
 class Card:
     """A model in the zoo: where its target is, which drafters suit it, and how to sample from it."""
 
@@ -51,6 +60,7 @@ class Card:
     quantize: int | None  # the bits to quantize the download to, or None if it is quantized already
     download_gb: float  # without a drafter
     memory_gb: float  # without a drafter
+    capabilities: Capabilities
     structure: dict[str, Any]  # the config values that another model must have to use this card's drafters
     pairings: tuple[Pairing, ...]  # in order of preference
     default: dict[str, Any]  # the `device` and the least `memory_gb` for which it is the default model, or empty
@@ -80,6 +90,7 @@ def read_card(path: Path) -> Card:
         quantize=target.get("quantize"),
         download_gb=target["download_gb"],
         memory_gb=target["memory_gb"],
+        capabilities=Capabilities(target["context_length"], target["tools"], target["thinking"]),
         structure=content["structure"],
         pairings=tuple(_parse_pairing(table, path.parent) for table in content.get("drafters", ())),
         default=content.get("default", {}),

@@ -13,34 +13,58 @@ from mlx_lm.utils import save_config, save_model
 
 from mlx_spec.checkpoints.mtp import MTP_FILE, mtp_arrays
 from mlx_spec.checkpoints.target import read_target
-from mlx_spec.errors import MlxSpecError
-from mlx_spec.files import atomically, cache_folder, write_record
+from mlx_spec.errors import MlxSpecError, first_line
+from mlx_spec.files import atomically, cache_folder, partial_copies, read_record, remove, write_record
 from mlx_spec.kernels.stream import engine_stream
 from mlx_spec.progress import progress_bar
+from mlx_spec.zoo.hub import has_all_weights
 
 FORMAT_VERSION = 1
+RECORD_FILE = "mlx_spec.json"
+ESSENTIAL_FILES = ("config.json", "tokenizer_config.json")  # for a record that does not list the files
 GROUP_SIZE = 64
 # Files with these suffixes hold the tokenizer, the chat template, the generation config and any custom code.
 COPIED_SUFFIXES = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py")
 
 
+def conversions_folder() -> Path:
+    return cache_folder() / "models"
+
+
 def converted_folder(name: str, identity: str, bits: int) -> Path:
     """Return the folder for a model's quantized copy. `identity` is a text that changes whenever its weights do."""
     digest = hashlib.sha256(identity.encode()).hexdigest()[:12]
-    return cache_folder() / "models" / f"{name}-{bits}bit-{digest}"
+    return conversions_folder() / f"{name}-{bits}bit-{digest}"
 
 
-def convert_once(source: Path, destination: Path, bits: int, trust_remote_code: bool) -> Path:
-    """Quantize the model in `source` into `destination`, unless that folder exists already. Return `destination`."""
-    if destination.is_dir():
+def is_converted(folder: Path) -> bool:
+    """Return whether the folder holds a quantized copy from which no file has been deleted."""
+    names = read_record(folder / RECORD_FILE, FORMAT_VERSION).get("files", ESSENTIAL_FILES)
+    return all((folder / name).is_file() for name in names) and has_all_weights(folder)
+
+
+def convert_once(source: Path, destination: Path, bits: int, trust_remote_code: bool, origin: str) -> Path:
+    """Quantize the model in `source` into `destination`, unless that folder is complete. Return `destination`.
+
+    `origin` is the model's hub id or absolute path. It is recorded, so that `mlx-spec rm` can find the copy.
+    """
+    if is_converted(destination):
         return destination
     try:
         with FileLock(destination.with_name(f".{destination.name}.lock")):
-            if not destination.is_dir():  # Another process may have done the work while this one waited for the lock.
-                with engine_stream(), atomically(destination) as partial:
-                    _convert(source, partial, bits, trust_remote_code)
-    except OSError as error:
-        raise MlxSpecError(f"Cannot write {destination}: {error.strerror}. Set HF_HOME to another folder.") from error
+            if is_converted(destination):  # Another process has done the work while this one waited for the lock.
+                return destination
+            for leftover in (destination, *partial_copies(destination)):
+                remove(leftover)
+            with engine_stream(), atomically(destination) as partial:
+                _convert(source, partial, bits, trust_remote_code)
+                files = sorted(path.name for path in partial.iterdir())
+                write_record(partial / RECORD_FILE, FORMAT_VERSION, {"origin": origin, "files": files})
+    except (OSError, RuntimeError) as error:  # MLX raises the second kind when a write fails.
+        reason = getattr(error, "strerror", None) or first_line(error)
+        raise MlxSpecError(
+            f"Cannot write {destination}: {reason}. Make room there, or set HF_HOME to another folder."
+        ) from error
     return destination
 
 
@@ -59,7 +83,6 @@ def _convert(source: Path, destination: Path, bits: int, trust_remote_code: bool
     mtp_head = mtp_arrays(source)
     if mtp_head:
         mx.save_safetensors(str(destination / MTP_FILE), mtp_head)
-    write_record(destination / "mlx_spec.json", FORMAT_VERSION, {})
     mx.clear_cache()
 
 

@@ -1,6 +1,8 @@
 """Gets files from a local folder or from the Hugging Face hub, and explains each failure in one line."""
 
+import errno
 import logging
+import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -14,8 +16,10 @@ from huggingface_hub.file_download import repo_folder_name
 
 from mlx_spec.errors import MlxSpecError, first_line
 from mlx_spec.files import read_json
+from mlx_spec.user_input import user_path
 from mlx_spec.zoo.download_bar import showing_download
 from mlx_spec.zoo.machine import check_fits
+from mlx_spec.zoo.usage import remember_use
 
 logger = logging.getLogger(__name__)
 
@@ -24,6 +28,7 @@ HUB_ID = r"\w[\w.-]*/[\w.-]+"
 COMMIT_HASH = r"[0-9a-f]{40}"
 SHARD_NAME = r"model-\d+-of-(?P<count>\d+)\.safetensors"
 HUB_ERRORS = (OSError, httpx2.HTTPError, errors.XetDownloadError, errors.HFValidationError, RuntimeError)
+DISK_ERRORS = (errno.EACCES, errno.EDQUOT, errno.EFBIG, errno.ENOENT, errno.ENOSPC, errno.ENOTDIR, errno.EROFS)
 
 # How long to wait for the hub's list of a repository's files. The wait is short if a copy on disk can be used instead.
 TIMEOUT_SECONDS = 15
@@ -54,8 +59,13 @@ class Source:
     @property
     def local(self) -> Path | None:
         """The location as a path if it exists on this machine, and otherwise None."""
-        path = Path(self.location).expanduser()
-        return path if self.location and path.exists() else None
+        path = user_path(self.location)
+        return path if self.location and os.path.exists(path) else None
+
+    @property
+    def origin(self) -> str:
+        """The hub id or the absolute path, which mean the same in any working folder."""
+        return self.location if self.local is None else str(self.local.resolve())
 
     @property
     def is_pinned(self) -> bool:
@@ -88,7 +98,9 @@ def find_on_disk(source: Source, files: tuple[str, ...]) -> Path | None:
         return None
     # The hub's client cannot tell that a download is partial if an older client began it, so the files are checked too.
     path = Path(root) / source.path
-    if path.is_file() or _has_named_files(path, files) or _has_all_weights(path):
+    if not all(file.exists() for file in path.rglob("*")):  # The file behind a link has been deleted.
+        return None
+    if path.is_file() or _has_named_files(path, files) or has_all_weights(path):
         return path
     return None
 
@@ -98,7 +110,7 @@ def _has_named_files(folder: Path, files: tuple[str, ...]) -> bool:
     return all("*" not in file and (folder / file).exists() for file in files)
 
 
-def _has_all_weights(folder: Path) -> bool:
+def has_all_weights(folder: Path) -> bool:
     """Return whether the folder has weights, and, if they are sharded, as many shards as their names announce."""
     weight_files = [*folder.rglob("*.safetensors"), *folder.rglob("*.pth")]
     if not weight_files:
@@ -129,10 +141,12 @@ def fetch(source: Source, files: tuple[str, ...], memory_fraction: float = 1.0, 
     if subfolder and not source.path:
         candidates = [replace(source, path=subfolder), source]
     cached = _first_on_disk(candidates, files)
+    if cached is not None and source.local is None:
+        remember_use(source.location)
     may_have_moved = source.revision is not None and not source.is_pinned and not constants.HF_HUB_OFFLINE
     if cached is not None and not may_have_moved:
         return cached
-    if not _is_hub_id(source.location):
+    if not is_hub_id(source.location):
         raise MlxSpecError(f"There is no {source.location!r}. Give a path that exists, or a hub id like owner/name.")
 
     fallback = cached if cached is not None else _other_revision_on_disk(source, candidates, files)
@@ -147,8 +161,13 @@ def fetch(source: Source, files: tuple[str, ...], memory_fraction: float = 1.0, 
         return fallback
 
 
-def _is_hub_id(location: str) -> bool:
+def is_hub_id(location: str) -> bool:
     return re.fullmatch(HUB_ID, location) is not None
+
+
+def repository_folder(hub_id: str) -> Path:
+    """Return where the hub's cache keeps all revisions of a repository."""
+    return Path(constants.HF_HUB_CACHE) / repo_folder_name(repo_id=hub_id, repo_type="model")
 
 
 def _first_on_disk(sources: list[Source], files: tuple[str, ...]) -> Path | None:
@@ -177,7 +196,7 @@ def _fallback_commits(source: Source) -> list[str]:
     if source.is_revision_required and source.revision not in (None, constants.DEFAULT_REVISION):
         return []
     # The cache is read directly, because the hub's own `scan_cache_dir` skips a repository after such a failed update.
-    folder = Path(constants.HF_HUB_CACHE) / repo_folder_name(repo_id=source.location, repo_type="model")
+    folder = repository_folder(source.location)
     snapshots = sorted(folder.glob("snapshots/*"), key=lambda path: path.stat().st_mtime, reverse=True)
     ref_files = [path for path in folder.glob("refs/**/*") if path.is_file()]
     commit_of_ref = {path.relative_to(folder).as_posix(): path.read_text() for path in ref_files}
@@ -198,6 +217,7 @@ def _download(candidates: list[Source], files: tuple[str, ...], memory_fraction:
     if not any(name.endswith((".safetensors", ".pth")) for name in needed):
         raise MlxSpecError(f"{source} has no weights of the kind that is needed here. Check the name.")
     check_fits(str(source), memory_fraction * sum(sizes[name] for name in needed))
+    remember_use(source.location)  # A download that breaks off takes space too.
     with showing_download(source.location) as bar:
         root = snapshot_download(source.location, revision=source.revision, allow_patterns=patterns, tqdm_class=bar)
     return Path(root) / source.path
@@ -215,6 +235,11 @@ def _explain_failure(source: Source, error: Exception) -> str:
         return f"{name} has no revision {source.revision!r}. Check it, or leave it out."
     if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403, 404):
         return f"{name} is not a folder, and the hub does not offer it. Check the name, or run `hf auth login`."
+    if isinstance(error, OSError) and error.errno in DISK_ERRORS:
+        return (
+            f"Cannot save {name} in {constants.HF_HUB_CACHE}: {error.strerror}. "
+            "Make room there, or set HF_HOME to a folder that you can write to."
+        )
     if constants.HF_HUB_OFFLINE:
         return f"{name} is not downloaded, and HF_HUB_OFFLINE is set. Unset it for one run."
     return f"Cannot download {name} ({first_line(error)}). Check the network and the free space, then run this again."
@@ -228,7 +253,7 @@ def fetch_json(source: Source, name: str = "config.json") -> dict[str, Any]:
     if source.local is not None:
         path = source.local / source.path / name
         return read_json(path) if path.is_file() else {}
-    if not _is_hub_id(source.location):
+    if not is_hub_id(source.location):
         return {}
 
     file = f"{source.path}/{name}" if source.path else name

@@ -4,11 +4,11 @@ import difflib
 from pathlib import Path
 from typing import NamedTuple
 
-from mlx_spec.checkpoints.target import read_target_config
+from mlx_spec.checkpoints.target import read_target_config, stored_quantization
 from mlx_spec.errors import ArgumentError, MlxSpecError
 from mlx_spec.files import files_identity
 from mlx_spec.zoo.cards import Card, all_cards, default_card, matching_cards
-from mlx_spec.zoo.convert import convert_once, converted_folder
+from mlx_spec.zoo.convert import convert_once, converted_folder, is_converted
 from mlx_spec.zoo.hub import MODEL_FILES, Source, fetch, find_on_disk
 from mlx_spec.zoo.machine import GB, check_fits
 
@@ -92,15 +92,14 @@ def _fetch_and_quantize(source: Source, bits: int | None, trust_remote_code: boo
     if bits is None:
         return fetch(source, MODEL_FILES, memory_fraction=1 / ranks)
     # This comes before the download, so that a user may delete the original once it has been quantized.
-    if source.is_pinned and _pinned_conversion_folder(source, bits).is_dir():
+    if source.is_pinned and is_converted(_pinned_conversion_folder(source, bits)):
         return _pinned_conversion_folder(source, bits)
 
     quantized_fraction = (bits + QUANTIZATION_OVERHEAD_BITS) / UNQUANTIZED_BITS
     folder = fetch(source, MODEL_FILES, memory_fraction=quantized_fraction / ranks)
-    config = read_target_config(folder)
-    stored_quantization = config.get("quantization") or config.get("quantization_config")
-    if stored_quantization:
-        if stored_quantization.get("bits") != bits:
+    quantization = stored_quantization(read_target_config(folder))
+    if quantization:
+        if quantization.get("bits") != bits:
             raise ArgumentError(f"{source} is already quantized, and not to {bits} bits. Leave out bits.")
         return folder
 
@@ -108,7 +107,7 @@ def _fetch_and_quantize(source: Source, bits: int | None, trust_remote_code: boo
         destination = _pinned_conversion_folder(source, bits)
     else:
         destination = converted_folder(Path(source.location).resolve().name, files_identity(folder), bits)
-    return convert_once(folder, destination, bits, trust_remote_code)
+    return convert_once(folder, destination, bits, trust_remote_code, source.origin)
 
 
 def _pinned_conversion_folder(source: Source, bits: int) -> Path:
@@ -118,6 +117,6 @@ def _pinned_conversion_folder(source: Source, bits: int) -> Path:
 
 def is_on_disk(card: Card) -> bool:
     """Return whether a card's target can be loaded without a download."""
-    if card.quantize and _pinned_conversion_folder(card.target, card.quantize).is_dir():
+    if card.quantize and is_converted(_pinned_conversion_folder(card.target, card.quantize)):
         return True
     return find_on_disk(card.target, MODEL_FILES) is not None

@@ -4,8 +4,9 @@ import sys
 
 import pytest
 
-from mlx_spec.cli import repl, serve
+from mlx_spec.cli import serve
 from mlx_spec.cli.main import run
+from mlx_spec.cli.repl import loop
 
 
 @pytest.fixture
@@ -13,8 +14,9 @@ def command(tiny, capsys, monkeypatch):
     """Run a command in this process, by default on a tiny Llama, and return its status, stdout and stderr."""
 
     def command(name, *arguments, stdin=""):
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin.encode())))
-        for module in (repl, serve):
+        data = stdin.encode() if isinstance(stdin, str) else stdin
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(data))))
+        for module in (loop, serve):
             monkeypatch.setattr(module, "raise_on_interrupt", lambda: None)
         status = run([name, "--model", str(tiny()), *map(str, arguments)])
         return status, *capsys.readouterr()

@@ -24,7 +24,8 @@ def test_generate_streams_text_and_ends_with_statistics(command, llama):
     sampling = "--temp", 0.8, "--top-k", 9, "--seed", 3
     status, out, err = command("generate", "-p", "-", "-m", 9, *sampling, "--system-prompt", "Be [bold]", stdin="Hi")
     assert (status, out) == (0, expected + "\n")
-    statistics, ending = err.splitlines()
+    statistics, ending, hint = err.splitlines()
+    assert hint.startswith("This model has no drafter.")
     assert statistics.startswith("9 tokens at")
     assert ending.startswith("The reply was cut at --max-tokens 9.")
 

@@ -124,3 +124,62 @@ def test_paste_new_lines_history_and_ctrl_c(terminal, tmp_path):
     assert [message["content"] for message in messages[::2]] == ["pasted [/b]\nlines\nthird\nfourth", "again"]
     assert all(message["content"] for message in messages) and terminal.wait() == 0
     assert not re.search(r"\x1b\[(\d+;)*[349]\d(;\d+)*m|Traceback", terminal.logfile_read.getvalue())
+
+
+@pytest.mark.parametrize("line", ["See __init__.py and __all__", "_a_ is 2*3*4", "src/*/x/*.py", "f(*a, **b) * c"])
+def test_names_and_operators_keep_their_characters(line):
+    assert lines_of(on_screen([line], width=40)) == [line]
+
+
+TABLE = "Before\n| Name | Size |\n|:--|--:|\n| **日本** | 1 |\n| `a|b` | 200 | more |\nAfter"
+
+
+@given(cuts=st.lists(st.integers(0, len(TABLE))))
+def test_a_table_is_laid_out(cuts):
+    cuts = sorted(cuts)
+    lines = lines_of(on_screen([TABLE[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)]))
+    assert [line for line in lines if "─" not in line] == [
+        "Before",
+        "Name  Size",
+        "日本     1",
+        "a|b    200  more",
+        "After",
+    ]
+
+
+def test_pipes_that_are_no_table_or_too_wide_a_one_stay_as_they_are():
+    for text in ("| a | b |\n| c | d |", "|a|b|c|\n|-|-|-|", "```\n|a|\n|-|\n```"):
+        assert [line for line in lines_of(on_screen([text], width=12)) if "─" not in line] == text.strip("`\n").split(
+            "\n"
+        )
+
+
+def test_a_line_during_which_the_window_is_resized_is_not_shown_twice():
+    output = io.StringIO()
+    console = Console(file=output, force_terminal=True, width=40, height=20)
+    stream = MarkdownStream(console)
+    stream.write("START " + "word " * 12)
+    console.size = (20, 20)
+    stream.write("END\n**next**\n")
+    resized_line, _, rest = output.getvalue().partition("END\n")
+    assert "\x1b" not in resized_line and "START" not in rest and "**" not in rest
+
+
+def test_keys_typed_during_a_reply_are_not_echoed_and_start_the_next_message(terminal):
+    terminal.expect(r"\x1b\[\?2004h")
+    terminal.send('"""one\rtwo"""\r')
+    terminal.expect_exact("\x1b[?25l")
+    terminal.expect(r"(?s).{2000}")
+    terminal.sendintr()
+    terminal.expect("Stopped.")
+    terminal.expect(r"\x1b\[\?2004h")
+    terminal.send("/set max_tokens 600\r/retry\r")
+    terminal.expect("max_tokens: 600")
+    terminal.expect_exact("is prefilling")
+    terminal.send("/system TYPED AHEAD\r")
+    terminal.expect("tokens per pass")
+    assert "TYPED" not in terminal.before
+    terminal.expect("System prompt: TYPED AHEAD")
+    terminal.send("/bye\r")
+    terminal.expect(pexpect.EOF)
+    assert terminal.getecho()

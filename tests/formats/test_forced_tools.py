@@ -9,7 +9,7 @@ import pytest
 from pydantic import BaseModel, ConfigDict, Field
 
 from mlx_spec import Chat, MlxSpecError
-from mlx_spec.chat.turns import TurnPrompt
+from mlx_spec.generation.turns import TurnPrompt
 from tests.support.families import FAMILIES, ONE_PER_FORMAT, rendered_calls, tool
 from tests.support.scripted import following, saying
 from tests.support.trees import with_oracle

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mlx_spec import Chat, MlxSpecError, load
-from mlx_spec.chat.turns import TurnPrompt
+from mlx_spec.generation.turns import TurnPrompt
 from tests.support.families import FAMILIES, call_message, tool, write_family
 from tests.support.scripted import saying
 

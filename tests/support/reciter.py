@@ -81,7 +81,7 @@ def write_reciter(parent, answer=ANSWER, loops=False):
     mx.save_safetensors(str(original / "model.safetensors"), _weights(successors))
     shutil.copy(HYBRID / "config.json", original)
 
-    folder = convert_once(original, parent / "reciter", 4, trust_remote_code=False)
+    folder = convert_once(original, parent / "reciter", 4, trust_remote_code=False, origin=str(original))
     weights = mx.load(str(folder / "model.safetensors"))
     for name, array in mx.load(str(folder / "mtp.safetensors")).items():
         weights[f"language_model.{name}"] = array

@@ -10,10 +10,10 @@ from typing import Annotated, Any, Self, TypeVar, cast
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model, model_validator
 
-from mlx_spec.chat.turns import ChatOptions
 from mlx_spec.engine.sampling_options import SAMPLING_OPTIONS, SamplingOption
 from mlx_spec.errors import ArgumentError
 from mlx_spec.formats.messages import content_text
+from mlx_spec.generation.turns import ChatOptions
 from mlx_spec.server.apis.dialects import refuse_unsupported, with_our_spellings
 from mlx_spec.server.errors import APIError
 from mlx_spec.server.inference import InferenceRequest
@@ -24,10 +24,13 @@ from mlx_spec.server.worker import TokenEvent
 OPENAI_RANGES = {"presence_penalty": (-2, 2), "frequency_penalty": (-2, 2)}
 MAX_COUNT = 2**31
 
+Item = TypeVar("Item")
+# Without `fail_fast`, Pydantic makes an error for every bad item, which takes gigabytes for a small body.
+Items = Annotated[list[Item], Field(fail_fast=True)]
 JsonObject = dict[str, Any]
 MaxTokens = Annotated[int, Field(ge=1)]
 StopString = Annotated[str, Field(max_length=1000)]
-StopStrings = Annotated[list[StopString], Field(max_length=16)]
+StopStrings = Annotated[Items[StopString], Field(max_length=16)]
 Effort = Annotated[str, Field(pattern="^[a-z]{1,10}$")]
 
 
@@ -96,7 +99,9 @@ class Body(Schema):
         try:
             return cls.model_validate_json(raw_body)
         except ValidationError as error:
-            problem = max(error.errors()[:8], key=lambda each: len(each["loc"]))  # A union has one for each member.
+            problems = error.errors(include_url=False, include_input=False)[:8]
+            # A union has one for each member. The member that the client meant has got furthest, or has the right type.
+            problem = max(problems, key=lambda each: (len(each["loc"]), not each["type"].endswith("_type")))
             steps = [str(step) for step in problem["loc"] if _is_key_or_index(step)]
             if not steps:
                 raise APIError(400, f"The body: {problem['msg']}.") from error

@@ -6,12 +6,13 @@ from typing import Annotated, Any, Literal
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 from pydantic import Field
 
-from mlx_spec.chat.thinking import requested_thinking
 from mlx_spec.formats.reply_format import Message
 from mlx_spec.formats.tools import function_of
+from mlx_spec.generation.thinking import requested_thinking
 from mlx_spec.server.apis.base import (
     Effort,
     Formatter,
+    Items,
     JsonObject,
     MaxTokens,
     Schema,
@@ -41,7 +42,7 @@ class ChatMessage(Schema):
     content: Any = ""
     name: str | None = None
     tool_call_id: str | None = None
-    tool_calls: list[PastToolCall] = []
+    tool_calls: Items[PastToolCall] = []
     reasoning: str | None = None
     reasoning_content: str | None = None
 
@@ -114,16 +115,16 @@ def apply_tool_choice(tools: list[JsonObject], choice: str | JsonObject) -> Json
 
 
 class ChatCompletionBody(CompletionBody):
-    messages: Annotated[list[ChatMessage], Field(min_length=1)]
+    messages: Annotated[Items[ChatMessage], Field(min_length=1)]
     max_completion_tokens: MaxTokens | None = None
     logprobs: bool = False
     top_logprobs: TopLogprobsCount = 0
-    tools: list[ToolDefinition] = []
+    tools: Items[ToolDefinition] = []
     tool_choice: Literal["auto", "none", "required"] | JsonObject = "auto"
     parallel_tool_calls: bool | None = None
     response_format: ResponseFormat = ResponseFormat.model_validate({})
     reasoning_effort: Effort | None = None
-    chat_template_kwargs: dict[str, bool | int | str] = {}
+    chat_template_kwargs: Annotated[dict[str, bool | int | str], Field(fail_fast=True)] = {}
     # Other servers have these for the same purposes as `reasoning_effort`.
     reasoning: ReasoningSettings = ReasoningSettings()
     enable_thinking: bool | None = None

@@ -6,9 +6,9 @@ from typing import Annotated, Any
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 from pydantic import Field
 
-from mlx_spec.chat.turns import ChatOptions
 from mlx_spec.generation.detokenizer import token_bytes
 from mlx_spec.generation.prompts import Prompt
+from mlx_spec.generation.turns import ChatOptions
 from mlx_spec.server.apis.base import (
     Body,
     Formatter,
@@ -47,7 +47,7 @@ class CompletionBody(Body):
     stream_options: StreamOptions = StreamOptions()
     n: Annotated[int, Field(ge=1)] = 1
     stop: StopString | StopStrings | None = None
-    logit_bias: dict[int, LogitBias] | None = None
+    logit_bias: Annotated[dict[int, LogitBias], Field(fail_fast=True)] | None = None
     prediction: PredictedOutput | None = None
 
     def completion_options(self, **others: object) -> ChatOptions:

@@ -12,6 +12,7 @@ from mlx_spec.server.apis.base import (
     Body,
     Effort,
     Formatter,
+    Items,
     JsonObject,
     MaxTokens,
     Schema,
@@ -43,7 +44,7 @@ class ContentBlock(Schema):
     name: str = ""
     input: Any = None
     tool_use_id: str = ""
-    content: "str | list[ContentBlock]" = ""
+    content: "str | Items[ContentBlock]" = ""
     is_error: bool = False
     tool_name: str = ""
     source: JsonObject = {}
@@ -67,7 +68,7 @@ def _joined_text(blocks: list[ContentBlock]) -> str:
 
 class InputMessage(Schema):
     role: Literal["user", "assistant", "system"]
-    content: str | list[ContentBlock]
+    content: str | Items[ContentBlock]
 
     def for_library(self) -> list[Message]:
         """Return a message for each tool's result, and then one for the other blocks."""
@@ -120,11 +121,11 @@ class OutputConfig(Schema):
 
 
 class MessagesBody(Body):
-    messages: Annotated[list[InputMessage], Field(min_length=1)]
-    system: str | list[ContentBlock] = ""
+    messages: Annotated[Items[InputMessage], Field(min_length=1)]
+    system: str | Items[ContentBlock] = ""
     max_tokens: MaxTokens | None = None
     stop_sequences: StopStrings | None = None
-    tools: list[InputTool] = []
+    tools: Items[InputTool] = []
     tool_choice: InputToolChoice = InputToolChoice()
     thinking: ThinkingSettings | None = None
     output_config: OutputConfig = OutputConfig()

@@ -7,7 +7,17 @@ from pydantic import Field
 
 from mlx_spec.formats.history import join_texts
 from mlx_spec.formats.reply_format import Message
-from mlx_spec.server.apis.base import Body, Formatter, JsonObject, MaxTokens, Schema, function_tool, past_call, text_of
+from mlx_spec.server.apis.base import (
+    Body,
+    Formatter,
+    Items,
+    JsonObject,
+    MaxTokens,
+    Schema,
+    function_tool,
+    past_call,
+    text_of,
+)
 from mlx_spec.server.apis.chat_completions import ReasoningSettings, ResponseFormat, apply_tool_choice, thinks_with
 from mlx_spec.server.apis.responses_formatter import CUSTOM_ARGUMENT, ClientTool, ResponsesFormatter
 from mlx_spec.server.errors import APIError
@@ -35,7 +45,7 @@ class ResponsesTool(Schema):
     parameters: JsonObject | None = None
     strict: bool | None = None
     format: JsonObject = {}
-    tools: "list[ResponsesTool]" = []
+    tools: "Items[ResponsesTool]" = []
 
     def as_function(self, flat_name: str) -> JsonObject:
         if self.type == "function":
@@ -56,14 +66,14 @@ class InputItem(Schema):
     type: str = "message"
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: Any = None
-    summary: list[ReasoningText] = []
+    summary: Items[ReasoningText] = []
     call_id: str = ""
     name: str = ""
     namespace: str | None = None
     arguments: Any = ""
     input: str = ""
     output: Any = ""
-    tools: list[ResponsesTool] = []
+    tools: Items[ResponsesTool] = []
 
     def add_to(self, messages: list[Message]) -> None:
         """Add the item to a conversation. A run of reasoning, text and calls becomes one message of the assistant."""
@@ -110,10 +120,10 @@ class TextSettings(Schema):
 
 
 class ResponsesBody(Body):
-    input: str | Annotated[list[InputItem], Field(min_length=1)]
+    input: str | Annotated[Items[InputItem], Field(min_length=1)]
     instructions: str = ""
     max_output_tokens: MaxTokens | None = None
-    tools: list[ResponsesTool] = []
+    tools: Items[ResponsesTool] = []
     tool_choice: Literal["auto", "none", "required"] | JsonObject = "auto"
     parallel_tool_calls: bool = True
     text: TextSettings = TextSettings()

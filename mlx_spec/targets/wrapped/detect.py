@@ -11,7 +11,7 @@ from mlx_lm.models.cache import make_prompt_cache
 
 from mlx_spec.engine.protocols import VerifyInput
 from mlx_spec.engine.tree import Tree
-from mlx_spec.errors import MlxSpecError, first_line
+from mlx_spec.errors import MlxSpecError, NaNError, first_line
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.targets.wrapped.cache_views import KVView
 from mlx_spec.targets.wrapped.fallback import FallbackTarget
@@ -124,6 +124,8 @@ def _choose_target(chain_target: WrappedTarget, agree: Callable[[bool], bool]) -
 
 
 def _fall_back(model: nn.Module, backend: Backend, reason: str) -> FallbackTarget:
+    if mx.isnan(model(mx.array([[1, 2, 3]]), cache=make_prompt_cache(model))).all():
+        raise NaNError
     logger.warning(f"This model decodes plainly, since {reason}.")
     return FallbackTarget(backend, model)
 

@@ -1,23 +1,28 @@
 """Reads the user's messages for the chat: with a line editor in a terminal, and line by line from a pipe."""
 
 import sys
-from collections.abc import Callable, Iterable
+import termios
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.completion import WordCompleter
 from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+from prompt_toolkit.layout.processors import TabsProcessor
 
-from mlx_spec.cli.terminal import decode_input
-from mlx_spec.files import cache_folder
+from mlx_spec.files import OWNER_ONLY, cache_folder
+from mlx_spec.user_input import stdin_lines
 
-OWNER_ONLY = 0o600  # the permissions of the history file
+LOCAL_MODES = 3  # the index in what `termios.tcgetattr` returns
+TRIPLE_QUOTES = '"""'
 
 
 def line_reader(commands: Iterable[str]) -> Callable[[], str | None]:
     """Return a function that reads the next message, or returns None at the end. Tab completes the `commands`."""
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
-        return _read_from_pipe
+        return partial(_read_from_pipe, stdin_lines())
     session: PromptSession[str] = PromptSession(
         [("bold", ">> ")],
         multiline=True,
@@ -27,11 +32,12 @@ def line_reader(commands: Iterable[str]) -> Callable[[], str | None]:
         completer=WordCompleter(list(commands), sentence=True),
         complete_while_typing=False,
         reserve_space_for_menu=0,
+        input_processors=[TabsProcessor(char1=" ", char2=" ")],
     )
 
     def read_from_editor() -> str | None:
         try:
-            return session.prompt()
+            return _without_triple_quotes(session.prompt())
         except KeyboardInterrupt:  # Ctrl-C drops what was typed, and the chat goes on.
             return ""
         except EOFError:
@@ -40,12 +46,42 @@ def line_reader(commands: Iterable[str]) -> Callable[[], str | None]:
     return read_from_editor
 
 
-def _read_from_pipe() -> str | None:
+@contextmanager
+def holding_keys() -> Iterator[None]:
+    """Keep the terminal from echoing what is typed within the block. The editor gets those keys afterwards."""
+    if not (sys.stdin.isatty() and sys.stdout.isatty()):
+        yield
+        return
+    before = termios.tcgetattr(sys.stdin)
+    silent = termios.tcgetattr(sys.stdin)
+    silent[LOCAL_MODES] &= ~(termios.ECHO | termios.ICANON)
+    termios.tcsetattr(sys.stdin, termios.TCSANOW, silent)
     try:
-        line = decode_input(sys.stdin.buffer.readline())
+        yield
+    finally:
+        termios.tcsetattr(sys.stdin, termios.TCSANOW, before)
+
+
+def _read_from_pipe(lines: Iterator[str]) -> str | None:
+    try:
+        return next(lines, None)
     except KeyboardInterrupt:
         return None
-    return line if line else None
+
+
+def _without_triple_quotes(text: str) -> str:
+    """Return a message without the quotes in which Ollama's users put several lines."""
+    inner = text.strip().removeprefix(TRIPLE_QUOTES).removesuffix(TRIPLE_QUOTES)
+    is_quoted = text.strip() == TRIPLE_QUOTES + inner + TRIPLE_QUOTES and TRIPLE_QUOTES not in inner
+    return inner if is_quoted else text
+
+
+class _OptionalFileHistory(FileHistory):
+    """A history that a full disk does not turn into an error."""
+
+    def store_string(self, string: str) -> None:
+        with suppress(OSError, UnicodeEncodeError):
+            super().store_string(string)
 
 
 def _history() -> History:
@@ -56,7 +92,7 @@ def _history() -> History:
         path.touch(OWNER_ONLY)
     except OSError:
         return InMemoryHistory()
-    return FileHistory(path)
+    return _OptionalFileHistory(path)
 
 
 def _key_bindings() -> KeyBindings:
@@ -68,6 +104,8 @@ def _key_bindings() -> KeyBindings:
         buffer = event.current_buffer
         if buffer.document.text_before_cursor.endswith("\\"):
             buffer.delete_before_cursor()
+            buffer.insert_text("\n")
+        elif buffer.text.startswith(TRIPLE_QUOTES) and buffer.text.count(TRIPLE_QUOTES) == 1:
             buffer.insert_text("\n")
         else:
             buffer.validate_and_handle()

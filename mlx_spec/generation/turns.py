@@ -8,7 +8,6 @@ from typing import Any, cast
 
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
-from mlx_spec.chat.thinking import requested_thinking
 from mlx_spec.engine.settings import DEFAULT_MAX_TOKENS
 from mlx_spec.engine.state import common_prefix_length
 from mlx_spec.errors import ArgumentError, ContextLengthError
@@ -16,22 +15,22 @@ from mlx_spec.formats.messages import is_prefill, normalize_messages, prefilled_
 from mlx_spec.formats.reply_format import Message
 from mlx_spec.formats.template_profile import template_profile
 from mlx_spec.generation.chat_template import PLACEHOLDER, prompt_tokens
-from mlx_spec.generation.options import GenerationOptions
+from mlx_spec.generation.length_guard import check_least_length
+from mlx_spec.generation.options import TEMPLATE_KEYWORDS, GenerationOptions
 from mlx_spec.generation.prefix_cache import TEMPLATE_SLACK
+from mlx_spec.generation.prompts import Prompt, Tokenizer, wrap_tokenizer
 from mlx_spec.generation.reply_plan import ChatTurn, needs_held_calls, requested_tools
 from mlx_spec.generation.request import Request
-from mlx_spec.model import Model
+from mlx_spec.generation.thinking import requested_thinking
+from mlx_spec.model import Model, check_model
 
-TURN_KEYWORDS = ("max_tokens", "enable_thinking", "reasoning_effort", "chat_template_args")
+TURN_KEYWORDS = ("max_tokens", *TEMPLATE_KEYWORDS)
 
 
 class ChatOptions(GenerationOptions, total=False):
-    """The keywords of a turn: those of `stream_generate`, and three for the chat template."""
+    """The keywords of a turn: those of `stream_generate`, with `max_tokens` among them."""
 
     max_tokens: int
-    enable_thinking: bool | None
-    reasoning_effort: str | None
-    chat_template_args: dict[str, Any] | None
 
 
 @dataclass(frozen=True)
@@ -52,7 +51,15 @@ class TurnPrompt:
     tokens: list[int]
 
     @classmethod
-    def of(cls, tokenizer: TokenizerWrapper, messages: Sequence[Message], options: ChatOptions) -> "TurnPrompt":
+    def of(
+        cls,
+        tokenizer: TokenizerWrapper,
+        messages: Sequence[Message],
+        options: ChatOptions,
+        context_length: int | None = None,
+    ) -> "TurnPrompt":
+        """Apply the chat template. A conversation that is far beyond `context_length` is refused untokenized."""
+        check_least_length(len(messages), context_length)
         messages = normalize_messages(messages)
         if not messages:
             raise ArgumentError("There is no message to reply to. Give it some text.")
@@ -64,7 +71,8 @@ class TurnPrompt:
         thought = prefilled_thought(messages, reply_format)
         prefill = messages[-1]["content"] if is_prefill(messages[-1]) and thought is None else ""
         turn = ChatTurn(reply_format, prefill, may_think=requested_thinking(variables) is not False, thought=thought)
-        return cls(tokenizer, messages, variables, turn, prompt_tokens(tokenizer, messages, reply_format, **variables))
+        tokens = prompt_tokens(tokenizer, messages, reply_format, context_length, **variables)
+        return cls(tokenizer, messages, variables, turn, tokens)
 
     def request(self, model: Model, options: ChatOptions) -> Request:
         """Return the request for the assistant's message. `options` must give the same prompt as those of `of`."""
@@ -110,6 +118,23 @@ class TurnPrompt:
         except ArgumentError:  # The template does not allow such a conversation.
             return 0
         return common_prefix_length(self.tokens, later_tokens)
+
+
+def make_request(
+    model: Model, tokenizer: Tokenizer, prompt: Prompt | Sequence[Message], max_tokens: int, options: GenerationOptions
+) -> Request:
+    """Return the request for a prompt of any kind. The chat template is applied only to messages."""
+    if not is_conversation(prompt):
+        return Request(model, tokenizer, cast(Prompt, prompt), max_tokens, options)
+    check_model(model)
+    chat_options: ChatOptions = {**options, "max_tokens": max_tokens}
+    messages = cast(Sequence[Message], prompt)
+    turn_prompt = TurnPrompt.of(wrap_tokenizer(tokenizer), messages, chat_options, model.context_length)
+    return turn_prompt.request(model, chat_options)
+
+
+def is_conversation(prompt: object) -> bool:
+    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], dict)
 
 
 def template_variables(tokenizer: TokenizerWrapper, options: ChatOptions) -> dict[str, Any]:

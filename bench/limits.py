@@ -1,0 +1,169 @@
+"""Measures what it costs to refuse an input that is beyond a limit: `python bench/limits.py [MODEL]`, on Linux.
+
+Each case gets a process of its own. Once its model is loaded, the kernel caps its CPU time and the growth of its
+memory. The table gives the time until the refusal, and the growth of the peak of resident memory.
+"""
+
+import http.client
+import json
+import re
+import resource
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+
+HOST = "127.0.0.1"
+MAX_GROWTH_BYTES = 500 * 10**6  # of the data segment, which also counts threads' stacks and pages that are never used
+MAX_CPU_SECONDS = 10
+TEXT_CHARACTERS = 2_600_000
+UPLOADS = 200
+UPLOAD_BYTES = 2_500_000
+COMMAND = [sys.executable, "-m", "mlx_spec"]
+# This waits for a line, and then calls the expression in `argv[2]` with the text in the file `argv[3]`.
+PYTHON_CASE = """
+import sys
+from mlx_spec import *
+model, tokenizer = load(sys.argv[1])
+text = open(sys.argv[3]).read()
+generate(model, tokenizer, [{"role": "user", "content": "a"}], max_tokens=1)
+print("ready", file=sys.stderr, flush=True)
+input()
+try:
+    eval(sys.argv[2])
+except MlxSpecError as error:
+    print("Error:", error, file=sys.stderr, flush=True)
+input()
+"""
+
+
+def long_text() -> str:
+    source = Path(json.decoder.__file__).read_text().replace("\n", " ").replace('"', "'").replace("\\", "/")
+    return (source * (TEXT_CHARACTERS // len(source) + 1))[:TEXT_CHARACTERS]
+
+
+def status_bytes(pid: int, field: str) -> int:
+    match = re.search(rf"{field}:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text())
+    assert match is not None
+    return int(match[1]) * 1024
+
+
+def wait_for(process: subprocess.Popen[str], pattern: str) -> re.Match[str]:
+    assert process.stderr is not None
+    for line in process.stderr:
+        if match := re.search(pattern, line):
+            return match
+    raise RuntimeError(f"The process has ended without printing {pattern!r}.")
+
+
+@contextmanager
+def started(command: list[str]) -> Iterator[subprocess.Popen[str]]:
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, text=True, bufsize=1, **pipes) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def measure(name: str, pid: int, action: Callable[[], str]) -> None:
+    """Cap the process, run `action`, and print a row of the table."""
+    data_limit = status_bytes(pid, "VmData") + MAX_GROWTH_BYTES
+    user_ticks, system_ticks = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+    cpu_limit = (int(user_ticks) + int(system_ticks)) // 100 + MAX_CPU_SECONDS
+    resource.prlimit(pid, resource.RLIMIT_DATA, (data_limit, data_limit))
+    resource.prlimit(pid, resource.RLIMIT_CPU, (cpu_limit, cpu_limit))
+    Path(f"/proc/{pid}/clear_refs").write_text("5")  # This resets the peak.
+    before = status_bytes(pid, "VmHWM")
+    start = time.perf_counter()
+    outcome = action()
+    seconds = time.perf_counter() - start
+    growth = status_bytes(pid, "VmHWM") - before
+    print(f"| {name} | {seconds:.2f} s | {growth / 1e6:.0f} MB | {outcome[:60]} |", flush=True)
+
+
+def post(port: int, path: str, body: bytes) -> str:
+    connection = http.client.HTTPConnection(HOST, port)
+    connection.request("POST", path, body)
+    response = connection.getresponse()
+    content = json.load(response)
+    return f"{response.status}: {content['error']['message'] if 'error' in content else 'accepted'}"
+
+
+def leave_uploads_unfinished(port: int) -> str:
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {UPLOAD_BYTES}\r\n\r\n".encode()
+    connections = [socket.create_connection((HOST, port)) for _ in range(UPLOADS)]
+    for connection in connections:
+        with suppress(OSError):
+            connection.sendall(head + bytes(UPLOAD_BYTES - 1))
+    small = post(port, "/v1/completions", b'{"prompt": "a", "max_tokens": 1}')
+    refused = 0
+    for connection in connections:
+        with connection, suppress(OSError):
+            refused += connection.recv(12, socket.MSG_DONTWAIT) == b"HTTP/1.1 429"
+    return f"{refused} got 429, and then a small request got {small}"
+
+
+def measure_server(model: str, text: str) -> None:
+    message = {"role": "user", "content": text}
+    cases = {
+        "3 MB of empty messages": ("/v1/chat/completions", {"messages": [{}] * 10**6}),
+        "2.5 MB of empty messages": ("/v1/chat/completions", {"messages": [{}] * 833_000}),
+        "24,000 valid messages": ("/v1/chat/completions", {"messages": [{**message, "content": "one " * 15}] * 24_000}),
+        "300,000 numbers as messages": ("/v1/chat/completions", {"messages": [1] * 300_000}),
+        "300,000 prompts": ("/v1/completions", {"prompt": ["ab"] * 300_000}),
+        "Long text, Completions": ("/v1/completions", {"prompt": text}),
+        "Long text, Chat Completions": ("/v1/chat/completions", {"messages": [message]}),
+        "Long text, Responses": ("/v1/responses", {"input": text}),
+        "Long text, Messages": ("/v1/messages", {"messages": [message], "max_tokens": 1}),
+        "Long text, count_tokens": ("/v1/messages/count_tokens", {"messages": [message]}),
+    }
+    actions: dict[str, Callable[[int], str]] = {
+        name: partial(post, path=path, body=json.dumps(body, separators=(",", ":")).encode())
+        for name, (path, body) in cases.items()
+    }
+    actions[f"{UPLOADS} unfinished uploads of 2.5 MB"] = leave_uploads_unfinished
+    for name, action in actions.items():
+        with started([*COMMAND, "serve", model, "--port", "0", "--log-level", "error"]) as process:
+            port = int(wait_for(process, r":(\d+)/v1")[1])
+            post(port, "/v1/chat/completions", b'{"messages": [{"role": "user", "content": "a"}], "max_tokens": 1}')
+            measure(name, process.pid, partial(action, port))
+
+
+def measure_line(name: str, command: list[str], ready: str, line: str) -> None:
+    """Measure a process that is sent `line` once it has printed `ready`."""
+    with started(command) as process:
+
+        def send() -> str:
+            print(line, file=process.stdin, flush=True)
+            return wait_for(process, "Error: (.*)")[1]
+
+        wait_for(process, ready)
+        measure(name, process.pid, send)
+
+
+def main() -> None:
+    model = sys.argv[1] if len(sys.argv) > 1 else "smollm2-135m"
+    text = long_text()
+    print("| Case | Time | Memory | Outcome |\n|---|---|---|---|")
+    measure_server(model, text)
+    with NamedTemporaryFile("w") as file:
+        file.write(text)
+        file.flush()
+        measure_line("Long text, typed in a chat", [*COMMAND, "chat", model], "/help", text)
+        measure_line("Long text, /file", [*COMMAND, "chat", model], "/help", f"/file {file.name}")
+        for call in (
+            "generate(model, tokenizer, text)",
+            "batch_generate(model, tokenizer, [text])",
+            "Chat(model, tokenizer).send(text)",
+        ):
+            measure_line(f"Long text, {call}", [sys.executable, "-c", PYTHON_CASE, model, call, file.name], "ready", "")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,75 @@
+"""The groups of flags that only `mlx-spec generate` has."""
+
+import sys
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from mlx_spec.cli.attachments import join_message, read_attachment
+from mlx_spec.cli.flags import FilesFlag
+from mlx_spec.cli.terminal import note
+from mlx_spec.distributed.environment import is_launched
+from mlx_spec.errors import ArgumentError
+from mlx_spec.user_input import read_stdin
+
+_mlx_lm_flag = partial(Option, rich_help_panel="As in mlx-lm")
+
+
+@dataclass(frozen=True)
+class PromptFlags:
+    """The argument and the flags that make up the user's message."""
+
+    message: Annotated[
+        str | None, Argument(metavar="PROMPT", help="Answer this message. Text that is piped in is put before it.")
+    ] = None
+    prompt: Annotated[
+        str | None,
+        Option("--prompt", "-p", help="Answer this message, and leave stdin alone. Give - to take it from stdin."),
+    ] = None
+    files: FilesFlag = None
+
+    def text(self) -> str:
+        """Return the checked message: the files, any piped text, and then the prompt."""
+        from mlx_spec.generation.chat_template import check_text
+
+        if self.message is not None and self.prompt is not None:
+            raise ArgumentError("There are two prompts. Give either the argument or --prompt, in quotes.")
+        typed = self.prompt if self.message is None else self.message
+        parts = [read_attachment(path) for path in self.files or ()]
+        # mlx.launch never closes the stdin of its ranks, so they do not wait for its end unless they are told to.
+        if typed == "-" and is_launched():
+            note("Waiting for the end of stdin. mlx.launch never sends one, so use -f FILE with it.", "yellow")
+        if typed == "-" or (self.prompt is None and not sys.stdin.isatty() and not is_launched()):
+            parts.append(read_stdin())
+        if typed is not None and typed != "-":
+            parts.append(typed)
+        text = join_message(parts)
+        if not text:
+            raise ArgumentError('The prompt is empty. Give it as in `mlx-spec generate "Hello"`, or with --prompt.')
+        return check_text(text)
+
+
+@dataclass(frozen=True)
+class MlxLmFlags:
+    """The further flags of `mlx_lm.generate`."""
+
+    verbose: Annotated[
+        str, _mlx_lm_flag(metavar="True|False", help="With False, print the answer alone, and no statistics.")
+    ] = "True"
+    prefill_response: Annotated[
+        str | None, _mlx_lm_flag(help="Let the reply start with this text, which is not printed.")
+    ] = None
+    extra_eos_token: Annotated[
+        list[str] | None, _mlx_lm_flag(help="Also end the reply at this token or token id. May be repeated.")
+    ] = None
+    prompt_cache_file: Annotated[
+        Path | None, _mlx_lm_flag(help="Continue the text in this file from mlx_lm.cache_prompt, and use its model.")
+    ] = None
+
+    def is_verbose(self) -> bool:
+        if self.verbose.lower() not in ("true", "t", "false", "f"):
+            raise ArgumentError(f"--verbose takes True or False, not {self.verbose!r}.")
+        return self.verbose.lower().startswith("t")

@@ -1,0 +1,41 @@
+"""The `mlx-spec pull` command, which makes a model ready ahead of its first use."""
+
+from dataclasses import replace
+from typing import Annotated
+
+from typer import Argument
+
+from mlx_spec.cli.flag_groups import expand_flag_groups
+from mlx_spec.cli.flags import DrafterFlags, ModelFlags, command_line
+from mlx_spec.cli.terminal import describe_model, import_spinner, note, printable
+
+
+@expand_flag_groups
+def pull(
+    *,
+    name: Annotated[
+        str | None,
+        Argument(help="A name from `mlx-spec models`, or a Hugging Face id. Without it, the default model."),
+    ] = None,
+    model_flags: ModelFlags,
+    drafter_flags: DrafterFlags,
+) -> None:
+    """Download a model and its drafter, and prepare them, so that they start quickly and need no network."""
+    model_flags = model_flags.with_name(name)
+    with import_spinner(model_flags.model):
+        from mlx_spec.cli.loading import load_model, load_options
+        from mlx_spec.cli.speed_hint import note_speed_hint, target_flags
+        from mlx_spec.zoo.disk import format_size, stored_bytes
+        from mlx_spec.zoo.hub import Source, is_hub_id
+        from mlx_spec.zoo.inventory import find_stored
+
+    options = load_options(model_flags, drafter_flags)
+    follows_main = options.revision is None and is_hub_id(Source(str(options.name)).origin)
+    # Only loading shows which drafter works, and so which has to be downloaded. It also tunes a Mac's kernels.
+    model, _ = load_model(replace(options, revision="main") if follows_main else options)
+    stored = find_stored(model.name)
+    size = 0 if stored is None else sum(stored_bytes(part.path) for part in stored.parts)
+    print(printable(f"Ready: {describe_model(model)}. Its downloads and copies take {format_size(size)}."))
+    flags = {**target_flags(model, options), **drafter_flags.named()}
+    note(f"Try it with: mlx-spec chat {command_line(flags)}", wraps=False)
+    note_speed_hint(model, options)

@@ -1,0 +1,1 @@
+"""The interactive chat: its loop, its slash commands, and the state that those change."""

@@ -1,0 +1,42 @@
+"""Says how to make a model faster, if it runs unquantized or without a drafter."""
+
+from mlx_spec.checkpoints.target import read_target_config, stored_quantization
+from mlx_spec.cli.flags import command_line
+from mlx_spec.cli.terminal import note
+from mlx_spec.engine.protocols import TreeTarget
+from mlx_spec.loading.options import AUTO, LoadOptions
+from mlx_spec.model import Model
+from mlx_spec.zoo.targets import cards_of
+
+
+def note_speed_hint(model: Model, options: LoadOptions) -> None:
+    """Print one line of advice, or nothing if the model is as fast as the user has asked for."""
+    is_unquantized = not stored_quantization(read_target_config(model.folder))
+    # If a card's drafter has failed, a warning has said why.
+    could_have_drafter = model.drafter is None and options.drafter == AUTO and isinstance(model.target, TreeTarget)
+    lacks_drafter = could_have_drafter and not any(card.pairings for card in cards_of(model.name, model.folder))
+    flags = target_flags(model, options) | ({"--bits": "4"} if is_unquantized else {})
+    train = f"`mlx-spec train {command_line(flags)} --out my-drafter`"
+    if is_unquantized and lacks_drafter:
+        note(
+            f"This model is not quantized and has no drafter. To make it faster, add --bits 4, and run {train}.",
+            wraps=False,
+        )
+    elif is_unquantized:
+        note("This model is not quantized. To make it faster, add --bits 4.")
+    elif lacks_drafter:
+        note(f"This model has no drafter. To make it faster, run {train}.", wraps=False)
+
+
+def target_flags(model: Model, options: LoadOptions) -> dict[str, str]:
+    """Return the flags that select the very target that was loaded, with their values.
+
+    A training run's folder records these values in this order, and is resumed only if they are the same.
+    """
+    values = {
+        "--model": model.name,
+        "--revision": options.revision,
+        "--bits": options.bits,
+        "--adapter-path": options.adapter_path,
+    }
+    return {flag: str(value) for flag, value in values.items() if value}

@@ -1,0 +1,102 @@
+"""Reads the user's config file, which holds a default model and each model's default drafter: see docs/models.md."""
+
+import json
+import os
+import tomllib
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from mlx_spec.errors import MlxSpecError
+from mlx_spec.loading.options import AUTO, LoadOptions
+from mlx_spec.user_input import read_text, user_path
+from mlx_spec.zoo.cards import all_cards, default_card
+from mlx_spec.zoo.hub import Source
+
+FORMAT_VERSION = 1
+FILE_KEYS = {"format_version": int, "model": str, "models": dict}
+MODEL_KEYS = {"drafter": str, "weaver": str, "bits": int}
+TYPE_NAMES = {str: "text in quotes", int: "a whole number", dict: "a table"}
+
+
+def config_path() -> Path:
+    return user_path(os.environ.get("XDG_CONFIG_HOME") or "~/.config") / "mlx-spec" / "config.toml"
+
+
+def default_model_name() -> str:
+    """Return the model that is loaded if none is named: the user's choice, or else the best for this machine."""
+    configured = _read_config().get("model")
+    return default_card().name if configured is None else _existing(_located(configured))
+
+
+def with_user_defaults(options: LoadOptions) -> LoadOptions:
+    """Return `options` with the config file's values for the model, the drafter and the bits that they leave open."""
+    name = default_model_name() if options.name is None else options.name
+    tables = {canonical_name(_located(key)): table for key, table in _read_config().get("models", {}).items()}
+    table = tables.get(canonical_name(name), {})
+    options = replace(options, name=name, bits=table.get("bits") if options.bits is None else options.bits)
+    if options.drafter != AUTO or not options.uses_configured_drafter:
+        return options
+    # A configured Weaver suits only the configured drafter, so it is not added to a drafter that the caller has named.
+    open_keys = ["drafter", "weaver"] if options.weaver == AUTO else ["drafter"]
+    chosen: dict[str, Any] = {key: _drafter_name(table[key]) for key in open_keys if key in table}
+    return replace(options, **chosen)
+
+
+def canonical_name(name: str) -> str:
+    """Return a model's name in a form that depends on neither its case in the zoo nor the working folder."""
+    return name.lower() if name.lower() in all_cards() else Source(name).origin
+
+
+def config_lines(model: str, settings: dict[str, str | int]) -> str:
+    """Return the lines for the config file that give `model` these settings."""
+    lines = [f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in settings.items()]
+    return "\n".join([f"[models.{json.dumps(canonical_name(model), ensure_ascii=False)}]", *lines])
+
+
+def _read_config() -> dict[str, Any]:
+    path = config_path()
+    if not os.path.exists(path):
+        return {}
+    try:
+        content = tomllib.loads(read_text(path, "the config"))
+    except tomllib.TOMLDecodeError as error:
+        raise _config_error(f"It is not valid TOML: {error}. Put straight double quotes around each name") from error
+    if content.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
+        raise _config_error(f"This mlx-spec reads only format_version {FORMAT_VERSION}. Upgrade it")
+    _check_table(content, FILE_KEYS, "")
+    for name, table in content.get("models", {}).items():
+        if not isinstance(table, dict) or any(isinstance(value, dict) for value in table.values()):
+            raise _config_error('Start the settings of a model with its name in quotes, as in [models."qwen3.5-9b"]')
+        _check_table(table, MODEL_KEYS, f' under [models."{name}"]')
+        if table.get("bits", 4) not in (4, 8):
+            raise _config_error(f'bits under [models."{name}"] must be 4 or 8')
+    return content
+
+
+def _check_table(table: dict[str, Any], types: dict[str, type], place: str) -> None:
+    for key, value in table.items():
+        if key not in types:
+            remedy = "Put it above all tables" if key == "model" else f"Use {', '.join(types)}"
+            raise _config_error(f"There is no setting {key!r}{place}. {remedy}")
+        if type(value) is not types[key] or value == "":
+            raise _config_error(f"{key}{place} must be {TYPE_NAMES[types[key]]}, and not empty")
+
+
+def _drafter_name(value: str) -> str | None:
+    return None if value.lower() == "none" else _existing(_located(value))
+
+
+def _located(value: str) -> str:
+    """Return a value as `load` takes it. A path that starts with a dot is relative to the config file."""
+    return os.path.normpath(config_path().parent / value) if value.startswith(".") else value
+
+
+def _existing(value: str) -> str:
+    if value.startswith(("/", "~")) and Source(value).local is None:
+        raise _config_error(f"It names {value}, which does not exist. Correct or remove that line")
+    return value
+
+
+def _config_error(problem: str) -> MlxSpecError:
+    return MlxSpecError(f"{config_path()}: {problem}.")

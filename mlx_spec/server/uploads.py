@@ -1,0 +1,95 @@
+"""Reads the bodies of requests, and refuses those that would cost too much before that cost is paid."""
+
+import asyncio
+import re
+from collections.abc import Callable
+
+from starlette.requests import Request as HTTPRequest
+
+from mlx_spec.server.errors import APIError, ContextOverflow
+
+MAX_BODY_BYTES = 32 * 10**6
+# A body may take half of what the other uploads leave of this. So large uploads that stall cannot keep small ones out.
+UPLOAD_BUDGET_BYTES = 72 * 10**6
+BODY_TIMEOUT_SECONDS = 60
+POLL_SECONDS = 0.5
+
+# A body may have so many bytes for each token of the context length, plus the slack.
+MAX_BYTES_PER_TOKEN = 64
+BODY_SLACK_BYTES = 2**21
+# Parsed JSON takes about 1 KB for each object, however short it is. A prompt of token ids may add to the values.
+MAX_CONTAINERS = 25_000
+MAX_VALUES = 300_000
+JSON_STRING = re.compile(rb'"[^"\\]*+(?:\\.?[^"\\]*+)*+(?:"|\Z)', re.DOTALL)
+
+
+class Uploads:
+    """The bodies that are arriving. Only the event loop may use this."""
+
+    def __init__(self, context_length: int | None, check_running: Callable[[], None]) -> None:
+        """`check_running` raises an `APIError` once the server is shutting down."""
+        self._context_length = context_length
+        self._check_running = check_running
+        self._reserved_bytes: dict[int, int] = {}  # by the id of the request
+
+    async def read(self, http_request: HTTPRequest) -> bytes:
+        """Return a request's body, unless it is too large or too slow, or too many bytes are arriving at once."""
+        declared = int(http_request.headers.get("content-length", 0))  # A chunked body declares no length.
+        deadline = asyncio.get_running_loop().time() + BODY_TIMEOUT_SECONDS
+        pieces = []
+        received = 0
+        try:
+            self._reserve(http_request, declared)
+            has_more = True
+            while has_more:
+                piece, has_more = await self._next_piece(http_request, deadline)
+                pieces.append(piece)
+                received += len(piece)
+                if received > declared:
+                    self._reserve(http_request, received)
+        finally:
+            self._reserved_bytes.pop(id(http_request), None)
+        return b"".join(pieces)
+
+    def _reserve(self, http_request: HTTPRequest, size: int) -> None:
+        if size > MAX_BODY_BYTES:
+            raise APIError(413, f"The request is over the limit of {MAX_BODY_BYTES // 10**6} MB. Shorten it.")
+        limit = self._context_length
+        if limit is not None and size > MAX_BYTES_PER_TOKEN * limit + BODY_SLACK_BYTES:
+            message = f"The request is far beyond the model's context length, {limit} tokens. Shorten it."
+            raise ContextOverflow(message, size // MAX_BYTES_PER_TOKEN, limit)
+        self._reserved_bytes.pop(id(http_request), None)
+        if size > (UPLOAD_BUDGET_BYTES - sum(self._reserved_bytes.values())) / 2:
+            message = "Too many large requests are arriving at once. Try again in a moment."
+            raise APIError(429, message, code="rate_limit_exceeded")
+        self._reserved_bytes[id(http_request)] = size
+
+    async def _next_piece(self, http_request: HTTPRequest, deadline: float) -> tuple[bytes, bool]:
+        """Return the next bytes of the body, and whether more will follow."""
+        while asyncio.get_running_loop().time() < deadline:
+            self._check_running()
+            try:
+                async with asyncio.timeout(POLL_SECONDS):
+                    message = await http_request.receive()
+            except TimeoutError:
+                continue
+            if message["type"] == "http.disconnect":
+                break
+            return message.get("body", b""), message.get("more_body", False)
+        raise APIError(408, "The request's body did not arrive whole. Send it again.")
+
+
+def check_structure(raw_body: bytes, context_length: int | None) -> None:
+    """Refuse a body that has too many JSON values, without parsing it."""
+    max_values = MAX_VALUES + (context_length or MAX_VALUES)
+
+    def is_within_limits(text: bytes) -> bool:
+        return text.count(b"{") + text.count(b"[") <= MAX_CONTAINERS and text.count(b",") <= max_values
+
+    # The brackets and commas within strings do not count. A value and its key make two strings at most.
+    if not is_within_limits(raw_body) and not is_within_limits(JSON_STRING.sub(b"", raw_body, count=2 * max_values)):
+        raise APIError(
+            400,
+            f"The request is over the limit of {MAX_CONTAINERS:,} JSON objects and arrays, or of {max_values:,} "
+            "values. Send fewer messages, tools or prompts.",
+        )

@@ -1,0 +1,119 @@
+"""Finds the models and drafters that mlx-spec has on disk, and all the folders that belong to each."""
+
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from mlx_spec.checkpoints.drafters import is_language_model
+from mlx_spec.errors import MlxSpecError
+from mlx_spec.files import PARTIAL_PREFIX, read_json, read_record
+from mlx_spec.zoo.cards import Card, all_cards
+from mlx_spec.zoo.convert import FORMAT_VERSION, RECORD_FILE, conversions_folder
+from mlx_spec.zoo.hub import Source, is_hub_id, repository_folder
+from mlx_spec.zoo.usage import used_origins
+
+# A folder's name is that of `converted_folder`. The prefix is there if the conversion has not ended.
+CONVERSION_NAME = re.compile(
+    rf"(?P<partial>{re.escape(PARTIAL_PREFIX)}(?:[0-9a-f]{{12}}-)?)?(?P<model>.*)-(?P<bits>\d)bit-[0-9a-f]{{12}}"
+)
+
+
+class StoredPart(NamedTuple):
+    """A folder that belongs to a model or a drafter.
+
+    Attributes:
+        path: Where it is.
+        description: What it holds, such as "download" or "4-bit copy".
+        origin: The hub id of a download, or else None.
+        is_users_own: Whether the user has chosen its place. It is then never deleted.
+    """
+
+    path: Path
+    description: str
+    origin: str | None = None
+    is_users_own: bool = False
+
+
+@dataclass
+class StoredItem:
+    """A model or a drafter on disk, under the name by which it is loaded."""
+
+    name: str
+    parts: list[StoredPart] = field(default_factory=list)
+
+    @property
+    def model_folder(self) -> Path | None:
+        """A folder with the model's config and tokenizer, or None if this is a drafter or its files are missing."""
+        for part in self.parts:
+            for folder in (part.path, *part.path.glob("snapshots/*")):
+                if part.description != "drafter" and is_language_model(_config_in(folder)):
+                    return folder
+        return None
+
+    @property
+    def kind(self) -> Literal["model", "drafter"]:
+        return "model" if self.name in all_cards() or self.model_folder is not None else "drafter"
+
+
+def stored_items() -> list[StoredItem]:
+    """Return everything that is on disk, the zoo's models first."""
+    items = {card.name: StoredItem(card.name, _downloads_of(card)) for card in all_cards().values()}
+    name_of = {card.target.location: card.name for card in all_cards().values()}
+    of_cards = {part.origin for item in items.values() for part in item.parts}
+    for origin in used_origins():
+        if origin not in of_cards and origin not in name_of:
+            items[origin] = StoredItem(origin, _parts_at(origin))
+            name_of[origin] = origin
+    for folder in sorted(conversions_folder().glob("*")):
+        match = CONVERSION_NAME.fullmatch(folder.name)
+        if match is not None:
+            origin = _origin_of_conversion(folder, match["model"], list(name_of))
+            name = name_of.get(origin, origin)
+            description = "unfinished copy" if match["partial"] else f"{match['bits']}-bit copy"
+            items.setdefault(name, StoredItem(name)).parts.append(StoredPart(folder, description))
+    return [item for item in items.values() if item.parts]
+
+
+def find_stored(name: str) -> StoredItem | None:
+    """Return what is on disk for a zoo name, a hub id or a path, in the order in which `load` tries those."""
+    origin = Source(name).origin
+    items = {item.name: item for item in stored_items()}
+    of_card = [card.name for card in all_cards().values() if card.target.location.lower() == origin.lower()]
+    for key in (name.lower() if name.lower() in all_cards() else origin, *of_card):
+        if key in items:
+            return items[key]
+    parts = _parts_at(origin) if is_hub_id(origin) else []
+    return StoredItem(origin, parts) if parts else None
+
+
+def _downloads_of(card: Card) -> list[StoredPart]:
+    sources = [source for pairing in card.pairings for source in (pairing.drafter, pairing.weaver) if source]
+    drafters = dict.fromkeys(source.location for source in sources if is_hub_id(source.location))
+    drafter_parts = [part._replace(description="drafter") for origin in drafters for part in _parts_at(origin)]
+    return _parts_at(card.target.location) + drafter_parts
+
+
+def _parts_at(origin: str) -> list[StoredPart]:
+    if is_hub_id(origin):
+        part = StoredPart(repository_folder(origin), "download", origin)
+    else:
+        part = StoredPart(Path(origin), "your own files", is_users_own=True)
+    return [part] if os.path.exists(part.path) else []
+
+
+def _origin_of_conversion(folder: Path, model: str, known_origins: list[str]) -> str:
+    """Return where a quantized copy came from. Not every record says so, but the folder's name has the last part."""
+    origin = read_record(folder / RECORD_FILE, FORMAT_VERSION).get("origin")
+    if isinstance(origin, str):
+        return origin
+    matching = [origin for origin in known_origins if is_hub_id(origin) and Path(origin).name == model]
+    return matching[0] if len(matching) == 1 else model
+
+
+def _config_in(folder: Path) -> dict[str, object]:
+    try:
+        return read_json(folder / "config.json")
+    except MlxSpecError:
+        return {}

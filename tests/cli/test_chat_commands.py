@@ -1,0 +1,201 @@
+"""The chat's commands and --resume. The conversation is read back from the file that the chat keeps."""
+
+import gc
+import io
+import json
+import os
+import shutil
+import signal
+import stat
+import sys
+import threading
+import weakref
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mlx_spec import Chat, load
+from mlx_spec.cli.main import run
+from mlx_spec.cli.repl import commands, state
+from mlx_spec.cli.terminal import printable
+from mlx_spec.generation import scheduler
+from tests.support.models import FIXTURES
+
+
+@pytest.fixture
+def chat(command, empty_cache):
+    def chat(*lines, flags=()):
+        status, out, err = command("chat", "-m", 4, "--temp", 0, *flags, stdin="\n".join(lines))
+        assert status == 0, err
+        return out, err
+
+    return chat
+
+
+@pytest.fixture
+def questions(empty_cache):
+    def questions():
+        messages = json.loads((empty_cache / "last-chat.json").read_text())["messages"]
+        return [message["content"] for message in messages if message["role"] == "user"]
+
+    return questions
+
+
+def test_undo_takes_back_a_turn_a_file_and_a_clear(chat, questions, tmp_path):
+    (tmp_path / "my notes.txt").write_text("text\n")
+    dropped = str(tmp_path / "my notes.txt").replace(" ", "\\ ")
+    chat(
+        "one",
+        "two",
+        "/undo",
+        "/clear",
+        "/undo",
+        f"/file {dropped}",
+        "/undo",
+        f"/file '{tmp_path}/my notes.txt'",
+        "three",
+        "/bye",
+        "four",
+    )
+    assert questions() == ["one", "my notes.txt:\n```\ntext\n```\n\nthree"]
+
+
+def test_a_file_that_cannot_fit_is_not_attached(chat, questions, tmp_path):
+    (tmp_path / "long.txt").write_text("X" * 500)
+    assert "context length is 400" in chat(f"/file {tmp_path}/long.txt", "one")[1]
+    assert questions() == ["one"]
+
+
+def test_set_changes_the_next_reply(chat, llama):
+    expected = Chat(*llama).send("Hi", max_tokens=7, temperature=1.5, top_k=5, top_p=1, seed=2).text
+    lines = "/set temp 1.5", "/set top-k=5", "/set parameter num_predict 7", "/set top_p 1", "/set seed 2"
+    out, err = chat(*lines, "/set min_p 0.9", "/set min_p default", "/set top_k many", "/set tempreture 1", "Hi")
+    assert out == printable(expected) + "\n"
+    assert "top_k must be a whole number" in err and "Did you mean temperature?" in err
+
+
+def test_think_switches_the_reasoning(chat, reciter):
+    _, err = chat("/think off", "one", "/think", "two", flags=("--model", reciter))
+    without, _, thinking = err.partition("Thinking is on.")
+    assert "Thinking Process" not in without and "Thinking Process" in thinking
+    assert "no switch" in chat("/think on")[1]
+
+
+def test_model_frees_the_old_model_first_and_keeps_the_conversation(chat, llama, tiny, tmp_path, monkeypatch):
+    other = tiny("qwen3")
+    damaged = shutil.copytree(other, tmp_path / "damaged")
+    (damaged / "tokenizer.json").write_text("{")
+    first = Chat(*llama)
+    replies = [first.send("one", max_tokens=4).text]
+    second = Chat(*load(other))
+    second.messages = first.messages
+    replies += [second.send(text, max_tokens=4).text for text in ("two", "three")]
+
+    used = []
+    use = state.ChatState._use
+    load_model = state.load_model
+
+    def load_when_freed(options):
+        gc.collect()
+        assert [model() for model in used] == [None] * len(used)
+        return load_model(options)
+
+    monkeypatch.setattr(state, "load_model", load_when_freed)
+    monkeypatch.setattr(
+        state.ChatState,
+        "_use",
+        lambda self, loaded, options: (used.append(weakref.ref(loaded[0].target)), use(self, loaded, options)),
+    )
+    out, err = chat("one", f"/model {other}", "two", "/model no-such-model", f"/model {damaged}", "three")
+    assert out == printable("\n".join(replies)) + "\n"
+    assert (err.count("Error:"), len(used)) == (2, 3)
+
+
+def test_resume_goes_on_with_the_same_model_from_a_private_file(chat, tiny, empty_cache, monkeypatch, capsys):
+    reference = Chat(*load(tiny(bits=0), bits=4), system="Be brief")
+    reference.send("one", max_tokens=4)
+    monkeypatch.chdir(tiny(bits=0).parent)
+    chat("one", "/clear", flags=("--model", tiny(bits=0).name, "--bits", 4, "--system-prompt", "Be brief"))
+    assert stat.S_IMODE((empty_cache / "last-chat.json").stat().st_mode) == 0o600
+    monkeypatch.chdir("/")
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(b"two"))))
+    assert run(["chat", "--resume", "-m", "4", "--temp", "0"]) == 0
+    out, err = capsys.readouterr()
+    assert out == printable(reference.send("two", max_tokens=4).text) + "\n"
+    assert "User: one" in err and "not quantized" not in err
+
+
+def test_the_stored_sample_is_resumed(chat, questions, empty_cache):
+    empty_cache.mkdir(parents=True)
+    shutil.copy(FIXTURES / "released/last-chat.json", empty_cache)
+    chat("two", flags=["--resume"])
+    assert questions() == ["Name a prime number.", "two"]
+
+
+def test_resume_without_a_conversation(command, empty_cache):
+    assert "no earlier conversation" in command("chat", "--resume")[2]
+
+
+def test_a_chat_that_cannot_be_saved_goes_on_and_says_so_once(chat, empty_cache):
+    (empty_cache / "last-chat.json").mkdir(parents=True)
+    _, err = chat("one", "two")
+    assert (err.count("tok/s"), err.count("cannot be resumed")) == (2, 1)
+
+
+ARGUMENTS = st.sampled_from(
+    ["~x.json", "x" * 300, "/dev/null/a", "/", "'", '""', "-", "=", "a\\", "9" * 5000, "\udcff", "nan", "1e999"]
+)
+NAMES = st.sampled_from(
+    [
+        "/file",
+        "/model",
+        "/think",
+        "/set",
+        "/set seed",
+        "/set tree_size",
+        "/set max_tokens",
+        "/temp",
+        "/raw",
+        "/save",
+        "/load",
+        "/clear",
+        "/reset",
+        "/undo",
+        "/quit",
+        "/Sav",
+        "/sa-ve",
+    ]
+)
+
+
+@given(typed=st.lists(st.tuples(NAMES, ARGUMENTS), min_size=10, max_size=10))
+def test_no_mistyped_command_loses_the_conversation(command, questions, tmp_path, monkeypatch, typed):
+    monkeypatch.chdir(tmp_path)
+    lines = ["one", *(f"{name} {argument}" for name, argument in typed), "two"]
+    status, _, err = command("chat", "-m", 2, stdin="\n".join(lines).encode(errors="surrogateescape"))
+    first, second = questions()  # /file may have attached what /save wrote.
+    assert (status, first, second[-3:]) == (0, "one", "two"), err
+
+
+def test_a_path_is_a_message_and_not_a_command():
+    assert commands.parse_command("/usr/bin is what?") is None
+
+
+def test_ctrl_c_does_not_wait_for_a_prefills_chunk_and_keeps_the_message(chat, questions, llama, monkeypatch):
+    """The first chunk cannot end until the command after it has run."""
+    next_command_has_run = threading.Event()
+    run_round = scheduler.run_round
+
+    def slow_round(*arguments):
+        if not next_command_has_run.is_set():
+            os.kill(os.getpid(), signal.SIGINT)
+            assert next_command_has_run.wait(60)
+        return run_round(*arguments)
+
+    expected = Chat(*llama).send("a paste\n\nand more", max_tokens=4).text
+    monkeypatch.setattr(scheduler, "run_round", slow_round)
+    monkeypatch.setattr(commands.Commands, "_set_raw", lambda *_: next_command_has_run.set())
+    out, err = chat("a paste", "/raw", "and more")
+    assert "The message is kept" in err
+    assert (questions(), out) == (["a paste\n\nand more"], printable(expected) + "\n")
