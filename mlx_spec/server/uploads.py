@@ -1,8 +1,7 @@
 """Reads the bodies of requests, and refuses those that would cost too much before that cost is paid."""
 
 import asyncio
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from starlette.requests import Request as HTTPRequest
 
@@ -20,7 +19,7 @@ BODY_SLACK_BYTES = 2**21
 # Parsed JSON takes about 1 KB for each object, however short it is. A prompt of token ids may add to the values.
 MAX_CONTAINERS = 25_000
 MAX_VALUES = 300_000
-JSON_STRING = re.compile(rb'"[^"\\]*+(?:\\.?[^"\\]*+)*+(?:"|\Z)', re.DOTALL)
+SCAN_BYTES = 2**16
 
 
 class Uploads:
@@ -82,14 +81,24 @@ class Uploads:
 def check_structure(raw_body: bytes, context_length: int | None) -> None:
     """Refuse a body that has too many JSON values, without parsing it."""
     max_values = MAX_VALUES + (context_length or MAX_VALUES)
+    containers = 0
+    values = 0
+    for text in _outside_strings(raw_body):
+        containers += text.count(b"{") + text.count(b"[")
+        values += text.count(b",")
+        if containers > MAX_CONTAINERS or values > max_values:
+            raise APIError(
+                400,
+                f"The request is over the limit of {MAX_CONTAINERS:,} JSON objects and arrays, or of {max_values:,} "
+                "values. Send fewer messages, tools or prompts.",
+            )
 
-    def is_within_limits(text: bytes) -> bool:
-        return text.count(b"{") + text.count(b"[") <= MAX_CONTAINERS and text.count(b",") <= max_values
 
-    # The brackets and commas within strings do not count. A value and its key make two strings at most.
-    if not is_within_limits(raw_body) and not is_within_limits(JSON_STRING.sub(b"", raw_body, count=2 * max_values)):
-        raise APIError(
-            400,
-            f"The request is over the limit of {MAX_CONTAINERS:,} JSON objects and arrays, or of {max_values:,} "
-            "values. Send fewer messages, tools or prompts.",
-        )
+def _outside_strings(raw_json: bytes) -> Iterator[bytes]:
+    """Yield the text between the strings of some JSON, a piece at a time."""
+    unescaped = raw_json.replace(b"\\\\", b"").replace(b'\\"', b"")  # Each quote that is left starts or ends a string.
+    is_in_string = False
+    for start in range(0, len(unescaped), SCAN_BYTES):
+        parts = unescaped[start : start + SCAN_BYTES].split(b'"')
+        yield b"".join(parts[is_in_string::2])
+        is_in_string ^= len(parts) % 2 == 0

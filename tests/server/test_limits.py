@@ -62,6 +62,7 @@ def test_the_error_for_a_union_is_that_of_the_member_that_was_meant(server):
 @given(text=st.text('{[,"\\x'), count=st.integers(0, 6))
 def test_brackets_within_strings_do_not_count(monkeypatch, text, count):
     monkeypatch.setattr(uploads, "MAX_CONTAINERS", 5)
+    monkeypatch.setattr(uploads, "SCAN_BYTES", 7)
     body = json.dumps({text: text * 9, "list": [{"a": text}] * count}).encode()
     if 2 + count <= 5:
         assert uploads.check_structure(body, 100) is None
