@@ -19,6 +19,8 @@ from mlx_spec.user_input import MAX_FILE_CHARACTERS, read_text
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 JSON_START = re.compile(r'\s*(?:\[\s*[{"\]]|\{\s*")')
 JSON_RECORD = re.compile(r'^[ \t]*\{(?=.*"(?:prompt|messages)"\s*:).*\},?[ \t]*$', re.MULTILINE | re.IGNORECASE)
+# Prompts that a model has written come in a code block. The content starts with a newline, so line numbers stay right.
+CODE_BLOCK = re.compile(r"```\w*(?P<content>\n.*\n)```\s*", re.DOTALL)
 NOT_SPACE = re.compile(r"\S")
 ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 OTHER_ROLE_NAMES = {"human": "user", "gpt": "assistant", "ai": "assistant", "bot": "assistant", "model": "assistant"}
@@ -44,6 +46,8 @@ class ChatPrompt(NamedTuple):
 def read_prompts(path: Path) -> list[ChatPrompt]:
     """Return the prompts in a file, or raise an error that names the line or entry at fault."""
     text = read_text(path, "the prompts", MAX_FILE_CHARACTERS)
+    if fenced := CODE_BLOCK.fullmatch(text):
+        text = fenced["content"]
     prompts = [_prompt(entry, f"{path}, {place}", path.stem) for place, entry in _entries(text, path)]
     if not prompts:
         raise MlxSpecError(f"{path} holds no prompts. Write one on each line.")

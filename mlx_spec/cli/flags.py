@@ -181,7 +181,8 @@ class GenerationFlags:
         _prompt_flag(
             "--chat-template-args",
             "--chat-template-config",
-            help="""Set variables of the chat template with a JSON object, such as '{"reasoning_effort": "low"}'.""",
+            help="""Set variables of the chat template with a JSON object, such as '{"reasoning_effort": "low"}'. """
+            "It is also called --chat-template-config.",
         ),
     ] = None
     prefill_step_size: Annotated[int, _prompt_flag(help="Prefill at most this many prompt tokens in one pass.")] = 512

@@ -5,9 +5,10 @@ import logging
 import os
 import sys
 from importlib.metadata import version
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
 from mlx_spec.cli.bench import bench
 from mlx_spec.cli.chat import chat
@@ -24,11 +25,33 @@ from mlx_spec.errors import MlxSpecError, describe_os_error
 ERROR_EXIT_STATUS = 2
 OLLAMA_COMMANDS = {"run": "chat MODEL", "list": "models", "ls": "models", "show": "models"}
 
+
+def _without_bool(parameters: list[Any]) -> list[Any]:
+    """Keep the help from showing `<bool>` after a flag, which would suggest that the flag takes a value."""
+    for parameter in parameters:
+        if getattr(parameter, "is_flag", False):
+            parameter.metavar = ""
+    return parameters
+
+
+class _Command(TyperCommand):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _without_bool(super().get_params(ctx))
+
+
+class _CommandGroup(TyperGroup):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _without_bool(super().get_params(ctx))
+
+
 app = typer.Typer(
-    add_completion=False, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
+    cls=_CommandGroup,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (generate, chat, serve, models, pull, rm, train, bench, doctor):
-    app.command()(command)
+    app.command(cls=_Command)(command)
 
 
 @app.callback(invoke_without_command=True)

@@ -39,7 +39,7 @@ def models(as_json: JsonFlag = False) -> None:
         console.print("", _stored_table(listing["stored"]))
     total = sum(entry["bytes"] for entry in listing["stored"]) + listing["other_bytes"]
     note(
-        f"With the records and the chat's history, {format_size(total)} is on disk. `mlx-spec rm NAME` frees a model's."
+        f"With the records and the chat's history, {format_size(total)} is on disk. `mlx-spec rm NAME` deletes a model."
     )
     default = listing["default"]
     note(f"* The default is {default}, and this machine has {listing['memory_gb']:.0f} GB of memory.")

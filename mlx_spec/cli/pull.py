@@ -35,7 +35,8 @@ def pull(
     model, _ = load_model(replace(options, revision="main") if follows_main else options)
     stored = find_stored(model.name)
     size = 0 if stored is None else sum(stored_bytes(part.path) for part in stored.parts)
-    print(printable(f"Ready: {describe_model(model)}. Its downloads and copies take {format_size(size)}."))
+    print(printable(f"Ready: {describe_model(model)}"))
+    note(f"Its downloads and quantized copies take {format_size(size)}.")
     flags = {**target_flags(model, options), **drafter_flags.named()}
     note(f"Try it with: mlx-spec chat {command_line(flags)}", wraps=False)
     note_speed_hint(model, options)

@@ -16,7 +16,7 @@ from mlx_spec.zoo.hub import Source
 FORMAT_VERSION = 1
 FILE_KEYS = {"format_version": int, "model": str, "models": dict}
 MODEL_KEYS = {"drafter": str, "weaver": str, "bits": int}
-TYPE_NAMES = {str: "text in quotes", int: "a whole number", dict: "a table"}
+TYPE_NAMES = {str: "text in quotes, and not empty", int: "a number without quotes", dict: "a table"}
 
 
 def config_path() -> Path:
@@ -80,7 +80,7 @@ def _check_table(table: dict[str, Any], types: dict[str, type], place: str) -> N
             remedy = "Put it above all tables" if key == "model" else f"Use {', '.join(types)}"
             raise _config_error(f"There is no setting {key!r}{place}. {remedy}")
         if type(value) is not types[key] or value == "":
-            raise _config_error(f"{key}{place} must be {TYPE_NAMES[types[key]]}, and not empty")
+            raise _config_error(f"{key}{place} must be {TYPE_NAMES[types[key]]}")
 
 
 def _drafter_name(value: str) -> str | None:

@@ -86,6 +86,7 @@ def test_a_table_gives_its_prompts(tmp_path, texts, delimiter, encoding, title, 
     ("name", "text"),
     [
         ("a.tsv", "system\tprompt\nBe brief.\tWhy?\n"),
+        ("a.csv", "```csv\nsystem,prompt\nBe brief.,Why?\n```\n"),
         ("a.txt", "system\tprompt\nBe brief.\tWhy?\n"),
         (
             "a.json",

@@ -11,7 +11,7 @@ import typer
 
 from mlx_spec.cli.flag_groups import expand_flag_groups
 from mlx_spec.cli.flags import GenerationFlags
-from mlx_spec.cli.main import app
+from mlx_spec.cli.main import app, run
 from mlx_spec.cli.sampling_flags import SamplingFlags
 from mlx_spec.cli.serve import parse_bytes
 from mlx_spec.engine.sampling_options import SAMPLING_OPTIONS
@@ -98,3 +98,10 @@ def test_num_draft_tokens_counts_the_nodes_without_the_root(draft_tokens, tree_s
 )
 def test_a_size_in_bytes_is_parsed(text, size):
     assert parse_bytes("--size", text) == size
+
+
+@pytest.mark.parametrize("arguments", [[], ["chat"], ["rm"]], ids=str)
+def test_the_help_shows_no_value_after_a_flag_that_takes_none(capsys, arguments):
+    assert run([*arguments, "--help"]) == 0
+    out = capsys.readouterr().out
+    assert "Usage" in out and "bool" not in out

@@ -122,7 +122,7 @@ class Commands:
     def _attach(self, argument: str) -> None:
         path = _path_argument("/file", argument, example="notes.txt")
         length = self._state.attach(path.name, read_attachment(path))
-        note(f"{path.name} will be put before your next message, which then starts with about {length:,} tokens.")
+        note(f"{path.name} is attached to your next message, which has {length:,} tokens so far.")
 
     def _switch_model(self, name: str) -> None:
         if name:
