@@ -147,3 +147,10 @@ def test_a_single_process_never_joins_a_group(tiny, monkeypatch, variables):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     assert run(["generate", "-p", "a", "-m", "2", "--model", str(tiny())]) == 0
+
+
+def test_under_a_launcher_generate_does_not_wait_for_the_end_of_stdin(tiny):
+    launch = Path(sys.executable).with_name("mlx.launch"), "-n", "1", "--"
+    arguments = [*launch, *mac.command(), "generate", "Hi", "--model", tiny(), "-m", "2", "--json"]
+    done = subprocess.run(arguments, capture_output=True, text=True, timeout=120, input="")
+    assert len(json.loads(done.stdout)["tokens"]) == 2

@@ -17,6 +17,7 @@ from mlx_spec.generation.request import Request
 from mlx_spec.generation.scheduler import Scheduler
 from tests.support import mac
 from tests.support.models import edit_json
+from tests.support.scripted import saying
 
 
 def one_line(capsys, *arguments):
@@ -215,3 +216,10 @@ def test_a_tokenizer_whose_config_is_gone(tiny, tmp_path, capsys):
     folder = shutil.copytree(tiny("gemma2"), tmp_path / "model")
     (folder / "tokenizer_config.json").unlink()
     assert "tokenizer files" in one_line(capsys, "generate", "-p", "a", "--model", folder)
+
+
+def test_a_schema_with_many_optional_properties_is_followed_and_an_endless_one_is_explained(llama):
+    schema = {"type": "object", "properties": {f"p{number}": {"type": "null"} for number in range(1500)}}
+    assert generate(*llama, "a", json_schema=schema, **saying(llama[1], '{"p7": null}')) == '{"p7": null}'
+    with pytest.raises(MlxSpecError, match="no JSON value satisfies it"):
+        generate(*llama, "a", json_schema={"$ref": "#"})

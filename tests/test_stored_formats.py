@@ -3,6 +3,7 @@
 import json
 import shutil
 from dataclasses import replace
+from hashlib import sha256
 from pathlib import Path
 
 import mlx.core as mx
@@ -12,6 +13,7 @@ import pytest
 from mlx_spec import Chat, generate, load
 from mlx_spec.cli.main import run
 from mlx_spec.generation import kv_calibration
+from mlx_spec.generation.chat_template import user_turn
 from mlx_spec.generation.prefix_store import PrefixStore
 from mlx_spec.generation.request import Request
 from mlx_spec.generation.scheduler import run_alone
@@ -22,10 +24,12 @@ from mlx_spec.kernels.stream import engine_stream
 from mlx_spec.loading.probe import saved_probe
 from mlx_spec.training import pipeline
 from mlx_spec.training.corpus import Corpus
+from mlx_spec.training.earlier_prompts import prompts_for_run
 from mlx_spec.training.scoring import Outcome
 from mlx_spec.zoo.cards import all_cards
 from mlx_spec.zoo.retired import RETIRED_PAIRS
 from mlx_spec.zoo.targets import is_on_disk
+from mlx_spec.zoo.usage import used_origins
 from tests.support.models import FIXTURES, HYBRID, assert_close, assert_same_bits, edit_json
 
 RELEASED = FIXTURES / "released"
@@ -139,3 +143,24 @@ def test_a_run_of_format_2_keeps_its_checkpoint_and_its_replies_and_trains_on(tm
     capsys.readouterr()
     assert run([*arguments, "--steps", "11"]) == 0
     assert "Resuming at step 10.\nStep 11 " in capsys.readouterr().err
+
+
+def test_a_record_of_a_used_repository(empty_cache):
+    shutil.copytree(RELEASED / "used", empty_cache / "used")
+    assert used_origins() == ["HuggingFaceTB/SmolLM2-1.7B-Instruct"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "released_reading"),
+    [
+        ("a.csv", "question,id\r\nWhy?,1\r\n", [user_turn("question,id"), user_turn("Why?,1")]),
+        ("a.csv", "prompt,id\nWhy?,1\n", [user_turn("prompt,id"), user_turn("Why?,1")]),
+        ("a.jsonl", '{"messages": [{"role": "User", "content": "Why?"}]}', [[{"role": "User", "content": "Why?"}]]),
+    ],
+)
+def test_a_run_whose_prompts_the_release_misread_keeps_them(tmp_path, caplog, name, text, released_reading):
+    out = shutil.copytree(RELEASED / "run", tmp_path / "run")
+    edit_json(out / "training/run.json", prompts=sha256(json.dumps(released_reading).encode()).hexdigest()[:16])
+    (tmp_path / name).write_bytes(text.encode())
+    assert [prompt.messages for prompt in prompts_for_run(out, [tmp_path / name])] == released_reading
+    assert "misread" in caplog.text

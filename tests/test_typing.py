@@ -24,6 +24,8 @@ for response in mlx_spec.stream_generate(model, tokenizer, [1, 2], seed=1, prese
     assert_type(response.stats, GenerationStats)
     assert_type(response.tool_calls, list[ToolCall])
 assert_type(Chat(model, tokenizer).send("a", enable_thinking=False, top_k=5), GenerationResponse)
+assert_type(mlx_spec.batch_generate(model, tokenizer, [[{"role": "user", "content": "a"}]]).finish_reasons, list[str])
+assert_type(Chat(model, tokenizer, tools=[len], temperature=0.7).run("a", json_schema=list[int]), GenerationResponse)
 assert_type(mlx_spec.draft(model, [1, 2]), Tree)
 
 model, tokenizer, config = mlx_spec.load()  # wrong

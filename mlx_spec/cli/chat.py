@@ -19,7 +19,7 @@ from mlx_spec.cli.flags import (
     token_limit,
 )
 from mlx_spec.cli.terminal import describe_model, import_spinner, note
-from mlx_spec.distributed.environment import is_launched, is_leader
+from mlx_spec.distributed.environment import has_other_ranks, is_leader, is_under_launcher
 
 
 @expand_flag_groups
@@ -55,7 +55,7 @@ def chat(
     limit = None if max_tokens is None else token_limit(max_tokens)
     settings = ChatSettings(generation_flags.options(), variables, limit, trace_flags, renders_markdown=not raw)
     last_chat = read_last_chat() if resume and is_leader() else None
-    if last_chat is not None and not is_launched():  # The other ranks could not learn its model.
+    if last_chat is not None and not has_other_ranks():  # The other ranks could not learn its model.
         model_flags = with_last_model(model_flags, last_chat)
     options = load_options(model_flags, drafter_flags, variables, tokenizer_config)
     with ExitStack() as stack:
@@ -64,7 +64,7 @@ def chat(
         warn_if_thinking_is_fixed(generation_flags, state.model, state.tokenizer)
         for path, attachment in attachments.items():
             state.attach(path.name, attachment)
-        leaving = " /bye leaves it." if is_launched() else ""  # mlx.launch does not pass the end of the input on.
+        leaving = " /bye leaves it." if is_under_launcher() else ""  # Ctrl-D would not arrive.
         note(f"{describe_model(state.model)}. /help lists the commands.{leaving}")
         note_speed_hint(state.model, options)
         if last_chat is not None:

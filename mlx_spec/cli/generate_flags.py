@@ -1,6 +1,7 @@
 """The groups of flags that only `mlx-spec generate` has."""
 
 import sys
+import threading
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,9 +12,11 @@ from typer import Argument, Option
 from mlx_spec.cli.attachments import join_message, read_attachment
 from mlx_spec.cli.flags import FilesFlag
 from mlx_spec.cli.terminal import note
-from mlx_spec.distributed.environment import is_launched
+from mlx_spec.distributed.environment import is_under_launcher
 from mlx_spec.errors import ArgumentError
 from mlx_spec.user_input import read_stdin
+
+PIPE_REMINDER_SECONDS = 5
 
 _mlx_lm_flag = partial(Option, rich_help_panel="As in mlx-lm")
 
@@ -40,10 +43,12 @@ class PromptFlags:
         typed = self.prompt if self.message is None else self.message
         parts = [read_attachment(path) for path in self.files or ()]
         # mlx.launch never closes the stdin of its ranks, so they do not wait for its end unless they are told to.
-        if typed == "-" and is_launched():
+        if typed == "-" and is_under_launcher():
             note("Waiting for the end of stdin. mlx.launch never sends one, so use -f FILE with it.", "yellow")
-        if typed == "-" or (self.prompt is None and not sys.stdin.isatty() and not is_launched()):
+        if typed == "-":
             parts.append(read_stdin())
+        elif self.prompt is None and not sys.stdin.isatty() and not is_under_launcher():
+            parts.append(_read_piped_text())
         if typed is not None and typed != "-":
             parts.append(typed)
         text = join_message(parts)
@@ -73,3 +78,13 @@ class MlxLmFlags:
         if self.verbose.lower() not in ("true", "t", "false", "f"):
             raise ArgumentError(f"--verbose takes True or False, not {self.verbose!r}.")
         return self.verbose.lower().startswith("t")
+
+
+def _read_piped_text() -> str:
+    """Return the text on stdin. A script may have left it open by chance, so a long wait is explained."""
+    reminder = threading.Timer(PIPE_REMINDER_SECONDS, note, ["Waiting for the end of stdin. With -p, it is not read."])
+    reminder.start()
+    try:
+        return read_stdin()
+    finally:
+        reminder.cancel()

@@ -111,18 +111,16 @@ def train(
     out = user_path(out)
 
     with import_spinner(model_flags.model):
-        from mlx_spec.chat.prompt_files import read_prompts
         from mlx_spec.cli.loading import load_model, load_options
         from mlx_spec.cli.speed_hint import target_flags
         from mlx_spec.files import weights_digest
+        from mlx_spec.training.earlier_prompts import prompts_for_run
         from mlx_spec.training.pipeline import train_pair
         from mlx_spec.training.plan import Budget
         from mlx_spec.training.run import TrainingJob, TrainingRun, prompts_digest
         from mlx_spec.zoo.usage import remember_use
 
-    given_prompts = []
-    for path in prompts or ():
-        given_prompts += read_prompts(path)
+    given_prompts = prompts_for_run(out, prompts or ())
     drafter = start.drafter_to_load(out)
     drafter_flags = DrafterFlags(drafter=drafter, weaver=start.weaver, lookup=False)
     # A run is resumed from the drafter that it started from, also after its result has become the configured one.

@@ -12,7 +12,7 @@ from typing import cast
 import mlx.core as mx
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
-from mlx_spec.distributed.environment import is_launched
+from mlx_spec.distributed.environment import has_other_ranks
 from mlx_spec.distributed.ranks import LeaderTarget, follow, shard
 from mlx_spec.distributed.same_model import check_same_model
 from mlx_spec.errors import MlxSpecError, first_line
@@ -25,7 +25,7 @@ from mlx_spec.targets.wrapped.target import WrappedTarget
 
 def launched_group() -> mx.distributed.Group | None:
     """Return the group of ranks that this process belongs to, or None if it is alone."""
-    if not is_launched():  # Where Open MPI is installed, `init` would start it even for one process.
+    if not has_other_ranks():  # Where Open MPI is installed, `init` would start it even for one process.
         return None
     try:
         group = mx.distributed.init()

@@ -46,8 +46,9 @@ def type_schema(python_type: Any) -> JsonSchema:
         raise ArgumentError(f"This type has no JSON schema: {first_line(error)}.") from error
 
 
-def parse_answer(schema: Any, text: str) -> Any:
+def parse_answer(schema: Any, prefill: str, answer: str) -> Any:
     """Return a reply's JSON as a value of the type `schema`, or as plain JSON values if that is not a type."""
+    text = prefill + answer
     try:
         return TypeAdapter(schema).validate_json(text) if is_python_type(schema) else json.loads(text)
     except ValueError as error:

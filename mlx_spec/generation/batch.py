@@ -127,7 +127,7 @@ def batch_generate(
             scheduler.add(make_request(model, tokenizer, prompt, limits[index], {**options, "prompt_cache": cache}))
         except ArgumentError as error:
             # If the shortest prompt fails too, an option is at fault, and this raises its error.
-            make_request(model, tokenizer, user_turn(".") if is_conversation(prompt) else [0], 1, options)
+            make_request(model, tokenizer, user_turn(".") if is_conversation(prompt) else [0], limits[index], options)
             raise _naming_prompt(index, error) from None
     with BatchProgress(scheduler.waiting, options.get("prompt_progress_callback"), verbose) as progress:
         replies, stats = _run_to_end(scheduler, return_logprobs, progress)

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 import llguidance.hf
 import mlx.core as mx
 import numpy as np
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from mlx_spec.errors import ArgumentError, MlxSpecError, first_line
@@ -16,6 +16,8 @@ from mlx_spec.formats.lark import GrammarWriter
 from mlx_spec.formats.reply_format import ReplyFormat, ReplyRules
 from mlx_spec.formats.tools import Tool
 
+# Each optional property of an object takes four items, and the default allows 2,000.
+PARSER_LIMITS = LLParserLimits(max_items_in_row=20_000)
 SCHEMA_ERRORS = (ValueError, TypeError, RecursionError)  # what writing the grammar for a bad schema raises
 
 
@@ -42,7 +44,7 @@ class GrammarVocabulary:
 
     def compile(self, grammar: str) -> "ReplyMatcher":
         """Return the matcher at the start of a text, or raise a `ValueError` if llguidance refuses the grammar."""
-        matcher = LLMatcher(self.tokenizer, LLMatcher.grammar_from_lark(grammar), log_level=0)
+        matcher = LLMatcher(self.tokenizer, LLMatcher.grammar_from_lark(grammar), log_level=0, limits=PARSER_LIMITS)
         matcher.compute_bitmask()
         if matcher.is_error():
             raise ValueError(_reason(matcher))
@@ -111,6 +113,8 @@ def _enforceable(vocabulary: GrammarVocabulary, reply_format: ReplyFormat, tool:
 
 def _reason(matcher: LLMatcher) -> str:
     """Return the cause in llguidance's error, without its place in a grammar that the user has never seen."""
+    if "NoExtensionBias" in matcher.get_error():
+        return "no JSON value satisfies it, as when a $ref leads only to itself"
     return first_line(ValueError(matcher.get_error().rpartition("failed to compile JSON schema: ")[2]))
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from mlx_spec.engine.acceptance import SampledToken
 from mlx_spec.engine.loop import prefill
@@ -160,7 +160,7 @@ class Request:
         if schema is None:
             return None
         prefill = "" if self._turn is None else self._turn.prefill
-        return lambda answer: parse_answer(schema, prefill + answer)
+        return partial(parse_answer, schema, prefill)
 
     def _make_reply_text(self) -> ReplyText:
         tools = self._plan.rules.tools

@@ -98,7 +98,8 @@ def find_on_disk(source: Source, files: tuple[str, ...]) -> Path | None:
         return None
     # The hub's client cannot tell that a download is partial if an older client began it, so the files are checked too.
     path = Path(root) / source.path
-    if not all(file.exists() for file in path.rglob("*")):  # The file behind a link has been deleted.
+    links = [file for file in path.rglob("*") if _matches_any(str(file.relative_to(root)), source.patterns(files))]
+    if not all(link.exists() for link in links):  # The file behind a link has been deleted.
         return None
     if path.is_file() or _has_named_files(path, files) or has_all_weights(path):
         return path

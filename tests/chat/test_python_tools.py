@@ -1,6 +1,7 @@
 """Python's functions as tools, and its types as schemas."""
 
 import asyncio
+import copy
 import enum
 import json
 from dataclasses import dataclass
@@ -134,7 +135,8 @@ class Even(BaseModel):
 def test_a_schema_gives_a_parsed_value(llama, schema, text, value):
     assert Chat(*llama).send("Hi", json_schema=schema, **saying(llama[1], text)).parsed == value
     assert Chat(*llama).send("Hi", json_schema=schema, max_tokens=1, **saying(llama[1], text)).parsed is None
-    assert batch_generate(*llama, [user_turn("Hi")], json_schema=schema, **saying(llama[1], text)).parsed == [value]
+    batch = batch_generate(*llama, [user_turn("Hi")], json_schema=schema, **saying(llama[1], text))
+    assert copy.deepcopy(batch).parsed == [value]
 
 
 def test_reasoning_is_not_parsed_and_a_validators_refusal_loses_no_text(family):

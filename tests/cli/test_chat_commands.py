@@ -101,12 +101,12 @@ def test_model_frees_the_old_model_first_and_keeps_the_conversation(chat, llama,
         assert [model() for model in used] == [None] * len(used)
         return load_model(options)
 
+    def record_use(self, loaded, options):
+        used.append(weakref.ref(loaded[0].target))
+        use(self, loaded, options)
+
     monkeypatch.setattr(state, "load_model", load_when_freed)
-    monkeypatch.setattr(
-        state.ChatState,
-        "_use",
-        lambda self, loaded, options: (used.append(weakref.ref(loaded[0].target)), use(self, loaded, options)),
-    )
+    monkeypatch.setattr(state.ChatState, "_use", record_use)
     out, err = chat("one", f"/model {other}", "two", "/model no-such-model", f"/model {damaged}", "three")
     assert out == printable("\n".join(replies)) + "\n"
     assert (err.count("Error:"), len(used)) == (2, 3)

@@ -75,3 +75,13 @@ def test_following_the_advice_makes_a_model_quantized_and_drafted_by_default(
     assert run([*generate, "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["drafter"] == str(tmp_path / "my-drafter")
     assert run(train) == 0  # The run can still be resumed.
+
+
+def test_the_example_in_the_docs(config, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "my-drafter").mkdir()
+    config.write_text(
+        re.findall("```toml\n(.*?)```", (FIXTURES.parents[1] / "docs/models.md").read_text(), re.DOTALL)[0]
+    )
+    options = with_user_defaults(LoadOptions())
+    assert (options.name, options.bits, options.drafter) == ("HuggingFaceTB/SmolLM2-1.7B-Instruct", 4, "~/my-drafter")
