@@ -1,11 +1,13 @@
-"""Measures what it costs to refuse an input that is beyond a limit: `python bench/limits.py [MODEL]`, on Linux.
+"""Measures what it costs to refuse an input that is beyond a limit: `python -m bench.limits`, on Linux.
 
 Each case gets a process of its own. Once its model is loaded, the kernel caps its CPU time and the growth of its
 memory. The table gives the time until the refusal, and the growth of the peak of resident memory.
 """
 
+import argparse
 import http.client
 import json
+import os
 import re
 import resource
 import socket
@@ -16,8 +18,16 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from tempfile import NamedTemporaryFile
+from tempfile import TemporaryDirectory
 
+from mlx_spec import load
+
+MODEL_NAME = "smollm2-135m"
+PYTHON_CALLS = (
+    "generate(model, tokenizer, text)",
+    "batch_generate(model, tokenizer, [text])",
+    "Chat(model, tokenizer).send(text)",
+)
 HOST = "127.0.0.1"
 MAX_GROWTH_BYTES = 500 * 10**6  # of the data segment, which also counts threads' stacks and pages that are never used
 MAX_CPU_SECONDS = 10
@@ -84,6 +94,10 @@ def measure(name: str, pid: int, action: Callable[[], str]) -> None:
     outcome = action()
     seconds = time.perf_counter() - start
     growth = status_bytes(pid, "VmHWM") - before
+    print_row(name, seconds, growth, outcome)
+
+
+def print_row(name: str, seconds: float, growth: int, outcome: str) -> None:
     print(f"| {name} | {seconds:.2f} s | {growth / 1e6:.0f} MB | {outcome[:60]} |", flush=True)
 
 
@@ -147,22 +161,49 @@ def measure_line(name: str, command: list[str], ready: str, line: str) -> None:
         measure(name, process.pid, send)
 
 
+def measure_generate(name: str, model: str, arguments: list[str], pipe: Path, text: str) -> None:
+    """Measure `generate`, which reads its prompt first. The cost is that beyond a run which refuses a flag instead."""
+    costs = []
+    for prompt, flags in (("a", ["--kv-bits", "7"]), (text, [])):
+        pipe.write_text(prompt)
+        start = time.perf_counter()
+        with pipe.open() as stdin:
+            command = [*COMMAND, "generate", "--model", model, *arguments, *flags]
+            with subprocess.Popen(command, stdin=stdin, stderr=subprocess.PIPE, text=True) as process:
+                outcome = wait_for(process, "Error: (.*)")[1]
+                seconds = time.perf_counter() - start
+                costs.append((seconds, os.wait4(process.pid, 0)[2].ru_maxrss * 1024))
+    (base_seconds, base_bytes), (seconds, peak_bytes) = costs
+    print_row(name, seconds - base_seconds, peak_bytes - base_bytes, outcome)
+
+
+def with_context_length(folder: Path, length: int) -> str:
+    """Put a model into `folder` that is `MODEL_NAME` with another context length, and return its path."""
+    original = load(MODEL_NAME, drafter=None)[0].folder
+    for path in original.iterdir():
+        if path.name != "config.json":
+            (folder / path.name).symlink_to(path)
+    config = json.loads((original / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps({**config, "max_position_embeddings": length}))
+    return str(folder)
+
+
 def main() -> None:
-    model = sys.argv[1] if len(sys.argv) > 1 else "smollm2-135m"
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--context-length", type=int, default=8192)
     text = long_text()
-    print("| Case | Time | Memory | Outcome |\n|---|---|---|---|")
-    measure_server(model, text)
-    with NamedTemporaryFile("w") as file:
-        file.write(text)
-        file.flush()
+    with TemporaryDirectory() as model_folder, TemporaryDirectory() as text_folder:
+        model = with_context_length(Path(model_folder), parser.parse_args().context_length)
+        file = Path(text_folder, "long.txt")
+        file.write_text(text)
+        print("| Case | Time | Memory | Outcome |\n|---|---|---|---|")
+        measure_server(model, text)
         measure_line("Long text, typed in a chat", [*COMMAND, "chat", model], "/help", text)
-        measure_line("Long text, /file", [*COMMAND, "chat", model], "/help", f"/file {file.name}")
-        for call in (
-            "generate(model, tokenizer, text)",
-            "batch_generate(model, tokenizer, [text])",
-            "Chat(model, tokenizer).send(text)",
-        ):
-            measure_line(f"Long text, {call}", [sys.executable, "-c", PYTHON_CASE, model, call, file.name], "ready", "")
+        measure_line("Long text, /file", [*COMMAND, "chat", model], "/help", f"/file {file}")
+        for call in PYTHON_CALLS:
+            measure_line(f"Long text, {call}", [sys.executable, "-c", PYTHON_CASE, model, call, str(file)], "ready", "")
+        measure_generate("Long text, piped into generate", model, ["Why?"], file, text)
+        measure_generate("Long text, generate -f", model, ["-p", "Why?", "-f", str(file)], file, text)
 
 
 if __name__ == "__main__":

@@ -154,3 +154,9 @@ def test_under_a_launcher_generate_does_not_wait_for_the_end_of_stdin(tiny):
     arguments = [*launch, *mac.command(), "generate", "Hi", "--model", tiny(), "-m", "2", "--json"]
     done = subprocess.run(arguments, capture_output=True, text=True, timeout=120, input="")
     assert len(json.loads(done.stdout)["tokens"]) == 2
+
+
+def test_a_prompt_cache_file_is_refused_because_only_one_rank_would_have_it(monkeypatch, capsys):
+    monkeypatch.setenv("OMPI_COMM_WORLD_SIZE", "2")
+    assert run(["generate", "-p", "a", "--prompt-cache-file", "cache.safetensors"]) == 2
+    assert "several ranks" in capsys.readouterr().err

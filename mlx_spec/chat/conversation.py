@@ -124,8 +124,9 @@ class Chat:
         Raises:
             MlxSpecError: If the model still calls tools in its last reply. `run()` can go on from there.
         """
-        functions = {**self._functions, **functions_by_name(options.get("tools"))}
-        offered = [function_of(tool).get("name") for tool in tool_schemas(options.get("tools", self.tools)) or ()]
+        tools = options.get("tools", self.tools)
+        functions = {**self._functions, **functions_by_name(tools)}
+        offered = [function_of(tool).get("name") for tool in tool_schemas(tools) or ()]
         for name in offered:
             if name not in functions:
                 raise ArgumentError(f"The tool {name} is a schema, so it cannot be run. Give a function, or use send.")

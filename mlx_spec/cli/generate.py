@@ -122,8 +122,9 @@ def _refuse_template_flags(system_prompt: str | None, flags: GenerationFlags, ml
         "--prefill-response": bool(mlx_lm_flags.prefill_response),
         flags.think_flag: flags.think is not None,
     }
-    for flag in filter(is_given.get, is_given):
-        raise ArgumentError(f"{flag} needs the chat template. Leave out that flag or --ignore-chat-template.")
+    for flag, given in is_given.items():
+        if given:
+            raise ArgumentError(f"{flag} needs the chat template. Leave out that flag or --ignore-chat-template.")
 
 
 def _add_eos_tokens(model: "Model", tokenizer: "TokenizerWrapper", tokens: list[str]) -> None:

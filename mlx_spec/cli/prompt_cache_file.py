@@ -7,6 +7,7 @@ from pathlib import Path
 from mlx_lm.models.cache import load_prompt_cache
 
 from mlx_spec.checkpoints.target import LOADER_ERRORS
+from mlx_spec.distributed.environment import has_other_ranks
 from mlx_spec.engine.protocols import PromptCache
 from mlx_spec.engine.state import common_prefix_length
 from mlx_spec.errors import ArgumentError, first_line
@@ -35,6 +36,8 @@ class PromptCacheFile:
 
     @classmethod
     def read(cls, path: Path) -> "PromptCacheFile":
+        if has_other_ranks():
+            raise ArgumentError("A prompt cache cannot be split over several ranks. Leave out --prompt-cache-file.")
         path = user_path(path)
         check_safetensors(path)
         try:

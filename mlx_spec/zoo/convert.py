@@ -21,7 +21,11 @@ from mlx_spec.zoo.hub import has_all_weights
 
 FORMAT_VERSION = 1
 RECORD_FILE = "mlx_spec.json"
-ESSENTIAL_FILES = ("config.json", "tokenizer_config.json")  # for a record that does not list the files
+ESSENTIAL_FILES = (
+    "config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+)  # for a record that does not list the files
 GROUP_SIZE = 64
 # Files with these suffixes hold the tokenizer, the chat template, the generation config and any custom code.
 COPIED_SUFFIXES = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py")
