@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import mlx.core as mx
 
@@ -61,7 +62,9 @@ class LookupState:
         return 0 if self.trained is None else self.trained.nbytes
 
     def fork(self) -> "LookupState":
-        return LookupState(None if self.trained is None else self.trained.fork())
+        other = LookupState(None if self.trained is None else self.trained.fork())
+        other.index = self.index.fork()
+        return other
 
     def rewind(self, length: int) -> None:
         self.index.rewind(length)
@@ -84,6 +87,14 @@ class LookupState:
             self.trained.observe(aux_hidden, final_hidden)
 
 
+class _SharedPositions(NamedTuple):
+    """A part of an index that forks share, and that none of them changes. Only `start` to `end` of it still hold."""
+
+    positions_after: dict[tuple[int, ...], list[int]]
+    start: int
+    end: int
+
+
 class NgramIndex:
     """Finds the earlier occurrences of a sequence's ending. The sequence may only grow, unless `rewind` is called."""
 
@@ -91,6 +102,19 @@ class NgramIndex:
         self._positions_after: dict[tuple[int, ...], list[int]] = defaultdict(list)  # by n-gram
         self._first_position = max(first_position, NGRAM_SIZE)
         self._list_of_each: list[list[int]] = []  # for each indexed position in turn, the list that has it
+        self._shared: list[_SharedPositions] = []  # the positions before `_first_position`, in ascending order
+
+    def fork(self) -> "NgramIndex":
+        """Return an independent copy. What has been indexed so far is shared, so this takes no time."""
+        if self._list_of_each:
+            end = self._first_position + len(self._list_of_each)
+            self._shared.append(_SharedPositions(self._positions_after, self._first_position, end))
+            self._positions_after = defaultdict(list)
+            self._first_position = end
+            self._list_of_each = []
+        other = NgramIndex(self._first_position)
+        other._shared = list(self._shared)
+        return other
 
     def extend(self, tokens: Sequence[int]) -> None:
         """Index the positions by which the sequence has grown."""
@@ -103,10 +127,18 @@ class NgramIndex:
         """Forget all but the first `length` tokens."""
         while len(self._list_of_each) > max(0, length - self._first_position):
             self._list_of_each.pop().pop()
+        if self._shared and length < self._first_position:
+            self._shared = [part._replace(end=min(part.end, length)) for part in self._shared if part.start < length]
+            self._first_position = max(length, NGRAM_SIZE)
 
     def positions_after(self, tokens: Sequence[int]) -> list[int]:
         """Return the indexed positions that follow the last n-gram of `tokens`, in ascending order."""
-        return self._positions_after.get(tuple(tokens[-NGRAM_SIZE:]), [])
+        ngram = tuple(tokens[-NGRAM_SIZE:])
+        earlier: list[int] = []
+        for part in self._shared:
+            if positions := part.positions_after.get(ngram):
+                earlier += positions[: bisect_left(positions, part.end)]
+        return earlier + self._positions_after.get(ngram, [])
 
     def continuation(self, tokens: Sequence[int], count: int) -> list[tuple[int, float]]:
         """Return the next `count` tokens with their log-probabilities, or none if the ending of `tokens` is new."""

@@ -1,6 +1,7 @@
 """Measures and deletes the folders in which models are stored."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from huggingface_hub import DeleteCacheStrategy, constants
@@ -64,4 +65,8 @@ def _shared_files(path: Path) -> set[Path]:
 
 
 def _total_size(files: set[Path]) -> int:
-    return sum(file.stat().st_size for file in files)
+    total = 0
+    for file in files:
+        with suppress(FileNotFoundError):  # Another process may be writing a model, and renaming its files.
+            total += file.stat().st_size
+    return total

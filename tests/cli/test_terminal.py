@@ -175,9 +175,10 @@ def test_keys_typed_during_a_reply_are_not_echoed_and_start_the_next_message(ter
     terminal.expect(r"\x1b\[\?2004h")
     terminal.send("/set max_tokens 600\r/retry\r")
     terminal.expect("max_tokens: 600")
-    terminal.expect_exact("is prefilling")
+    terminal.expect(r"\x1b\[\?2004l")  # The editor has taken /retry.
+    terminal.expect_exact("\x1b[?25l")  # The prefill's bar has appeared.
     terminal.send("/system TYPED AHEAD\r")
-    terminal.expect("tokens per pass")
+    terminal.expect("tok/s")
     assert "TYPED" not in terminal.before
     terminal.expect("System prompt: TYPED AHEAD")
     terminal.send("/bye\r")
