@@ -23,11 +23,13 @@ class ContextLengthError(ArgumentError):
 class NaNError(MlxSpecError):
     """The model's output is not a number. No other prompt, drafter or setting is likely to help."""
 
-    def __init__(self) -> None:
-        super().__init__(
-            "The model's output is NaN, so its weights are damaged or overflow their type. "
-            "Download or convert it again, or try --precise (in Python, precise=True)."
-        )
+    MESSAGE = (
+        "The model's output is NaN, so its weights are damaged or overflow their type. "
+        "Download or convert it again, or try --precise (in Python, precise=True)."
+    )
+
+    def __init__(self, message: str = MESSAGE) -> None:  # `pickle` passes the message.
+        super().__init__(message)
 
 
 def first_line(error: BaseException) -> str:

@@ -1,5 +1,6 @@
 """A failing disk, damaged files and broken weights give one line, and saving a file harms nothing."""
 
+import pickle
 import resource
 import shutil
 import stat
@@ -12,6 +13,7 @@ import pytest
 from mlx_spec import Chat, MlxSpecError, generate, load
 from mlx_spec.cli.main import run
 from mlx_spec.engine.state import SequenceState
+from mlx_spec.errors import NaNError
 from mlx_spec.files import atomically
 from mlx_spec.generation.request import Request
 from mlx_spec.generation.scheduler import Scheduler
@@ -146,6 +148,12 @@ def test_weights_that_give_nan(tiny, tmp_path, capsys, kind, tensor, flags):
     weights = mx.load(str(tiny(kind) / "model.safetensors"))
     mx.save_safetensors(str(folder / "model.safetensors"), {**weights, tensor: weights[tensor] * mx.nan})
     assert "NaN" in one_line(capsys, "generate", "-p", "a", "-m", 9, "--model", folder, *flags)
+
+
+def test_the_error_about_nan_can_be_sent_to_another_process():
+    error = pickle.loads(pickle.dumps(NaNError()))
+    assert isinstance(error, NaNError)
+    assert str(error).startswith("The model's output is NaN")
 
 
 def test_a_huge_temperature_samples_uniformly(llama):

@@ -45,7 +45,7 @@ def read_chat(path: Path, model: Model) -> tuple[list[Message], list[ToolSchema]
     """Return the messages and the tools of a chat that was saved with `model`."""
     content = read_saved_form(path)
     # Either the name or the weights must match, so that neither a new revision nor a moved folder locks a chat out.
-    if content.get("model") != model.name and content.get("weights") != _weights(model):
+    if content.get("model") != model.name and not _has_weights(model, content.get("weights")):
         raise MlxSpecError(f"{path} was saved with another model, {content.get('model')}. Load it with that one.")
     return content["messages"], content["tools"]
 
@@ -54,7 +54,7 @@ def read_saved_form(path: Path) -> dict[str, Any]:
     """Return the checked content of a saved chat, whichever model it was saved with."""
     damaged = MlxSpecError(f"{path} is damaged, or is not a saved chat. Choose another file.")
     content = _read_if_chat(path)
-    if content is None or not isinstance(content.get("format_version"), int):
+    if content is None or not isinstance(content.get("format_version"), int) or content["format_version"] < 1:
         raise damaged
     if content["format_version"] > FORMAT_VERSION:
         raise MlxSpecError(f"{path} was saved by a later mlx-spec. Upgrade it.")
@@ -71,6 +71,10 @@ def _weights(model: Model) -> str | None:
         return weights_digest([model.folder])
     except OSError:
         return None
+
+
+def _has_weights(model: Model, digest: str | None) -> bool:
+    return digest is not None and digest == _weights(model)
 
 
 def _may_replace(path: Path) -> bool:

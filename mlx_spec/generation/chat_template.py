@@ -137,7 +137,7 @@ def _joined_contents(tokenizer: "TokenizerWrapper", messages: list[Message]) -> 
         _reported_without_template.add(tokenizer._tokenizer)
         logger.warning(
             "The model has no chat template, so it gets the messages as plain text, and may go on with them instead "
-            "of answering. Give it a template with --chat-template, or in Python with tokenizer_config."
+            "of answering. Use an instruct model, or put a template in its folder as chat_template.jinja."
         )
     start = tokenizer.encode("")  # This is the BOS token, if the model has one.
     return start + tokenizer.apply_chat_template(messages, chat_template=JOIN_CONTENTS, sanitize_control_tokens=True)

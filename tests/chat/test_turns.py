@@ -1,6 +1,7 @@
 """The caches that a Chat keeps between turns never change its text, and a saved chat can be continued."""
 
 import json
+import shutil
 from contextlib import closing
 from functools import cache
 from itertools import islice
@@ -150,9 +151,10 @@ def assert_load_fails_and_changes_nothing(loaded, path, message):
         (lambda path: path.write_bytes(path.read_bytes()[:-9]), "damaged"),
         (lambda path: edit_json(path, messages=[{"role": "user"}]), "damaged"),
         (lambda path: edit_json(path, format_version=2), "later mlx-spec"),
+        (lambda path: edit_json(path, format_version=0), "damaged"),
         (lambda path: path.unlink(), "Cannot read"),
     ],
-    ids=["truncated", "bad message", "later version", "missing"],
+    ids=["truncated", "bad message", "later version", "version 0", "missing"],
 )
 def test_loading_an_unreadable_chat_fails_and_changes_nothing(llama, tmp_path, damage, message):
     path = tmp_path / "chat.json"
@@ -165,3 +167,13 @@ def test_loading_another_models_chat_fails_and_changes_nothing(llama, tiny, tmp_
     path = tmp_path / "chat.json"
     Chat(*load(tiny("qwen3")), system="Theirs").save(path)
     assert_load_fails_and_changes_nothing(llama, path, "another model")
+
+
+def test_two_models_whose_files_are_gone_are_not_taken_for_the_same(tiny, tmp_path):
+    folders = [shutil.copytree(tiny(kind), tmp_path / kind) for kind in ("llama", "qwen3")]
+    ours, theirs = map(load, folders)
+    for folder in folders:
+        shutil.rmtree(folder)
+    path = tmp_path / "chat.json"
+    Chat(*theirs, system="Theirs").save(path)
+    assert_load_fails_and_changes_nothing(ours, path, "another model")
