@@ -99,15 +99,22 @@ def _json_entries(text: str, path: Path) -> Iterator[tuple[str, object]]:
 def _prompt(entry: object, place: str, default_category: str) -> ChatPrompt:
     fields: dict[str, Any] = _with_lowercase_keys(entry) if isinstance(entry, dict) else {"prompt": entry}
     messages = user_turn(fields["prompt"]) if "prompt" in fields else fields.get("messages")
-    if isinstance(messages, list) and all(isinstance(message, dict) for message in messages):
-        messages = [_with_lowercase_keys(message) for message in messages]
-        if all(map(is_message, messages)):
-            messages = [{**message, "role": _role(message["role"], place)} for message in messages]
-            while messages and messages[-1]["role"] == "assistant":  # A dataset's own answer is not part of the prompt.
-                messages.pop()
-            if messages and messages[-1]["content"].strip():
-                return ChatPrompt(messages, str(fields.get("category") or default_category), place)
-    raise MlxSpecError(f'{place}: expected a "prompt" with text, or "messages" with roles and contents.')
+    messages = _checked_messages(messages, place)
+    while messages and messages[-1]["role"] == "assistant":  # A dataset's own answer is not part of the prompt.
+        messages.pop()
+    if not messages or not messages[-1]["content"].strip():
+        raise MlxSpecError(f'{place}: expected a "prompt" with text, or "messages" with roles and contents.')
+    return ChatPrompt(messages, str(fields.get("category") or default_category), place)
+
+
+def _checked_messages(typed: object, place: str) -> list[Message]:
+    """Return the messages with their keys and roles in the usual spelling, or [] if they are not a list of messages."""
+    if not isinstance(typed, list) or not all(isinstance(message, dict) for message in typed):
+        return []
+    messages = [_with_lowercase_keys(message) for message in typed]
+    if not all(map(is_message, messages)):
+        return []
+    return [{**message, "role": _role(message["role"], place)} for message in messages]
 
 
 def _with_lowercase_keys(fields: dict[str, Any]) -> dict[str, Any]:

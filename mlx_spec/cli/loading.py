@@ -16,7 +16,7 @@ from mlx_spec.distributed.watchdog import open_sockets, watching
 from mlx_spec.errors import ArgumentError
 from mlx_spec.generation.thinking import has_thinking_switch
 from mlx_spec.loading.load import find_target, finish_loading, open_target, resolved_options
-from mlx_spec.loading.options import LoadOptions
+from mlx_spec.loading.options import LoadOptions, name_or_none
 from mlx_spec.model import Model
 from mlx_spec.progress import spinner
 
@@ -28,7 +28,14 @@ def load_options(
     tokenizer_config: dict[str, Any] | None = None,
     uses_configured_drafter: bool = True,
 ) -> LoadOptions:
-    """Return what the flags and the config file ask `load` for. `LoadOptions` describes the last three arguments."""
+    """Return what the flags and the config file ask `load` for.
+
+    Args:
+        model_flags, drafter_flags: The parsed flags.
+        template_variables: The chat template's variables in the requests to come. A drafter is probed with them.
+        tokenizer_config: Settings that replace those of the model's tokenizer, as in mlx-lm.
+        uses_configured_drafter: Whether `--drafter auto` takes the drafter that the config file names.
+    """
     drafter = drafter_flags.drafter
     if drafter_flags.draft_model:
         if drafter != "auto":
@@ -43,8 +50,8 @@ def load_options(
         precise=model_flags.precise,
         exact=model_flags.exact,
         trust_remote_code=model_flags.trust_remote_code,
-        drafter=_name_or_none(drafter),
-        weaver=_name_or_none(drafter_flags.weaver),
+        drafter=name_or_none(drafter),
+        weaver=name_or_none(drafter_flags.weaver),
         lookup=drafter_flags.lookup,
         template_variables=template_variables,
         tokenizer_config=tokenizer_config,
@@ -75,6 +82,20 @@ def load_on_all_ranks(options: LoadOptions) -> Iterator[tuple[Model, TokenizerWr
         yield loaded
 
 
+def target_flags(model: Model, options: LoadOptions) -> dict[str, str]:
+    """Return the flags that select the very target that was loaded, with their values.
+
+    A training run's folder records these values in this order, and is resumed only if they are the same.
+    """
+    values = {
+        "--model": model.name,
+        "--revision": options.revision,
+        "--bits": options.bits,
+        "--adapter-path": options.adapter_path,
+    }
+    return {flag: str(value) for flag, value in values.items() if value}
+
+
 def warn_if_thinking_is_fixed(flags: GenerationFlags, model: Model, tokenizer: TokenizerWrapper) -> None:
     """Warn if --think or --no-think was given, and the model's chat template has no such switch."""
     if flags.think is not None and not has_thinking_switch(tokenizer):
@@ -83,7 +104,3 @@ def warn_if_thinking_is_fixed(flags: GenerationFlags, model: Model, tokenizer: T
 
 def _load_spinner(name: str | None) -> AbstractContextManager[None]:
     return spinner(printable(f"Loading {name}"))
-
-
-def _name_or_none(name: str) -> str | None:
-    return None if name.lower() == "none" else name

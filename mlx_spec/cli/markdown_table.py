@@ -19,7 +19,7 @@ def is_table_row(line: str) -> bool:
 
 
 def lay_out_table(lines: list[str], width: int) -> Table | None:
-    """Return the table, or None if the lines are none, or if a screen of this width cannot show all its columns."""
+    """Return Markdown lines as a Rich table, or None if they are not a table or have too many columns for `width`."""
     rows = [_cells(line) for line in lines]
     if len(rows) < 2 or not rows[1] or not all(map(RULE_CELL.fullmatch, rows[1])):
         return None

@@ -48,8 +48,8 @@ def models(as_json: JsonFlag = False) -> None:
 
 def _listing() -> dict[str, Any]:
     from mlx_spec.files import cache_folder
-    from mlx_spec.loading.user_config import canonical_name, config_path, default_model_name
-    from mlx_spec.zoo.cards import all_cards
+    from mlx_spec.loading.user_config import config_path, default_model_name
+    from mlx_spec.zoo.cards import all_cards, canonical_name
     from mlx_spec.zoo.convert import conversions_folder
     from mlx_spec.zoo.disk import stored_bytes
     from mlx_spec.zoo.inventory import stored_items

@@ -15,9 +15,8 @@ from mlx_spec.files import check_safetensors
 from mlx_spec.generation.chat_template import PLACEHOLDER, prompt_tokens, user_turn
 from mlx_spec.generation.turns import TurnPrompt
 from mlx_spec.loading.options import LoadOptions
-from mlx_spec.loading.user_config import canonical_name
 from mlx_spec.user_input import user_path
-from mlx_spec.zoo.cards import all_cards
+from mlx_spec.zoo.cards import all_cards, canonical_name
 
 
 @dataclass(frozen=True)
@@ -53,10 +52,8 @@ class PromptCacheFile:
         """Return the options for loading, or raise an error if they are for other weights than the cache."""
         name = canonical_name(str(options.name))
         card = all_cards().get(name)
-        if card is not None and card.quantize is None:
-            name = card.target.location
-        is_same = self.model is None or canonical_name(self.model) in (name, canonical_name(str(options.name)))
-        if not is_same:
+        hub_id = card.target.location if card is not None and card.quantize is None else name
+        if self.model is not None and canonical_name(self.model) not in (name, hub_id):
             raise ArgumentError(f"--prompt-cache-file was made with {self.model}. Give that as --model.")
         if self.eos_token is None:
             return options

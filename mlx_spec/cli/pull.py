@@ -23,8 +23,8 @@ def pull(
     """Download a model and its drafter, and prepare them, so that they start quickly and need no network."""
     model_flags = model_flags.with_name(name)
     with import_spinner(model_flags.model):
-        from mlx_spec.cli.loading import load_model, load_options
-        from mlx_spec.cli.speed_hint import note_speed_hint, target_flags
+        from mlx_spec.cli.loading import load_model, load_options, target_flags
+        from mlx_spec.cli.speed_hint import note_speed_hint
         from mlx_spec.zoo.disk import format_size, stored_bytes
         from mlx_spec.zoo.hub import Source, is_hub_id
         from mlx_spec.zoo.inventory import find_stored

@@ -2,6 +2,7 @@
 
 from mlx_spec.checkpoints.target import read_target_config, stored_quantization
 from mlx_spec.cli.flags import command_line
+from mlx_spec.cli.loading import target_flags
 from mlx_spec.cli.terminal import note
 from mlx_spec.engine.protocols import TreeTarget
 from mlx_spec.loading.options import AUTO, LoadOptions
@@ -26,17 +27,3 @@ def note_speed_hint(model: Model, options: LoadOptions) -> None:
         note("This model is not quantized. To make it faster, add --bits 4.")
     elif lacks_drafter:
         note(f"This model has no drafter. To make it faster, run {train}.", wraps=False)
-
-
-def target_flags(model: Model, options: LoadOptions) -> dict[str, str]:
-    """Return the flags that select the very target that was loaded, with their values.
-
-    A training run's folder records these values in this order, and is resumed only if they are the same.
-    """
-    values = {
-        "--model": model.name,
-        "--revision": options.revision,
-        "--bits": options.bits,
-        "--adapter-path": options.adapter_path,
-    }
-    return {flag: str(value) for flag, value in values.items() if value}

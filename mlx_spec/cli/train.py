@@ -111,8 +111,7 @@ def train(
     out = user_path(out)
 
     with import_spinner(model_flags.model):
-        from mlx_spec.cli.loading import load_model, load_options
-        from mlx_spec.cli.speed_hint import target_flags
+        from mlx_spec.cli.loading import load_model, load_options, target_flags
         from mlx_spec.files import weights_digest
         from mlx_spec.training.earlier_prompts import prompts_for_run
         from mlx_spec.training.pipeline import train_pair

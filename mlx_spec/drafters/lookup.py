@@ -88,7 +88,10 @@ class LookupState:
 
 
 class _SharedPositions(NamedTuple):
-    """A part of an index that forks share, and that none of them changes. Only `start` to `end` of it still hold."""
+    """A read-only part of an `NgramIndex`, which the index shares with its copies.
+
+    Only the token positions from `start` up to `end` are valid. A rewind lowers `end` instead of deleting entries.
+    """
 
     positions_after: dict[tuple[int, ...], list[int]]
     start: int

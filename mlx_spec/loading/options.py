@@ -44,3 +44,8 @@ class LoadOptions(DrafterOptions):
     tokenizer_config: dict[str, Any] | None = None
     model_config: dict[str, Any] | None = None
     uses_configured_drafter: bool = True  # whether "auto" takes the drafter in the user's config file, if there is one
+
+
+def name_or_none(typed: str) -> str | None:
+    """Return a drafter's or a Weaver's name as `load` takes it. In a flag or the config file, "none" means None."""
+    return None if typed.lower() == "none" else typed

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from mlx_spec.errors import MlxSpecError
-from mlx_spec.loading.options import AUTO, LoadOptions
+from mlx_spec.loading.options import AUTO, LoadOptions, name_or_none
 from mlx_spec.user_input import read_text, user_path
-from mlx_spec.zoo.cards import all_cards, default_card
+from mlx_spec.zoo.cards import canonical_name, default_card
 from mlx_spec.zoo.hub import Source
 
 FORMAT_VERSION = 1
@@ -25,14 +25,14 @@ def config_path() -> Path:
 
 def default_model_name() -> str:
     """Return the model that is loaded if none is named: the user's choice, or else the best for this machine."""
-    configured = _read_config().get("model")
-    return default_card().name if configured is None else _existing(_located(configured))
+    return _default_model_name(_read_config())
 
 
 def with_user_defaults(options: LoadOptions) -> LoadOptions:
     """Return `options` with the config file's values for the model, the drafter and the bits that they leave open."""
-    name = default_model_name() if options.name is None else options.name
-    tables = {canonical_name(_located(key)): table for key, table in _read_config().get("models", {}).items()}
+    config = _read_config()
+    name = _default_model_name(config) if options.name is None else options.name
+    tables = {canonical_name(_located(key)): table for key, table in config.get("models", {}).items()}
     table = tables.get(canonical_name(name), {})
     options = replace(options, name=name, bits=table.get("bits") if options.bits is None else options.bits)
     if options.drafter != AUTO or not options.uses_configured_drafter:
@@ -41,11 +41,6 @@ def with_user_defaults(options: LoadOptions) -> LoadOptions:
     open_keys = ["drafter", "weaver"] if options.weaver == AUTO else ["drafter"]
     chosen: dict[str, Any] = {key: _drafter_name(table[key]) for key in open_keys if key in table}
     return replace(options, **chosen)
-
-
-def canonical_name(name: str) -> str:
-    """Return a model's name in a form that depends on neither its case in the zoo nor the working folder."""
-    return name.lower() if name.lower() in all_cards() else Source(name).origin
 
 
 def config_lines(model: str, settings: dict[str, str | int]) -> str:
@@ -83,8 +78,12 @@ def _check_table(table: dict[str, Any], types: dict[str, type], place: str) -> N
             raise _config_error(f"{key}{place} must be {TYPE_NAMES[types[key]]}")
 
 
+def _default_model_name(config: dict[str, Any]) -> str:
+    return _existing(_located(config["model"])) if "model" in config else default_card().name
+
+
 def _drafter_name(value: str) -> str | None:
-    return None if value.lower() == "none" else _existing(_located(value))
+    return name_or_none(_existing(_located(value)))
 
 
 def _located(value: str) -> str:

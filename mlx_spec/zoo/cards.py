@@ -133,6 +133,11 @@ def all_cards() -> dict[str, Card]:
     return {path.stem: read_card(path) for path in sorted(CARDS_FOLDER.glob("*.toml"))}
 
 
+def canonical_name(name: str) -> str:
+    """Return one spelling for all the names of a model: its zoo name in lowercase, its hub id, or its absolute path."""
+    return name.lower() if name.lower() in all_cards() else Source(name).origin
+
+
 def default_card() -> Card:
     """Return the default model for this machine: the largest default for its kind of device that its memory allows."""
     device = "gpu" if on_gpu() else "cpu"

@@ -21,11 +21,8 @@ from mlx_spec.zoo.hub import has_all_weights
 
 FORMAT_VERSION = 1
 RECORD_FILE = "mlx_spec.json"
-ESSENTIAL_FILES = (
-    "config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-)  # for a record that does not list the files
+# A converted model is complete if it has these files, unless its record has a list of its own.
+ESSENTIAL_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json")
 GROUP_SIZE = 64
 # Files with these suffixes hold the tokenizer, the chat template, the generation config and any custom code.
 COPIED_SUFFIXES = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py")

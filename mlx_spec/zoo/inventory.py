@@ -3,13 +3,14 @@
 import os
 import re
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from mlx_spec.checkpoints.drafters import is_language_model
 from mlx_spec.errors import MlxSpecError
 from mlx_spec.files import PARTIAL_PREFIX, read_json, read_record
-from mlx_spec.zoo.cards import Card, all_cards
+from mlx_spec.zoo.cards import Card, all_cards, canonical_name
 from mlx_spec.zoo.convert import FORMAT_VERSION, RECORD_FILE, conversions_folder
 from mlx_spec.zoo.hub import Source, is_hub_id, repository_folder
 from mlx_spec.zoo.usage import used_origins
@@ -43,7 +44,7 @@ class StoredItem:
     name: str
     parts: list[StoredPart] = field(default_factory=list)
 
-    @property
+    @cached_property
     def model_folder(self) -> Path | None:
         """A folder with the model's config and tokenizer, or None if this is a drafter or its files are missing."""
         for part in self.parts:
@@ -81,7 +82,7 @@ def find_stored(name: str) -> StoredItem | None:
     origin = Source(name).origin
     items = {item.name: item for item in stored_items()}
     of_card = [card.name for card in all_cards().values() if card.target.location.lower() == origin.lower()]
-    for key in (name.lower() if name.lower() in all_cards() else origin, *of_card):
+    for key in (canonical_name(name), *of_card):
         if key in items:
             return items[key]
     parts = _parts_at(origin) if is_hub_id(origin) else []

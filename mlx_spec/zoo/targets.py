@@ -7,7 +7,7 @@ from typing import NamedTuple
 from mlx_spec.checkpoints.target import read_target_config, stored_quantization
 from mlx_spec.errors import ArgumentError, MlxSpecError
 from mlx_spec.files import files_identity
-from mlx_spec.zoo.cards import Card, all_cards, default_card, matching_cards
+from mlx_spec.zoo.cards import Card, all_cards, matching_cards
 from mlx_spec.zoo.convert import convert_once, converted_folder, is_converted
 from mlx_spec.zoo.hub import MODEL_FILES, Source, fetch, find_on_disk
 from mlx_spec.zoo.machine import GB, check_fits
@@ -25,13 +25,13 @@ class LocatedTarget(NamedTuple):
 
 
 def locate_target(
-    name: str | None, revision: str | None, bits: int | None, trust_remote_code: bool, ranks: int = 1
+    name: str, revision: str | None, bits: int | None, trust_remote_code: bool, ranks: int = 1
 ) -> LocatedTarget:
     """Find a target's files, and download and quantize whatever is missing.
 
     Args:
-        name: A zoo name, a hub id or a folder, or None for this machine's default model. A zoo name wins over a folder
-            of the same name, which can be given as `./name`.
+        name: A zoo name, a hub id or a folder. A zoo name wins over a folder of the same name, which can be given as
+            `./name`.
         revision: A branch, tag or commit on the hub. For a zoo name, the default is the commit on its card.
         bits: The width to quantize an unquantized model to. With None, a zoo model has the width on its card, and any
             other model is used as it is stored.
@@ -41,10 +41,10 @@ def locate_target(
     Returns:
         The target's name, its folder, and the cards whose drafters may suit it.
     """
-    card = default_card() if name is None else all_cards().get(name.lower())
+    card = all_cards().get(name.lower())
     if card is not None:
         return _locate_zoo_model(card, revision, bits, trust_remote_code, ranks)
-    return _locate_folder_or_hub_id(Source(str(name), revision), bits, trust_remote_code, ranks)
+    return _locate_folder_or_hub_id(Source(name, revision), bits, trust_remote_code, ranks)
 
 
 def _locate_zoo_model(

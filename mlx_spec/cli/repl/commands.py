@@ -194,9 +194,10 @@ def _switch_position(command: str, text: str, is_on: bool) -> bool:
 
 
 def _path_argument(command: str, argument: str, example: str) -> Path:
-    if not _unquoted(argument):
+    typed_path = _unquoted(argument)
+    if not typed_path:
         raise ArgumentError(f"{command} needs a file, as in {command} {example}.")
-    return user_path(_unquoted(argument))
+    return user_path(typed_path)
 
 
 def _unquoted(argument: str) -> str:

@@ -14,7 +14,7 @@ from mlx_spec.errors import MlxSpecError
 from mlx_spec.files import cache_folder, write_json
 from mlx_spec.formats.messages import content_text
 from mlx_spec.formats.reply_format import Message
-from mlx_spec.loading.user_config import canonical_name
+from mlx_spec.zoo.cards import canonical_name
 from mlx_spec.zoo.hub import Source
 
 FLAG_TYPES = {"model": str, "revision": str, "bits": int, "adapter_path": str}  # the flags that select the target

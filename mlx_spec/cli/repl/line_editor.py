@@ -21,7 +21,7 @@ TRIPLE_QUOTES = '"""'
 
 def line_reader(commands: Iterable[str]) -> Callable[[], str | None]:
     """Return a function that reads the next message, or returns None at the end. Tab completes the `commands`."""
-    if not (sys.stdin.isatty() and sys.stdout.isatty()):
+    if not _is_in_terminal():
         return partial(_read_from_pipe, stdin_lines())
     session: PromptSession[str] = PromptSession(
         [("bold", ">> ")],
@@ -49,7 +49,7 @@ def line_reader(commands: Iterable[str]) -> Callable[[], str | None]:
 @contextmanager
 def holding_keys() -> Iterator[None]:
     """Keep the terminal from echoing what is typed within the block. The editor gets those keys afterwards."""
-    if not (sys.stdin.isatty() and sys.stdout.isatty()):
+    if not _is_in_terminal():
         yield
         return
     before = termios.tcgetattr(sys.stdin)
@@ -60,6 +60,10 @@ def holding_keys() -> Iterator[None]:
         yield
     finally:
         termios.tcsetattr(sys.stdin, termios.TCSANOW, before)
+
+
+def _is_in_terminal() -> bool:
+    return sys.stdin.isatty() and sys.stdout.isatty()
 
 
 def _read_from_pipe(lines: Iterator[str]) -> str | None:

@@ -19,8 +19,8 @@ from mlx_spec.generation.request import Request
 from mlx_spec.generation.turns import ChatOptions, TurnPrompt
 from mlx_spec.loading.load import find_target, resolved_options
 from mlx_spec.loading.options import LoadOptions
-from mlx_spec.loading.user_config import canonical_name
 from mlx_spec.model import Model
+from mlx_spec.zoo.cards import canonical_name
 from mlx_spec.zoo.sampling import recommended_sampling
 
 
