@@ -3,11 +3,17 @@
 Every extension is optional. Without a compiler the install still succeeds, and the reference implementations run.
 """
 
+import sys
+
+# pip runs this file before it looks at `requires-python`, and the rest of it fails on an old Python with a traceback.
+if sys.version_info < (3, 11):  # noqa: UP036
+    version = sys.version.split()[0]
+    sys.exit(f"mlx-spec needs Python 3.11 or later, and this is {version}. The README's first command fetches one.")
+
 import copy
 import importlib.util
 import platform
 import runpy
-import sys
 from pathlib import Path
 
 from setuptools import Extension, find_packages, setup

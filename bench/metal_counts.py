@@ -3,8 +3,9 @@
 The real `stream_generate`, ours or mlx-lm's, runs on the simulated GPU of bench/counting/. MLX builds and fuses the
 graph. The emulator tells what our kernels read, and rules from MLX's source tell what its own primitives cost.
 
-The arms are "metal", where every kernel is in use, "mlx", where none is, and "mlx-lm". Python's times are measured on
-this machine, so run the script on an idle one.
+The arm "metal" is an M5 on which every kernel is in use, "mlx" uses none, and "mlx-lm" is mlx-lm. The arms "metal-m2"
+and "metal-m4" have only a round, at the tree size from which those chips start. `first_load` and `later_load` count a
+start on the M5. Python's times are measured on this machine, so run the script on an idle one.
 """
 
 import argparse
@@ -22,15 +23,24 @@ from bench import random_9b
 from bench.counting.arms import Arm, MlxLmArm, OurArm, builtin_backend, load_on, metal_backend
 from bench.counting.executor import Executor
 from bench.counting.measures import count_prefill, count_round, time_round
+from bench.counting.starts import count_starts
+from tests.support.mac import M2, M4, M5
 
+OLDER_CHIPS = {"metal-m2": M2, "metal-m4": M4}
 BACKENDS = {"metal": metal_backend, "mlx": builtin_backend}
-ARMS = (*BACKENDS, "mlx-lm")
-PARTS = ("round", "plain", "prefill")
-TREE_SIZE = 16
+ARMS = (*BACKENDS, "mlx-lm", *OLDER_CHIPS)
+PARTS = ("load", "round", "plain", "prefill")
+TREE_SIZE = M5.first_tree_size
 
 
 def measure_round(arm: Arm, executor: Executor) -> dict[str, Any]:
     return count_round(arm, executor) | time_round(arm, executor)
+
+
+def count_older_chip(name: str, target: Path, drafter: Path) -> dict[str, Any]:
+    chip = OLDER_CHIPS[name]
+    arm = OurArm(*load_on(metal_backend(chip), target, drafter), {"tree_size": chip.first_tree_size})
+    return {"round": measure_round(arm, Executor())}
 
 
 def count_arm(name: str, parts: list[str], target: Path, drafter: Path) -> dict[str, Any]:
@@ -68,15 +78,22 @@ def main() -> None:
     arguments = parser.parse_args()
 
     target, drafter = random_9b.write(arguments.folder)
-    counts = {}
+    counts: dict[str, Any] = {}
     for name in arguments.arms:
-        counts[name] = count_arm(name, arguments.parts, target, drafter)
+        if name in OLDER_CHIPS:
+            counts[name] = count_older_chip(name, target, drafter) if "round" in arguments.parts else {}
+        else:
+            counts[name] = count_arm(name, arguments.parts, target, drafter) if arguments.parts != ["load"] else {}
         gc.collect()  # This frees the arm's weights before the next arm loads its own.
         mx.clear_cache()
-    if not arguments.breakdown:
-        for parts in counts.values():
-            for part in parts.values():
+    for name, parts in counts.items():
+        for part in parts.values():
+            if not arguments.breakdown:
                 part.pop("operations", None)
+            if not name.startswith("metal") or part is not parts.get("round"):
+                part.pop("launches", None)  # Only the projection needs them.
+    if "load" in arguments.parts:
+        counts = count_starts(M5, target, drafter) | counts
     json.dump(counts, sys.stdout, indent=2)
     print()
 

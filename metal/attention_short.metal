@@ -25,7 +25,7 @@ const int head = thread_position_in_grid.y;
 const int row = thread_position_in_grid.z;
 const int kv_head = head / (HEADS / KV_HEADS);
 const bool writes_pending = head % (HEADS / KV_HEADS) == 0;
-const int rows = visible_shape[0];
+const int rows = qkv_shape[0];
 const int pending_rows = visible_shape[1];
 const int kept = pending_rows - rows;
 const int cached = sizes[0];

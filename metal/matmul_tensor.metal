@@ -1,24 +1,31 @@
-// The matmul with Metal 4's tensor operations, which are the only way to use the neural accelerators of an M5. The
-// operands stay in registers. In a 16x16 fragment, a lane holds rows r and r + 8 at four neighboring columns. Here
-// those columns are four of the 32 consecutive inputs that the lane loads at once.
-// uses matmul_inputs.metal
+// The matmul for an M5 and a matrix in MLX's layout. It uses Metal 4's tensor operations, which are the only way to the
+// neural accelerators, and dequantizes the weights in registers. ROWS is 16.
+//
+// A threadgroup has four SIMD-groups: two strips of 32 columns, each in two slices. In a 16x16 fragment, a lane holds
+// rows r and r + 8 at four neighboring columns. Here those columns are four of the 32 consecutive inputs that the lane
+// loads at once. Apple does not promise that layout, but MLX's own kernels rely on it too.
+// uses matmul_steps.metal
 // uses matmul_weights.metal
 // uses matmul.metal
 
 #include <MetalPerformancePrimitives/MetalPerformancePrimitives.h>
 
-// kernel(x, words, scales, biases, norm_weight, norm_bias, eps, signs, layer_bias, residual) -> (out)
-typedef MatmulTile<T, STEPS, ROWS, STRIPS> Tile;
-const MatmulInputs<T> inputs = {x, norm_weight, norm_bias, signs, eps, x_shape[0], x_shape[1]};
-const MatmulOutputs<T, OUT> outputs = {signs + inputs.size, layer_bias, residual, out, words_shape[0]};
-threadgroup float4 memory[Tile::BYTES / 16];
-threadgroup float squares[32];
-Tile tile;
-start_tile(tile, inputs, memory, squares, threadgroup_position_in_grid, int(thread_index_in_threadgroup));
+// kernel(x, input_sums, words, scales, biases, signs, layer_bias, residual, sizes) -> (out)
+const MatmulOutputs<T, OUT> outputs = {signs, layer_bias, residual, out, sizes[0], sizes[1], sizes[2], sizes[3]};
+threadgroup float sums[2 * ROWS * 64];
 
-constexpr int ROW_TILES = Tile::SIMD_ROWS / 8;
-const int r = matrix_row(tile.t % 32);
-const int quarter = matrix_column(tile.t % 32) / 2;
+const uint3 position = threadgroup_position_in_grid;
+const int t = thread_index_in_threadgroup;
+const int r = matrix_row(t % 32);
+const int quarter = matrix_column(t % 32) / 2;
+const int first_column = t / 32 % 2 * 32;
+const int slice = t / 64;
+const int inputs = x_shape[1];
+const int spans = (inputs + 127) / 128;
+const int part = 2 * int(position.z) + slice;
+const int end = part_start(spans, part + 1, 2 * outputs.splits);
+const device T* own_x = x + size_t(ROWS * int(position.x) + r) * size_t(inputs);
+
 constexpr auto descriptor = mpp::tensor_ops::matmul2d_descriptor(
     16, 32, 16, false, true, true, mpp::tensor_ops::matmul2d_descriptor::mode::multiply_accumulate);
 mpp::tensor_ops::matmul2d<descriptor, metal::execution_simdgroup> multiply;
@@ -26,33 +33,36 @@ auto left = multiply.template get_left_input_cooperative_tensor<T, T, float>();
 auto right = multiply.template get_right_input_cooperative_tensor<T, T, float>();
 auto products = multiply.template get_destination_cooperative_tensor<
     metal::remove_addrspace_t<decltype(left)>, metal::remove_addrspace_t<decltype(right)>, float>();
-UNROLL for (short i = 0; i < 8; i++) left[i] = T(0.0f);  // With eight rows, the second half stays so.
 UNROLL for (short i = 0; i < 16; i++) products[i] = 0.0f;
 
-int start = 0;
-while (start < inputs.size) {
-  const int end = start_chunk(tile, start);
-  for (int k = start + 128 * tile.slice; k < end; k += 128 * Tile::SLICES) {
-    WeightRun<T, BITS> runs[4];
-    UNROLL for (int n = 0; n < 4; n++) {
-      const int row = weight_row<1>(tile, tile.own_column + 8 * n + r, outputs.size);
-      load_run<GROUP>(words, scales, biases, row, k + 32 * quarter, inputs.size, runs[n]);
-    }
-    T values[ROW_TILES][32];
-    UNROLL for (int m = 0; m < ROW_TILES; m++)
-      load_inputs<32>(tile, tile.own_row + 8 * m + r, k + 32 * quarter, values[m]);
-    UNROLL for (int first = 0; first < 32; first += 4) {
-      UNROLL for (short i = 0; i < 4 * ROW_TILES; i++) left[i] = values[i / 4][first + i % 4];
-      UNROLL for (short i = 0; i < 16; i++) right[i] = T(weight_at(runs[i / 4], first + i % 4));
-      multiply.run(left, right, products);
-    }
+int weight_rows[4];
+UNROLL for (int n = 0; n < 4; n++) weight_rows[n] = weight_row<64>(outputs, int(position.y), first_column + 8 * n + r);
+
+for (int span = part_start(spans, part, 2 * outputs.splits); span < end; span++) {
+  // Beyond the last input, a lane takes the last run again, with weights of zero.
+  const bool is_inside = 128 * span + 32 * quarter < inputs;
+  const int k = min(128 * span + 32 * quarter, inputs - 32);
+  WeightRun<T, BITS, 32> runs[4];
+  float run_scales[4];
+  float run_biases[4];
+  UNROLL for (int n = 0; n < 4; n++) {
+    load_run<GROUP>(words, scales, biases, weight_rows[n], k, inputs, runs[n]);
+    run_scales[n] = is_inside ? runs[n].scale : 0.0f;
+    run_biases[n] = is_inside ? bias_without(runs[n], code_offset<T, BITS>()) : 0.0f;
   }
-  finish_chunk(tile);
-  start = end;
+  T values[2][32];
+  UNROLL for (int m = 0; m < 2; m++) load_values<32>(own_x + 8 * m * inputs + k, values[m]);
+  UNROLL for (int first = 0; first < 32; first += 4) {
+    UNROLL for (short i = 0; i < 8; i++) left[i] = values[i / 4][first + i % 4];
+    UNROLL for (short i = 0; i < 16; i++)
+      right[i] = T(fma(code_at(runs[i / 4], first + i % 4), run_scales[i / 4], run_biases[i / 4]));
+    multiply.run(left, right, products);
+  }
 }
 
 UNROLL for (short i = 0; i < 16; i++) {
-  const int m = i / 4 % 2;
-  if (m < ROW_TILES) *own_sum(tile, 8 * m + r, 16 * (i / 8) + 4 * quarter + i % 4) = products[i];
+  const int row = 8 * (i / 4 % 2) + r;
+  sums[(slice * ROWS + row) * 64 + first_column + 16 * (i / 8) + 4 * quarter + i % 4] = products[i];
 }
-finish_tile(tile, outputs);
+threadgroup_barrier(mem_flags::mem_threadgroup);
+write_tile<2, ROWS, 64, 128>(outputs, sums, 1.0f, position, t);

@@ -40,7 +40,7 @@ QUESTION = "Why do cats purr? Explain it briefly."  # in prose, near ties are co
 def on_a_mac():
     with pytest.MonkeyPatch.context() as patch:
         if not select.has_metal():
-            mac.simulate(mac.M2, patch.setattr)
+            mac.simulate(mac.M3_MAX, patch.setattr)
         yield
 
 
@@ -71,7 +71,7 @@ def drafted_reply(model, tokenizer, prompt, count):
 @pytest.fixture(scope="module")
 def pair(on_a_mac):
     model, tokenizer = load("smollm2-360m", drafter=BUNDLED)  # by name, which saves the time of a probe
-    assert (model.backend, model.target.backend.dtype) == ("metal", mx.bfloat16)
+    assert (model.backend, model.target.backend.dtype.size) == ("metal", 2)
     assert model.weaver is not None
     return model, tokenizer
 

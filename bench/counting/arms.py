@@ -21,8 +21,9 @@ from mlx_spec.engine.state import SequenceState
 from mlx_spec.engine.tree import Tree
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.layout import MAX_NODES
+from mlx_spec.kernels.metal.chip import Chip
 from mlx_spec.kernels.metal.stalls import StallDetector
-from mlx_spec.kernels.select import select_backend
+from mlx_spec.kernels.select import built_in_gpu_backend
 from mlx_spec.targets.native.decoder import NativeTarget
 from tests.support.mac import M5, FixedAutotuner
 
@@ -38,25 +39,18 @@ class Arm(Protocol):
         """Run a prefill, and then `rounds` more rounds. Return the round in which each token came."""
 
 
-def metal_backend() -> Backend:
-    """Return the backend of an M5 on which autotuning has chosen the first variant of every kernel."""
-    autotuner = FixedAutotuner(mx.fast.metal_kernel, M5)
-    autotuner._save = lambda: None  # These results are made up, so they must stay out of the user's cache.
-    autotuner.forget()  # Nor may results that another run has saved choose the kernels.
-    return autotuner.backend(mx.bfloat16)
+def metal_backend(chip: Chip = M5) -> Backend:
+    """Return the backend of a chip on which the default variant of every kernel has won its race."""
+    return FixedAutotuner(mx.fast.metal_kernel, chip).backend(mx.bfloat16)
 
 
 def builtin_backend() -> Backend:
     """Return the `mlx` backend of a GPU. A Mac on which autotuning rejects every kernel builds the same graphs."""
-    with patch("mlx_spec.kernels.select.on_gpu", return_value=True):
-        return select_backend("mlx", mx.bfloat16, precise=False)
+    return built_in_gpu_backend(mx.bfloat16)
 
 
 def load_on(backend: Backend, target: Path, drafter: Path) -> tuple[Model, TokenizerWrapper]:
-    with (
-        patch("mlx_spec.loading.target.select_backend", return_value=backend),
-        patch("mlx_spec.loading.load.warm_up"),  # No kernel can run outside the simulated GPU.
-    ):
+    with patch("mlx_spec.loading.target.select_backend", return_value=backend):
         return load(target, drafter=drafter, lookup=False)
 
 

@@ -42,7 +42,11 @@ class Cost(NamedTuple):
         read: For each input, the distinct bytes that each threadgroup reads, summed over the threadgroups.
         read_once: For each input, the bytes that are read if no byte is read twice.
         written: The bytes written.
-        flops: The multiplications and additions of a matmul, and 0 for any other primitive.
+        flops: The multiplications and additions of a matmul's products, and 0 for any other primitive.
+        operations: All its arithmetic, in cycles of one lane. A built-in matmul is charged its multiply-adds, and any
+            other built-in primitive one for each element of its largest array.
+        tensor_flops: The multiplications and additions that our kernels give to the neural accelerators.
+        threadgroups: The number of threadgroups, or None if there are taken to be enough for all cores.
     """
 
     dispatches: int
@@ -51,6 +55,9 @@ class Cost(NamedTuple):
     read_once: list[int]
     written: int
     flops: int = 0
+    operations: int = 0
+    tensor_flops: int = 0
+    threadgroups: int | None = None
 
 
 def distinct_bytes(array: mx.array) -> int:
@@ -85,7 +92,8 @@ def builtin_cost(node: Node) -> Cost:
         temporary_bytes = (levels + 1) * (values.nbytes + INDEX_BYTES * values.size)
         read[0] += temporary_bytes
         written += temporary_bytes
-    return Cost(dispatches, copied, read, read, written)
+    elements = max(size // array.itemsize for size, array in zip((*read, written), (*node.inputs, output), strict=True))
+    return Cost(dispatches, copied, read, read, written, operations=elements)
 
 
 def _matmul_cost(node: Node, copied: list[mx.array], read_once: list[int]) -> Cost:
@@ -99,7 +107,8 @@ def _matmul_cost(node: Node, copied: list[mx.array], read_once: list[int]) -> Co
     is_one_row = output.shape[-2] == 1
     outputs_per_threadgroup = OUTPUTS_PER_THREADGROUP_FOR_ONE_ROW if is_one_row else OUTPUTS_PER_THREADGROUP
     read = [read_once[0] * math.ceil(output.shape[-1] / outputs_per_threadgroup), *read_once[1:]]
-    return Cost(1, copied, read, read_once, output.nbytes, flops=2 * output.size * x.shape[-1])
+    products = output.size * x.shape[-1]
+    return Cost(1, copied, read, read_once, output.nbytes, flops=2 * products, operations=products)
 
 
 def _is_copied(name: str, index: int, x: mx.array) -> bool:

@@ -31,7 +31,9 @@ class Executor:
         gives_floats = all(map(is_float, node.outputs))
         is_small = all(array.size <= MAX_COMPUTED_FLOATS for array in (*node.inputs, *node.outputs))
         is_computable = node.name != "CustomKernel" and node.name not in GPU_ONLY | MATMULS
-        if is_computable and (is_small or not gives_floats):
+        if node.name == "Depends":  # It has the stream of what it waits for, which may be the GPU's.
+            set_outputs(node, node.inputs[: len(node.outputs)])
+        elif is_computable and (is_small or not gives_floats):
             mx.eval(node.outputs)
         elif gives_floats:
             set_outputs(node, [self._random_like(output) for output in node.outputs])

@@ -1,4 +1,4 @@
-"""Runs the launches of custom kernels in the emulator, for the bytes that they read and the integers that they give."""
+"""Runs the launches of custom kernels in the emulator, for their reads, their arithmetic and their integers."""
 
 import math
 import re
@@ -9,6 +9,7 @@ import numpy as np
 
 from bench.counting.builtin_costs import Cost, distinct_bytes
 from bench.counting.graph import Launch, Node, launch_of, layout
+from bench.counting.operations import compile_counting
 from tests.msl.compiler import parameters
 from tests.msl.emulator import Emulator
 
@@ -16,13 +17,15 @@ from tests.msl.emulator import Emulator
 MAX_BYTES_TO_RUN_IN_FULL = 8_000_000
 SAMPLED_THREADGROUPS = 4
 ALL_THREADGROUPS = 2**31 - 1
+MATMUL_KERNELS = ("matmul_vector", "matmul_simd", "matmul_tensor", "matmul_tiled")
 MAX_INDICES = 100_000  # A larger array of integers holds packed weights.
-WEIGHTS_PER_WORD = 8
 
 
 class KernelRun(NamedTuple):
     outputs: list[mx.array]
     bytes_read: list[int]  # for each input: the distinct bytes that each threadgroup read, summed
+    operations: int
+    tensor_products: int
 
 
 def is_float(array: mx.array) -> bool:
@@ -56,22 +59,23 @@ class KernelRunner:
 
     def cost(self, node: Node) -> Cost:
         launch = launch_of(node)
-        read = self.run(node).bytes_read
+        run = self.run(node)
+        read = run.bytes_read
         read_once = [min(size, distinct_bytes(x)) for size, x in zip(read, node.inputs, strict=True)]
         copied = [x for x in node.inputs if launch.copies_inputs and not layout(x).is_row_contiguous]
         dispatches = 1 + launch.fills_outputs * len(node.outputs)
         written = sum(y.nbytes for y in node.outputs)
-        return Cost(dispatches, copied, read, read_once, written, _matmul_flops(node, read_once))
+        threadgroups = math.prod(map(math.ceil, np.divide(launch.grid, launch.threadgroup)))
+        arithmetic = (_matmul_flops(node, short_name(launch)), run.operations, 2 * run.tensor_products)
+        return Cost(dispatches, copied, read, read_once, written, *arithmetic, threadgroups)
 
 
-def _matmul_flops(node: Node, read_once: list[int]) -> int:
-    """Return the arithmetic of a kernel that multiplies the rows of its output by a whole matrix of 4-bit weights."""
-    for x, bytes_read in zip(node.inputs, read_once, strict=True):
-        if is_packed_weights(x) and x.dtype == mx.uint32:
-            reads_all = bytes_read > x.nbytes / 2  # Otherwise it gathers some weights, and each serves one row.
-            rows = node.outputs[0].shape[0] if reads_all else 1
-            return 2 * rows * WEIGHTS_PER_WORD * bytes_read // x.itemsize
-    return 0
+def _matmul_flops(node: Node, kernel: str) -> int:
+    """Return the arithmetic of the products of one of our matmul kernels, without the rows that only pad its tile."""
+    if kernel not in MATMUL_KERNELS:
+        return 0
+    _, rows, outputs, _ = node.inputs[-1].tolist()
+    return 2 * rows * outputs * node.inputs[0].shape[1]
 
 
 def _emulate(node: Node, launch: Launch) -> KernelRun:
@@ -83,7 +87,12 @@ def _emulate(node: Node, launch: Launch) -> KernelRun:
 
     is_large = math.fsum(x.nbytes for x in node.inputs) > MAX_BYTES_TO_RUN_IN_FULL
     is_sampled = is_large and all(map(is_float, node.outputs))
-    emulator = Emulator(SAMPLED_THREADGROUPS if is_sampled else ALL_THREADGROUPS)
+    most_groups = SAMPLED_THREADGROUPS if is_sampled else ALL_THREADGROUPS
     name = short_name(launch)
-    results = emulator._run(name, launch.source, inputs, outputs, launch.grid, launch.threadgroup)
-    return KernelRun(results, [emulator.bytes_read[name, input_name] for input_name in input_names])
+    arguments = (name, launch.source, inputs, outputs, launch.grid, launch.threadgroup)
+    counter = Emulator(most_groups, compile_counting)
+    counter._run(*arguments)
+    emulator = Emulator(most_groups)
+    results = emulator._run(*arguments)
+    bytes_read = [emulator.bytes_read[name, input_name] for input_name in input_names]
+    return KernelRun(results, bytes_read, counter.operations, counter.tensor_products)

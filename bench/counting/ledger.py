@@ -28,10 +28,12 @@ class Entry(NamedTuple):
         activation_bytes_read: The bytes read from all other arrays. In both, each threadgroup's reads count anew.
         bytes_read_once: The bytes that are read from both kinds if no byte is read twice.
         stored_bytes_read_once: The part of those that is stored.
+        lane_operations: The arithmetic outside the neural accelerators, in cycles of one lane.
     """
 
     phase: Phase
     name: str
+    threadgroups: int | None
     dispatches: int
     stored_bytes_read: int
     activation_bytes_read: int
@@ -39,6 +41,8 @@ class Entry(NamedTuple):
     stored_bytes_read_once: int
     bytes_written: int
     matmul_flops: int
+    lane_operations: int
+    tensor_flops: int
 
 
 def arrays_held_by(*owners: object) -> Iterator[mx.array]:
@@ -110,7 +114,10 @@ class Ledger:
         return layout(x).is_row_contiguous and self._size_of_buffer(x) <= x.nbytes + MAX_SPARE_BYTES
 
     def _evaluate_view(self, phase: Phase, node: Node) -> None:
-        mx.eval(node.outputs)  # MLX itself decides whether the strides allow a view.
+        if node.name == "Depends":
+            self._executor.evaluate(node)
+        else:
+            mx.eval(node.outputs)  # MLX itself decides whether the strides allow a view.
         for index, y in enumerate(node.outputs):
             x = node.inputs[index if node.name == "Depends" else 0]
             if node.name == "Contiguous" or y.size == 0 or layout(y).buffer_address == layout(x).buffer_address:
@@ -133,6 +140,7 @@ class Ledger:
             Entry(
                 phase,
                 "Compiled" if name.startswith("Compiled") else name,
+                cost.threadgroups,
                 cost.dispatches,
                 stored_bytes_read,
                 activation_bytes_read=sum(cost.read) - stored_bytes_read,
@@ -140,5 +148,7 @@ class Ledger:
                 stored_bytes_read_once=sum(cost.read_once[index] for index in stored),
                 bytes_written=cost.written,
                 matmul_flops=cost.flops,
+                lane_operations=cost.operations,
+                tensor_flops=cost.tensor_flops,
             )
         )

@@ -16,7 +16,7 @@ CONTEXT_TOKENS = 1024
 SETTLING_ROUNDS = 3
 COUNTED_ROUND = math.ceil(CONTEXT_TOKENS / PREFILL_STEP_SIZE) + 1 + SETTLING_ROUNDS
 TIMED_ROUNDS = 11
-AMOUNTS = Entry._fields[2:]
+AMOUNTS = Entry._fields[3:]
 
 
 def _total(entries: Iterable[Entry]) -> dict[str, int]:
@@ -32,14 +32,21 @@ def _totals_by(entries: Iterable[Entry], key: Callable[[Entry], str]) -> dict[st
 
 
 def count_round(arm: Arm, executor: Executor) -> dict[str, Any]:
-    """Return the dispatches and the bytes of one round in the steady state: in all, by phase and by operation."""
+    """Return the dispatches, the bytes and the arithmetic of one round in the steady state.
+
+    They are given in all, by phase and by operation. `launches` has them for each distinct launch, with its count.
+    """
     ledger = Ledger(executor, is_counted=lambda phase: phase.round_number == COUNTED_ROUND)
     # The work of a commit is lazy, so further rounds have to follow the counted one.
     arm.generate(SimulatedGpu(executor, ledger), CONTEXT_TOKENS, SETTLING_ROUNDS + 4)
+    launches = Counter(ledger.entries)
     return {
         **_total(ledger.entries),
         "phases": _totals_by(ledger.entries, lambda entry: entry.phase.name),
         "operations": _totals_by(ledger.entries, lambda entry: f"{entry.phase.name}: {entry.name}"),
+        "launches": [
+            {**entry._asdict(), "phase": entry.phase.name, "count": count} for entry, count in launches.items()
+        ],
     }
 
 

@@ -13,7 +13,7 @@ import mlx.core as mx
 
 from mlx_spec.checkpoints.fields import Fields
 from mlx_spec.checkpoints.tensors import AFFINE_GROUP_SIZES, Tensors
-from mlx_spec.kernels.matrix import Matrix, pack_zero_points
+from mlx_spec.kernels.matrix import Matrix
 from mlx_spec.kernels.rotation import HADAMARD_SIZE
 
 SUPPORTED_BITS = (4, 8)
@@ -72,25 +72,16 @@ def _read_quantized(tensors: Tensors, spec: Fields, name: str, outputs: int, inp
         scales = mx.contiguous(scales.T)
     if spec.get("is_symmetric", bool):
         biases = -scales * 2 ** (bits - 1)
-        packed_zero_points = None
     else:
         zero_points = _read_zero_points(tensors, f"{name}.zero_points", stored_shape, bits)
         if is_transposed:
             zero_points = mx.contiguous(zero_points.T)
         biases = -scales * zero_points
-        packed_zero_points = pack_zero_points(zero_points.astype(mx.uint8), bits)
 
     codes = tensors.take(f"{name}.weights", outputs, inputs * bits // 8)
     if codes.dtype != mx.uint8:
         raise spec.error(f"has {name}.weights in {codes.dtype}, not in bytes")
-    return Matrix(
-        codes.view(mx.uint32),
-        scales=scales,
-        biases=biases,
-        bits=bits,
-        group_size=group_size,
-        zero_points=packed_zero_points,
-    )
+    return Matrix(codes.view(mx.uint32), scales=scales, biases=biases, bits=bits, group_size=group_size)
 
 
 def _read_zero_points(tensors: Tensors, name: str, shape: tuple[int, int], bits: int) -> mx.array:

@@ -75,6 +75,7 @@ def bench(
         from mlx_spec.benchmark.verdict import verdict, warnings
         from mlx_spec.cli.loading import load_model, load_options
         from mlx_spec.files import check_writable
+        from mlx_spec.loading.warm_up import warm_up
 
     sampling = {"temperature": real_number("--temp", temp, low=0), "seed": seed}
     sizes = _parse_tree_sizes(tree_size)
@@ -86,6 +87,7 @@ def bench(
     # Here --draft-model does not replace the model's drafter. It is loaded separately, and measured as one more arm.
     options = load_options(model_flags, replace(drafter_flags, draft_model=None))
     model, tokenizer = load_model(options)
+    warm_up(model, thoroughly=True)
     weight_bytes = mx.get_active_memory()
     draft_model = None
     if drafter_flags.draft_model:

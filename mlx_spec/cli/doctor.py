@@ -13,10 +13,10 @@ from typer import Exit, Option
 
 from mlx_spec.cli.flags import JsonFlag
 from mlx_spec.cli.terminal import note
-from mlx_spec.errors import ArgumentError, MlxSpecError
+from mlx_spec.errors import ArgumentError
 
 if TYPE_CHECKING:
-    from mlx_spec.kernels.metal.autotuner import Autotuner
+    from mlx_spec.benchmark.metal_survey import MetalSurvey
     from mlx_spec.kernels.metal.compare import AutotuneResult
     from mlx_spec.kernels.metal.dispatcher import KernelCase
 
@@ -28,7 +28,7 @@ class _KernelReport:
     backend: str
     details: dict[str, object]  # further fields of the report, which depend on the backend
     results: "dict[KernelCase, AutotuneResult]" = field(default_factory=dict)
-    surveyed: "list[KernelCase]" = field(default_factory=list)  # the cases that do not come from the user's models
+    survey: "MetalSurvey | None" = None
 
 
 def doctor(
@@ -66,7 +66,10 @@ def doctor(
         print(json.dumps(fields))
     else:
         _print_fields(fields)
-        _print_results(kernels)
+        if kernels.survey is not None:
+            from mlx_spec.cli.metal_report import print_survey
+
+            print_survey(kernels.survey, kernels.results)
     if strict:
         _exit_if_faulty(kernels)
 
@@ -83,43 +86,21 @@ def _switch_kernels(disable: set[str], enable: set[str]) -> None:
 
 
 def _check_metal_kernels(recheck: bool) -> _KernelReport:
-    """Autotune the survey's cases, and report them together with the saved results for the user's models."""
+    """Run the survey, and report it together with the saved results for the user's models."""
+    from mlx_spec.benchmark import metal_survey, random_model
+    from mlx_spec.cli.metal_report import survey_fields
     from mlx_spec.kernels import select
-    from mlx_spec.kernels.metal.survey import survey_cases
     from mlx_spec.kernels.stream import engine_stream
 
     autotuner = select.metal_autotuner()
     if recheck:
         autotuner.forget()
+    survey = metal_survey.survey_metal(autotuner, random_model.QWEN_9B)
     with engine_stream():
-        surveyed = survey_cases(autotuner)
-        for case in surveyed:
-            autotuner.result(case)
-        exact_mode = _describe_exact_mode(autotuner)
+        details = survey_fields(survey, autotuner)
     results = autotuner.results()
     cases = sorted(results, key=lambda case: (case.kernel, case.dtype_name))
-    return _KernelReport(
-        backend="metal",
-        details={"tensor_ops": autotuner.chip.has_tensor_operations, **exact_mode},
-        results={case: results[case] for case in cases},
-        surveyed=surveyed,
-    )
-
-
-def _describe_exact_mode(autotuner: "Autotuner") -> dict[str, object]:
-    """Return the report's fields that say what `--exact` costs here, or why it cannot run."""
-    import mlx.core as mx
-
-    from mlx_spec.kernels.metal import exact_cost
-
-    exact = autotuner.backend(mx.bfloat16, exact=True)
-    usual = autotuner.backend(mx.bfloat16)
-    try:
-        cost = exact_cost.measure_exact_cost(exact, usual, autotuner.timer, exact_cost.QWEN_9B)
-    except MlxSpecError as error:
-        return {"exact_mode": f"unavailable. {error}"}
-    text = f"takes {cost.plain}x the time in plain decoding, {cost.tree}x for a tree, and {cost.prefill}x in a prefill"
-    return {"exact_mode": text, "exact_time_ratios": cost._asdict()}
+    return _KernelReport("metal", details, {case: results[case] for case in cases}, survey)
 
 
 def _check_cpu_kernels() -> _KernelReport:
@@ -153,42 +134,11 @@ def _describe_machine() -> dict[str, object]:
 
 def _print_fields(fields: dict[str, object]) -> None:
     for name, value in fields.items():
-        if isinstance(value, dict):  # Only the JSON has these figures. The text has them in a sentence.
+        if isinstance(value, dict):  # Only the JSON has these figures. The text has them in other forms.
             continue
         if isinstance(value, list):
             value = ", ".join(value) if value else "none"
         print(f"{name.replace('_', ' '):<16}{value}")
-
-
-def _print_results(kernels: _KernelReport) -> None:
-    """Print a line for each case of the survey and for each faulty case. The many other cases are only counted."""
-    from mlx_spec.kernels.metal.compare import FASTER
-
-    other_outcomes = []
-    for case, result in kernels.results.items():
-        if case in kernels.surveyed or result.is_faulty:
-            print(_result_line(case, result))
-        else:
-            other_outcomes.append(result.outcome)
-    if other_outcomes:
-        print(
-            f"Your models have {len(other_outcomes)} more shapes, and our kernels are faster at "
-            f"{other_outcomes.count(FASTER)} of them. Add --json to list them."
-        )
-
-
-def _result_line(case: "KernelCase", result: "AutotuneResult") -> str:
-    from mlx_spec.kernels.metal.compare import FASTER
-
-    outcome = "faster" if result.outcome == FASTER else result.outcome
-    detail = result.detail
-    if not detail:
-        detail = f"{result.milliseconds:.2f} ms, reference {result.reference_milliseconds:.2f} ms"
-    shape = dict(case.shape)
-    sizes = "".join(f", {name} {shape[name]}" for name in ("rows", "context", "variant") if name in shape)
-    if case.is_exact:
-        sizes += ", exact"
-    return f"{case.kernel:<16}{case.dtype_name:<10}{outcome:<10}{detail}{sizes}"
 
 
 def _exit_if_faulty(kernels: _KernelReport) -> None:

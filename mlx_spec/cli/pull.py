@@ -25,14 +25,16 @@ def pull(
     with import_spinner(model_flags.model):
         from mlx_spec.cli.loading import load_model, load_options, target_flags
         from mlx_spec.cli.speed_hint import note_speed_hint
+        from mlx_spec.loading.warm_up import warm_up
         from mlx_spec.zoo.disk import format_size, stored_bytes
         from mlx_spec.zoo.hub import Source, is_hub_id
         from mlx_spec.zoo.inventory import find_stored
 
     options = load_options(model_flags, drafter_flags)
     follows_main = options.revision is None and is_hub_id(Source(str(options.name)).origin)
-    # Only loading shows which drafter works, and so which has to be downloaded. It also tunes a Mac's kernels.
+    # Only loading shows which drafter works, and so which has to be downloaded.
     model, _ = load_model(replace(options, revision="main") if follows_main else options)
+    warm_up(model, thoroughly=True)
     stored = find_stored(model.name)
     size = 0 if stored is None else sum(stored_bytes(part.path) for part in stored.parts)
     print(printable(f"Ready: {describe_model(model)}"))

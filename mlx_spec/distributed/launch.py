@@ -57,7 +57,10 @@ def sharded(group: mx.distributed.Group, options: LoadOptions) -> Iterator[tuple
         raise SystemExit
     try:
         with target.link.resting_when_idle():
-            yield finish_loading(loaded, options)
+            model_and_tokenizer = finish_loading(loaded, options)
+            if target.backend.compiles_kernels:
+                target.link.prepare_kernels()
+            yield model_and_tokenizer
     finally:
         # After a pass that broke off, no message would be understood. The others notice anyway that rank 0 is gone.
         if target.link.is_in_step:

@@ -125,6 +125,12 @@ class FollowerLink:
         self._queued = []
         _broadcast(self._group, commands)
 
+    def prepare_kernels(self) -> None:
+        """Have the followers prepare the kernels that their passes so far have needed, and wait until they have."""
+        with engine_stream(), self.exchanging():
+            self.send("prepare kernels")
+            self.send("rest")  # A follower receives this only once it is done.
+
     @contextmanager
     def exchanging(self) -> Iterator[None]:
         """Mark a block in which the ranks exchange data. If it breaks off, no later one may begin."""
@@ -237,6 +243,8 @@ class _Follower:
         match command:
             case ["verify", *encoded_inputs]:
                 self._verify(encoded_inputs)
+            case ["prepare kernels"]:
+                self._target.backend.prepare_kernels()
             case ["rest"]:
                 time.sleep(REST_SECONDS)
             case ["commit", cache_id, path]:

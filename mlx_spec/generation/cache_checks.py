@@ -7,7 +7,7 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from mlx_spec.engine.cache_settings import CacheSettings, KVQuantization, checked_max_kv_size
 from mlx_spec.engine.checks import whole_number
-from mlx_spec.engine.protocols import PromptCache, TreeTarget, VerifyInput
+from mlx_spec.engine.protocols import PromptCache, VerifyInput
 from mlx_spec.engine.tree import Tree
 from mlx_spec.errors import ArgumentError, first_line
 from mlx_spec.generation.options import GenerationOptions
@@ -24,7 +24,6 @@ logger = logging.getLogger(__name__)
 DEFAULT_KV_GROUP_SIZE = 64
 DEFAULT_QUANTIZED_KV_START = 5000
 MIN_KV_BUDGET = 32
-WARM_UP_ROWS = (2, 3, 4, 8, 16, 32)  # Between them, these use every kernel that a tree on a quantized cache can need.
 
 
 def target_prompt_cache(model: Model, options: GenerationOptions) -> PromptCache | None:
@@ -103,7 +102,7 @@ def _quantization(model: Model, options: GenerationOptions) -> KVQuantization | 
     if (group_size, bits) not in model.memo.working_quantizations:
         try:
             with engine_stream():
-                _try_quantization(model, group_size, bits)
+                try_quantization(model, group_size, bits)
         except MODEL_ERRORS as error:
             raise ArgumentError(
                 f"The KV cache of {model.name} cannot be quantized: {first_line(error)}. "
@@ -113,15 +112,13 @@ def _quantization(model: Model, options: GenerationOptions) -> KVQuantization | 
     return KVQuantization(bits, group_size, max(start, 1))
 
 
-def _try_quantization(model: Model, group_size: int, bits: int) -> None:
-    """Run a few passes on a quantized cache, so that no error and no compilation comes in the middle of a reply."""
+def try_quantization(model: Model, group_size: int, bits: int) -> None:
+    """Run a pass on a quantized cache, so that no error comes in the middle of a reply, and get its kernels ready."""
     target = model.target
-    row_counts = [1, 1]
-    if target.backend.compiles_kernels and isinstance(target, TreeTarget):
-        row_counts += WARM_UP_ROWS
     cache = target.make_cache()
-    for rows in row_counts:
-        (output,) = target.verify([VerifyInput(cache, Tree.chain([0] * rows), scored=1)])
+    for _ in range(2):
+        (output,) = target.verify([VerifyInput(cache, Tree.chain([0]), scored=1)])
         mx.eval(output.logits)
-        cache.commit(range(rows))
+        cache.commit([0])
         cache.quantize(group_size, bits)
+    target.backend.prepare_kernels()

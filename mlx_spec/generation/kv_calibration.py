@@ -21,6 +21,7 @@ from mlx_spec.model import Model
 from mlx_spec.progress import spinner
 from mlx_spec.targets.native.decoder import NativeTarget
 from mlx_spec.targets.native.eviction import QueryStatistics, TriAttentionBudget, recording_queries
+from mlx_spec.targets.native.float16 import Float16Target
 
 FORMAT = SnapshotFormat("mlx-spec query statistics", version=1)
 PROMPTS = (
@@ -76,4 +77,9 @@ def _measure(model: Model, tokenizer: TokenizerWrapper) -> dict[int, QueryStatis
             list(scheduler.step())
     for request in scheduler.finished():
         request.raise_if_failed()
+    if isinstance(model.target, Float16Target) and target.backend is not model.target.backend:
+        # The copy has overflowed float16, and has lost its recorders with its layers.
+        with engine_stream():
+            model.target.leave_float16()
+        return _measure(model, tokenizer)
     return {index: recorder.statistics() for index, recorder in recorders.items()}

@@ -11,6 +11,7 @@ from mlx_spec.engine.loop import run_round
 from mlx_spec.engine.state import SequenceState
 from mlx_spec.generation.request import Request
 from mlx_spec.generation.response import GenerationResponse
+from mlx_spec.kernels.stream import engine_stream
 from mlx_spec.model import Model
 
 PREFIX_WORTH_WAITING_FOR = 64  # tokens
@@ -113,6 +114,9 @@ class Scheduler:
 
     def start_waiting(self) -> None:
         """Start as many waiting requests as the limits allow. Each `step` begins with this."""
+        if self.waiting and not self.running:
+            with engine_stream():  # Earlier replies may have gone without a kernel that the warm-up did not foresee.
+                self._model.target.backend.prepare_kernels()
         prefilling = self._prefilling()
         find_prefix = self._find_prefix
         for request in list(self.waiting):

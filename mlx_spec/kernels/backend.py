@@ -37,6 +37,8 @@ TF32 = "MLX_ENABLE_TF32"
 CPU_PREFILL_BUDGET = 64
 GPU_PREFILL_BUDGET = 256
 
+IDLE_SECONDS = 2.0  # A chat or a server calls `tune_once` each time that it has had nothing to do for so long.
+
 
 class Backend:
     """Builds the layers of a model from its weights, and runs the operations that have no weights.
@@ -52,7 +54,7 @@ class Backend:
         name: The name that the `backend` option takes.
         setup: A description of the device and of the kernels in use, where these can differ between two runs of one
             release. It is part of the key under which a drafter's probe result is saved.
-        compiles_kernels: Whether kernels are compiled at their first launch, so that a model needs a warm-up.
+        compiles_kernels: Whether kernels are compiled at run time, so that a model needs a warm-up.
         first_draft_budget: The nodes that `tree_size="auto"` drafts at first. From there, auto ranges from 1
             to 32 by what it measures. A value of 1 means that auto never drafts on this backend.
         overlaps_python: Whether the device works while Python does, so that it pays to queue the next round early.
@@ -76,7 +78,6 @@ class Backend:
         self.dtype = mx.float32 if precise else dtype
         self.precise = precise
         self.exact = exact
-        self._is_warming_up = False
 
     # These methods choose the precision in which a model runs.
 
@@ -105,6 +106,10 @@ class Backend:
         other.exact = False  # A draft never decides a token.
         return other
 
+    def in_float16(self) -> Self | None:
+        """Return a copy of this backend in float16, if the device is faster in that type than in the present one."""
+        return None
+
     def for_check(self) -> "Backend":
         """Return the backend on which the layers of a native model are compared with mlx-lm's when it loads."""
         return self.as_precise()
@@ -116,17 +121,8 @@ class Backend:
 
         This is only a hint. The caller must still evaluate `x`, or something that depends on it.
         """
-        if self.overlaps_python and not self._is_warming_up:
+        if self.overlaps_python and not self.is_dry_run:
             mx.async_eval(x)
-
-    @contextmanager
-    def warming_up(self) -> Iterator[None]:
-        """Enclose passes whose only purpose is to get the kernels compiled. In this block, `submit` starts no work."""
-        self._is_warming_up = True
-        try:
-            yield
-        finally:
-            self._is_warming_up = False
 
     @contextmanager
     def running_round(self, rows: Callable[[], int]) -> Iterator[None]:
@@ -140,6 +136,31 @@ class Backend:
         with settings:
             yield
 
+    def expect_slow_round(self) -> None:
+        """Say that the present round does slow work of another kind, so that it is not taken for a stall."""
+
+    # These methods get the kernels ready, on a backend that `compiles_kernels`. A call whose kernel is not ready runs
+    # the reference implementation, so no round ever waits for a compiler or a race.
+
+    @property
+    def is_dry_run(self) -> bool:
+        return False
+
+    @contextmanager
+    def dry_run(self) -> Iterator[None]:
+        """Enclose passes whose only purpose is to show which kernels they need. They launch none and submit nothing."""
+        yield
+
+    def prepare_kernels(self, thoroughly: bool = False) -> None:
+        """Compile and check the kernels that the calls so far have needed, and race the few that matter most.
+
+        With `thoroughly`, all of them are raced.
+        """
+
+    def tune_once(self) -> bool:
+        """Do one step of the work that `prepare_kernels` has left for the frequent calls. Return whether it did any."""
+        return False
+
     # These methods build layers. Each converts its weights to the form in which this backend computes with them.
 
     def norm(self, weight: mx.array, eps: float, bias: mx.array | None = None) -> Norm:
@@ -151,7 +172,7 @@ class Backend:
     def embedding_table(self, matrix: Matrix) -> EmbeddingTable:
         """Return a layer that multiplies by `matrix` and can also look up its rows: an embedding or an LM head.
 
-        `linear` builds its layers with this method too, so this is where a backend chooses its matmul kernel.
+        By default `stacked_linear` builds its layers with this method too.
         """
         return ReferenceLinear(matrix, self.dtype)
 
@@ -164,7 +185,7 @@ class Backend:
     def some_outputs(self, table: EmbeddingTable, ids: mx.array) -> Callable[[mx.array], mx.array]:
         """Return a function that computes a few outputs `ids` of a table, without its bias.
 
-        Unlike the other layers, it can be made during a round: a GPU is not waited for, and nothing is autotuned.
+        Unlike the other layers, it can be made during a round: a GPU is not waited for.
         """
         rows = table.rows(ids).astype(self.dtype)
         return lambda x: x @ rows.T
@@ -174,14 +195,15 @@ class Backend:
 
         Neighboring matrices of one format, such as the query, key and value projections, are fused into one matmul.
         """
-        layers: list[Linear] = []
-        for _, same_format in groupby(matrices, key=lambda matrix: matrix.format):
-            fused = stack(list(same_format))
-            if fused.input_signs is None:
-                layers.append(self.embedding_table(fused))
-            else:
-                layers.append(self.rotated_linear(fused, gated=False))
+        same_formats = groupby(matrices, key=lambda matrix: matrix.format)
+        layers = [self.stacked_linear(stack(list(same_format))) for _, same_format in same_formats]
         return layers[0] if len(layers) == 1 else JoinedLinear(layers, gate=None)
+
+    def stacked_linear(self, matrix: Matrix) -> Linear:
+        """Return the layer for one matrix, in which `linear` may have stacked several."""
+        if matrix.input_signs is not None:
+            return self.rotated_linear(matrix, gated=False)
+        return self.embedding_table(matrix)
 
     def gated_linear(self, gate: Matrix, up: Matrix) -> Linear:
         """Return a layer that computes `silu(gate(x)) * up(x)`, the first half of a SwiGLU MLP."""

@@ -141,6 +141,11 @@ class ReferenceDeltaState(DeltaState):
         self.matrices = mx.zeros((spec.value_heads, spec.value_dim, spec.key_dim))
         self.after: StateAfter | None = None  # set by a pass, until its commit
 
+    @property
+    def dtype(self) -> mx.Dtype:
+        """The type of the window. The matrices are float32."""
+        return self.window.dtype
+
     def commit(self, path: Sequence[int]) -> None:
         if path and self.after is not None:
             self.window, self.matrices = self.after(path)

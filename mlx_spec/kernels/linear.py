@@ -95,7 +95,7 @@ def _combine(
     return y if residual is None else residual + y
 
 
-def _product(x: mx.array, matrix: Matrix) -> mx.array:
+def product(x: mx.array, matrix: Matrix) -> mx.array:
     """Return `x @ matrix.T`. An affine or dense matrix must have the type of `x`, or MLX converts all of it."""
     if matrix.scales is None:
         return x @ matrix.weight.swapaxes(-1, -2)
@@ -113,7 +113,7 @@ def _product(x: mx.array, matrix: Matrix) -> mx.array:
 
 def _multiply(x: mx.array, matrix: Matrix) -> mx.array:
     """Return `x @ matrix.T + bias`."""
-    y = _product(x, matrix)
+    y = product(x, matrix)
     return y if matrix.bias is None else y + matrix.bias
 
 
@@ -151,7 +151,7 @@ class ReferenceLinear:
     def __call__(self, x: mx.array, norm: Norm | None = None, residual: mx.array | None = None) -> mx.array:
         if norm is not None:
             x = rms_norm(x, norm)
-        return self._output_steps(_product(x.astype(self._dtype), self._matrix), residual)
+        return self._output_steps(product(x.astype(self._dtype), self._matrix), residual)
 
     def logits(self, x: mx.array, norm: Norm | None = None) -> mx.array:
         """Return float32 logits, in which at least those of the likeliest tokens were never rounded to 16 bits.
@@ -174,10 +174,8 @@ class ReferenceLinear:
 
     @cached_property
     def _float32_matrix(self) -> Matrix:
-        """A quantized head with float32 scales and biases. It shares its codes with the 16-bit one."""
-        matrix = self._matrix.astype(mx.float32)
-        mx.eval(matrix.arrays)
-        return matrix
+        """A quantized head with float32 scales and biases, which take memory only once a pass has used them."""
+        return self._matrix.astype(mx.float32)
 
 
 def stored_matrix(table: EmbeddingTable) -> Matrix | None:

@@ -33,8 +33,6 @@ class Matrix:
         mode: MLX's name for the quantization format.
         input_signs: The signs of the Hadamard rotation before the matrix, if it has one: see rotation.py.
         output_signs: The signs of the rotation after it. A matrix has both rotations or neither.
-        zero_points: If each of `biases` is `-scale * zero_point`, these integers of `bits` bits, packed into bytes
-            from the low bits up. A kernel can read them in place of `biases`, which 16 bits do not hold exactly.
     """
 
     weight: mx.array
@@ -46,7 +44,6 @@ class Matrix:
     mode: str = "affine"
     input_signs: mx.array | None = None
     output_signs: mx.array | None = None
-    zero_points: mx.array | None = None
 
     @classmethod
     def from_module(cls, module: nn.Module) -> "Matrix":
@@ -65,15 +62,19 @@ class Matrix:
         return outputs, columns * WORD_BITS // self.bits
 
     @property
+    def float_type(self) -> mx.Dtype:
+        """The type of the dense weights, or of the scales of quantized ones."""
+        return self.weight.dtype if self.scales is None else self.scales.dtype
+
+    @property
     def format(self) -> tuple[object, ...]:
         """A key that is equal for matrices that `stack` can join. Rotated ones must share one array of input signs."""
-        floats = self.weight if self.scales is None else self.scales
-        return self.bits, self.group_size, self.mode, floats.dtype, tuple(self.arrays), id(self.input_signs)
+        return self.bits, self.group_size, self.mode, self.float_type, tuple(self.arrays), id(self.input_signs)
 
     @property
     def arrays(self) -> dict[str, mx.array]:
         """The arrays that have an entry for each output, by field name. MLX's modules use the same names."""
-        names = ("weight", "bias", "scales", "biases", "output_signs", "zero_points")
+        names = ("weight", "bias", "scales", "biases", "output_signs")
         named = {name: getattr(self, name) for name in names}
         return {name: array for name, array in named.items() if array is not None}
 
@@ -126,11 +127,3 @@ def stack(matrices: Sequence[Matrix]) -> Matrix:
     for name in first.arrays:
         joined[name] = mx.concatenate([matrix.arrays[name] for matrix in matrices])
     return first.with_arrays(joined)
-
-
-def pack_zero_points(zero_points: mx.array, bits: int) -> mx.array:
-    """Return uint8 `zero_points [outputs, groups]` of 4 or 8 bits, packed as `Matrix` holds them."""
-    if bits == 8:
-        return mx.contiguous(zero_points)
-    padded = mx.pad(zero_points, [(0, 0), (0, zero_points.shape[1] % 2)])
-    return mx.contiguous(padded[:, ::2] | (padded[:, 1::2] << 4))

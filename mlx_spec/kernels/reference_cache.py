@@ -32,6 +32,10 @@ class ReferenceKVCache(LayerKVCache):
         self.pending: mx.array | None = None  # `[2, kv_heads, pending rows, head_dim]`
         self._pending_in_buffer = 0  # how many of the first pending rows also lie in the buffer, after the committed
 
+    @property
+    def dtype(self) -> mx.Dtype:
+        return self.buffers.dtype
+
     def pending_with(self, rows: mx.array, earlier: int) -> mx.array:
         """Return the first `earlier` pending rows followed by `rows [2, kv_heads, rows, head_dim]`."""
         if not earlier:
@@ -151,6 +155,11 @@ class QuantizedReferenceKVCache(LayerKVCache):
             ReferenceKVCache(kv_heads, width, part_dtype, SlidingWindow())
             for width, part_dtype in ((head_dim * self.bits // 32, mx.uint32), (groups, dtype), (groups, dtype))
         ]
+
+    @property
+    def dtype(self) -> mx.Dtype:
+        """The type of the scales and the biases."""
+        return self._parts[1].dtype
 
     @property
     def buffers(self) -> list[mx.array]:

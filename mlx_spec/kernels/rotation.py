@@ -4,12 +4,13 @@ A rotation flips the signs of some channels and mixes each block of 32, which sp
 quantize badly. The activations are rotated at run time, so that the checkpoint's codes can be used as they are.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import mlx.core as mx
 
 from mlx_spec.kernels.compilation import compiled
-from mlx_spec.kernels.linear import Linear, OutputSteps
+from mlx_spec.kernels.linear import OutputSteps
 from mlx_spec.kernels.matrix import Matrix, Norm
 
 HADAMARD_SIZE = 32  # The number of consecutive channels that one Hadamard matrix mixes.
@@ -40,7 +41,7 @@ class RotatedLinear:
         inner: Multiplies by `between_rotations(matrix)`.
     """
 
-    def __init__(self, matrix: Matrix, dtype: mx.Dtype, gated: bool, inner: Linear) -> None:
+    def __init__(self, matrix: Matrix, dtype: mx.Dtype, gated: bool, inner: Callable[[mx.array], mx.array]) -> None:
         assert matrix.input_signs is not None and matrix.output_signs is not None
         self._dtype = dtype
         self._gated = gated

@@ -76,12 +76,17 @@ def select_backend(name: str, dtype: mx.Dtype, precise: bool, exact: bool = Fals
         except KernelsUnavailable as error:
             logger.warning(f"Using MLX's built-in operations, which are far slower than the CPU kernels: {error}.")
     if on_gpu():
-        backend = Backend(dtype, precise)
-        backend.overlaps_python = True
-        backend.prefers_wide_steps = True
-        backend.prefill_budget = GPU_PREFILL_BUDGET
-        return backend
+        return built_in_gpu_backend(dtype, precise)
     backend = Backend(mx.float32, precise)
     # On a CPU, MLX's built-in operations take as long for each extra row as for the first, so drafting cannot pay.
     backend.first_draft_budget = 1
+    return backend
+
+
+def built_in_gpu_backend(dtype: mx.Dtype, precise: bool = False) -> Backend:
+    """Return the `mlx` backend as it runs on a GPU."""
+    backend = Backend(dtype, precise)
+    backend.overlaps_python = True
+    backend.prefers_wide_steps = True
+    backend.prefill_budget = GPU_PREFILL_BUDGET
     return backend

@@ -12,6 +12,7 @@ from mlx_spec.errors import MlxSpecError, NaNError
 from mlx_spec.loading.drafter_loader import DrafterLoader
 from mlx_spec.loading.options import AUTO, DrafterOptions
 from mlx_spec.loading.probe import probe, probe_prompts, probe_record_path, saved_probe
+from mlx_spec.loading.warm_up import warm_up
 from mlx_spec.model import Model
 from mlx_spec.user_input import user_path
 from mlx_spec.zoo.cards import Card, Pairing
@@ -112,6 +113,7 @@ def _load_and_probe(loader: DrafterLoader, pairing: Pairing) -> Model:
         if tokens_per_pass is None:
             if model is None:
                 model = loader.load(pairing, files)
+                warm_up(model)
             tokens_per_pass = probe(model, loader.tokenizer, prompt, record_path)
         if tokens_per_pass >= pairing.least_tokens_per_pass:
             return loader.load(pairing, files) if model is None else model

@@ -15,7 +15,6 @@ from mlx_spec.loading.target import BuildTarget, open_model
 from mlx_spec.loading.user_config import with_user_defaults
 from mlx_spec.loading.warm_up import warm_up
 from mlx_spec.model import Model
-from mlx_spec.targets.build import build_target
 from mlx_spec.zoo.cards import Card
 from mlx_spec.zoo.targets import LocatedTarget, locate_target
 
@@ -157,7 +156,7 @@ def find_target(options: LoadOptions, ranks: int = 1) -> LocatedTarget:
 
 
 @reporting_os_errors()
-def open_target(located: LocatedTarget, options: LoadOptions, build: BuildTarget = build_target) -> LoadedTarget:
+def open_target(located: LocatedTarget, options: LoadOptions, build: BuildTarget | None = None) -> LoadedTarget:
     """Do the second step of `load`: read the target's weights. In a distributed run, all ranks do the first two."""
     set_memory_limits()
     model, config = open_model(located.name, located.folder, options, build)

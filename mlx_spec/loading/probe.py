@@ -17,6 +17,7 @@ from mlx_spec.files import cache_folder, files_identity, read_record, repr_diges
 from mlx_spec.generation.api import stream_generate
 from mlx_spec.generation.chat_template import prompt_tokens, user_turn
 from mlx_spec.model import Model
+from mlx_spec.progress import progress_bar
 
 FORMAT_VERSION = 1
 PROMPT = "Write a Python function that counts how often each word occurs in a text file, with a docstring."
@@ -58,9 +59,12 @@ def saved_probe(path: Path) -> float | None:
 
 def probe(model: Model, tokenizer: TokenizerWrapper, prompt: list[int], path: Path) -> float:
     """Return the tokens per pass on a short piece of code, which any good drafter predicts. Record it at `path`."""
-    for response in stream_generate(model, tokenizer, prompt, max_tokens=-1, tree_size=TREE_SIZE):
-        if response.stats.passes >= PASSES and not response.from_draft:
-            break
+    with progress_bar() as bar:
+        task = bar.add_task(f"Trying the drafter (once for {model.name})", total=PASSES)
+        for response in stream_generate(model, tokenizer, prompt, max_tokens=-1, tree_size=TREE_SIZE):
+            bar.update(task, completed=response.stats.passes)
+            if response.stats.passes >= PASSES and not response.from_draft:
+                break
     result = response.stats.tokens_per_pass
     with suppress(MlxSpecError):  # A read-only cache only costs a probe at each start.
         pair = {"model": model.name, "drafter": model.drafter, "weaver": model.weaver}

@@ -1,6 +1,8 @@
 """Turns a folder of weights into a model that has no drafter yet."""
 
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,21 +11,23 @@ import mlx.nn as nn
 from mlx_spec.checkpoints.target import activation_dtype, context_length, read_target, text_config
 from mlx_spec.engine.protocols import Target, TreeTarget
 from mlx_spec.errors import MlxSpecError, first_line
-from mlx_spec.files import files_identity
+from mlx_spec.files import cache_folder, files_identity, read_record, repr_digest, write_record
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.select import select_backend
 from mlx_spec.kernels.stream import engine_stream
 from mlx_spec.loading.options import LoadOptions
+from mlx_spec.loading.probe import RECORDS_FOLDER
 from mlx_spec.model import Model
 from mlx_spec.targets.build import build_target
 
 BuildTarget = Callable[[nn.Module, Backend], Target]
 
 UNKNOWN_VOCAB_SIZE = 2**31  # lets every token id pass the checks
+RECORD_VERSION = 1
 
 
 def open_model(
-    name: str, folder: Path, options: LoadOptions, build: BuildTarget = build_target
+    name: str, folder: Path, options: LoadOptions, build: BuildTarget | None = None
 ) -> tuple[Model, dict[str, Any]]:
     """Read a model's weights, and pack them for a backend.
 
@@ -31,18 +35,30 @@ def open_model(
         name: What the model is called in messages.
         folder: Where its files are.
         options: The backend, the precision, the adapter and any overrides of the config.
-        build: Makes a target of mlx-lm's model. A distributed run gives one that shards it.
+        build: Makes a target of mlx-lm's model, in place of `build_target`. A distributed run gives one that shards it.
 
     Returns:
         The model and its config.
     """
+    read = partial(
+        read_target,
+        folder,
+        model_config=options.model_config,
+        adapter_path=options.adapter_path,
+        trust_remote_code=options.trust_remote_code,
+    )
     with engine_stream():
-        mlx_lm_model, config = read_target(
-            folder,
-            model_config=options.model_config,
-            adapter_path=options.adapter_path,
-            trust_remote_code=options.trust_remote_code,
-        )
+        mlx_lm_model, config = read()
+        overflow_record = _overflow_record_path(folder, options)
+
+        def read_after_overflow() -> nn.Module:
+            with suppress(MlxSpecError):  # A read-only cache only costs the same overflow in a later process.
+                write_record(overflow_record, RECORD_VERSION, {"model": name, "overflows_float16": True})
+            return read()[0]
+
+        if build is None:
+            has_overflowed = bool(read_record(overflow_record, RECORD_VERSION))
+            build = partial(build_target, read_again=None if has_overflowed else read_after_overflow)
         has_own_caches = hasattr(mlx_lm_model, "make_cache")
         backend = select_backend(options.backend, activation_dtype(mlx_lm_model), options.precise, options.exact)
         try:
@@ -66,6 +82,11 @@ def open_model(
         variant=_variant(options),
     )
     return model, config
+
+
+def _overflow_record_path(folder: Path, options: LoadOptions) -> Path:
+    """Return the file that exists if this model has overflowed float16 on this machine."""
+    return cache_folder() / RECORDS_FOLDER / f"float16-{repr_digest((files_identity(folder), _variant(options)))}.json"
 
 
 def _variant(options: LoadOptions) -> str:

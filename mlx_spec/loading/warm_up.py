@@ -1,7 +1,11 @@
-"""Compiles and autotunes a model's Metal kernels at load, so that the first reply does not wait for them."""
+"""Gets a model's Metal kernels ready at load, so that the first reply does not go without them.
 
+Dry runs show which kernels the model needs. They only build graphs, and nothing of the model is computed.
+"""
+
+from collections.abc import Sequence
 from dataclasses import replace
-from itertools import cycle
+from typing import NamedTuple
 
 import mlx.core as mx
 
@@ -10,73 +14,77 @@ from mlx_spec.drafters.small_model import SmallModelDrafter
 from mlx_spec.engine.protocols import DraftInput, DraftRequest, Target, VerifyInput
 from mlx_spec.engine.state import SequenceState
 from mlx_spec.engine.tree import Tree
-from mlx_spec.engine.tree_size.policy import DRAFT_BUDGETS
-from mlx_spec.kernels.metal.dispatcher import ROW_BUCKETS
 from mlx_spec.kernels.sampling import SamplingParams
 from mlx_spec.kernels.stream import engine_stream
 from mlx_spec.model import Model
 
-# MLX compiles a kernel anew when an input has fewer than 8 elements, so all the small sizes are included.
-ROWS = sorted({*range(1, 9), 12, 24, *ROW_BUCKETS})
-PREFILL_ROWS = 128
-# Each draft is a size and a depth. Shallow trees have wide expansion steps, and occur as a reply nears its limit.
-SHALLOW_DRAFTS = [(7, 5), (5, 4), (5, 3), (4, 2), (6, 2), (10, 2), (18, 2), (32, 2)]
-DRAFTS = [(size, size - 1) for size in DRAFT_BUDGETS[1:]] + SHALLOW_DRAFTS
+PREFILL_ROWS = 160  # more than any of our matmul kernels takes
 SAMPLING = SamplingParams(temperature=1.0)
 
 
-def warm_up(model: Model) -> None:
-    """Go through every shape that a reply can have. Most passes are only built, since that is when kernels compile."""
-    if not model.target.backend.compiles_kernels:
+class _Draft(NamedTuple):
+    size: int
+    depth: int
+    new_rows: int  # the target's hidden states that the drafter gets before it
+
+
+# Between them, these passes and drafts need every kernel of a reply.
+ROWS = (1, 8, 16, 32, PREFILL_ROWS)
+DRAFTS = (_Draft(16, 15, PREFILL_ROWS), _Draft(2, 1, 1), _Draft(8, 7, 1), _Draft(32, 31, 32))
+# These have the further shapes at which kernels are raced.
+MORE_ROWS = (2, 3, 4)
+MORE_DRAFTS = (_Draft(2, 1, 2), _Draft(3, 2, 3), _Draft(4, 3, 4), _Draft(8, 7, 8), _Draft(16, 15, 16))
+
+
+def warm_up(model: Model, thoroughly: bool = False) -> None:
+    """Compile and check the kernels of any reply, and race those that matter most, or with `thoroughly` all."""
+    backend = model.target.backend
+    if not backend.compiles_kernels:
         return
     targets = [model.target]
     if isinstance(model.trained_drafter, SmallModelDrafter):
         targets.append(model.trained_drafter.model)
+    models = [model]
+    drafter = model.trained_drafter
+    if isinstance(drafter, DFlashDrafter) and drafter.vocabulary is not None:
+        # For text that the draft vocabulary does not suit, the drafter uses the target's whole LM head.
+        models.append(replace(model, trained_drafter=replace(drafter, vocabulary=None)))
+
     with engine_stream():
-        for target in targets:
-            with target.backend.warming_up():
-                for rows in ROWS:
-                    _build_passes(target, rows)
-        _run_pass_and_drafts(model)
-        drafter = model.trained_drafter
-        if isinstance(drafter, DFlashDrafter) and drafter.vocabulary is not None:
-            # For text that the draft vocabulary does not suit, the drafter uses the target's whole LM head.
-            _run_pass_and_drafts(replace(model, trained_drafter=replace(drafter, vocabulary=None)))
-        mx.clear_cache()
+        with backend.dry_run():
+            for target in targets:
+                for rows in ROWS + MORE_ROWS if thoroughly else ROWS:
+                    _build_pass(target, rows)
+            for drafted in models:
+                _build_drafts(drafted, DRAFTS + MORE_DRAFTS if thoroughly else DRAFTS)
+        backend.prepare_kernels(thoroughly)
+        if backend.exact:
+            _build_pass(model.target, rows=1)  # This raises an error if a kernel cannot run.
 
 
-def _build_passes(target: Target, rows: int) -> None:
-    """Build a pass over a chain with a long accepted path, one over a tree with a short path, and the sampling."""
-    chain = Tree.chain([0] * rows)
+def _build_pass(target: Target, rows: int) -> None:
+    """Build a pass, over a tree if the target takes one, and the sampling."""
+    tree = Tree.chain([0] * rows)
     cache = target.make_cache()
-    (output,) = target.verify([VerifyInput(cache, chain, scored=rows)])
-    cache.commit(range(rows))
-
-    cache = target.make_cache()
-    if rows > 2 and cache.may_branch(rows):
-        branched = Tree(chain.tokens, [*chain.parents[:-1], 0], chain.logprobs)  # The last node is a child of the root.
-        (output,) = target.verify([VerifyInput(cache, branched, scored=rows)])
-        cache.commit(range(1))
-
-    logits = mx.zeros(output.logits.shape, output.logits.dtype)
-    target.backend.sample(logits, SAMPLING, SAMPLING.keys(range(rows)))
+    if 2 < rows < PREFILL_ROWS and cache.may_branch(rows):
+        tree = Tree(tree.tokens, [*tree.parents[:-1], 0], tree.logprobs)  # The last node is a child of the root.
+    scored = 1 if rows == PREFILL_ROWS else rows
+    (output,) = target.verify([VerifyInput(cache, tree, scored)])
+    target.backend.sample(output.logits, SAMPLING, SAMPLING.keys(range(scored)))
 
 
-def _run_pass_and_drafts(model: Model) -> None:
-    """Run one real pass, which also brings the weights into the GPU's memory, and then make each of the drafts."""
-    state = SequenceState(model.target, model.default_drafter)
-    tree = Tree.chain([0, 0])
-    (output,) = model.target.verify([state.verify_input(tree, scored=1)])
-    mx.eval(output.logits)
-    state.commit(tree, output, [0, 1])
-    if state.drafter is None or state.draft_state is None:
+def _build_drafts(model: Model, drafts: Sequence[_Draft]) -> None:
+    if model.trained_drafter is None:
         return
-    tokens = [0, 0, model.vocab_size - 1]  # The last is so rare that it has to be added to a draft vocabulary.
-    for (size, depth), accepted in zip(DRAFTS, cycle([*ROWS, PREFILL_ROWS]), strict=False):
-        request = DraftRequest(size, depth, position=len(tokens), sampling=SAMPLING)
-        (pending,) = state.drafter.submit([DraftInput(state.draft_state, tokens, request)])
-        pending.wait()
-        tokens += [0] * accepted
+    state = SequenceState(model.target, model.trained_drafter)
+    assert state.draft_state is not None
+    (output,) = model.target.verify([state.verify_input(Tree.chain([0]), scored=0)])
+    tokens = [0]
+    for size, depth, new_rows in drafts:
+        tokens += [0] * new_rows
         if output.aux_hidden is not None and output.final_hidden is not None:
-            rows = mx.zeros((accepted,), mx.int32)
-            state.draft_state.observe(output.aux_hidden[rows], output.final_hidden[rows])
+            # Zeros stand in for the hidden states, because a drafter may evaluate what it is shown.
+            hidden = [mx.zeros((new_rows, x.shape[1]), x.dtype) for x in (output.aux_hidden, output.final_hidden)]
+            state.draft_state.observe(*hidden)
+        request = DraftRequest(size, depth, position=len(tokens) - 1, sampling=SAMPLING)
+        model.trained_drafter.submit([DraftInput(state.draft_state, tokens, request)])

@@ -5,7 +5,7 @@ import queue
 import threading
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ from mlx_spec.generation.prefix_cache import PrefixCache
 from mlx_spec.generation.request import Request
 from mlx_spec.generation.response import GenerationResponse, GenerationStats
 from mlx_spec.generation.scheduler import Scheduler
+from mlx_spec.kernels.backend import IDLE_SECONDS
 from mlx_spec.kernels.stream import engine_stream
 from mlx_spec.model import Model
 from mlx_spec.server.errors import APIError
@@ -158,10 +159,20 @@ class Worker(threading.Thread):
         if not self._jobs and self._submitted.empty():
             mx.clear_cache()  # An idle server gives MLX's spare buffers back to the system.
         while self._is_idle() or not self._submitted.empty():
-            job = self._submitted.get()
+            job = self._wait_for_job()
             if job is not None and job.request is not None:
                 self._jobs[job.request] = job
                 self._scheduler.add(job.request)
+
+    def _wait_for_job(self) -> Job | None:
+        """Return the next entry of the queue. While there is none, tune the kernels, one short step at a time."""
+        has_tuned = self._model.target.backend.compiles_kernels
+        while has_tuned:
+            with suppress(queue.Empty):
+                return self._submitted.get(timeout=IDLE_SECONDS)
+            with engine_stream():
+                has_tuned = self._model.target.backend.tune_once()
+        return self._submitted.get()
 
     def _is_idle(self) -> bool:
         return not self._jobs and not self._is_stopping

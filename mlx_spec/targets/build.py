@@ -17,12 +17,14 @@ from mlx_spec.errors import MlxSpecError, NaNError
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.layout import TreeLayout
 from mlx_spec.targets.native.decoder import NativeTarget
+from mlx_spec.targets.native.float16 import FLOAT16_FAMILIES, Float16Target, ReadAgain
 from mlx_spec.targets.native.from_mlx_lm import (
     NotNative,
     check_embedding_and_head,
     language_model,
     read_attention,
     read_layer,
+    read_layers,
     read_matrix,
     read_norm,
     read_parts,
@@ -38,13 +40,14 @@ TOLERANCE = 0.01
 SELF_TEST_SEEDS = (0, 1)
 
 
-def build_target(model: nn.Module, backend: Backend) -> Target:
+def build_target(model: nn.Module, backend: Backend, read_again: ReadAgain | None = None) -> Target:
     """Return a native target for an mlx-lm model if possible, and otherwise a wrapped one.
 
     Args:
         model: A model as mlx-lm loads it, whose weights may still be lazy. The caller must not use it afterwards:
             its weights move to the backend layer by layer, so that they are never held twice.
         backend: The backend to run on. The target may get a variant of it that suits the model's layers.
+        read_again: Loads the same model once more. Only with it may the layers run in float16, as float16.py explains.
     """
     try:
         text_model = language_model(model)
@@ -58,10 +61,10 @@ def build_target(model: nn.Module, backend: Backend) -> Target:
             ) from None
         logger.debug(f"This model runs on mlx-lm's own layers: {reason}.")
         return wrap(model, backend.for_wrapped_target())
-    return _build_native_target(text_model, backend)
+    return _build_native_target(text_model, backend, read_again if type(model) in FLOAT16_FAMILIES else None)
 
 
-def _build_native_target(text_model: nn.Module, backend: Backend) -> NativeTarget:
+def _build_native_target(text_model: nn.Module, backend: Backend, read_again: ReadAgain | None) -> NativeTarget:
     """Move the weights to the backend. Each module is popped and never named, so it is freed once it is packed."""
     body = text_model.model
     embedding = backend.embedding_table(read_matrix(body.pop("embed_tokens")))
@@ -71,12 +74,12 @@ def _build_native_target(text_model: nn.Module, backend: Backend) -> NativeTarge
         head = backend.embedding_table(read_matrix(text_model.pop("lm_head")))
     mx.clear_cache()
 
-    mlx_lm_layers = body.layers
-    layers = []
-    while mlx_lm_layers:
-        layers.append(read_layer(mlx_lm_layers.pop(0), backend))
-    mx.clear_cache()
-    return NativeTarget(backend, embedding, layers, read_norm(body.norm, backend), head, text_model.args.vocab_size)
+    float16_backend = None if read_again is None else backend.in_float16()
+    layers = read_layers(body.layers, float16_backend or backend, "Reading the weights")
+    parts = (embedding, layers, read_norm(body.norm, backend), head, text_model.args.vocab_size)
+    if float16_backend is None or read_again is None:
+        return NativeTarget(backend, *parts)
+    return Float16Target(float16_backend, *parts, bfloat16_backend=backend, read_again=read_again)
 
 
 def _self_test(mlx_lm_layers: Sequence[nn.Module], backend: Backend) -> None:

@@ -10,8 +10,10 @@ import pytest
 from bench.counting import measures
 from bench.counting.arms import MlxLmArm, OurArm, load_on, metal_backend
 from bench.counting.executor import Executor
-from mlx_spec.kernels.metal.dispatcher import KernelCase
-from tests.support.mac import M5, FixedAutotuner
+from bench.counting.operations import compile_counting
+from bench.counting.starts import count_starts
+from tests.msl.emulator import Emulator
+from tests.support.mac import M5
 from tests.support.models import FIXTURES
 
 pytestmark = [pytest.mark.metal, pytest.mark.skipif(sys.platform != "linux", reason="the GPU is simulated on Linux")]
@@ -48,13 +50,43 @@ def test_a_round_reads_all_weights_and_reads_back_twice_even_with_a_penalty(fold
     options = {"tree_size": 16, "repetition_penalty": 1.1}
     arm = OurArm(*load_on(metal_backend(), folder, FIXTURES / "uzu_bundle"), options)
     executor = Executor()
-    matmuls = measures.count_round(arm, executor)["operations"]["verify: matmul_tensor"]
-    assert matmuls["stored_bytes_read_once"] == pytest.approx(weight_bytes(layers), rel=0.02)  # plus the norms
+    operations = measures.count_round(arm, executor)["operations"]
+    tiled, head = operations["verify: matmul_tiled"], operations["verify: matmul_tensor"]
+    read = tiled["stored_bytes_read_once"] + head["stored_bytes_read_once"]
+    assert read == pytest.approx(weight_bytes(layers), rel=0.1)  # The last tile of a matrix is padded.
+    flops = 2 * 16 * sum(8 * layer.weight.size for layer in layers)
+    assert tiled["matmul_flops"] + head["matmul_flops"] == flops
+    assert tiled["tensor_flops"] + head["tensor_flops"] == pytest.approx(flops, rel=0.1)
     assert measures.time_round(arm, executor)["read_backs"] == 2
 
 
-def test_saved_autotune_results_neither_choose_the_kernels_nor_change(empty_cache):
-    case = KernelCase.of("gumbel", mx.bfloat16, pool=32)
-    assert FixedAutotuner(None, M5, is_faster=lambda _: False).fastest([case]) is None
-    assert metal_backend().dispatcher.selector.fastest([case]) is case
-    assert FixedAutotuner(None, M5).fastest([case]) is None
+def test_a_kernel_counts_the_operations_of_its_busiest_lanes():
+    source = """
+        const int t = thread_position_in_grid.x;
+        float y = x[0];
+        for (int i = 0; i < steps[t]; i++) y = fma(y, y, x[1]) * y + x[2];
+        out[t] = y;"""
+
+    def count(steps):
+        emulator = Emulator(compile_counting=compile_counting)
+        launch = {
+            "output_shapes": [(64,)],
+            "output_dtypes": [mx.float32],
+            "grid": (64, 1, 1),
+            "threadgroup": (32, 1, 1),
+        }
+        emulator("loop", ["x", "steps"], ["out"], source)(inputs=[mx.zeros(8), mx.array(steps)], **launch)
+        return emulator.operations
+
+    # A step has two multiply-adds, and at most two operations for the loop.
+    assert 2 * 64_000 <= count([1000] * 64) - count([0] * 64) <= 4.1 * 64_000
+    assert count([1000, 0] * 32) == count([1000] * 64)
+
+
+def test_a_later_start_races_nothing_and_the_users_cache_stays_empty(folder, empty_cache):
+    counts = count_starts(M5, folder, FIXTURES / "uzu_bundle")
+    first, later = counts["first_load"], counts["later_load"]
+    assert first["races"] > 0 and first["random_weights_for_checks"] > 0 and first["random_weights_for_races"] == 0
+    assert (later["races"], later["checks"], later["compilations"]) == (0, 0, first["compilations"])
+    assert later["launches"] < first["launches"]
+    assert not empty_cache.exists()

@@ -204,7 +204,6 @@ def test_the_other_ways_that_a_bundle_stores_a_matrix(bits, symmetric, groups_fi
     zero_point = 2 ** (bits - 1) if symmetric else mx.repeat(zero_points, 32, axis=1)
     centered = codes.astype(mx.float32) - zero_point
     assert_close(matrix.dense(), centered * mx.repeat(scales, 32, axis=1), atol=0)
-    assert matrix.zero_points is None if symmetric else matrix.zero_points.tolist() == packed(zero_points).tolist()
 
 
 # Each value is either the expected error, or the block size, mask token, target layer ids and window of each layer.

@@ -29,6 +29,12 @@ def test_what_counts_as_a_stall(earlier, rows, seconds, is_stall):
     assert detector.add(rows, seconds) == is_stall
 
 
+def test_a_round_that_is_expected_to_be_slow_is_no_stall():
+    detector = StallDetector()
+    detector.expect_slow_round()
+    assert (detector.add(8, 105), detector.add(8, 105)) == (False, True)
+
+
 def test_a_stall_is_reported_once_and_the_reply_goes_on(tiny, monkeypatch, caplog, empty_cache):
     mac.simulate(mac.M2, monkeypatch.setattr)
     now = 0.0
@@ -56,4 +62,7 @@ def test_a_stall_is_reported_once_and_the_reply_goes_on(tiny, monkeypatch, caplo
     assert ["stalled for 105 seconds" in record.message for record in caplog.records] == [True]
 
     mac.simulate(mac.M2, monkeypatch.setattr)  # the next process uses the kernels again
-    assert load(tiny())[0].target.backend._library.launches > 0
+    step = 0.1
+    model, tokenizer = load(tiny())
+    next(stream_generate(model, tokenizer, PROMPT[:8], 1))
+    assert model.target.backend._library.launches > 0

@@ -31,7 +31,7 @@ ATTRIBUTES = {
     "simdgroup_index_in_threadgroup": "a[11]",
 }
 SPACES = ("device", "constant", "threadgroup")
-TYPE = r"(?:T|float\d?|half\d?|bfloat|u?int\d?|u?short\d?|u?char\d?|bool|vec<[^>]*>)"
+TYPE = r"(?:T|W|OPERAND|float\d?|half\d?|bfloat|u?int\d?|u?short\d?|u?char\d?|bool|vec<[^>]*>)"
 
 # What clang accepts and Metal refuses, as patterns in the text and in the syntax tree.
 TEXT_FAULTS = {
@@ -66,9 +66,15 @@ def _zig(*arguments, source=None):
     return result.stdout
 
 
-def _build(source, *flags, mode=ctypes.RTLD_LOCAL):
+def clang(source, *flags):
+    """Run the compiler on `source`, and return what it prints."""
+    return _zig("clang", *FLAGS, "-I", HERE / "include", *flags, "-", source=source)
+
+
+def build(source, *flags, mode=ctypes.RTLD_LOCAL):
+    """Compile `source` into a shared library, and load that."""
     path = Path(_build_folder().name) / hashlib.sha1(source.encode()).hexdigest()
-    _zig("clang", *FLAGS, "-I", HERE / "include", *flags, "-c", "-", "-o", f"{path}.o", source=source)
+    clang(source, *flags, "-c", "-o", f"{path}.o")
     _zig("ld.lld", "-shared", "-Bsymbolic", f"{path}.o", "-o", f"{path}.so")
     return ctypes.CDLL(f"{path}.so", mode)
 
@@ -77,7 +83,7 @@ def _build(source, *flags, mode=ctypes.RTLD_LOCAL):
 def runtime():
     """Build and load runtime.cpp. Its symbols are global, so that the compiled kernels find their hooks."""
     ctypes.CDLL("libm.so.6", ctypes.RTLD_GLOBAL)
-    return _build((HERE / "runtime.cpp").read_text(), "-O2", mode=ctypes.RTLD_GLOBAL)
+    return build((HERE / "runtime.cpp").read_text(), "-O2", mode=ctypes.RTLD_GLOBAL)
 
 
 def parameters(source):
@@ -129,32 +135,36 @@ def _refuse_as_metal_would(source):
     faults = [name for name, pattern in TEXT_FAULTS.items() if re.search(pattern, text, re.MULTILINE)]
     distinct_spaces = [f"__attribute__((address_space({n})))" for n in (1, 2, 3)]
     cpp = _as_cpp(source, distinct_spaces, threadgroup_attribute="")
-    tree = _zig("clang", *FLAGS, "-I", HERE / "include", "-fsyntax-only", "-Xclang", "-ast-dump", "-", source=cpp)
+    tree = clang(cpp, "-fsyntax-only", "-Xclang", "-ast-dump")
     tree = tree[tree.index("UsingDirectiveDecl") :]  # skip metal_stand_in.h, which ends with a using directive
     faults += [name for name, pattern in TREE_FAULTS.items() if re.search(pattern, tree, re.MULTILINE)]
     if faults:
         raise CompileError(f"error: Metal refuses {faults[0]}")
 
 
-@cache
-def compile_kernel(source):
-    """Return the kernel as a shared library.
+def as_runnable_cpp(source):
+    """Return the kernel as the C++ of a library that the runtime can run.
 
     It exports `entry`, which runs one thread, and `bounds`, which holds the start and the end of its threadgroup memory
     and of its whole image.
     """
-    runtime()
-    _refuse_as_metal_would(source)
     extras = """
 extern "C" __attribute__((weak)) char __start_shared[], __stop_shared[];
 extern "C" __attribute__((visibility("hidden"))) char __ehdr_start[], _end[];
 extern "C" { void* bounds[] = {__start_shared, __stop_shared, __ehdr_start, _end}; }
-extern "C" UNCHECKED __bf16 __truncsfbf2(float x) {
+// A half is returned in the same register as a bfloat, whose handling could call this very function.
+extern "C" UNCHECKED half __truncsfbf2(float x) {
   uint bits = as_type<uint>(x);
-  return as_type<__bf16>(ushort(x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16));
+  return as_type<half>(ushort(x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16));
 }
 """
+    return _as_cpp(source, ["", "", ""], threadgroup_attribute='__attribute__((section("shared"), used))') + extras
+
+
+@cache
+def compile_kernel(source):
+    """Return the kernel as a shared library that reports each memory access to the runtime."""
+    runtime()
+    _refuse_as_metal_would(source)
     # Unrolling changes no result, and would make the hooks take seconds to compile.
-    source = source.replace('_Pragma("clang loop unroll(full)")', "")
-    cpp = _as_cpp(source, ["", "", ""], threadgroup_attribute='__attribute__((section("shared"), used))')
-    return _build(cpp + extras, "-O1", *HOOKS)
+    return build(as_runnable_cpp(source.replace('_Pragma("clang loop unroll(full)")', "")), "-O1", *HOOKS)

@@ -44,6 +44,8 @@ class _Launch(ctypes.Structure):
         ("group", ctypes.c_uint * 3),
         ("bounds", ctypes.c_size_t * 4),
         ("fault", ctypes.c_char * 256),
+        ("operations", ctypes.c_size_t),
+        ("tensor_products", ctypes.c_size_t),
     ]
 
 
@@ -76,11 +78,15 @@ def _allocate(name, inputs, outputs):
 class Emulator:
     """Is called like `mx.fast.metal_kernel`, and counts the launches and the bytes that they read.
 
-    With `most_groups`, only that many threadgroups of a launch run, and the bytes read are extrapolated from them.
+    With `most_groups`, only that many threadgroups of a launch run, and the counts are extrapolated from them.
+    `compile_counting` makes a build that reports its operations, in place of the one that reports its accesses.
     """
 
-    def __init__(self, most_groups=2**31 - 1):
+    def __init__(self, most_groups=2**31 - 1, compile_counting=None):
         self.most_groups = most_groups
+        self.compile_counting = compile_counting
+        self.operations = 0
+        self.tensor_products = 0
         self.launches = Counter()  # by kernel
         self.bytes_read = Counter()  # by kernel and input: distinct bytes, summed over the threadgroups
 
@@ -103,7 +109,7 @@ class Emulator:
 
     def _run(self, kernel, text, inputs, outputs, grid, group):
         """Run one launch. `inputs` maps names to arrays, and `outputs` maps names to a shape and a dtype."""
-        library = compile_kernel(text)
+        library = (self.compile_counting or compile_kernel)(text)
         names = [name for _, name, attribute in parameters(text) if attribute == "buffer"]
         if len(names) > MAX_BUFFERS or math.prod(group) > MAX_THREADS or min(grid) < 1:
             raise Fault(
@@ -116,6 +122,8 @@ class Emulator:
             buffer.name = name.encode()
             buffer.begin = memory[name].ctypes.data
             buffer.size = memory[name].size
+            if self.compile_counting:
+                continue
             if name in outputs:
                 shadows[name] = np.zeros(buffer.size * CELL_SIZE, np.uint8)
                 buffer.cells = shadows[name].ctypes.data
@@ -131,7 +139,10 @@ class Emulator:
             raise Fault(f"{kernel}: {launch.fault.decode()}")
 
         groups = math.prod(math.ceil(threads / size) for threads, size in zip(grid, group, strict=True))
+        groups_run = min(groups, self.most_groups)
         self.launches[kernel] += 1
+        self.operations += launch.operations * groups // groups_run
+        self.tensor_products += launch.tensor_products * groups // groups_run
         for name, buffer in zip(names, buffers, strict=True):
-            self.bytes_read[kernel, name] += buffer.distinct * groups // min(groups, self.most_groups)
+            self.bytes_read[kernel, name] += buffer.distinct * groups // groups_run
         return [mx.array(memory[name]).view(dtype).reshape(shape) for name, (shape, dtype) in outputs.items()]

@@ -32,6 +32,7 @@ struct Launch {
   unsigned grid[3], group[3];
   Address shared_begin, shared_end, image_begin, image_end;
   char fault[256];
+  Address operations, tensor_products;  // as far as the kernel's build reports them
 };
 
 namespace {
@@ -46,6 +47,7 @@ struct Fiber {
   State state;
   int line, flags;
   unsigned attributes[14];  // see ATTRIBUTES in compiler.py
+  Address operations;
 };
 struct SimdGroup {
   Short barriers[2];
@@ -60,7 +62,7 @@ Cell shared_cells[SHARED];
 Launch* launch;
 Short barriers[2];
 void* scheduler;
-int current;
+int current, group_threads;
 unsigned group_number, random_state;
 
 extern "C" void switch_stacks(void** from, void* to);
@@ -196,6 +198,16 @@ bool run_simd_group(int index, int threads) {
   }
 }
 
+// The lanes of a SIMD-group run together, so each of them costs as much as the busiest.
+void add_up_operations(int threads) {
+  for (int begin = 0; begin < threads; begin += 32) {
+    Address most = 0;
+    for (int i = begin; i < begin + 32 && i < threads; i++)
+      if (fibers[i].operations > most) most = fibers[i].operations;
+    launch->operations += 32 * most;
+  }
+}
+
 bool run_threadgroup(const unsigned* position) {
   unsigned size[3];
   for (int axis = 0; axis < 3; axis++) {
@@ -203,6 +215,7 @@ bool run_threadgroup(const unsigned* position) {
     size[axis] = left < launch->group[axis] ? left : launch->group[axis];
   }
   unsigned threads = size[0] * size[1] * size[2];
+  group_threads = threads;
   for (unsigned t = 0; t < threads; t++) {
     void** top = reinterpret_cast<void**>(stacks[t] + STACK - t % 32 * 192);  // staggered, to spread over cache sets
     top[-2] = reinterpret_cast<void*>(start_fiber);
@@ -219,9 +232,11 @@ bool run_threadgroup(const unsigned* position) {
     for (unsigned i = 0; i < order.count; i++)
       if (!run_simd_group(order[i], threads)) return false;
     if (!all_alike(0, threads)) return report("divergence: not all threads reach a barrier");
-    if (fibers[0].state == DONE) return true;
+    if (fibers[0].state == DONE) break;
     release(0, threads, barriers);
   }
+  add_up_operations(threads);
+  return true;
 }
 
 }  // namespace
@@ -255,6 +270,11 @@ const void* emulator_exchange(const void* value, int size, int line) {
   return slots;
 }
 int emulator_lane() { return current % 32; }
+int emulator_thread() { return current; }
+int emulator_threads() { return group_threads; }
+void emulator_count(int operations) { fibers[current].operations += operations; }
+void emulator_count_tensor(int products) { launch->tensor_products += products; }
+void emulator_fault(const char* what) { stop(what); }
 void emulator_barrier(int flags, bool whole_threadgroup, int line) {
   pause(whole_threadgroup ? AT_BARRIER : AT_SIMD, line, flags);
 }

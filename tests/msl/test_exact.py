@@ -14,11 +14,10 @@ from mlx_spec.generation.kv_calibration import calibrated_budget
 from mlx_spec.kernels.metal.dispatcher import KernelCase
 from mlx_spec.kernels.metal.records import write_switched_off
 from mlx_spec.kernels.sampling import SamplingParams
-from mlx_spec.loading import load as loading
 from mlx_spec.targets.build import build_target
 from tests.msl.kernels.common import slow
 from tests.support.mac import M2, FixedAutotuner
-from tests.support.metal import CHIPS, compiler, make_autotuner, metal_backend, use_autotuner
+from tests.support.metal import CHIPS, compiler, is_used, make_autotuner, metal_backend, use_autotuner
 from tests.support.models import FIXTURES, HYBRID, assert_same_bits
 from tests.support.trees import Oracle
 
@@ -117,7 +116,6 @@ def test_a_model_that_cannot_be_exact_is_refused(tiny, kind, options, cause):
 @pytest.mark.slow
 def test_a_model_with_its_drafter_loads_and_generates_in_the_exact_mode(monkeypatch, empty_cache, caplog):
     use_autotuner(monkeypatch, make_autotuner(chip=CHIPS[-1], kernel_seconds=3.0))  # Every kernel loses its race.
-    monkeypatch.setattr(loading, "warm_up", lambda _: None)
     model, tokenizer = load(HYBRID, drafter=FIXTURES / "uzu_bundle", bits=4, exact=True)
     replies = []
     for size in (1, 6):
@@ -136,7 +134,7 @@ def test_a_kernel_that_is_switched_off_is_an_error_and_never_a_fallback(tiny, mo
 
 def test_a_stall_leaves_the_exact_mode_its_kernels(empty_cache):
     autotuner = FixedAutotuner(compiler(), M2)
-    case = KernelCase.of("gumbel", mx.float32, pool=16)
+    usual, exact = (KernelCase.of("sample", mx.float32, size=16, exact=is_exact) for is_exact in (False, True))
+    assert is_used(autotuner, usual)
     autotuner.library.is_stalled = True
-    assert autotuner.fastest([case]) is None
-    assert autotuner.first_correct([case]) is case
+    assert (is_used(autotuner, usual), is_used(autotuner, exact)) == (False, True)

@@ -1,72 +1,182 @@
-"""A load on the metal backend does all the compiling and autotuning, so that no reply has to."""
+"""A load on the metal backend gets every kernel ready that a reply needs, and does little else."""
+
+import threading
 
 import mlx.core as mx
 import pytest
 
-from mlx_spec import load, stream_generate
+from mlx_spec import batch_generate, load, stream_generate
+from mlx_spec.cli.repl import replies
 from mlx_spec.drafters import draft_vocabulary
-from mlx_spec.kernels.backend import Backend
-from mlx_spec.kernels.metal.autotuner import Autotuner
+from mlx_spec.generation.prefix_cache import PrefixCache
 from mlx_spec.kernels.metal.workloads import WORKLOADS
-from tests.support.mac import M2, SMALL_WORKLOADS, FixedAutotuner
+from mlx_spec.loading.warm_up import warm_up
+from mlx_spec.server import worker
+from tests.support.mac import M2, M3_MAX, M5, TrustingAutotuner, zeros_compiler
 from tests.support.metal import compiler, metal_backend, use_autotuner
 from tests.support.models import FIXTURES, HYBRID
 
-pytestmark = pytest.mark.metal
+pytestmark = [pytest.mark.metal, pytest.mark.usefixtures("empty_cache")]
+
+REPLIES = [
+    (1, {"tree_size": 16}),
+    (13, {"temperature": 0.7, "top_p": 0.9}),
+    (90, {"tree_size": 4}),
+    (4, {"tree_size": 2}),
+]
 
 
 def mostly_zeros_compiler(name, **source):
     """Only the shapes of the launches matter here. So only the kernels that decide a tree's shape really run."""
     if name in ("mlx_spec_top_k", "mlx_spec_grow"):
         return compiler()(name=name, **source)
-    return lambda output_shapes, output_dtypes, **_: list(map(mx.zeros, output_shapes, output_dtypes))
+    return zeros_compiler()
 
 
-def runs_on_the_reference(case):
-    """Return True, after checking that the case's workload can be built at all."""
-    WORKLOADS[case.kernel](Backend(case.dtype), SMALL_WORKLOADS, **case.workload_shape)()
-    return True
-
-
-@pytest.mark.parametrize("drafter", ["uzu_bundle", "qwen3_5_mtp_split"])
-def test_a_hybrid_with_a_drafter_is_ready_for_any_reply(drafter, monkeypatch, empty_cache, caplog):
-    autotuner = FixedAutotuner(mostly_zeros_compiler, M2, is_faster=runs_on_the_reference)
-    library = autotuner.library
+def start(monkeypatch, chip, *arguments, **options):
+    """Load a model as a new process would."""
+    autotuner = TrustingAutotuner(mostly_zeros_compiler, chip)
     use_autotuner(monkeypatch, autotuner)
-    model, tokenizer = load(HYBRID, drafter=FIXTURES / drafter, bits=4)
-    unused = set(WORKLOADS) - {case.kernel for case in autotuner.results()}
-    assert unused == (set() if model.weaver else {"rescore", "rotate"})
-    assert Autotuner(library, M2).results() == autotuner.results()  # so a later process autotunes nothing
+    return autotuner, *load(*arguments, **options)
 
-    counts = library.autotune_runs, library.compilations
-    for length, options in ((1, {"tree_size": 16}), (13, {"temperature": 0.7, "top_p": 0.9}), (200, {"tree_size": 6})):
-        assert len(list(stream_generate(model, tokenizer, [5, 6] * length, 20, **options))) == 20
-    assert (library.autotune_runs, library.compilations) == counts
+
+def assert_ready(autotuner, model, tokenizer, prompts_and_options):
+    """Check that these replies compile and race nothing, and that none of their calls lacks its kernel."""
+    before = autotuner.library.compilations, autotuner.results()
+    for prompt, options in prompts_and_options:
+        assert len(list(stream_generate(model, tokenizer, prompt, 12, **options))) == 12
+    autotuner.prepare()
+    assert (autotuner.library.compilations, autotuner.results().keys() - before[1].keys()) == (before[0], set())
+
+
+@pytest.mark.parametrize(
+    ("chip", "drafter"),
+    [
+        (M5, "uzu_bundle"),
+        (M2, "uzu_bundle"),
+        (M2, "qwen3_5_mtp_split"),
+        (M3_MAX, "dflash2"),
+        (M5, "dspark"),
+        (M2, "target_qwen3_5"),
+    ],
+    ids=lambda value: getattr(value, "name", value),
+)
+def test_a_hybrid_with_a_drafter_is_ready_for_any_reply(chip, drafter, monkeypatch, caplog):
+    autotuner, model, tokenizer = start(monkeypatch, chip, HYBRID, drafter=FIXTURES / drafter, bits=4)
+    assert_ready(autotuner, model, tokenizer, [([5, 6] * length, options) for length, options in REPLIES])
+    batch_generate(model, tokenizer, [[5, 6], [7] * 40, [8, 9, 10]], max_tokens=6, tree_size=12)
+    assert not caplog.text
+    if drafter == "uzu_bundle":
+        used = {choice.selected.kernel for choice in autotuner._selection.choices.values() if choice.selected}
+        assert set(WORKLOADS) - used == (set() if chip is M5 else {"matmul_32"})
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("llama", {"rope_traditional": True}),
+        ("qwen3", {"tie_word_embeddings": True, "bits": 8}),
+        ("qwen3_5_moe", {}),
+        ("gemma3_text", {}),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("chip", [M2, M5], ids=lambda chip: chip.name)
+def test_other_families_are_ready_too(kind, options, chip, tiny, monkeypatch, caplog):
+    autotuner, model, tokenizer = start(monkeypatch, chip, tiny(kind, dtype=mx.bfloat16, **options))
+    assert_ready(autotuner, model, tokenizer, [([5, 6] * length, options) for length, options in REPLIES])
     assert not caplog.text
 
 
-def test_a_published_drafter_is_ready_for_text_inside_and_outside_its_draft_vocabulary(monkeypatch, empty_cache):
+def test_a_published_drafter_is_ready_for_text_inside_and_outside_its_draft_vocabulary(monkeypatch, caplog):
     monkeypatch.setattr(draft_vocabulary, "FIRST_TOKENS", 192)
-    autotuner = FixedAutotuner(mostly_zeros_compiler, M2)
-    library = autotuner.library
-    use_autotuner(monkeypatch, autotuner)
-    model, tokenizer = load(HYBRID, drafter=FIXTURES / "uzu_bundle", bits=4, lookup=False)
+    autotuner, model, tokenizer = start(monkeypatch, M2, HYBRID, drafter=FIXTURES / "uzu_bundle", bits=4, lookup=False)
     assert model.trained_drafter.vocabulary is not None
-
-    cases = set(autotuner.results())
-    compilations = library.compilations
     # These have no token outside the vocabulary, then a few, and then so many that the whole head is used.
-    for prompt in ([5, 6], [5, 300, 301], list(range(300, 320))):
-        assert len(list(stream_generate(model, tokenizer, prompt, 20, tree_size=16))) == 20
-        assert set(autotuner.results()) == cases
-        assert library.compilations == compilations
+    prompts = [[5, 6], [5, 300, 301], list(range(300, 320))]
+    assert_ready(autotuner, model, tokenizer, [(prompt, {"tree_size": 16}) for prompt in prompts])
+    assert not caplog.text
 
 
-def test_no_work_is_submitted_during_a_warm_up(monkeypatch):
+def test_a_quantized_cache_gets_its_kernels_before_the_reply(monkeypatch, tiny, caplog):
+    autotuner, model, tokenizer = start(monkeypatch, M2, tiny(dtype=mx.bfloat16))
+    options = {"kv_bits": 8, "kv_group_size": 32, "quantized_kv_start": 4, "tree_size": 4}
+    responses = stream_generate(model, tokenizer, [5, 6] * 4, 12, **options)
+    next(responses)
+    compilations = autotuner.library.compilations
+    list(responses)
+    quantized = [choice for choice in autotuner._selection.choices.values() if "bits" in dict(choice.default.shape)]
+    assert {choice.selected is None for choice in quantized if choice.default.kernel == "attention"} == {False}
+    assert (autotuner.library.compilations, caplog.text) == (compilations, "")
+
+
+def test_a_later_start_compiles_what_it_needs_and_compares_and_races_nothing(monkeypatch):
+    arguments = {"drafter": FIXTURES / "uzu_bundle", "bits": 4}
+    first, _, _ = start(monkeypatch, M5, HYBRID, **arguments)
+    monkeypatch.setattr(TrustingAutotuner, "_compare", None)
+    monkeypatch.setattr(TrustingAutotuner, "_race", None)
+    later, model, tokenizer = start(monkeypatch, M5, HYBRID, **arguments)
+    assert later.library.compile_seconds.keys() == first.library.compile_seconds.keys()
+    assert later.library.launches < 100
+    assert_ready(later, model, tokenizer, [([5, 6], {"tree_size": 16})])
+
+
+def test_a_thorough_warm_up_leaves_nothing_to_race(monkeypatch):
+    autotuner, model, tokenizer = start(monkeypatch, M2, HYBRID, drafter=FIXTURES / "dflash", bits=4)
+    raced_at_load = len(autotuner.results())
+    warm_up(model, thoroughly=True)
+    assert len(autotuner.results()) > 2 * raced_at_load
+    list(stream_generate(model, tokenizer, [5, 6], 100, tree_size=8))
+    assert not autotuner.tune_once()
+
+
+def test_a_kernel_that_a_reply_lacked_is_ready_for_the_next(monkeypatch, tiny):
+    autotuner, model, tokenizer = start(monkeypatch, M2, tiny())
+    compilations = autotuner.library.compilations
+    for _ in stream_generate(model, tokenizer, [5, 6], 3):
+        model.target.backend.top_k(mx.zeros((1, 512)), 5)  # as the server does for `logprobs`
+        assert autotuner.library.compilations == compilations
+    next(stream_generate(model, tokenizer, [5, 6], 3))
+    assert autotuner.library.compilations == compilations + 1
+
+
+@pytest.fixture
+def often_used(monkeypatch, tiny):
+    """Give a model whose replies have left races to do, and an event that is set once they are all done."""
+    autotuner, model, tokenizer = start(monkeypatch, M2, tiny())
+    list(stream_generate(model, tokenizer, [5, 6], 80, tree_size=1))
+    results = len(autotuner.results())
+    is_done = threading.Event()
+    tune_once = autotuner.tune_once
+    monkeypatch.setattr(autotuner, "tune_once", lambda: tune_once() or is_done.set())
+    yield model, is_done
+    assert len(autotuner.results()) > results
+
+
+def test_an_idle_server_tunes(often_used, monkeypatch):
+    model, is_done = often_used
+    monkeypatch.setattr(worker, "IDLE_SECONDS", 0.001)
+    thread = worker.Worker(model, PrefixCache(1, 2**20), max_running=1, max_prefilling=1, max_waiting=1)
+    thread.start()
+    assert is_done.wait(120)
+    thread.stop()
+    thread.join()
+
+
+def test_a_chat_tunes_while_it_waits_for_the_user(often_used, monkeypatch):
+    model, is_done = often_used
+    monkeypatch.setattr(replies, "IDLE_SECONDS", 0.001)
+    chat = replies.Replies(type("State", (), {"model": model}))
+    with chat.tuning_meanwhile():
+        assert is_done.wait(120)
+    chat.close()
+
+
+def test_no_work_is_submitted_during_a_dry_run(monkeypatch):
     backend = metal_backend()
     submitted = []
     monkeypatch.setattr(mx, "async_eval", submitted.append)
-    with backend.warming_up():
-        backend.submit("during")
+    with backend.dry_run():
+        backend.for_drafter().submit("during")
     backend.submit("after")
     assert submitted == ["after"]

@@ -10,9 +10,8 @@ import pytest
 from mlx_spec import draft, load, stream_generate
 from mlx_spec.kernels.metal.backend import MetalBackend
 from mlx_spec.kernels.metal.library import MetalLibrary
-from mlx_spec.loading import load as loading
 from tests.msl.read_backs import recording_read_backs
-from tests.support.mac import stand_in_compiler
+from tests.support.mac import M2, M3_MAX, stand_in_compiler
 from tests.support.metal import CHIPS, UseEveryKernel, compiler, use_autotuner
 from tests.support.models import FIXTURES, HYBRID
 from tests.support.trees import with_oracle
@@ -45,7 +44,6 @@ def on_metal(monkeypatch):
 
         with monkeypatch.context() as patch:
             use_autotuner(patch, SimpleNamespace(backend=backend))
-            patch.setattr(loading, "warm_up", lambda _: None)  # so that `used` tells what a reply runs
             return *load(*arguments, **options), used
 
     return load_on
@@ -64,7 +62,7 @@ def test_the_hybrid_with_dflash_and_weaver(on_metal):
     assert tokens(model, tokenizer, 5, tree_size=8, **SAMPLED) == expected[:5]
     assert used == {
         *("attention_prepare", "attention_split", "attention_merge", "attention_short", "delta_tree"),
-        *("matmul_simd", "embed", "top_k", "gumbel", "rescore", "grow", "sample", "matmul_vector"),
+        *("matmul_prepare", "matmul_simd", "embed", "top_k", "gumbel", "rescore", "grow", "sample", "matmul_vector"),
     }
     drafted = list(
         stream_generate(with_oracle(model, PROMPT + expected), tokenizer, PROMPT, 12, tree_size=8, **SAMPLED)
@@ -113,18 +111,22 @@ def test_a_long_prefill_and_odd_shapes_take_the_reference_implementations(on_met
         assert [r.token for r in replies[0]] == [r.token for r in replies[1]]
 
 
-def test_a_round_in_bfloat16_reads_back_twice(on_metal, monkeypatch):
+@pytest.mark.parametrize(("chip", "dtype"), [(M3_MAX, mx.bfloat16), (M2, mx.float16)], ids=["bfloat16", "float16"])
+def test_a_round_reads_back_twice_and_in_float16_also_looks_for_an_overflow(on_metal, chip, dtype):
     model, tokenizer, _ = on_metal(
-        CHIPS[0], HYBRID, drafter=FIXTURES / "dflash", weaver=FIXTURES / "weaver_v2", stand_in_matmul=True
+        chip, HYBRID, drafter=FIXTURES / "dflash", weaver=FIXTURES / "weaver_v2", stand_in_matmul=True
     )
-    assert model.target.backend.dtype == mx.bfloat16
+    assert model.target.backend.dtype == dtype
     model = replace(model, lookup=False)
     tokens(model, tokenizer, 6, tree_size=3)  # each specialization's first launch is evaluated on its own
     responses = stream_generate(model, tokenizer, PROMPT, 6, tree_size=3)
     next(responses)
     with recording_read_backs() as read_backs:
         next(responses)
-    assert read_backs == [("mx.eval", "mlx_spec.engine.timing")] * 2  # the candidates, and then the sampled tokens
+    wait = ("mx.eval", "mlx_spec.engine.timing")  # for the candidates, and then for the sampled tokens
+    overflow_check = [("__bool__", "mlx_spec.targets.native.float16")] * (dtype == mx.float16)
+    # The stand-ins for the kernels read their sizes.
+    assert [entry for entry in read_backs if entry[1] != "tests.support.mac"] == [wait, *overflow_check, wait]
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,11 @@ import mlx.core as mx
 import pytest
 from mlx_lm.models import gated_delta
 
-from tests.support.mac import ON_MAC
-from tests.support.metal import compiler
+from mlx_spec.kernels.metal.library import KernelFailed, MetalLibrary, read_source
+from mlx_spec.kernels.metal.tensor_layout import assumed_tensor_layout, read_tensor_layout
+from tests.support.arrays import matrix
+from tests.support.mac import EARLY_M5, M5, ON_MAC
+from tests.support.metal import compiler, metal_backend
 from tests.support.models import assert_close
 
 pytestmark = pytest.mark.metal
@@ -114,6 +117,24 @@ def test_the_functions_of_lanes_and_bits_do_what_metal_specifies():
     ]
 
 
+ACTIVATIONS = "device T, Extents, tensor_inline> activations((device T*)"
+# The text to replace in one of our kernels, its replacement, and the rule of Apple's headers that it breaks.
+BROKEN_RULES = [
+    ("tiled", "    ROWS, 64, GROUP, false", "    ROWS, 64, 24, false", "K must be a multiple of 16"),
+    ("tiled", "    ROWS, 64, GROUP, false", "    8, 8, GROUP, false", "M or N must be a multiple of 16"),
+    ("tiled", "    ROWS, 64, GROUP, false", "    4, 64, GROUP, false", "multiples of 8"),
+    ("tiled", ACTIVATIONS, ACTIVATIONS.replace(" T", " float"), "does not take these types"),
+    ("tiled", ACTIVATIONS, f"const {ACTIVATIONS}", "does not take these types"),
+    ("tiled", "Extents(inputs, ROWS)", "Extents(inputs, outputs.rows)", "beyond its tensor"),
+    ("tiled", "execution_simdgroups<2>", "execution_simdgroups<4>", "scope is not the threadgroup"),
+    ("tensor", "metal::execution_simdgroup>", "metal::execution_simdgroups<2>>", "a scope of one SIMD-group"),
+    ("tensor", "16, 32, 16, false", "16, 64, 16, false", "must be 16 or 32"),
+    ("tensor", "16, 32, 16, false", "16, 16, 16, false", "must be 32"),
+    ("tensor", "right_input_cooperative_tensor<T", "right_input_cooperative_tensor<half", "call to 'run'"),
+    ("tensor", "UNROLL for (short i = 0; i < 16; i++) products[i] = 0.0f;", "auto copy = products;", "deleted"),
+]
+
+
 if not ON_MAC:  # a GPU reports none of this
     from tests.msl.emulator import Emulator, Fault
 
@@ -122,6 +143,20 @@ if not ON_MAC:  # a GPU reports none of this
         assert old in REVERSE
         with pytest.raises((Fault, RuntimeError), match=message):
             run(Emulator(), REVERSE.replace(old, new))
+
+    @pytest.mark.parametrize(("source", "old", "new", "message"), BROKEN_RULES, ids=[rule[3] for rule in BROKEN_RULES])
+    def test_a_broken_rule_of_apples_headers_is_caught(source, old, new, message):
+        def edited(name, source, **others):
+            return Emulator()(name, source=source.replace(old, new), **others)
+
+        assert old in read_source(f"matmul_{source}.metal")
+        backend = metal_backend(mx.bfloat16, M5 if source == "tiled" else EARLY_M5, edited)
+        with pytest.raises((Fault, KernelFailed)) as caught:
+            backend.linear(matrix(64, 64))(mx.ones((3, 64)))
+        assert message in str(caught.value.__cause__ or caught.value)
+
+    def test_the_layout_that_doctor_expects_is_the_one_on_which_the_kernels_are_tested():
+        assert read_tensor_layout(MetalLibrary(Emulator())) == assumed_tensor_layout()
 
     def test_bytes_are_counted_once_for_each_threadgroup():
         emulator = Emulator()

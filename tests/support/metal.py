@@ -6,29 +6,30 @@ from mlx_spec.kernels import select
 from mlx_spec.kernels.metal.autotuner import Autotuner
 from mlx_spec.kernels.metal.backend import MetalBackend
 from mlx_spec.kernels.metal.chip import Chip
+from mlx_spec.kernels.metal.dispatcher import KernelSelector
 from mlx_spec.kernels.metal.library import MetalLibrary
-from tests.support.mac import M2, M5, ON_MAC, SMALL_WORKLOADS, fixed_timer
+from mlx_spec.kernels.metal.workloads import check_case
+from tests.support.mac import EARLY_M5, M2, M5, ON_MAC, SMALL_WORKLOADS, fixed_timer
 
 # The tensor operations compile only where the chip and macOS have them.
-CHIPS = [M2] if ON_MAC and not Chip.detect().has_tensor_operations else [M2, M5]
+CHIPS = [M2, M5]
+if ON_MAC:
+    _chip = Chip.detect()
+    CHIPS = [M2] if not _chip.has_tensor_operations else [M2, M5 if _chip.has_packed_tensors else EARLY_M5]
 
 
-class UseEveryKernel:
+class UseEveryKernel(KernelSelector):
     """A kernel selector that uses every kernel, and raises an error where the autotuner would fall back.
 
-    Of several variants it takes the one with the number `variant`, or else the first.
+    Of several variants it takes the one with the number `variant`, or else the default.
     """
 
-    def __init__(self, variant=None):
+    def __init__(self, variant=None, allows_tiles=True):
         self._variant = variant
+        self.allows_tiles = allows_tiles
 
-    def fastest(self, variants):
+    def choose(self, variants):
         return next((case for case in variants if case.variant == self._variant), variants[0])
-
-    first_correct = fastest
-
-    def record_failure(self, case, error):
-        raise error
 
 
 def compiler():
@@ -52,8 +53,17 @@ def make_autotuner(edit=lambda source: source, kernel_seconds=1.0, chip=M2, comp
     return Autotuner(library, chip, SMALL_WORKLOADS, fixed_timer(kernel_seconds))
 
 
+def autotune(autotuner, case):
+    """Ask for a case as a layer would, check and race it, and return its result, or that of a check that failed."""
+    autotuner.choose((case,))
+    autotuner.prepare(thoroughly=True)
+    results = autotuner.results()
+    return results.get(case, results.get(check_case(case)))
+
+
 def is_used(autotuner, case):
-    return autotuner.fastest((case,)) == case
+    autotune(autotuner, case)
+    return autotuner.choose((case,)) == case
 
 
 def use_autotuner(monkeypatch, autotuner):

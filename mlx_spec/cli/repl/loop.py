@@ -18,7 +18,12 @@ def run_repl(state: ChatState) -> None:
     autosave = Autosave(state)
     with closing(Replies(state)) as replies:
         commands = Commands(state, replies)
-        for typed in iter(line_reader(commands.names), None):
+        read_line = line_reader(commands.names)
+        while True:
+            with replies.tuning_meanwhile():
+                typed = read_line()
+            if typed is None:
+                return
             try:
                 with holding_keys(), reporting_os_errors():
                     _handle(typed.strip(), commands, replies)

@@ -6,9 +6,9 @@ Ctrl-C the user gets the prompt back at once, while that thread finishes its chu
 
 import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import closing
+from contextlib import closing, contextmanager
 from itertools import chain
 
 from mlx_spec.cli.attachments import join_message
@@ -21,6 +21,8 @@ from mlx_spec.formats.messages import content_text
 from mlx_spec.formats.reply_format import Message
 from mlx_spec.generation.response import GenerationResponse
 from mlx_spec.generation.turns import ChatOptions
+from mlx_spec.kernels.backend import IDLE_SECONDS
+from mlx_spec.kernels.stream import engine_stream
 
 POLL_SECONDS = 0.05
 
@@ -96,6 +98,24 @@ class Replies:
     def wait(self) -> None:
         """Wait until a prefill that was stopped has finished its last chunk."""
         self._prefill_thread.submit(lambda: None).result()
+
+    @contextmanager
+    def tuning_meanwhile(self) -> Iterator[None]:
+        """Tune the kernels while the block waits for the user. A step that has begun ends before the next prefill."""
+        backend = self._state.model.target.backend
+        has_ended = threading.Event()
+
+        def tune() -> None:
+            has_tuned = backend.compiles_kernels
+            while has_tuned and not has_ended.wait(IDLE_SECONDS):
+                with engine_stream():
+                    has_tuned = backend.tune_once()
+
+        self._prefill_thread.submit(tune)
+        try:
+            yield
+        finally:
+            has_ended.set()
 
     def close(self) -> None:
         self._prefill_thread.shutdown()

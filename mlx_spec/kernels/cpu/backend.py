@@ -67,8 +67,7 @@ class CpuBackend(Backend):
     def submit(self, x: mx.array | list[mx.array]) -> None:
         # Python uses only one core, so the others can start on a pass while it builds the rest. Queuing the next round
         # early gains nothing more, so `overlaps_python` is false.
-        if not self._is_warming_up:
-            mx.async_eval(x)
+        mx.async_eval(x)
 
     def embedding_table(self, matrix: Matrix) -> EmbeddingTable:
         if not can_pack(matrix):

@@ -1,7 +1,7 @@
 """Chooses the Metal kernels for each call of an attention layer.
 
 - A tree or a block takes three kernels: one prepares the heads, one attends to splits of the keys, and one merges
-  those. MLX's built-in attention takes the place of the last two wherever it is faster.
+  those. MLX's built-in attention takes the place of the last two wherever it has won a race.
 - Plain decoding and a long prefill take the first kernel, and then MLX's built-in attention.
 - On a quantized cache, plain decoding takes the three kernels too.
 - An expansion step of Weaver takes a single kernel.
@@ -9,7 +9,6 @@
 """
 
 import math
-from collections.abc import Callable
 
 import mlx.core as mx
 
@@ -26,12 +25,11 @@ from mlx_spec.kernels.metal.dispatcher import (
     TYPICAL_TREE_ROWS,
     Dispatcher,
     KernelCase,
+    Variants,
     coarse_row_bucket,
 )
 from mlx_spec.kernels.metal.library import MAX_THREADGROUP, SIMD_WIDTH
 from mlx_spec.kernels.reference_cache import QuantizedReferenceKVCache, ReferenceKVCache
-
-Variants = tuple[KernelCase, ...]
 
 # The numbers of the variants. All but the last begin with attention_prepare.metal.
 SIMD_MATRICES = 0
@@ -41,14 +39,14 @@ SHORT_CONTEXT = 3
 SPLIT_SOURCES = {SIMD_MATRICES: "attention_split", TENSOR_OPERATIONS: "attention_tensor"}
 
 # The numbers of rows at which the variants for a tree are raced. A tree counts as the next of them.
-AUTOTUNED_ROWS = (2, 4, 8, 16, MAX_NODES)
+RACED_ROWS = (2, 4, 8, 16, MAX_NODES)
 # Each context length at which they are raced, and the longest context to which that result applies.
-AUTOTUNED_CONTEXTS = {64: 256, 1024: 3072, 8192: math.inf}
-# The other calls are autotuned at one context each, because what they save does not depend on it.
+RACED_CONTEXTS = {64: 256, 1024: 3072, 8192: math.inf}
+# The other calls are raced at one context each, because what they save does not depend on it.
 PREPARE_CONTEXT = 64
 WEAVER_CONTEXT = 16
 QUANTIZED_CONTEXT = 8192  # Only long contexts are worth quantizing.
-# The exact mode's kernels are checked at this shape. No timing decides whether they run.
+# The exact mode has one case, of this shape. No timing decides whether it runs.
 EXACT_CONTEXT = 1024
 EXACT_ROWS = 16
 
@@ -59,16 +57,18 @@ def supports_attention(spec: AttentionSpec) -> bool:
 
 
 def tree_variants(dispatcher: Dispatcher) -> list[int]:
-    """Return the variants that may attend from a tree, on this chip and in this dtype."""
+    """Return the variants that may attend from a tree, on this chip and in this dtype. The default is first."""
     # Tensor operations round float32 to TF32, which has ten bits of mantissa.
     allows_rounding = dispatcher.dtype != mx.float32 or (not dispatcher.precise and mx.config.get(TF32, 1))
     if dispatcher.chip.has_tensor_operations and allows_rounding:
-        return [TENSOR_OPERATIONS, SIMD_MATRICES, BUILT_IN]
+        return [TENSOR_OPERATIONS, BUILT_IN]
+    if dispatcher.chip.has_neural_accelerators:
+        return [BUILT_IN]  # SIMD-group matrices may hang this chip: see stalls.py
     return [SIMD_MATRICES, BUILT_IN]
 
 
 class MetalAttention(ReferenceAttention):
-    """Attention that launches the Metal kernels where they are faster, and always in the exact mode.
+    """Attention that launches the Metal kernels where they are chosen, and always in the exact mode.
 
     It uses the reference implementation's KV cache.
 
@@ -88,19 +88,21 @@ class MetalAttention(ReferenceAttention):
         self._exact = ExactAttention(dispatcher.library, self._kernels, spec) if dispatcher.exact else None
         self._exact_cases = (self._case(rows=EXACT_ROWS, context=EXACT_CONTEXT, exact=True),)
 
-        # By a tree's number of rows, the variants for each of `AUTOTUNED_CONTEXTS`. They are added at their first use.
+        # By a tree's number of rows, the variants for each of `RACED_CONTEXTS`. They are added at their first use.
         self._tree_cases: dict[int, list[Variants]] = {}
         self._tree_variants = tree_variants(dispatcher)
         self._quantized_cases: dict[tuple[RowQuantization, int], Variants] = {}  # by format and rows
         # These are by the coarse bucket of the rows.
-        self._built_in_cases: dict[int, KernelCase] = {}
-        self._append_cases: dict[int, KernelCase] = {}
-        self._weaver_cases: dict[int, KernelCase] = {}
+        self._built_in_cases: dict[int, Variants] = {}
+        self._append_cases: dict[int, Variants] = {}
+        self._weaver_cases: dict[int, Variants] = {}
         for rows in (1, TYPICAL_TREE_ROWS, TYPICAL_PREFILL_ROWS):
-            self._built_in_cases[rows] = self._case(variant=BUILT_IN, rows=rows, context=PREPARE_CONTEXT)
-            self._append_cases[rows] = self._case(variant=BUILT_IN, rows=rows, context=PREPARE_CONTEXT, append=True)
+            shape = {"variant": BUILT_IN, "rows": rows, "context": PREPARE_CONTEXT}
+            self._built_in_cases[rows] = (self._case(**shape),)
+            self._append_cases[rows] = (self._case(**shape, append=True),)
         for rows in (1, TYPICAL_TREE_ROWS):
-            self._weaver_cases[rows] = self._case(variant=SHORT_CONTEXT, rows=rows, context=WEAVER_CONTEXT, weaver=True)
+            shape = {"variant": SHORT_CONTEXT, "rows": rows, "context": WEAVER_CONTEXT}
+            self._weaver_cases[rows] = (self._case(**shape, weaver=True),)
 
     def _case(self, **shape: int) -> KernelCase:
         spec = self._spec
@@ -109,7 +111,8 @@ class MetalAttention(ReferenceAttention):
             "kv_heads": spec.kv_heads,
             "head_dim": spec.head_dim,
             "rope_dims": self._kernels.rope_dims,
-            "window": spec.window,
+            "interleaved": spec.rope is not None and spec.rope.interleaved,
+            "window": spec.window if self._dispatcher.exact else self._kernels.masked_window,
             "normed": spec.norms is not None,
             "gated": spec.gated,
         }
@@ -117,31 +120,31 @@ class MetalAttention(ReferenceAttention):
 
     def append(self, kv: mx.array, cache: LayerKVCache, layout: TreeLayout) -> None:
         assert isinstance(cache, ReferenceKVCache)
-        if (exact := self._exact) is not None:
-            self._dispatcher.run_exact(self._exact_cases, lambda _: exact.append(kv, cache, layout))
-            return
         rows = kv.shape[0]
 
-        def kernel() -> None:
-            cache.set_pending(self._kernels.prepare_keys_and_values(kv, layout.depths, layout.start))
+        def kernel(_: KernelCase) -> None:
+            cache.set_pending(self._kernels.prepare_keys_and_values(kv, layout))
             cache.commit(range(rows))
 
-        reference = super().append
-        self._dispatcher.run(self._append_cases[coarse_row_bucket(rows)], kernel, lambda: reference(kv, cache, layout))
+        cases = self._append_cases[coarse_row_bucket(rows)]
+        self._dispatcher.run(cases, kernel, lambda: ReferenceAttention.append(self, kv, cache, layout))
 
     def _attend(self, qkv: mx.array, cache: LayerKVCache, layout: TreeLayout) -> mx.array:
         assert isinstance(cache, ReferenceCache)
-        if (exact := self._exact) is not None:
-            assert isinstance(cache, ReferenceKVCache)
-            return self._dispatcher.run_exact(self._exact_cases, lambda _: exact.attend(qkv, cache, layout))
 
         def kernel(case: KernelCase) -> mx.array:
-            return self._launch(case.variant, qkv, cache, layout)
+            if self._exact is None:
+                return self._launch(case.variant, qkv, cache, layout)
+            assert isinstance(cache, ReferenceKVCache)
+            return self._exact.attend(qkv, cache, layout)
 
         def reference() -> mx.array:
             return ReferenceAttention._attend(self, qkv, cache, layout)
 
-        rows = qkv.shape[0]
+        variants = self._variants(qkv.shape[0], cache, layout) if self._exact is None else self._exact_cases
+        return self._dispatcher.run(variants, kernel, reference)
+
+    def _variants(self, rows: int, cache: LayerKVCache, layout: TreeLayout) -> Variants:
         pending = pending_rows(layout)
         has_window = cache.window.size > 0
         # Only Weaver puts rows at positions that its context already has. That context is one block, and never grows.
@@ -150,52 +153,35 @@ class MetalAttention(ReferenceAttention):
         lacks_depths = has_window and pending > rows
         # The kernels are compiled for the layer's own window, which has no attention sinks.
         needs_mask = lacks_depths or cache.window.sinks > 0
-        variants: Variants
         if is_weaver_step:
-            variants = (self._weaver_cases[coarse_row_bucket(rows)],)
-        elif cache.quantization is not None and rows <= MAX_NODES and not needs_mask:
-            variants = self._quantized_variants(cache.quantization, rows)
-        elif pending == 1 or rows > MAX_NODES or needs_mask:
-            variants = (self._built_in_cases[coarse_row_bucket(rows)],)
-        else:
-            if rows not in self._tree_cases:
-                self._add_tree_cases(rows, cache.length, kernel, reference)
-            variants = self._tree_cases[rows][_context_index(cache.length)]
-        return self._dispatcher.run_fastest(variants, kernel, reference)
+            return self._weaver_cases[coarse_row_bucket(rows)]
+        if cache.quantization is not None and rows <= MAX_NODES and not needs_mask:
+            return self._quantized_variants(cache.quantization, rows) or self._built_in_cases[coarse_row_bucket(rows)]
+        if pending == 1 or rows > MAX_NODES or needs_mask:
+            return self._built_in_cases[coarse_row_bucket(rows)]
+        if rows not in self._tree_cases:
+            self._add_tree_cases(rows)
+        return self._tree_cases[rows][_context_index(cache.length)]
 
     def _quantized_variants(self, quantization: RowQuantization, rows: int) -> Variants:
         if (quantization, rows) not in self._quantized_cases:
-            bucket = next(size for size in (1, *AUTOTUNED_ROWS) if rows <= size)
+            bucket = next(size for size in (1, *RACED_ROWS) if rows <= size)
             # The workload has no norms and no RoPE. Their rounding would change some codes, and look like a fault.
-            shape = {"rows": bucket, "context": QUANTIZED_CONTEXT, "rope_dims": 0, "normed": False}
+            shape = {"rows": bucket, "context": QUANTIZED_CONTEXT}
+            shape |= {"rope_dims": 0, "interleaved": False, "normed": False}
             variants = [variant for variant in self._tree_variants if variant in SPLIT_SOURCES]
             cases = [self._case(variant=variant, **shape, **quantization._asdict()) for variant in variants]
             self._quantized_cases[quantization, rows] = tuple(cases)
         return self._quantized_cases[quantization, rows]
 
-    def _add_tree_cases(
-        self,
-        rows: int,
-        context_length: int,
-        kernel: Callable[[KernelCase], mx.array],
-        reference: Callable[[], mx.array],
-    ) -> None:
-        """Autotune every context length, and compile each winner, so that neither interrupts a reply as it grows."""
-        bucket = next(size for size in AUTOTUNED_ROWS if rows <= size)
-        cases_by_context = []
-        for context in AUTOTUNED_CONTEXTS:
-            cases = [self._case(variant=variant, rows=bucket, context=context) for variant in self._tree_variants]
-            cases_by_context.append(tuple(cases))
-        self._tree_cases[rows] = cases_by_context
-        if bucket == MAX_NODES:  # A layer that gets so many rows also gets the chunks of a prefill.
-            self._dispatcher.selector.fastest((self._built_in_cases[TYPICAL_PREFILL_ROWS],))
-
-        winners = [self._dispatcher.selector.fastest(cases) for cases in cases_by_context]
-        own_winner = winners[_context_index(context_length)]
-        for winner in winners:
-            if winner is not None and (own_winner is None or winner.variant != own_winner.variant):
-                # The result is dropped, and the real call replaces the pending rows that this one leaves.
-                self._dispatcher.run_fastest((winner,), kernel, reference)
+    def _add_tree_cases(self, rows: int) -> None:
+        """Tell the selector of every context length, so that it has the kernels ready as a reply grows."""
+        bucket = next(size for size in RACED_ROWS if rows <= size)
+        self._tree_cases[rows] = []
+        for context in RACED_CONTEXTS:
+            cases = tuple(self._case(variant=variant, rows=bucket, context=context) for variant in self._tree_variants)
+            self._tree_cases[rows].append(cases)
+            self._dispatcher.selector.choose(cases)
 
     def _launch(self, variant: int, qkv: mx.array, cache: ReferenceCache, layout: TreeLayout) -> mx.array:
         kernels = self._kernels
@@ -205,7 +191,7 @@ class MetalAttention(ReferenceAttention):
             cache.set_pending(pending)
             return output
 
-        heads = kernels.prepare(qkv, layout.depths, layout.start)
+        heads = kernels.prepare(qkv, layout)
         earlier = pending_rows(layout) - qkv.shape[0]
         if variant == BUILT_IN:
             cache.write_joined(heads.keys_and_values, earlier)
@@ -224,5 +210,5 @@ class MetalAttention(ReferenceAttention):
 
 
 def _context_index(length: int) -> int:
-    """Return the index of the one of `AUTOTUNED_CONTEXTS` that stands for a context of this length."""
-    return sum(length > longest for longest in AUTOTUNED_CONTEXTS.values())
+    """Return the index of the one of `RACED_CONTEXTS` that stands for a context of this length."""
+    return sum(length > longest for longest in RACED_CONTEXTS.values())

@@ -14,9 +14,9 @@ from mlx_spec.kernels.metal.attention_kernels import (
     SOFTMAX_STATISTICS,
     AttentionKernels,
     PreparedHeads,
-    shared_integers,
+    padded_layout,
 )
-from mlx_spec.kernels.metal.library import MIN_DEVICE_INPUT_SIZE, SIMD_WIDTH, MetalLibrary
+from mlx_spec.kernels.metal.library import MIN_DEVICE_INPUT_SIZE, SIMD_WIDTH, MetalLibrary, shared_integers
 from mlx_spec.kernels.reference_cache import ReferenceKVCache
 
 SPLIT_LENGTH = DROP_INTERVAL  # Split n has the slots from n times this on, whatever the length of the context.
@@ -24,20 +24,17 @@ MAX_SHARED_HEADS = 4  # the query heads for which a SIMD-group has room in its r
 MAX_PARTIAL_BYTES = 2**25  # A pass whose partial results would be larger takes its rows in several launches.
 
 
-# An input of fewer than `MIN_DEVICE_INPUT_SIZE` elements would be another specialization, which might round
-# differently. So both arrays are padded.
 @lru_cache(maxsize=128)
-def _depths_and_ancestors(parents: tuple[int, ...]) -> tuple[mx.array, mx.array]:
-    """Return each node's depth, and `[nodes, ...]`, the node at each depth of the path to each node."""
-    size = max(len(parents), MIN_DEVICE_INPUT_SIZE)
-    depths = np.zeros(size, np.int32)
-    ancestors = np.zeros((len(parents), size), np.int32)
+def _ancestors(parents: tuple[int, ...]) -> mx.array:
+    """Return `[nodes, ...]`, the node at each depth of the path to each node. It is padded, as all small inputs are."""
+    depths = [0] * len(parents)
+    ancestors = np.zeros((len(parents), max(len(parents), MIN_DEVICE_INPUT_SIZE)), np.int32)
     for node, parent in enumerate(parents):
         if parent >= 0:
             depths[node] = depths[parent] + 1
             ancestors[node] = ancestors[parent]
         ancestors[node, depths[node]] = node
-    return mx.array(depths), mx.array(ancestors)
+    return mx.array(ancestors)
 
 
 class ExactAttention:
@@ -60,7 +57,7 @@ class ExactAttention:
         """Attend from the rows of one sequence, which must be a tree, and leave them pending in its cache."""
         rows = qkv.shape[0]
         assert len(layout.parents) == rows
-        heads = self._kernels.prepare(qkv, self._depths(layout), layout.start)
+        heads = self._kernels.prepare(qkv, layout)
         if layout.is_chain:
             cache.write_joined(heads.keys_and_values, earlier=0)
         else:
@@ -82,17 +79,6 @@ class ExactAttention:
             heads = heads._replace(all_heads=mx.depends(heads.all_heads, outputs[-1]))
         return mx.concatenate(outputs)
 
-    def append(self, kv: mx.array, cache: ReferenceKVCache, layout: TreeLayout) -> None:
-        """Do what `Attention.append` does."""
-        cache.set_pending(self._kernels.prepare_keys_and_values(kv, self._depths(layout), layout.start))
-        cache.commit(range(kv.shape[0]))
-
-    def _depths(self, layout: TreeLayout) -> mx.array:
-        if layout.depths.size >= MIN_DEVICE_INPUT_SIZE:
-            return layout.depths
-        depths, _ = _depths_and_ancestors(tuple(layout.parents))
-        return depths
-
     def _splits(self, cache: ReferenceKVCache, layout: TreeLayout, rows: range) -> range:
         """Return the numbers of the splits in which these rows may see a key."""
         least_depth = rows[0] if layout.is_chain else 0
@@ -108,11 +94,12 @@ class ExactAttention:
         spec = self._spec
         # A chain's keys are in the buffer already, so its ancestors are never looked up.
         cached = cache.length + len(layout.parents) if layout.is_chain else cache.length
-        _, ancestors = _depths_and_ancestors((-1,) if layout.is_chain else tuple(layout.parents))
+        ancestors = _ancestors((-1,) if layout.is_chain else tuple(layout.parents))
         buffer = cache.buffers if cached else heads.keys_and_values  # an empty cache is not read, so any array will do
         splits = self._splits(cache, layout, rows)
         sizes = shared_integers((cached, cache.length, rows.start, len(rows), splits.start))
-        tree_inputs = [heads.keys_and_values, ancestors, self._depths(layout)]
+        depths, _ = padded_layout(layout)
+        tree_inputs = [heads.keys_and_values, ancestors, depths]
         threadgroup = SIMD_WIDTH * min(len(rows), SIMD_GROUPS_PER_THREADGROUP)
         threads = math.ceil(SIMD_WIDTH * len(rows) / threadgroup) * threadgroup
         (partials,) = self._library.launch(

@@ -10,7 +10,14 @@ from mlx_spec.kernels.attention import AttentionSpec
 from mlx_spec.kernels.kv_cache import LayerKVCache
 from mlx_spec.kernels.layout import TreeLayout
 from mlx_spec.kernels.metal.dispatcher import Dispatcher
-from mlx_spec.kernels.metal.library import MAX_THREADGROUP, MIN_DEVICE_INPUT_SIZE, SIMD_WIDTH, Template
+from mlx_spec.kernels.metal.library import (
+    MAX_THREADGROUP,
+    MIN_DEVICE_INPUT_SIZE,
+    SIMD_WIDTH,
+    Template,
+    padded,
+    shared_integers,
+)
 from mlx_spec.kernels.reference_cache import QuantizedReferenceKVCache, ReferenceKVCache
 
 # The cached keys are divided into splits, which run in parallel. Each split writes a partial result that has to be
@@ -32,10 +39,13 @@ class PreparedHeads(NamedTuple):
     keys_and_values: mx.array  # `[2, kv_heads, rows, head_dim]`, a view of the rest
 
 
-@lru_cache(maxsize=256)
-def shared_integers(values: int | tuple[int, ...]) -> mx.array:
-    """Return an int32 array. All layers of a pass ask for the same ones, so only the first has to make them."""
-    return mx.array(values, mx.int32)
+def padded_layout(layout: TreeLayout) -> tuple[mx.array, mx.array]:
+    """Return a layout's depths and mask, as `padded` gives them. All layers of a pass share the result."""
+    shared = layout.attention_inputs
+    if "padded depths" not in shared:
+        shared["padded depths"] = padded(layout.depths.astype(mx.int32))
+        shared["padded mask"] = padded(layout.mask)
+    return shared["padded depths"], shared["padded mask"]
 
 
 @lru_cache(maxsize=64)
@@ -83,31 +93,32 @@ class AttentionKernels:
         self._prepare_template = [*self.sizes, *head_options]
         self._prepare_kv_template = [*kv_sizes, ("HEADS", 0), *head_options]
         # An anchored window is the same for all rows, so it needs no mask: the splits just start at its first key.
-        masked_window = 0 if spec.anchored else spec.window
-        self._split_template = [*self.sizes, ("WINDOW", masked_window), ("PARTS", self._head_parts)]
+        self.masked_window = 0 if spec.anchored else spec.window
+        self._split_template = [*self.sizes, ("WINDOW", self.masked_window), ("PARTS", self._head_parts)]
         self._merge_template = [*self.sizes, ("GATED", spec.gated)]
         self._short_template = [*self._prepare_template, ("SIMD_GROUPS", SHORT_SIMD_GROUPS)]
 
-    def prepare(self, qkv: mx.array, depths: mx.array, start: int) -> PreparedHeads:
-        """Apply the norms and RoPE to the projections `qkv [rows, ...]`. A row's position is `start` plus its depth."""
+    def prepare(self, qkv: mx.array, layout: TreeLayout) -> PreparedHeads:
+        """Apply the norms and RoPE to the projections `qkv [rows, ...]`."""
         spec = self._spec
         rows = qkv.shape[0]
         shape = (1, spec.heads + 2 * spec.kv_heads, rows, spec.head_dim)
-        all_heads = self._launch_prepare(qkv, depths, start, self._prepare_template, shape)
+        all_heads = self._launch_prepare(qkv, layout, self._prepare_template, shape)
         return PreparedHeads(all_heads, all_heads[:, spec.heads :].reshape(2, spec.kv_heads, rows, spec.head_dim))
 
-    def prepare_keys_and_values(self, kv: mx.array, depths: mx.array, start: int) -> mx.array:
+    def prepare_keys_and_values(self, kv: mx.array, layout: TreeLayout) -> mx.array:
         """Do what `prepare` does for rows without queries, and return `[2, kv_heads, rows, head_dim]`."""
         shape = (2, self._spec.kv_heads, kv.shape[0], self._spec.head_dim)
-        return self._launch_prepare(kv, depths, start, self._prepare_kv_template, shape)
+        return self._launch_prepare(kv, layout, self._prepare_kv_template, shape)
 
     def _launch_prepare(
-        self, x: mx.array, depths: mx.array, start: int, template: Template, shape: tuple[int, int, int, int]
+        self, x: mx.array, layout: TreeLayout, template: Template, shape: tuple[int, int, int, int]
     ) -> mx.array:
         heads = shape[0] * shape[1]
+        depths, _ = padded_layout(layout)
         (prepared,) = self._library.launch(
             "attention_prepare",
-            inputs=[x, *self._norm_and_rope_inputs, depths, shared_integers(start)],
+            inputs=[x, *self._norm_and_rope_inputs, depths, shared_integers(layout.start)],
             template=template,
             grid=(SIMD_WIDTH, heads, shape[2]),
             threadgroup=(SIMD_WIDTH, math.gcd(heads, SIMD_GROUPS_PER_THREADGROUP), 1),
@@ -146,9 +157,10 @@ class AttentionKernels:
         simd_groups = self._head_parts * math.ceil(queries / (QUERIES_PER_SIMD_GROUP[source] * spec.kv_heads))
         threadgroup = min(SIMD_WIDTH * simd_groups, MAX_THREADGROUP)
         threads = math.ceil(SIMD_WIDTH * simd_groups / threadgroup) * threadgroup
+        depths, mask = padded_layout(layout)
         (partials,) = self._library.launch(
             source,
-            inputs=[all_heads, *cache_arrays, layout.mask, layout.depths, sizes, self.scale],
+            inputs=[all_heads, *cache_arrays, mask, depths, sizes, self.scale],
             template=[*self._split_template, *row_format],
             grid=(threads, spec.kv_heads, splits),
             threadgroup=(threadgroup, 1, 1),
@@ -176,11 +188,12 @@ class AttentionKernels:
         rows, pending_rows = layout.mask.shape
         earlier = cache.pending if pending_rows > rows else cache.buffers  # with no earlier rows, any array will do
         sizes = shared_integers((cache.length, layout.start))
-        cache_inputs = [cache.buffers, earlier, layout.mask, sizes]
+        depths, mask = padded_layout(layout)
+        cache_inputs = [cache.buffers, earlier, mask, sizes]
         threads = SIMD_WIDTH * SHORT_SIMD_GROUPS
         return self._library.launch(
             "attention_short",
-            inputs=[qkv, *self._norm_and_rope_inputs, layout.depths, *cache_inputs, self.scale],
+            inputs=[qkv, *self._norm_and_rope_inputs, depths, *cache_inputs, self.scale],
             template=self._short_template,
             grid=(threads, spec.heads, rows),
             threadgroup=(threads, 1, 1),

@@ -1,9 +1,11 @@
 """The `metal` backend. Each of its operations falls back to the reference implementation in `Backend`."""
 
+import copy
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from time import perf_counter
+from typing import Self
 
 import mlx.core as mx
 
@@ -13,16 +15,23 @@ from mlx_spec.kernels.backend import GPU_PREFILL_BUDGET, Backend
 from mlx_spec.kernels.delta import DeltaNet, DeltaSpec
 from mlx_spec.kernels.experts import Experts
 from mlx_spec.kernels.frontier import Frontier, Guessing
-from mlx_spec.kernels.linear import EmbeddingTable, Linear
-from mlx_spec.kernels.matrix import Matrix
+from mlx_spec.kernels.linear import EmbeddingTable, Linear, ReferenceLinear, stored_matrix
+from mlx_spec.kernels.matrix import Matrix, stack
 from mlx_spec.kernels.metal.attention import MetalAttention, supports_attention
 from mlx_spec.kernels.metal.chip import Chip
 from mlx_spec.kernels.metal.delta import MetalDeltaNet, supports_delta_net
-from mlx_spec.kernels.metal.dispatcher import Dispatcher, KernelSelector, coarse_row_bucket, next_power_of_two
+from mlx_spec.kernels.metal.dispatcher import (
+    FLOAT_TYPES,
+    Dispatcher,
+    KernelCase,
+    KernelSelector,
+    coarse_row_bucket,
+    next_power_of_two,
+)
 from mlx_spec.kernels.metal.embedding import embed
 from mlx_spec.kernels.metal.frontier import MetalFrontier
-from mlx_spec.kernels.metal.library import MetalLibrary
-from mlx_spec.kernels.metal.linear import make_gated_linear, make_linear
+from mlx_spec.kernels.metal.library import MIN_DEVICE_INPUT_SIZE, MetalLibrary
+from mlx_spec.kernels.metal.linear import MetalLinear, MetalTable, has_kernel
 from mlx_spec.kernels.metal.rescoring import make_rescorer
 from mlx_spec.kernels.metal.rotation import MetalRotatedLinear
 from mlx_spec.kernels.metal.sampling import MAX_TOP_K, launch_gumbel, launch_sample, launch_top_k, top_k_variants
@@ -56,30 +65,62 @@ class MetalBackend(Backend):
         self._selector = selector
         self._chip = chip
         self._stalls = StallDetector()
-        # Without the neural accelerators, a pass of 16 rows is bound by arithmetic and no longer by memory.
-        self.first_draft_budget = 16 if chip.has_tensor_operations else 8
+        self._is_drafter = False
+        self.first_draft_budget = chip.first_tree_size
 
     @property
     def dispatcher(self) -> Dispatcher:
         # It is not kept, because a backend gets copied and given another dtype.
-        return Dispatcher(self._library, self._selector, self._chip, self.dtype, self.precise, self.exact)
+        flags = (self.precise, self.exact, self._is_drafter)
+        return Dispatcher(self._library, self._selector, self._chip, self.dtype, *flags)
+
+    def for_drafter(self) -> Self:
+        other = super().for_drafter()
+        other._is_drafter = True
+        return other
+
+    def in_float16(self) -> Self | None:
+        # In the exact mode, an overflow in a node that is rejected must not change the bits of the others.
+        if not self._chip.emulates_bfloat16 or self.dtype != mx.bfloat16 or self.exact:
+            return None
+        other = copy.copy(self)
+        other.dtype = mx.float16
+        return other
 
     def for_check(self) -> Backend:
-        # The check runs in float32. Autotuning already tests each kernel, in the dtype that the model really uses.
+        # The check runs in float32. The autotuner checks each kernel, in the dtype that the model really uses.
         return Backend(precise=True)
+
+    @property
+    def is_dry_run(self) -> bool:
+        return self._library.is_dry_run
+
+    @contextmanager
+    def dry_run(self) -> Iterator[None]:
+        self._library.is_dry_run = True
+        try:
+            yield
+        finally:
+            self._library.is_dry_run = False
+
+    def prepare_kernels(self, thoroughly: bool = False) -> None:
+        self._selector.prepare(thoroughly)
+
+    def tune_once(self) -> bool:
+        return self._selector.tune_once()
+
+    def expect_slow_round(self) -> None:
+        self._stalls.expect_slow_round()
 
     @contextmanager
     def running_round(self, rows: Callable[[], int]) -> Iterator[None]:
         """Time a round, and stop using all kernels if it launched one and stalled."""
         library = self._library
         launches_before = library.launches
-        preparations_before = library.compilations + library.autotune_runs
         started = perf_counter()
         with super().running_round(rows):
             yield
         seconds = perf_counter() - started
-        if library.compilations + library.autotune_runs > preparations_before:
-            return  # a round that compiles or autotunes is expected to be slow
         has_stalled = self._stalls.add(rows(), seconds)
         if has_stalled and library.launches > launches_before and not self.exact:
             library.is_stalled = True
@@ -90,12 +131,29 @@ class MetalBackend(Backend):
             )
 
     def embedding_table(self, matrix: Matrix) -> EmbeddingTable:
-        layer = make_linear(self.dispatcher, matrix)
-        return super().embedding_table(matrix) if layer is None else layer
+        if not has_kernel(self.dispatcher, matrix):
+            return super().embedding_table(matrix)
+        return MetalTable(self.dispatcher, matrix)
+
+    def first_outputs(self, table: EmbeddingTable, count: int) -> EmbeddingTable:
+        matrix = stored_matrix(table)
+        assert matrix is not None
+        backend = self.for_drafter()
+        if matrix.float_type in FLOAT_TYPES:  # In any other dtype than their own, the weights would be copied.
+            backend.dtype = matrix.float_type
+        return backend.embedding_table(matrix.take(slice(count)))
+
+    def stacked_linear(self, matrix: Matrix, gated: bool = False) -> Linear:
+        if matrix.input_signs is not None:
+            return self.rotated_linear(matrix, gated)
+        if not has_kernel(self.dispatcher, matrix):
+            return ReferenceLinear(matrix, self.dtype, gated)
+        return MetalLinear(self.dispatcher, matrix, gated)
 
     def gated_linear(self, gate: Matrix, up: Matrix) -> Linear:
-        layer = make_gated_linear(self.dispatcher, gate, up)
-        return super().gated_linear(gate, up) if layer is None else layer
+        if has_kernel(self.dispatcher, gate) and gate.format == up.format:
+            return self.stacked_linear(stack([gate, up]), gated=True)
+        return super().gated_linear(gate, up)
 
     def rotated_linear(self, matrix: Matrix, gated: bool, inner: Linear | None = None) -> Linear:
         return MetalRotatedLinear(self.dispatcher, matrix, gated, inner)
@@ -118,6 +176,8 @@ class MetalBackend(Backend):
     def frontier(
         self, root: int, pool_ids: mx.array, children: int, capacity: int, guessing: Guessing | None = None
     ) -> Frontier:
+        if pool_ids.shape[1] < MIN_DEVICE_INPUT_SIZE:
+            return super().frontier(root, pool_ids, children, capacity, guessing)
         return MetalFrontier(self.dispatcher, root, pool_ids, children, capacity, guessing)
 
     def rescorer(self, table: EmbeddingTable, pool_ids: mx.array, logits: mx.array) -> Rescorer:
@@ -126,23 +186,23 @@ class MetalBackend(Backend):
     def embed(self, table: EmbeddingTable, ids: mx.array) -> mx.array:
         return embed(self.dispatcher, table, ids)
 
+    # These kernels take the dtype of their input, and not that of the activations.
+
     def sample(self, logits: mx.array, sampling: SamplingParams, keys: mx.array) -> mx.array:
         rows, size = logits.shape
-        dispatcher = self.dispatcher
+        shape = {"rows": coarse_row_bucket(rows)}
         if self.exact:  # The kernel gives each row a threadgroup of its own, so one case stands for any number of rows.
-            case = dispatcher.case("sample", rows=1, size=size, exact=True)
-            return dispatcher.run_exact((case,), lambda _: launch_sample(self._library, logits, sampling, keys))
-        return dispatcher.run(
-            dispatcher.case("sample", rows=coarse_row_bucket(rows), size=size),
-            kernel=lambda: launch_sample(self._library, logits, sampling, keys),
+            shape = {"rows": 1, "exact": True}
+        return self.dispatcher.run(
+            (KernelCase.of("sample", logits.dtype, size=size, **shape),),
+            kernel=lambda _: launch_sample(self._library, logits, sampling, keys),
             reference=lambda: sample(logits, sampling, keys),
         )
 
     def gumbel(self, tokens: mx.array, keys: mx.array) -> mx.array:
-        dispatcher = self.dispatcher
-        return dispatcher.run(
-            dispatcher.case("gumbel", pool=next_power_of_two(tokens.shape[1])),
-            kernel=lambda: launch_gumbel(self._library, tokens, keys),
+        return self.dispatcher.run(
+            (KernelCase.of("gumbel", mx.float32, pool=next_power_of_two(tokens.shape[1])),),
+            kernel=lambda _: launch_gumbel(self._library, tokens, keys),
             reference=lambda: gumbel(tokens, keys),
         )
 
@@ -150,10 +210,9 @@ class MetalBackend(Backend):
         if k > MAX_TOP_K:
             return top_k(logits, k)
         rows, size = logits.shape
-        dispatcher = self.dispatcher
         shape = {"rows": coarse_row_bucket(rows), "size": next_power_of_two(size), "k": next_power_of_two(k)}
-        return dispatcher.run_fastest(
-            [dispatcher.case("top_k", variant=variant, **shape) for variant in top_k_variants(size)],
+        return self.dispatcher.run(
+            tuple(KernelCase.of("top_k", logits.dtype, variant=variant, **shape) for variant in top_k_variants(size)),
             kernel=lambda case: launch_top_k(self._library, logits, k, case.variant),
             reference=lambda: top_k(logits, k),
         )

@@ -1,7 +1,7 @@
 """Launches the kernel for Gated DeltaNet, and holds the state whose commits that kernel applies."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import mlx.core as mx
 
@@ -9,17 +9,15 @@ from mlx_spec.errors import MlxSpecError
 from mlx_spec.kernels.delta import L2_EPS, DeltaSpec, DeltaState, ReferenceDeltaNet, ReferenceDeltaState
 from mlx_spec.kernels.layout import MAX_NODES, TreeLayout
 from mlx_spec.kernels.metal.delta_schedule import chain_schedule, tree_schedule
-from mlx_spec.kernels.metal.dispatcher import TYPICAL_PREFILL_ROWS, Dispatcher, KernelCase
+from mlx_spec.kernels.metal.dispatcher import TYPICAL_PREFILL_ROWS, Dispatcher, KernelCase, Variants
 from mlx_spec.kernels.metal.library import MAX_THREADGROUP, SIMD_WIDTH, Template
-
-Result = TypeVar("Result")
 
 MAX_HEAD_DIM = 4 * SIMD_WIDTH  # A lane has four channels of a head.
 # The number of threadgroups for each value head, by variant. With one, the whole layer is a single dispatch. With two,
 # a thread needs half the registers and a large GPU has more to run at once, but the gated norm is a second dispatch.
 PARTS_BY_VARIANT = (1, 2)
-DRAFT_ROWS = 16  # Every draft is autotuned at this size.
-MAX_DRAFT_CHAIN = 32  # A longer chain is autotuned as a prefill chunk.
+DRAFT_ROWS = 16  # Every draft is raced at this size.
+MAX_DRAFT_CHAIN = 32  # A longer chain is raced as a prefill chunk.
 
 
 def supports_delta_net(spec: DeltaSpec) -> bool:
@@ -29,7 +27,7 @@ def supports_delta_net(spec: DeltaSpec) -> bool:
     return heads_fit and rows_are_aligned and spec.conv_width > 1
 
 
-def delta_net_cases(dispatcher: Dispatcher, rows: int, chain: bool, sizes: dict[str, int]) -> tuple[KernelCase, ...]:
+def delta_net_cases(dispatcher: Dispatcher, rows: int, chain: bool, sizes: dict[str, int]) -> Variants:
     """Return the variants of the kernel for a layer. `sizes` has the rest of the workload's keywords."""
     shape = {"rows": rows, "chain": chain, **sizes}
     if dispatcher.exact:
@@ -38,6 +36,8 @@ def delta_net_cases(dispatcher: Dispatcher, rows: int, chain: bool, sizes: dict[
     for variant, parts in enumerate(PARTS_BY_VARIANT):
         if sizes["value_dim"] % (parts * SIMD_WIDTH) == 0:
             cases.append(dispatcher.case("delta_net", variant=variant, **shape))
+    if sizes["value_heads"] < dispatcher.chip.cores:  # One threadgroup for each head would leave cores idle.
+        cases.reverse()
     return tuple(cases)
 
 
@@ -97,7 +97,7 @@ class _Results(NamedTuple):
 
 
 class MetalDeltaNet(ReferenceDeltaNet):
-    """Gated DeltaNet that launches the Metal kernel where it is faster, and always in the exact mode.
+    """Gated DeltaNet that launches the Metal kernel where it is chosen, and always in the exact mode.
 
     Raises:
         MlxSpecError: If the kernel does not support the layer. Only the exact mode has to build such a layer.
@@ -116,7 +116,7 @@ class MetalDeltaNet(ReferenceDeltaNet):
             "value_heads": spec.value_heads,
             "key_dim": spec.key_dim,
             "value_dim": spec.value_dim,
-            "taps": spec.conv_width,  # under its name in the stored results and the Metal sources
+            "taps": spec.conv_width,  # under its name in the Metal sources
         }
         # Chains are cases of their own. Their reference is mlx-lm's kernel, which is far harder to beat.
         self._one_row_cases = delta_net_cases(dispatcher, 1, True, sizes)
@@ -138,7 +138,7 @@ class MetalDeltaNet(ReferenceDeltaNet):
         assert isinstance(state, MetalDeltaState)
         rows = x.shape[0]
         launch = self._launch_tree if rows <= MAX_NODES else self._launch_prefill
-        return self._dispatch(
+        return self._dispatcher.run(
             self._cases(rows, layout.is_chain),
             kernel=lambda case: launch(case, x, state, layout),
             reference=lambda: self._run_reference(x, state, layout),
@@ -158,21 +158,14 @@ class MetalDeltaNet(ReferenceDeltaNet):
             _, state_after = self._run_chain(x, plain_window, matrices)
             return state_after(range(rows))
 
-        return self._dispatch(self._cases(rows, is_chain=True), kernel, reference)
+        return self._dispatcher.run(self._cases(rows, is_chain=True), kernel, reference)
 
-    def _cases(self, rows: int, is_chain: bool) -> Sequence[KernelCase]:
+    def _cases(self, rows: int, is_chain: bool) -> Variants:
         if not is_chain:
             return self._tree_cases
         if rows == 1:
             return self._one_row_cases
         return self._chain_cases if rows <= MAX_DRAFT_CHAIN else self._prefill_cases
-
-    def _dispatch(
-        self, cases: Sequence[KernelCase], kernel: Callable[[KernelCase], Result], reference: Callable[[], Result]
-    ) -> Result:
-        if self._dispatcher.exact:
-            return self._dispatcher.run_exact(cases, kernel)
-        return self._dispatcher.run_fastest(cases, kernel, reference)
 
     def _run_reference(self, x: mx.array, state: MetalDeltaState, layout: TreeLayout) -> mx.array:
         state.has_pending_nodes = False

@@ -3,7 +3,7 @@
 import mlx.core as mx
 
 from mlx_spec.kernels.frontier import Expansions, ExpansionStep, Guessing, ReferenceFrontier, TableFrontier
-from mlx_spec.kernels.metal.dispatcher import Dispatcher, next_power_of_two
+from mlx_spec.kernels.metal.dispatcher import Dispatcher, KernelCase, next_power_of_two
 from mlx_spec.kernels.metal.library import MAX_THREADGROUP
 
 
@@ -23,19 +23,20 @@ class MetalFrontier(TableFrontier):
         capacity: int,
         guessing: Guessing | None,
     ) -> None:
-        super().__init__(root, pool_ids, children, capacity)
+        # A table for one node would be so small that it needed a compilation of its own.
+        super().__init__(root, pool_ids.astype(mx.int32), children, max(capacity, 2))
         self._dispatcher = dispatcher
         self._root = root
         self._guessing = guessing
-        self._case = dispatcher.case("frontier", pool=next_power_of_two(pool_ids.shape[1]))
+        self._cases = (KernelCase.of("frontier", mx.float32, pool=next_power_of_two(pool_ids.shape[1])),)
         self._reference: ReferenceFrontier | None = None
         self._reference_arguments = (root, pool_ids, children, capacity, guessing)
         self._steps_to_replay: list[tuple[mx.array, int]] = []  # the arguments of each call of `grow`
         if guessing is not None:
             # This launch only chooses the first step. No node has been scored, so its scores are a placeholder.
             dispatcher.run(
-                self._case,
-                kernel=lambda: self._launch(guessing.pool_logprobs, scored=0, width=guessing.first_width),
+                self._cases,
+                kernel=lambda _: self._launch(guessing.pool_logprobs, scored=0, width=guessing.first_width),
                 reference=self._replay,
             )
 
@@ -43,7 +44,7 @@ class MetalFrontier(TableFrontier):
         self._steps_to_replay.append((logprobs, width))
         if self._reference is None:
             self._dispatcher.run(
-                self._case, kernel=lambda: self._launch(logprobs, logprobs.shape[0], width), reference=self._replay
+                self._cases, kernel=lambda _: self._launch(logprobs, logprobs.shape[0], width), reference=self._replay
             )
         else:  # the kernel's table has fallen behind, so the kernel cannot take over again
             self._replay()
@@ -62,7 +63,7 @@ class MetalFrontier(TableFrontier):
         rows = max(width, 1)  # the last step has a width of 0, and gets one row that nothing reads
         self._table, tokens, depths, mask = self._dispatcher.library.launch(
             "grow",
-            inputs=[logprobs, self._pool_ids, pool_logprobs, self._table, sizes],
+            inputs=[logprobs.astype(mx.float32), self._pool_ids, pool_logprobs.astype(mx.float32), self._table, sizes],
             template=[],
             grid=(MAX_THREADGROUP, 1, 1),
             threadgroup=(MAX_THREADGROUP, 1, 1),

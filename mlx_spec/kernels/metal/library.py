@@ -1,9 +1,11 @@
 """Compiles the Metal sources through `mx.fast.metal_kernel`, and launches them."""
 
 import hashlib
-import math
 import re
-from collections.abc import Callable, Hashable, Sequence
+import time
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
 from importlib.resources import files
 from typing import TypedDict
 
@@ -25,9 +27,10 @@ MIN_DEVICE_INPUT_SIZE = 8
 MAX_DETAIL_LENGTH = 200  # characters of a compiler's message that a warning quotes
 MAX_TRACED_LAUNCHES = 1024  # Each holds a copy of its source, which has up to 40 kB.
 
-# MLX's messages for a kernel that this GPU or this compiler will refuse every time.
+UNCHECKED = "no check has covered these types and sizes"
+# MLX's messages for a kernel that this GPU or this compiler will refuse every time, and our own.
 PERMANENT_ERROR = re.compile(
-    r"Unable to build metal library.*error:|Unable to load (function|kernel)|Thread group size", re.DOTALL
+    rf"Unable to build metal library.*error:|Unable to load (function|kernel)|Thread group size|{UNCHECKED}", re.DOTALL
 )
 # The compiler is a system service, which reports its own crashes with those same messages.
 COMPILER_CRASH = re.compile(r"XPC_ERROR|internal error|interrupted connection")
@@ -46,6 +49,22 @@ class KernelFailed(Exception):
         detail = compiler_errors[0] if compiler_errors else first_line(error)
         super().__init__(f"{source}: {detail.strip()[:MAX_DETAIL_LENGTH]}")
         self.is_permanent = bool(PERMANENT_ERROR.search(text)) and not COMPILER_CRASH.search(text)
+
+
+@lru_cache(maxsize=256)
+def shared_integers(values: int | tuple[int, ...]) -> mx.array:
+    """Return an int32 array. All layers of a pass ask for the same ones, so only the first has to make them."""
+    return mx.array(values, mx.int32)
+
+
+def padded(x: mx.array) -> mx.array:
+    """Return `x` with at least `MIN_DEVICE_INPUT_SIZE` elements, so that its size causes no further compilation.
+
+    A small array is repeated along its first axis. So a kernel must not use the length of that axis.
+    """
+    if x.size >= MIN_DEVICE_INPUT_SIZE:
+        return x
+    return mx.broadcast_to(x, (MIN_DEVICE_INPUT_SIZE, *x.shape)).flatten(0, 1)
 
 
 class KernelArguments(TypedDict):
@@ -91,21 +110,48 @@ def kernel_arguments(name: str, text: str) -> KernelArguments:
 
 
 class MetalLibrary:
-    """The compiled kernels of this process, which all models share."""
+    """The compiled kernels of this process, which all models share.
+
+    Attributes:
+        may_compile: Whether a launch may compile a new specialization. An autotuner allows that only in its checks,
+            so no reply waits for the compiler, and none runs code that was not checked.
+        is_dry_run: While this is set, layers only tell their selector what they would launch.
+        is_stalled: Once this is set, only the exact mode launches kernels in this process.
+        launches: The number of launches so far.
+        compile_seconds: The time of each specialization's first launch, which is mostly that of the compiler.
+    """
 
     def __init__(self, compiler: Compiler) -> None:
         self._compiler = compiler
         self._kernels: dict[str, Kernel] = {}
-        # The largest threadgroup with which each specialization has run.
-        self._largest_threadgroups: dict[Specialization, int] = {}
-        # By specialization and threadgroup size, so that a source that cannot work is compiled only once.
-        self._permanent_errors: dict[tuple[Specialization, int], Exception] = {}
+        self._usable: set[Specialization] = set()
+        # These are kept so that a source that cannot work is compiled only once.
+        self._permanent_errors: dict[Specialization, Exception] = {}
         self._traced_launches: dict[Hashable, Kernel] = {}  # by the `key` of `launch`, with the oldest first
-        # The stall detector uses these counts to tell whether a round ran a kernel, and whether it had to prepare one.
+        self.may_compile = True
+        self.is_dry_run = False
+        self.is_stalled = False
         self.launches = 0
-        self.compilations = 0
-        self.autotune_runs = 0
-        self.is_stalled = False  # once this is set, only the exact mode launches kernels in this process
+        self.compile_seconds: dict[Specialization, float] = {}
+
+    @property
+    def compilations(self) -> int:
+        return len(self.compile_seconds)
+
+    @contextmanager
+    def checking(self) -> Iterator[None]:
+        """Let the block compile new specializations. If it raises an exception, they cannot be used afterwards."""
+        usable_before = set(self._usable)
+        could_compile = self.may_compile
+        self.may_compile = True
+        try:
+            yield
+        except BaseException:
+            self._usable = usable_before
+            self._traced_launches.clear()
+            raise
+        finally:
+            self.may_compile = could_compile
 
     def launch(
         self,
@@ -136,7 +182,7 @@ class MetalLibrary:
                 Without it, one is built from those arguments, which takes about as long as replaying the trace.
 
         Raises:
-            KernelFailed: If the kernel does not compile, or its first launch fails.
+            KernelFailed: If the specialization is new and may not be compiled, or if its first launch fails.
         """
         self.launches += 1
         if key is None:
@@ -156,9 +202,8 @@ class MetalLibrary:
 
         input_types = [(x.dtype, x.size < MIN_DEVICE_INPUT_SIZE) for x in inputs if isinstance(x, mx.array)]
         specialization = (name, *template, *input_types)
-        threadgroup_size = math.prod(threadgroup)
-        if threadgroup_size > self._largest_threadgroups.get(specialization, 0):
-            return self._launch_first(name, specialization, threadgroup_size, call, inputs)
+        if specialization not in self._usable:
+            return self._launch_first(name, specialization, call, inputs)
 
         if len(self._traced_launches) == MAX_TRACED_LAUNCHES:
             del self._traced_launches[next(iter(self._traced_launches))]
@@ -166,19 +211,16 @@ class MetalLibrary:
         return call(*inputs)  # The trace is made at the next call, so a launch that never recurs does not pay for one.
 
     def _launch_first(
-        self,
-        name: str,
-        specialization: Specialization,
-        threadgroup_size: int,
-        call: Kernel,
-        inputs: Sequence[mx.array | float | None],
+        self, name: str, specialization: Specialization, call: Kernel, inputs: Sequence[mx.array | float | None]
     ) -> list[mx.array]:
-        """Launch a specialization that has not run with so many threads yet, and wait for it."""
-        earlier_error = self._permanent_errors.get((specialization, threadgroup_size))
+        """Launch a specialization that has not run yet, and wait for it."""
+        if not self.may_compile:
+            raise KernelFailed(f"{name}.metal", RuntimeError(UNCHECKED))
+        earlier_error = self._permanent_errors.get(specialization)
         if earlier_error is not None:
             raise KernelFailed(f"{name}.metal", earlier_error)
-        self.compilations += 1
         mx.eval(inputs)  # outside the `try`, so that an error in an earlier operation is not blamed on this kernel
+        started = time.perf_counter()
         try:
             results = call(*inputs)
             mx.eval(results)
@@ -186,7 +228,9 @@ class MetalLibrary:
             failure = KernelFailed(f"{name}.metal", error)
             if failure.is_permanent:
                 # The error itself is not kept, because its traceback holds arrays.
-                self._permanent_errors[specialization, threadgroup_size] = RuntimeError(str(error))
+                self._permanent_errors[specialization] = RuntimeError(str(error))
             raise failure from error
-        self._largest_threadgroups[specialization] = threadgroup_size
+        finally:
+            self.compile_seconds.setdefault(specialization, time.perf_counter() - started)
+        self._usable.add(specialization)
         return results

@@ -1,34 +1,24 @@
-"""The linear layers of the `metal` backend. Beyond 32 rows they use MLX's built-in matmul, except in the exact mode."""
+"""The linear layers of the `metal` backend. A prefill uses MLX's built-in matmul, except in the exact mode."""
 
 import mlx.core as mx
 
 from mlx_spec.errors import MlxSpecError
-from mlx_spec.kernels.linear import ReferenceLinear
-from mlx_spec.kernels.matrix import Matrix, Norm, stack
+from mlx_spec.kernels.linear import OutputSteps, ReferenceLinear, rms_norm
+from mlx_spec.kernels.matrix import Matrix, Norm
 from mlx_spec.kernels.metal.dispatcher import Dispatcher
 from mlx_spec.kernels.metal.matmul import Matmul
 from mlx_spec.kernels.metal.matmul_variants import matmul_source, supports_matmul
 
 
-def make_linear(dispatcher: Dispatcher, matrix: Matrix) -> "MetalLinear | None":
-    """Return a layer that multiplies by `matrix`, or None if no kernel can.
+def has_kernel(dispatcher: Dispatcher, matrix: Matrix) -> bool:
+    """Return whether our matmul takes this matrix.
 
     Raises:
-        MlxSpecError: If the dispatcher is exact, and no kernel can.
+        MlxSpecError: If the dispatcher is exact, and it does not.
     """
     if dispatcher.exact:
         _require_exact_kernel(dispatcher, matrix)
-    return MetalLinear(dispatcher, matrix) if supports_matmul(matrix, dispatcher.exact) else None
-
-
-def make_gated_linear(dispatcher: Dispatcher, gate: Matrix, up: Matrix) -> "MetalLinear | None":
-    """Return a layer that also combines its two matrices by SwiGLU, or None if no kernel can."""
-    if dispatcher.exact:
-        _require_exact_kernel(dispatcher, gate)
-    is_rotated = gate.input_signs is not None
-    if gate.format != up.format or not supports_matmul(gate, dispatcher.exact) or is_rotated:
-        return None
-    return MetalLinear(dispatcher, stack([gate, up]), gated=True)
+    return supports_matmul(matrix, dispatcher.exact)
 
 
 def _require_exact_kernel(dispatcher: Dispatcher, matrix: Matrix) -> None:
@@ -53,18 +43,34 @@ def _require_exact_kernel(dispatcher: Dispatcher, matrix: Matrix) -> None:
         )
 
 
-class MetalLinear(ReferenceLinear):
-    """A linear layer whose kernel also applies the norm, the bias, SwiGLU and the residual.
+class MetalLinear:
+    """A linear layer whose kernels also apply the norm, the bias, SwiGLU and the residual.
 
     Args:
-        dispatcher: Chooses between the kernel and the reference implementation.
+        dispatcher: Chooses between the kernels and MLX's built-in operations.
         matrix: The weights.
         gated: Whether `matrix` holds a gate projection and then an up projection, which SwiGLU combines.
     """
 
-    def __init__(self, dispatcher: Dispatcher, matrix: Matrix, gated: bool = False) -> None:
-        super().__init__(matrix, dispatcher.dtype, gated)
-        self._matmul = Matmul(dispatcher, self._matrix, gated)
+    def __init__(self, dispatcher: Dispatcher, matrix: Matrix, gated: bool) -> None:
+        matrix = matrix.astype(dispatcher.dtype)
+        self._matmul = Matmul(dispatcher, matrix, gated, may_tile=True)
+        self._output_steps = OutputSteps(None, matrix.bias, gated)
+
+    def __call__(self, x: mx.array, norm: Norm | None = None, residual: mx.array | None = None) -> mx.array:
+        def reference() -> mx.array:
+            normed = x if norm is None else rms_norm(x, norm)
+            return self._output_steps(self._matmul.built_in(normed), residual)
+
+        return self._matmul(x, norm, residual, reference)
+
+
+class MetalTable(ReferenceLinear):
+    """An embedding or an LM head. It stays in MLX's layout, because in tiles each of its rows would be scattered."""
+
+    def __init__(self, dispatcher: Dispatcher, matrix: Matrix) -> None:
+        super().__init__(matrix, dispatcher.dtype)
+        self._matmul = Matmul(dispatcher, self._matrix, gated=False, may_tile=False)
 
     def __call__(self, x: mx.array, norm: Norm | None = None, residual: mx.array | None = None) -> mx.array:
         return self._matmul(x, norm, residual, reference=lambda: ReferenceLinear.__call__(self, x, norm, residual))

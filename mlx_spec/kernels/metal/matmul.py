@@ -1,4 +1,4 @@
-"""Launches the matmul, fused with the steps around it. `metal/matmul.metal` describes the inputs."""
+"""Launches the matmul, with the steps around it. `metal/matmul.metal` describes the inputs."""
 
 import math
 from collections.abc import Callable
@@ -6,19 +6,27 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from mlx_spec.kernels.linear import rms_norm
+from mlx_spec.kernels.linear import product
 from mlx_spec.kernels.matrix import Matrix, Norm
-from mlx_spec.kernels.metal.dispatcher import Dispatcher, KernelCase, row_bucket
-from mlx_spec.kernels.metal.library import MAX_THREADGROUP, Template
+from mlx_spec.kernels.metal.dispatcher import Dispatcher, KernelCase, Variants, row_bucket
+from mlx_spec.kernels.metal.library import Template, shared_integers
 from mlx_spec.kernels.metal.matmul_variants import (
-    STRIP_COLUMNS,
-    WIDE,
+    MAX_ROWS,
+    MAX_TILED_ROWS,
     MatmulVariant,
-    exact_variant,
-    matmul_source,
-    raced_variants,
+    matmul_variants,
+    supports_tiles,
 )
-from mlx_spec.kernels.metal.steps import NO_STEPS, STEPS_BEFORE, Step, launch_rotate_in, norm_inputs, norm_steps
+from mlx_spec.kernels.metal.steps import (
+    BLOCK_INPUTS,
+    NO_STEPS,
+    Step,
+    launch_finish,
+    launch_prepare,
+    norm_steps,
+    optional_input,
+)
+from mlx_spec.kernels.metal.tiles import TiledMatrix
 
 # The kernel's name for each bucket of rows. A user can switch each name off.
 KERNEL_NAMES = {
@@ -29,10 +37,19 @@ KERNEL_NAMES = {
     8: "matmul_8",
     16: "matmul_16",
     32: "matmul_32",
+    64: "matmul_32",
 }
-MAX_ROWS = max(KERNEL_NAMES)
 EXACT_ROWS = 16  # The exact mode has one case for all numbers of rows, which is that of this bucket.
-THREADGROUP = (MAX_THREADGROUP, 1, 1)
+STEPS_THAT_NEED_PREPARE = Step.NORM_BIAS | Step.ROTATE_INPUT  # The kernel for one row cannot do these.
+
+
+class _MatmulCall(NamedTuple):
+    """A kind of call of one layer."""
+
+    bucket: int
+    norm_steps: Step
+    has_residual: bool
+    float32_output: bool
 
 
 class _MatmulLaunch(NamedTuple):
@@ -41,46 +58,75 @@ class _MatmulLaunch(NamedTuple):
     case: KernelCase
     variant: MatmulVariant
     template: Template
-    tiles: int
+    steps: Step
+    output_dtype: mx.Dtype
 
 
 class _MatmulPlan(NamedTuple):
     """The variants for one kind of call, and how to launch each."""
 
-    cases: tuple[KernelCase, ...]
+    cases: Variants
     launches: dict[KernelCase, _MatmulLaunch]
 
 
 class Matmul:
-    """Multiplies by one matrix with our kernels, and applies all the steps that belong to it.
+    """Holds one matrix, multiplies by it with our kernels, and applies all the steps that belong to it.
 
     Args:
         dispatcher: Chooses among the variants and the reference implementation.
         matrix: The weights, with the bias and the rotations if there are any. Its floats have the dispatcher's type.
         gated: Whether `matrix` holds a gate projection and then an up projection, which SwiGLU combines.
+        may_tile: Whether the weights may be stored in tiles. The caller must then not keep `matrix`.
     """
 
-    def __init__(self, dispatcher: Dispatcher, matrix: Matrix, gated: bool) -> None:
-        outputs, _ = matrix.shape
+    def __init__(self, dispatcher: Dispatcher, matrix: Matrix, gated: bool, may_tile: bool) -> None:
         self._dispatcher = dispatcher
-        self._matrix = matrix
         self._gated = gated
-        self._output_size = outputs // 2 if gated else outputs
-        self._source = matmul_source(dispatcher)
-        # The weights of an unquantized matrix are also the placeholder for its scales and biases.
-        biases = matrix.biases if matrix.zero_points is None else matrix.zero_points
-        self._weights = [matrix.weight] * 3 if matrix.scales is None else [matrix.weight, matrix.scales, biases]
-        self._signs = None
+        self._shape = matrix.shape
+        self._bits = matrix.bits
+        self._group_size = matrix.group_size
+        self._bias = matrix.bias
+        self._input_signs = None if matrix.input_signs is None else matrix.input_signs.astype(dispatcher.dtype)
+        self._output_signs = None if matrix.output_signs is None else matrix.output_signs.astype(dispatcher.dtype)
         self._steps = NO_STEPS
-        if matrix.input_signs is not None and matrix.output_signs is not None:
-            self._signs = mx.concatenate([matrix.input_signs, matrix.output_signs]).astype(dispatcher.dtype)
+        if matrix.input_signs is not None:
             self._steps |= Step.ROTATE_INPUT | Step.ROTATE_OUTPUT
         if matrix.bias is not None:
             self._steps |= Step.BIAS
         if gated:
             self._steps |= Step.SWIGLU
-        self._plans: dict[tuple[int, Step, bool, bool], _MatmulPlan] = {}
-        mx.eval(matrix.arrays, self._signs)
+        self._plans: dict[_MatmulCall, _MatmulPlan] = {}
+        uses_tiles = may_tile and dispatcher.selector.allows_tiles and supports_tiles(dispatcher, matrix)
+        self._store(TiledMatrix(matrix, gated) if uses_tiles else matrix)
+        mx.eval(self._bias, self._input_signs, self._output_signs)
+
+    def _store(self, weights: Matrix | TiledMatrix) -> None:
+        self._weights = weights
+        self._weight_inputs: list[mx.array | None]
+        if isinstance(weights, TiledMatrix):
+            self._weight_inputs = [weights.tiles]
+        elif weights.scales is None:  # The weights are also the placeholder for the scales and the biases.
+            self._weight_inputs = [weights.weight] * 3
+        else:
+            self._weight_inputs = [weights.weight, weights.scales, weights.biases]
+        mx.eval(self._weight_inputs)
+
+    @property
+    def is_tiled(self) -> bool:
+        return isinstance(self._weights, TiledMatrix)
+
+    def matrix(self, after: mx.array | None = None) -> Matrix:
+        """Return the weights in MLX's layout. `TiledMatrix.in_mlx_layout` explains the argument."""
+        return self._weights.in_mlx_layout(after) if isinstance(self._weights, TiledMatrix) else self._weights
+
+    def leave_tiles(self) -> None:
+        """Keep the weights in MLX's layout from now on."""
+        self._store(self.matrix())
+        self._plans = {call: self._make_plan(call) for call in self._plans}
+
+    def built_in(self, x: mx.array) -> mx.array:
+        """Return the bare product of MLX's built-in matmul. Tiles are copied to MLX's layout for this one call."""
+        return product(x.astype(self._dispatcher.dtype), self.matrix(after=x))
 
     def __call__(
         self,
@@ -90,98 +136,95 @@ class Matmul:
         reference: Callable[[], mx.array],
         float32_output: bool = False,
     ) -> mx.array:
-        """Return what a `Linear` does, or call `reference` if no kernel is faster at this number of rows."""
+        """Return what a `Linear` does, or call `reference` if no kernel is chosen for this number of rows."""
         dispatcher = self._dispatcher
         rows = x.shape[0]
-        if rows > MAX_ROWS and not dispatcher.exact:
-            return reference()
-        bucket = EXACT_ROWS if dispatcher.exact else row_bucket(rows)
-        key = (bucket, norm_steps(norm), residual is not None, float32_output)
-        plan = self._plans.get(key)
-        if plan is None:
-            plan = self._make_plan(*key)
-            self._plans[key] = plan
-        output_dtype = mx.float32 if float32_output else dispatcher.dtype
-
-        def kernel(case: KernelCase) -> mx.array:
-            return self._launch(plan.launches[case], x, norm, residual, output_dtype)
-
         if dispatcher.exact:
-            return dispatcher.run_exact(plan.cases, kernel)
-        return dispatcher.run_fastest(plan.cases, kernel, reference) if plan.cases else reference()
+            bucket = EXACT_ROWS
+        elif rows <= MAX_ROWS or (rows <= MAX_TILED_ROWS and self.is_tiled):
+            bucket = row_bucket(rows)
+        else:
+            return reference()
+        call = _MatmulCall(bucket, norm_steps(norm), residual is not None, float32_output)
+        plan = self._plans.get(call)
+        if plan is None:
+            plan = self._make_plan(call)
+            self._plans[call] = plan
+        if not plan.cases:
+            return reference()
+        return dispatcher.run(plan.cases, lambda case: self._launch(plan.launches[case], x, norm, residual), reference)
 
-    def _make_plan(self, rows: int, steps_of_norm: Step, has_residual: bool, float32_output: bool) -> _MatmulPlan:
+    def _make_plan(self, call: _MatmulCall) -> _MatmulPlan:
         dispatcher = self._dispatcher
-        matrix = self._matrix
-        outputs, inputs = matrix.shape
-        steps = self._steps | steps_of_norm
-        if has_residual:
+        outputs, inputs = self._shape
+        steps = self._steps | call.norm_steps
+        if call.has_residual:
             steps |= Step.RESIDUAL
-        shape = {"outputs": outputs, "inputs": inputs, "bits": matrix.bits, "group_size": matrix.group_size}
-        # With these flags the workload launches the very code that this layer does. Those that are off are left out.
+        rows = 2 if call.bucket == 1 and steps & STEPS_THAT_NEED_PREPARE else call.bucket
+        if rows > MAX_ROWS and not self.is_tiled:
+            return _MatmulPlan((), {})
+
+        shape = {"rows": rows, "outputs": outputs, "inputs": inputs, "bits": self._bits, "group_size": self._group_size}
+        # With these flags a race does the very work that this call does. Those that are off are left out.
         flags = {
+            "gated": self._gated,
             "normed": Step.NORM in steps,
             "norm_bias": Step.NORM_BIAS in steps,
             "rotated": Step.ROTATE_INPUT in steps,
             "biased": Step.BIAS in steps,
-            "residual": has_residual,
-            "zero_points": matrix.zero_points is not None,
-            "float32_output": float32_output,
+            "residual": call.has_residual,
+            "float32_output": call.float32_output,
+            "tiled": self.is_tiled,
             "exact": dispatcher.exact,
         }
         shape |= {name: True for name, is_set in flags.items() if is_set}
-        # A bias must be added to normalized inputs. In float16, inputs that are not normalized could overflow.
-        if steps_of_norm == Step.NORM and dispatcher.dtype != mx.float16:
-            steps |= Step.LATE_NORM
-        unfused_steps = steps & ~(STEPS_BEFORE | Step.LATE_NORM)
-        if dispatcher.exact:
-            assert self._source is not None, "A layer that cannot be exact is refused when it is built."
-            variants = {WIDE: exact_variant(self._source, matrix)}
-        else:
-            variants = raced_variants(dispatcher, self._source, matrix, self._gated, rows)
+        output_dtype = mx.float32 if call.float32_output else dispatcher.dtype
 
         launches = {}
-        for number, variant in variants.items():
-            case = dispatcher.case(KERNEL_NAMES[rows], rows=rows, gated=self._gated, variant=number, **shape)
+        for number, variant in matmul_variants(dispatcher, self._shape, self._bits, self.is_tiled, rows).items():
+            case = dispatcher.case(KERNEL_NAMES[rows], variant=number, **shape)
             template: Template = [
                 ("T", dispatcher.dtype),
-                ("OUT", mx.float32 if float32_output else dispatcher.dtype),
-                ("BITS", matrix.bits),
-                ("GROUP", matrix.group_size),
+                ("OUT", output_dtype if variant.splits == 1 else mx.float32),
+                ("BITS", self._bits),
+                ("GROUP", self._group_size or BLOCK_INPUTS),
                 ("ROWS", variant.rows),
-                ("STRIPS", variant.columns // STRIP_COLUMNS),
-                ("STEPS", int(steps if variant.fuses_steps_before else unfused_steps)),
+                *variant.template,
             ]
-            launches[case] = _MatmulLaunch(case, variant, template, tiles=math.ceil(outputs / variant.columns))
-        return _MatmulPlan(tuple(launches), launches)
+            launches[case] = _MatmulLaunch(case, variant, template, steps, output_dtype)
+        cases = tuple(launches)
+        if cases:
+            is_urgent = not dispatcher.is_drafter and rows in (1, dispatcher.chip.first_tree_size)
+            dispatcher.selector.add_layer(cases, self, is_urgent)
+        return _MatmulPlan(cases, launches)
 
-    def _launch(
-        self, launch: _MatmulLaunch, x: mx.array, norm: Norm | None, residual: mx.array | None, output_dtype: mx.Dtype
-    ) -> mx.array:
+    def _launch(self, launch: _MatmulLaunch, x: mx.array, norm: Norm | None, residual: mx.array | None) -> mx.array:
         library = self._dispatcher.library
-        dtype = self._dispatcher.dtype
-        matrix = self._matrix
         variant = launch.variant
+        outputs, _ = self._shape
         rows = x.shape[0]
-        if not variant.fuses_steps_before:
-            if self._signs is not None:
-                x = launch_rotate_in(library, x.astype(dtype), norm, self._signs)
-            elif norm is not None:
-                x = rms_norm(x, norm)
-            norm = None
-        x = x.astype(dtype)
-        # `x` is the placeholder for an absent input, because it has the same dtype and address space.
-        inputs = [
-            x,
-            *self._weights,
-            *norm_inputs(x, norm),
-            x if self._signs is None else self._signs,
-            x if matrix.bias is None else matrix.bias,
-            x if residual is None else residual.astype(dtype),
-        ]
+        row_blocks = math.ceil(rows / variant.rows)
+        # `x` is the placeholder for an absent input, because it has the right dtype and address space.
+        x = x.astype(self._dispatcher.dtype)
+        step_inputs = [optional_input(array, x) for array in (self._output_signs, self._bias, residual)]
+        sizes = shared_integers((int(launch.steps), rows, outputs, variant.splits))
+        eps = 0.0 if norm is None else float(norm.eps)
+        inputs: list[mx.array | float | None]
+        if variant.rows == 1:
+            norm_weight = x if norm is None else norm.weight.astype(x.dtype)
+            weights = [*self._weight_inputs, x, x][:3]
+            inputs = [x, norm_weight, eps, *weights, *step_inputs[1:], sizes]
+        else:
+            group_size = self._group_size or BLOCK_INPUTS
+            prepared = launch_prepare(library, x, norm, self._input_signs, group_size, row_blocks * variant.rows)
+            inputs = [*prepared, *self._weight_inputs, *step_inputs, sizes]
+
         # The blocks of rows are on the first axis, so those that share weights run together and find them in a cache.
-        grid = (MAX_THREADGROUP * math.ceil(rows / variant.rows), launch.tiles, 1)
-        outputs = [((rows, self._output_size), output_dtype)]
-        key = (launch.case, rows, None if norm is None else norm.eps)
-        (y,) = library.launch(variant.source, inputs, launch.template, grid, THREADGROUP, outputs, key)
-        return y
+        grid = (variant.threads * row_blocks, math.ceil(outputs / variant.columns), variant.splits)
+        output_type: tuple[tuple[int, ...], mx.Dtype] = ((variant.splits, rows, outputs), mx.float32)
+        if variant.splits == 1:
+            output_type = ((rows, outputs // 2 if self._gated else outputs), launch.output_dtype)
+        threadgroup = (variant.threads, 1, 1)
+        key = (launch.case, rows, eps)
+        (y,) = library.launch(variant.source, inputs, launch.template, grid, threadgroup, [output_type], key)
+        return y if variant.splits == 1 else launch_finish(library, y, launch.steps, step_inputs, launch.output_dtype)

@@ -1,5 +1,6 @@
-"""The variants of the matmul kernel, and the chips and matrices for which each one is offered."""
+"""The table of the matmul's variants: which kernel takes a matrix on each chip, and how its work is divided."""
 
+import math
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -7,25 +8,22 @@ import mlx.core as mx
 from mlx_spec.kernels.backend import TF32
 from mlx_spec.kernels.matrix import Matrix
 from mlx_spec.kernels.metal.dispatcher import Dispatcher
-from mlx_spec.kernels.metal.library import MIN_DEVICE_INPUT_SIZE
+from mlx_spec.kernels.metal.library import MIN_DEVICE_INPUT_SIZE, Template
+from mlx_spec.kernels.metal.steps import BLOCK_INPUTS
+from mlx_spec.kernels.metal.tiles import TILE_COLUMNS, TILED_BITS
 
 SUPPORTED_BITS = (4, 6, 8)
-BLOCK_INPUTS = 32  # the inputs that a thread loads at once
-STRIP_COLUMNS = 32  # the columns of one SIMD-group, and also the size of a block of the Hadamard rotation
-SIMD_MATRIX_ROWS = 8
-TENSOR_ROWS = 16
+MAX_ROWS = 32  # Beyond this, MLX's built-in matmul runs.
+MAX_TILED_ROWS = 128  # For a matrix in tiles, that needs a copy in MLX's layout, which pays only with more rows.
 
 # The numbers of the variants, which are the values of the shape key `variant`.
-# Each threadgroup reads all the activations, so wide tiles read fewer bytes. This variant also applies the norm and the
-# input rotation, which saves a dispatch but is repeated in each threadgroup.
-WIDE = 0
-NARROW = 1  # Tiles of half the width make more threadgroups, which a large GPU needs in order to fill its cores.
-PACKED = 2  # The tensor operations unpack the 4-bit codes themselves.
+WHOLE = 0  # A threadgroup takes all the inputs of its tile.
+SPLIT = 1  # The inputs are split among several threadgroups, and a further dispatch adds up their sums.
 
-# With fewer rows, MLX's vector kernels are hard to beat except by fusion, and more variants would slow the first load.
-MIN_ROWS_FOR_ALL_VARIANTS = 4
-MIN_OUTPUTS_FOR_WIDEST_TILE = 8192  # These still make 64 threadgroups.
-MAX_PACKED_INPUT_SUMS = 4096  # `matmul_packed` keeps one for each row and group, in threadgroup memory.
+# A matrix with few outputs has too few tiles to fill the GPU. Its inputs are then split, up to these limits.
+THREADGROUPS_PER_CORE = 16
+MAX_SPLITS = 8
+MIN_INPUTS_PER_SPLIT = 512
 
 
 class MatmulVariant(NamedTuple):
@@ -33,15 +31,19 @@ class MatmulVariant(NamedTuple):
 
     Attributes:
         source: The name of the Metal source.
+        threads: The number of threads in a threadgroup.
         rows: The rows of the tile that a threadgroup computes.
         columns: The columns of that tile.
-        fuses_steps_before: Whether the kernel applies the norm and the input rotation. If not, they run before it.
+        template: The template parameters that only this source has.
+        splits: The number of threadgroups among which a tile's inputs are divided.
     """
 
     source: str
+    threads: int
     rows: int
     columns: int
-    fuses_steps_before: bool = False
+    template: Template = ()
+    splits: int = 1
 
 
 def supports_matmul(matrix: Matrix, exact: bool) -> bool:
@@ -54,8 +56,13 @@ def supports_matmul(matrix: Matrix, exact: bool) -> bool:
     return matrix.bits in SUPPORTED_BITS and matrix.mode == "affine"
 
 
+def supports_tiles(dispatcher: Dispatcher, matrix: Matrix) -> bool:
+    """Return whether `matmul_tiled` could take this matrix, on this chip and in this dtype."""
+    return dispatcher.chip.has_packed_tensors and dispatcher.dtype != mx.float32 and matrix.bits == TILED_BITS
+
+
 def matmul_source(dispatcher: Dispatcher) -> str | None:
-    """Return the Metal source for several rows on this chip, or None if MLX's built-in matmul must take those."""
+    """Return the Metal source for several rows in MLX's layout, or None if MLX's built-in matmul must take those."""
     if not dispatcher.chip.has_neural_accelerators:
         return "matmul_simd"
     if not dispatcher.chip.has_tensor_operations:
@@ -67,57 +74,51 @@ def matmul_source(dispatcher: Dispatcher) -> str | None:
     return "matmul_tensor"
 
 
-def has_packed_matmul(dispatcher: Dispatcher) -> bool:
-    """Return whether the variant `PACKED` can run on this chip, in this dtype."""
-    return dispatcher.chip.has_packed_tensors and dispatcher.dtype != mx.float32
-
-
-def exact_variant(source: str, matrix: Matrix) -> MatmulVariant:
-    """Return the only variant of the exact mode. Its tile has the rows that one matrix operation takes in any case."""
-    rows = TENSOR_ROWS if source == "matmul_tensor" else SIMD_MATRIX_ROWS
-    return MatmulVariant(source, rows, _wide_columns(matrix), fuses_steps_before=True)
-
-
-def raced_variants(
-    dispatcher: Dispatcher, source: str | None, matrix: Matrix, gated: bool, rows: int
+def matmul_variants(
+    dispatcher: Dispatcher, shape: tuple[int, int], bits: int, is_tiled: bool, rows: int
 ) -> dict[int, MatmulVariant]:
-    """Return the variants that the autotuner compares, by their numbers.
+    """Return the variants for a bucket of rows by their numbers, with the default first.
 
     Args:
         dispatcher: Gives the chip and the dtype.
-        source: What `matmul_source` returned.
-        matrix: The weights.
-        gated: Whether SwiGLU combines the two halves of the outputs.
+        shape: The matrix's numbers of outputs and of inputs.
+        bits: The bits of its codes, or 0.
+        is_tiled: Whether it is stored in tiles.
         rows: The bucket of rows.
     """
-    # The output rotation needs whole blocks in a tile, of the gate and of the up projection.
-    fewest_columns = 2 * STRIP_COLUMNS if gated and matrix.input_signs is not None else STRIP_COLUMNS
     if rows == 1:
-        return {WIDE: MatmulVariant("matmul_vector", rows, fewest_columns, fuses_steps_before=True)}
-    if source is None:
+        return {WHOLE: MatmulVariant("matmul_vector", 256, rows=1, columns=32, template=[("TILED", is_tiled)])}
+    whole = _whole_variant(dispatcher, bits, is_tiled, rows)
+    if whole is None:
         return {}
-
-    tile_rows = max(rows, SIMD_MATRIX_ROWS)
-    columns = _wide_columns(matrix)
-    variants = {WIDE: MatmulVariant(source, tile_rows, columns, fuses_steps_before=True)}
-    if rows < MIN_ROWS_FOR_ALL_VARIANTS:
-        return variants
-    variants[NARROW] = MatmulVariant(source, tile_rows, max(columns // 2, fewest_columns))
-    packed = MatmulVariant("matmul_packed", max(rows, TENSOR_ROWS), columns)
-    if _supports_packed(dispatcher, matrix, gated, packed.rows):
-        variants[PACKED] = packed
-    return variants
+    splits = _count_splits(dispatcher.chip.cores, *shape)
+    if splits == 1 or rows > MAX_ROWS:  # Further blocks of rows make enough threadgroups.
+        return {WHOLE: whole}
+    return {SPLIT: whole._replace(splits=splits), WHOLE: whole}
 
 
-def _wide_columns(matrix: Matrix) -> int:
-    outputs, _ = matrix.shape
-    return 4 * STRIP_COLUMNS if outputs >= MIN_OUTPUTS_FOR_WIDEST_TILE else 2 * STRIP_COLUMNS
+def _whole_variant(dispatcher: Dispatcher, bits: int, is_tiled: bool, rows: int) -> MatmulVariant | None:
+    if is_tiled:
+        return MatmulVariant("matmul_tiled", 64, 16 if rows <= 16 else 32, TILE_COLUMNS)
+    source = matmul_source(dispatcher)
+    if source == "matmul_simd":
+        tile_rows = 8 if rows <= 8 or dispatcher.exact else 16
+        return MatmulVariant(source, 128, tile_rows, TILE_COLUMNS, [("OPERAND", _operand_dtype(dispatcher, bits))])
+    return None if source is None else MatmulVariant(source, 128, 16, TILE_COLUMNS)
 
 
-def _supports_packed(dispatcher: Dispatcher, matrix: Matrix, gated: bool, tile_rows: int) -> bool:
-    if not has_packed_matmul(dispatcher) or matrix.bits != 4:
-        return False
-    outputs, inputs = matrix.shape
-    width = outputs // 2 if gated else outputs
-    input_sums = tile_rows * inputs // matrix.group_size
-    return width % STRIP_COLUMNS == 0 and input_sums <= MAX_PACKED_INPUT_SUMS
+def _operand_dtype(dispatcher: Dispatcher, bits: int) -> mx.Dtype:
+    """Return the type in which SIMD-group matrices multiply. It must hold the activations and the codes exactly."""
+    if dispatcher.dtype != mx.bfloat16:
+        return dispatcher.dtype
+    return mx.bfloat16 if dispatcher.chip.has_bfloat16_matrices and bits in (0, 4) else mx.float32
+
+
+def _count_splits(cores: int, outputs: int, inputs: int) -> int:
+    """Return the least power of two that gives each core enough threadgroups, as far as the limits allow."""
+    tiles = math.ceil(outputs / TILE_COLUMNS)
+    most_splits = min(MAX_SPLITS, inputs // MIN_INPUTS_PER_SPLIT)
+    splits = 1
+    while tiles * splits < THREADGROUPS_PER_CORE * cores and 2 * splits <= most_splits:
+        splits *= 2
+    return splits

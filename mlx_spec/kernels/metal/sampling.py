@@ -5,7 +5,7 @@ Each function has the arguments and the result of its reference implementation, 
 
 import mlx.core as mx
 
-from mlx_spec.kernels.metal.library import MAX_THREADGROUP, SIMD_WIDTH, MetalLibrary
+from mlx_spec.kernels.metal.library import MAX_THREADGROUP, SIMD_WIDTH, MetalLibrary, padded
 from mlx_spec.kernels.sampling import SamplingParams
 
 MAX_TOP_K = 512  # the largest `k` of `launch_top_k`
@@ -23,7 +23,7 @@ def launch_sample(library: MetalLibrary, logits: mx.array, sampling: SamplingPar
     settings = mx.array([sampling.temperature, sampling.top_p, min(sampling.top_k, size), sampling.min_p], mx.float32)
     (tokens,) = library.launch(
         "sample",
-        inputs=[logits, keys, settings],
+        inputs=[padded(logits), padded(keys), settings],
         template=[],
         grid=(MAX_THREADGROUP, rows, 1),
         threadgroup=(MAX_THREADGROUP, 1, 1),
@@ -37,7 +37,7 @@ def launch_gumbel(library: MetalLibrary, tokens: mx.array, keys: mx.array) -> mx
     rows, pool = tokens.shape
     (noise,) = library.launch(
         "gumbel",
-        inputs=[tokens, keys],
+        inputs=[padded(tokens.astype(mx.int32)), padded(keys)],
         template=[],
         grid=(pool, rows, 1),
         threadgroup=(SIMD_WIDTH, 1, 1),
@@ -47,8 +47,8 @@ def launch_gumbel(library: MetalLibrary, tokens: mx.array, keys: mx.array) -> mx
 
 
 def top_k_variants(size: int) -> tuple[int, ...]:
-    """Return the variants of `launch_top_k` for rows of this size."""
-    return (WHOLE_ROWS, SPLIT_ROWS) if size >= MIN_SPLIT_SIZE else (WHOLE_ROWS,)
+    """Return the variants of `launch_top_k` for rows of this size, with the default first."""
+    return (SPLIT_ROWS, WHOLE_ROWS) if size >= MIN_SPLIT_SIZE else (WHOLE_ROWS,)
 
 
 def launch_top_k(library: MetalLibrary, logits: mx.array, k: int, variant: int) -> tuple[mx.array, mx.array]:
@@ -58,7 +58,7 @@ def launch_top_k(library: MetalLibrary, logits: mx.array, k: int, variant: int) 
     lists_shape = (rows, parts, k) if variant == SPLIT_ROWS else (rows, k)
     ids, logprobs, totals = library.launch(
         "top_k",
-        inputs=[logits, k, parts],
+        inputs=[padded(logits), k, parts],
         template=[],
         grid=(MAX_THREADGROUP, rows * parts, 1),
         threadgroup=(MAX_THREADGROUP, 1, 1),

@@ -20,9 +20,17 @@ class StallDetector:
     def __init__(self) -> None:
         self._seconds: deque[float] = deque(maxlen=HISTORY_ROUNDS)
         self._rows: deque[int] = deque(maxlen=HISTORY_ROUNDS)
+        self._skips_next = False
+
+    def expect_slow_round(self) -> None:
+        """Leave the next round that is added out of all comparisons."""
+        self._skips_next = True
 
     def add(self, rows: int, seconds: float) -> bool:
         """Record a round's size and duration, and return whether it stalled."""
+        if self._skips_next:
+            self._skips_next = False
+            return False
         if self._seconds:
             limit = STALL_FACTOR * median(self._seconds) * max(1, rows / median(self._rows))
         else:

@@ -111,7 +111,7 @@ class NativeCache(PerLayerCache[MixerState]):
                 prompt_cache[index] = fill_kv_cache(cache, keys, values, self.length, state.quantization)
             else:
                 convolution_inputs, recurrent_state = state.export()
-                cache[0] = convolution_inputs[None]
+                cache[0] = as_in_mlx_lm(convolution_inputs)
                 cache[1] = recurrent_state[None]
                 mx.eval(cache.state)
 

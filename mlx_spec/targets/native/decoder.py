@@ -88,7 +88,7 @@ class NativeTarget:
         states_by_layer = zip(*states_by_sequence, strict=True)
 
         layer_outputs = {}
-        x = self.embedding.rows(mx.concatenate([part.token_ids for part in inputs]))
+        x = self._embed(mx.concatenate([part.token_ids for part in inputs]))
         for index, (layer, states) in enumerate(zip(self.layers, states_by_layer, strict=True)):
             x = layer(x, states, layouts)
             if index in kept_layer_ids:
@@ -96,6 +96,9 @@ class NativeTarget:
             if index % LAYERS_PER_SUBMIT == 0:
                 self.backend.submit(x)
         return x, layer_outputs
+
+    def _embed(self, token_ids: mx.array) -> mx.array:
+        return self.embedding.rows(token_ids)
 
     def _logits(self, x: mx.array, inputs: Sequence[VerifyInput]) -> mx.array:
         """Run the head on the last `scored` rows of each sequence, and on no other row."""

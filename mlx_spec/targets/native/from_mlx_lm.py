@@ -16,6 +16,7 @@ from mlx_spec.kernels.backend import Backend, ModelPart
 from mlx_spec.kernels.delta import DeltaSpec
 from mlx_spec.kernels.linear import JoinedLinear, Linear
 from mlx_spec.kernels.matrix import Matrix, Norm
+from mlx_spec.progress import progress_bar
 from mlx_spec.targets.native.layers import (
     MLP,
     AdaptedLinear,
@@ -155,6 +156,16 @@ def read_parts(text_model: nn.Module, backend: Backend) -> Iterator[ModelPart]:
             yield read_delta_net(module.linear_attn, backend)
         elif "switch_mlp" in module:
             yield read_experts(module.switch_mlp)
+
+
+def read_layers(mlx_lm_layers: list[nn.Module], backend: Backend, description: str) -> list[DecoderLayer]:
+    """Move all layers to the backend, and show a bar meanwhile. Each is popped, so it is freed once it is packed."""
+    layers = []
+    with progress_bar() as bar:
+        for _ in bar.track(range(len(mlx_lm_layers)), description=description):
+            layers.append(read_layer(mlx_lm_layers.pop(0), backend))
+    mx.clear_cache()
+    return layers
 
 
 def read_layer(layer: nn.Module, backend: Backend) -> DecoderLayer:

@@ -18,8 +18,9 @@ import mlx.nn as nn
 
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.layout import MAX_NODES, TreeLayout
-from mlx_spec.kernels.linear import EmbeddingTable
+from mlx_spec.kernels.linear import EmbeddingTable, Linear
 from mlx_spec.kernels.matrix import Matrix
+from mlx_spec.progress import progress_bar
 from mlx_spec.targets.mlx_lm_caches import MlxLmCache
 from mlx_spec.targets.wrapped.cache_views import KVView, NodesAsBatch
 
@@ -50,7 +51,8 @@ class MatrixState:
     """What is known about one hooked linear layer or embedding."""
 
     shape: tuple[int, int]  # outputs, inputs
-    table: EmbeddingTable | None = None  # the weights, packed for our matmul
+    layer: Linear | None = None  # the weights, packed for our matmul
+    table: EmbeddingTable | None = None  # the same layer, if it is an embedding or the head
     uses_builtin: bool = False  # whether the module keeps its weights and runs MLX's built-in code
     is_head: bool = False
     in_dry_run: bool = True
@@ -158,11 +160,11 @@ class _MatrixHook(_Hook):
             hooks.current_pass.final_hidden = x
             if hooks.current_pass.last_row_only:
                 x = x[:, -1:]
-        if state.uses_builtin or state.table is None:
+        if state.uses_builtin or state.layer is None:
             return builtin(x)
         rows = x.reshape(-1, x.shape[-1]).astype(hooks.backend.dtype)
         # The model's own code may go on to scale or cap the logits, which it then does in float32 too.
-        y = state.table.logits(rows) if state.is_head else state.table(rows)
+        y = state.table.logits(rows) if state.is_head and state.table is not None else state.layer(rows)
         return y.reshape(*x.shape[:-1], -1)
 
 
@@ -212,14 +214,24 @@ def pack_matrices(
     if the model keeps using their original weights.
     """
     called = set(hooks.dry_run_calls)
-    for module in matrix_modules:
-        state = module.matrix_state
-        state.in_dry_run = False
-        if state not in called:
-            state.uses_builtin = True
-        if state in shared_with_drafter or not state.uses_builtin:
-            state.table = hooks.backend.embedding_table(Matrix.from_module(module))
-        if not state.uses_builtin:
-            for name in WEIGHT_NAMES:
-                module.pop(name, None)
+    with progress_bar() as bar:
+        for module in bar.track(matrix_modules, description="Reading the weights"):
+            state = module.matrix_state
+            state.in_dry_run = False
+            if state not in called:
+                state.uses_builtin = True
+            _pack(module, hooks.backend, is_shared=state in shared_with_drafter)
     hooks.dry_run_calls = []
+
+
+def _pack(module: nn.Module, backend: Backend, is_shared: bool) -> None:
+    state = module.matrix_state
+    is_embedding = isinstance(module, nn.Embedding | nn.QuantizedEmbedding)
+    if is_shared or (is_embedding and not state.uses_builtin):
+        state.table = backend.embedding_table(Matrix.from_module(module))
+        state.layer = state.table
+    elif not state.uses_builtin:
+        state.layer = backend.linear(Matrix.from_module(module))
+    if not state.uses_builtin:
+        for name in WEIGHT_NAMES:
+            module.pop(name, None)

@@ -25,13 +25,18 @@ struct EmulatedSlot {
 extern "C" {
 // Every lane deposits a value. Returns all 32 slots, once all lanes have come to the same line.
 const EmulatedSlot* emulator_exchange(const void* value, int size, int line);
-int emulator_lane();
+int emulator_lane(), emulator_thread(), emulator_threads();
+void emulator_count_tensor(int products);
+void emulator_fault(const char* what);
 void emulator_barrier(int flags, bool whole_threadgroup, int line);
 void emulator_atomic(const void* address, int kind);
 float expf(float), exp2f(float), logf(float), sinf(float), cosf(float), sqrtf(float), fmaf(float, float, float);
 }
 
 namespace metal {
+
+template <typename A, typename B>
+constexpr bool is_same_v = __is_same(A, B);
 
 template <typename T, int N>
 using vec = T __attribute__((ext_vector_type(N)));
@@ -161,15 +166,18 @@ constexpr int owner(int row, int pair) { return row / 4 * 16 + pair / 2 * 8 + ro
 
 template <typename T, int ROWS, int COLUMNS>
 struct simdgroup_matrix {
+  static_assert(ROWS == 8 && COLUMNS == 8, "a SIMD-group matrix is 8x8");
+  static_assert(is_same_v<T, float> || is_same_v<T, half> || is_same_v<T, bfloat>, "a SIMD-group matrix holds floats");
   vec<T, 2> elements = T(__builtin_nanf(""));
   vec<T, 2>& thread_elements() { return elements; }
 };
 
 typedef simdgroup_matrix<float, 8, 8> simdgroup_float8x8;
 
-UNCHECKED inline void simdgroup_multiply_accumulate(simdgroup_float8x8& d, simdgroup_float8x8 a, simdgroup_float8x8 b,
-                                                    simdgroup_float8x8 c, HERE) {
-  float own[4] = {a.elements[0], a.elements[1], b.elements[0], b.elements[1]};
+template <typename T>
+UNCHECKED void simdgroup_multiply_accumulate(simdgroup_float8x8& d, simdgroup_matrix<T, 8, 8> a,
+                                             simdgroup_matrix<T, 8, 8> b, simdgroup_float8x8 c, HERE) {
+  float own[4] = {float(a.elements[0]), float(a.elements[1]), float(b.elements[0]), float(b.elements[1])};
   const EmulatedSlot* slots = emulator_exchange(own, sizeof own, line);
   int lane = emulator_lane(), row = owned_row(lane), pair = owned_pair(lane);
 #pragma clang loop unroll(full)
@@ -179,7 +187,11 @@ UNCHECKED inline void simdgroup_multiply_accumulate(simdgroup_float8x8& d, simdg
   d = c;
 }
 
-struct execution_simdgroup {};
+template <int N>
+struct execution_simdgroups {
+  static constexpr int SIMD_GROUPS = N;
+};
+typedef execution_simdgroups<1> execution_simdgroup;
 template <typename T>
 using remove_addrspace_t = T;
 

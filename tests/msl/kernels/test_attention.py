@@ -14,15 +14,15 @@ from mlx_spec.kernels.metal.attention import BUILT_IN, SHORT_CONTEXT, SIMD_MATRI
 from mlx_spec.kernels.metal.dispatcher import KernelCase
 from tests.msl.kernels.common import BF16, F16, F32, assert_near, random_parents
 from tests.support.arrays import normal
-from tests.support.mac import M2, M5, FixedAutotuner
-from tests.support.metal import CHIPS, compiler, make_autotuner, metal_backend
+from tests.support.mac import M2, M5
+from tests.support.metal import CHIPS, autotune, make_autotuner, metal_backend
 from tests.support.models import assert_same_bits
 from tests.support.trees import path_to
 
 pytestmark = pytest.mark.metal
 
 slow = pytest.mark.slow
-needs_m5 = pytest.mark.skipif(M5 not in CHIPS, reason="this Mac has no tensor operations")
+needs_m5 = pytest.mark.skipif(len(CHIPS) == 1, reason="this Mac has no tensor operations")
 
 
 def attention_spec(name):
@@ -198,23 +198,21 @@ def test_expansion_steps(name, dtype, start, widths):
         assert backend._library.launches == len(widths)
 
 
-def test_the_winner_for_a_longer_context_is_compiled_at_the_first_pass(empty_cache):
-    def is_faster(case):
-        return case.variant == (BUILT_IN if case.workload_shape["context"] == 64 else SIMD_MATRICES)
-
-    autotuner = FixedAutotuner(compiler(), M2, is_faster)
+def test_the_kernel_for_a_longer_context_is_ready_after_a_dry_run_on_a_short_one(empty_cache):
+    autotuner = make_autotuner()
+    backend = autotuner.backend(F32)
     spec = attention_spec("odd")
     x = projections(spec, 2, F32)
-    compilations = []
-    for length in (5, 300):
-        assert_like_the_reference(
-            autotuner.backend(F32),
-            spec,
-            length,
-            lambda attention, cache, _: [attention(x, [cache], [TreeLayout.chain(cache.length, 2)])],
-        )
-        compilations.append(autotuner.library.compilations)
-    assert compilations == [3, 3]
+
+    def run(attention, cache, _):
+        return [attention(x, [cache], [TreeLayout.chain(cache.length, 2)])]
+
+    with backend.dry_run():
+        assert_like_the_reference(backend, spec, 5, run)
+    backend.prepare_kernels()
+    launches = autotuner.library.launches
+    assert_like_the_reference(backend, spec, 300, run)
+    assert (autotuner.library.launches - launches, autotuner.library.compilations) == (3, 3)
 
 
 @pytest.mark.parametrize(
@@ -272,7 +270,7 @@ def test_in_the_exact_mode_a_row_has_the_same_bits_in_every_pass(name, dtype, le
         cache.commit(range(len(chunk)))
     assert_as_decoded(mx.concatenate(outputs), cache)
     # Another specialization might round differently on a real GPU, so all passes must share one of each kernel.
-    assert len(backend._library._largest_threadgroups) == 3
+    assert backend._library.compilations == 3
 
     reference = Backend().attention(spec)
     cache = filled_cache(reference, spec, length, dtype)
@@ -301,8 +299,9 @@ HEADS = {"heads": 2, "kv_heads": 1, "head_dim": 64, "rope_dims": 32, "window": 0
     ids=str,
 )
 def test_each_workload_launches_its_variant(shape, empty_cache):
-    autotuner = make_autotuner(chip=CHIPS[-1])
-    assert autotuner.result(KernelCase.of("attention", BF16, context=16, **HEADS | shape)).outcome == "admitted"
+    autotuner = make_autotuner(chip=M5 if shape.get("variant") == TENSOR_OPERATIONS else M2)
+    result = autotune(autotuner, KernelCase.of("attention", BF16, context=16, **HEADS | shape))
+    assert result.outcome == ("correct" if "exact" in shape else "admitted")
     assert autotuner.library.launches > 0
 
 

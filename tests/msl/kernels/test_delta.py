@@ -146,7 +146,7 @@ def test_a_fork_launches_nothing_and_commits_its_own_path_later(parents, last):
 
 @pytest.mark.parametrize("parents", [chain(1), TREE, chain(65)], ids=len)
 def test_a_pass_and_its_commit_are_one_launch(parents):
-    backend = metal_backend()
+    backend = metal_backend(variant=0)
     layer = Layer(backend, SMALL, F32)
     state = layer.state()
     for _ in range(2):

@@ -149,7 +149,7 @@ def search(backend, scorer, size, exhaustive, wide):
 
 
 @pytest.mark.parametrize("kind", ["narrow", "wide", "exhaustive"])
-@pytest.mark.parametrize(("depths", "pool", "size"), [(15, 512, 16), (7, 32, 64), (1, 3, 2), (3, 2, 40), (4, 70, 7)])
+@pytest.mark.parametrize(("depths", "pool", "size"), [(15, 512, 16), (7, 32, 64), (1, 8, 2), (3, 8, 40), (4, 70, 7)])
 def test_frontier(depths, pool, size, kind):
     ids = mx.arange(depths * pool).reshape(depths, pool)
     guesses = log_softmax(3 * normal(depths, pool))
@@ -171,11 +171,12 @@ def test_frontier_with_scores_that_are_nan():
     assert tree.tokens == [32]
 
 
+TABLE = {"bits": 4, "group_size": 64, "table_type": 1}
 SHAPES = {
-    "embed": {"size": 128, "bits": 4},
+    "embed": {"size": 128, **TABLE},
     "frontier": {"pool": 16},
     "gumbel": {"pool": 16},
-    "rescore": {"rows": 8, "pool": 16, "size": 128, "bits": 4},
+    "rescore": {"rows": 8, "pool": 16, "size": 128, **TABLE},
     "sample": {"rows": 8, "size": 1100},
     "top_k": {"rows": 8, "size": 1100, "k": 16},
 }

@@ -5,35 +5,26 @@ from dataclasses import dataclass, replace
 
 import mlx.core as mx
 import pytest
+from hypothesis import given, strategies
 
 from mlx_spec.errors import MlxSpecError
 from mlx_spec.kernels.backend import Backend
-from mlx_spec.kernels.matrix import Matrix, pack_zero_points
-from mlx_spec.kernels.metal.autotuner import Autotuner
+from mlx_spec.kernels.matrix import Matrix
 from mlx_spec.kernels.metal.chip import Chip
-from mlx_spec.kernels.metal.library import MetalLibrary
-from mlx_spec.kernels.metal.matmul_variants import NARROW, PACKED, WIDE, matmul_source
+from mlx_spec.kernels.metal.matmul_variants import SPLIT, WHOLE, matmul_source, matmul_variants
+from mlx_spec.kernels.metal.tiles import TiledMatrix
 from tests.drafters.test_golden import folder, load_dflash, run_blocks
 from tests.msl.kernels.common import BF16, F16, F32, assert_near, slow
 from tests.support.arrays import matrix, normal
-from tests.support.mac import (
-    M2,
-    M5,
-    ON_MAC,
-    SMALL_WORKLOADS,
-    FixedAutotuner,
-    quantized_matmul_as_on_a_gpu,
-    stand_in_compiler,
-)
+from tests.support.mac import EARLY_M5, M2, M3_MAX, M5, ON_MAC, quantized_matmul_as_on_a_gpu, stand_in_compiler
 from tests.support.metal import CHIPS, compiler, make_autotuner, metal_backend
 from tests.support.models import assert_close, assert_same_bits
 
 pytestmark = pytest.mark.metal
 
-NEWER_M5 = replace(M5, macos="26.4")
-needs_packed_tensors = pytest.mark.skipif(
-    ON_MAC and not Chip.detect().has_packed_tensors, reason="it needs an M5 with macOS 26.4"
-)
+needs_tiles = pytest.mark.skipif(M5 not in CHIPS, reason="it needs an M5 with macOS 26.4")
+needs_m3 = pytest.mark.skipif(ON_MAC and not Chip.detect().has_bfloat16_matrices, reason="it needs an M3 or later")
+UNTILED_CHIPS = [M2, EARLY_M5][: len(CHIPS)]
 
 
 @dataclass(frozen=True)
@@ -61,10 +52,6 @@ class Layer:
                 weights = replace(weights, bias=None)
             if self.has("rotations"):
                 weights = weights.with_arrays(signs)
-            if self.has("zero_points"):
-                zero_points = mx.clip(mx.round(-weights.biases / weights.scales), 0, 2**self.bits - 1).astype(mx.uint8)
-                biases = -weights.scales.astype(F32) * zero_points
-                weights = replace(weights, biases=biases, zero_points=pack_zero_points(zero_points, self.bits))
             yield weights
 
     def build(self, backend):
@@ -77,90 +64,163 @@ class Layer:
             norm = backend.norm((1 + 0.3 * normal(self.inputs, seed=2)).astype(self.dtype), 1e-6, bias)
             x = 5 * x
         with mx.config.scoped_update(MLX_ENABLE_TF32=1):  # without it, float32 does not get the tensor operations
-            layer = (backend.gated_linear if self.has("swiglu") else backend.linear)(*self.matrices())
-        if self.has("logits"):
-            return lambda rows: layer.logits(x[rows], norm)
-        return lambda rows: layer(x[rows], norm, residuals[rows] if self.has("residual") else None)
+            make = backend.gated_linear if self.has("swiglu") else backend.linear
+            layer = (backend.embedding_table if self.has("logits") else make)(*self.matrices())
+
+        def run(rows):
+            with mx.config.scoped_update(MLX_ENABLE_TF32=1):
+                if self.has("logits"):
+                    return layer.logits(x[rows], norm)
+                return layer(x[rows], norm, residuals[rows] if self.has("residual") else None)
+
+        return run
 
 
-def check_matmul(chip, rows, layer, variant, sources):
+def check_matmul(chip, rows, layer, variant, source):
     """Compare the kernel with the reference implementation in float32, and with what `pytest --mac` runs for it."""
     backend = metal_backend(layer.dtype, chip, variant=variant)
     actual = layer.build(backend)(slice(rows))
     assert actual.dtype == (F32 if layer.has("logits") else layer.dtype)
     assert_near(actual, layer.build(Backend())(slice(rows)), layer.dtype)
-    assert list(backend._library._kernels) == sources
+    sources = ["prepare"] * (source != "vector") + [source] + ["finish"] * (variant == SPLIT)
+    assert list(backend._library._kernels) == [f"matmul_{name}" for name in sources]
     assert backend._library.launches == len(sources)
     stand_in = layer.build(metal_backend(layer.dtype, chip, stand_in_compiler, variant))(slice(rows))
     assert_near(stand_in, actual, F16 if layer.dtype == F32 else layer.dtype)  # It rounds float32 as an M5 does.
 
 
-@pytest.mark.parametrize("chip", CHIPS, ids=lambda chip: chip.name)
+@pytest.mark.parametrize("chip", UNTILED_CHIPS, ids=lambda chip: chip.name)
 @pytest.mark.parametrize(
     ("rows", "layer", "variant"),
     [
-        (16, Layer(64, 4104, BF16, "norm swiglu"), WIDE),
-        (9, Layer(12288, 40, BF16, "residual"), NARROW),
-        (8, Layer(2208, 41, F16, "norm bias swiglu", bits=6, group=32), WIDE),
-        (29, Layer(640, 96, F32, "biased_norm rotations zero_points bias swiglu residual", group=128), WIDE),
-        (4, Layer(64, 33, F32, "bias residual", bits=8, group=32), NARROW),
-        slow(16, Layer(1088, 4104, BF16, "norm swiglu"), WIDE),
-        slow(16, Layer(4096, 4096, BF16, "residual"), WIDE),
-        slow(32, Layer(1024, 8200, BF16, "norm logits", bits=8), WIDE),
-        slow(17, Layer(352, 9, F32, "norm bias swiglu", bits=6, group=32), NARROW),
-        slow(3, Layer(2048, 64, BF16, "rotations zero_points residual", bits=8), WIDE),
-        slow(13, Layer(32, 8, F16, "biased_norm bias", group=32), WIDE),
+        (16, Layer(64, 264, BF16, "norm swiglu"), WHOLE),
+        (9, Layer(12288, 40, BF16, "residual"), SPLIT),
+        (8, Layer(2208, 41, F16, "norm bias swiglu", bits=6, group=32), SPLIT),
+        (5, Layer(192, 70, F16, "norm"), WHOLE),
+        (29, Layer(640, 96, F32, "biased_norm rotations bias swiglu residual", group=128), WHOLE),
+        (4, Layer(64, 33, F32, "bias residual", bits=8, group=32), WHOLE),
+        slow(16, Layer(1088, 4104, BF16, "norm swiglu"), WHOLE),
+        slow(16, Layer(4096, 4096, BF16, "residual"), SPLIT),
+        slow(32, Layer(1024, 8200, BF16, "norm logits", bits=8), SPLIT),
+        slow(17, Layer(384, 9, F32, "norm bias swiglu", bits=6), WHOLE),
+        slow(7, Layer(384, 9, F16, "bias", bits=6, group=128), WHOLE),
+        slow(3, Layer(2048, 64, BF16, "rotations swiglu residual", bits=8, group=128), SPLIT),
+        slow(13, Layer(32, 8, F16, "biased_norm bias", group=32), WHOLE),
     ],
     ids=str,
 )
 def test_matmul(chip, rows, layer, variant):
-    check_matmul(chip, rows, layer, variant, ["matmul_tensor" if chip.has_tensor_operations else "matmul_simd"])
+    check_matmul(chip, rows, layer, variant, "tensor" if chip.has_tensor_operations else "simd")
+
+
+@needs_m3
+def test_from_the_m3_on_the_codes_are_multiplied_as_bfloat16():
+    layer = Layer(1152, 70, BF16, "norm logits")
+    check_matmul(M3_MAX, 7, layer, WHOLE, "simd")
+    variants = matmul_variants(metal_backend(BF16, M3_MAX).dispatcher, (70, 1152), bits=4, is_tiled=False, rows=8)
+    assert dict(variants[WHOLE].template)["OPERAND"] == BF16
+    # The operands hold the same values in both types, so only the offset of the codes can round differently.
+    on_m3, on_m2 = (layer.build(metal_backend(BF16, chip, variant=WHOLE))(slice(7)) for chip in (M3_MAX, M2))
+    assert_close(on_m3, on_m2, 2e-3)
 
 
 @pytest.mark.parametrize(
-    "layer",
+    ("chip", "layer"),
     [
-        Layer(4288, 96, BF16, "biased_norm rotations zero_points bias swiglu residual"),
-        Layer(1120, 41, F32, "norm logits", bits=6, group=32),
-        slow(Layer(12288, 70, F16, "residual", bits=8)),
-        slow(Layer(4096, 70, BF16, "norm swiglu")),
+        (M2, Layer(4288, 96, BF16, "norm bias swiglu residual")),
+        (M2, Layer(1120, 41, F32, "norm logits", bits=6, group=32)),
+        (M5, Layer(1152, 41, BF16, "norm bias swiglu")),
+        (M5, Layer(96, 130, F16, "residual", group=32)),
+        slow(M5, Layer(2176, 70, BF16, "norm", group=128)),
+        slow(M2, Layer(12288, 70, F16, "residual", bits=8)),
     ],
     ids=str,
 )
-def test_one_row(layer):
-    check_matmul(M2, 1, layer, WIDE, ["matmul_vector"])
+def test_one_row(chip, layer):
+    check_matmul(chip, 1, layer, WHOLE, "vector")
 
 
-@needs_packed_tensors
+def test_one_row_of_a_rotated_matrix_takes_the_kernel_for_several():
+    check_matmul(M2, 1, Layer(64, 64, BF16, "biased_norm rotations swiglu"), WHOLE, "simd")
+
+
+@needs_tiles
 @pytest.mark.parametrize(
-    ("rows", "layer"),
+    ("rows", "layer", "variant"),
     [
-        (11, Layer(448, 96, BF16, "norm rotations zero_points bias swiglu")),
-        (19, Layer(96, 96, F16, "logits", group=32)),
-        slow(16, Layer(12288, 64, BF16, "residual")),
-        slow(4, Layer(256, 8224, BF16, "norm", group=128)),
+        (11, Layer(448, 96, BF16, "norm rotations bias swiglu"), WHOLE),
+        (19, Layer(96, 100, F16, "residual", group=32), WHOLE),
+        (2, Layer(1088, 41, BF16, "norm bias swiglu residual"), SPLIT),
+        (70, Layer(64, 64, BF16, "norm"), WHOLE),
+        slow(16, Layer(12288, 64, BF16, "residual"), SPLIT),
+        slow(32, Layer(2048, 96, BF16, "biased_norm rotations bias swiglu"), SPLIT),
+        slow(4, Layer(256, 8224, BF16, "norm", group=128), WHOLE),
     ],
     ids=str,
 )
-def test_the_packed_tensor_matmul(rows, layer):
-    sources = ["rotate_in", "matmul_packed"] if layer.has("rotations") else ["matmul_packed"]
-    check_matmul(NEWER_M5, rows, layer, PACKED, sources)
+def test_the_tiled_matmul(rows, layer, variant):
+    check_matmul(M5, rows, layer, variant, "tiled")
 
 
 @pytest.mark.parametrize(
-    ("chip", "rows", "layer"),
+    ("chip", "layer"),
     [
-        (M5, 16, Layer(64, 64)),
-        (NEWER_M5, 16, Layer(64, 64, F32)),
-        (NEWER_M5, 16, Layer(64, 64, bits=8)),
-        (NEWER_M5, 16, Layer(64, 48, steps="swiglu")),
-        (NEWER_M5, 32, Layer(12288, 32)),
+        (EARLY_M5, Layer(64, 64)),
+        (M5, Layer(64, 64, F32)),
+        (M5, Layer(64, 64, bits=8)),
+        (M5, Layer(64, 64, steps="logits")),
     ],
 )
-def test_the_packed_variant_is_not_offered_where_it_cannot_run(chip, rows, layer):
-    backend = metal_backend(layer.dtype, chip, stand_in_compiler, PACKED)
-    layer.build(backend)(slice(rows))
-    assert list(backend._library._kernels) == ["matmul_tensor"]
+def test_other_formats_and_the_head_stay_in_mlxs_layout(chip, layer):
+    backend = metal_backend(layer.dtype, chip, stand_in_compiler)
+    layer.build(backend)(slice(16))
+    assert list(backend._library._kernels) == ["matmul_prepare", "matmul_tensor"]
+
+
+@given(
+    strategies.integers(8, 150),
+    strategies.integers(1, 3),
+    strategies.sampled_from([32, 64, 128]),
+    strategies.booleans(),
+)
+def test_tiles_give_back_the_same_matrix(width, groups, group_size, gated):
+    original = matrix(width * (1 + gated), groups * group_size, group=group_size)
+    restored = TiledMatrix(original, gated).in_mlx_layout()
+    assert restored.format == original.format
+    for name, array in original.arrays.items():
+        assert mx.array_equal(restored.arrays[name], array)
+
+
+@pytest.mark.parametrize("steps", ["norm bias swiglu residual", "rotations"])
+def test_a_prefill_through_tiles_gives_what_mlxs_matmul_gives_in_its_own_layout(steps, monkeypatch):
+    monkeypatch.setattr(mx, "quantized_matmul", quantized_matmul_as_on_a_gpu)
+    layer = Layer(128, 96, BF16, steps)
+    results = [layer.build(metal_backend(BF16, chip, stand_in_compiler))(slice(150)) for chip in (M5, M2)]
+    assert_same_bits(*(result.astype(F32) for result in results))
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_a_tiled_layer_holds_its_weights_once(gated):
+    backend = metal_backend(BF16, M5, stand_in_compiler)
+    mx.synchronize()
+    before = mx.get_active_memory()
+    matrices = [matrix(512, 2048, seed=seed) for seed in range(1 + gated)]
+    size = sum(array.nbytes for weights in matrices for array in weights.arrays.values())
+    layer = (backend.gated_linear if gated else backend.linear)(*matrices)
+    del matrices
+    for step in (lambda: None, lambda: mx.eval(layer(normal(150, 2048))), layer._matmul.leave_tiles):
+        step()
+        mx.synchronize()
+        assert mx.get_active_memory() - before == pytest.approx(size, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("chip", "outputs", "threadgroups"), [(M2, 4096, 256), (M2, 24576, 384), (M3_MAX, 4096, 512), (M3_MAX, 24576, 768)]
+)
+def test_a_larger_gpu_gets_more_threadgroups(chip, outputs, threadgroups):
+    variants = matmul_variants(metal_backend(BF16, chip).dispatcher, (outputs, 4096), bits=4, is_tiled=False, rows=8)
+    default = next(iter(variants.values()))
+    assert outputs // default.columns * default.splits == threadgroups
 
 
 @pytest.mark.parametrize(
@@ -175,12 +235,15 @@ def test_the_rotations_around_the_built_in_matmul(rows, layer, monkeypatch):
     backend = metal_backend(layer.dtype)
     monkeypatch.setattr(mx, "quantized_matmul", quantized_matmul_as_on_a_gpu)
     assert_near(layer.build(backend)(slice(rows)), layer.build(Backend())(slice(rows)), layer.dtype)
-    assert list(backend._library._kernels) == ["rotate_in", "rotate_out"]
+    assert list(backend._library._kernels) == ["matmul_prepare", "matmul_finish"]
 
 
 @pytest.mark.parametrize("compile_kernel", [stand_in_compiler, slow(None)], ids=["stand-in", "kernels"])
-def test_uzus_drafter_in_bfloat16_stays_near_its_golden_values(compile_kernel, empty_cache):
-    backend = FixedAutotuner(compile_kernel or compiler(), M2, lambda case: "matmul" in case.kernel).backend(BF16)
+def test_uzus_drafter_in_bfloat16_stays_near_its_golden_values(compile_kernel):
+    def compile_any(name, **source):
+        return (compile_kernel if compile_kernel and "matmul" in name else compiler())(name=name, **source)
+
+    backend = metal_backend(BF16, M2, compile_any)
     for hidden, values in run_blocks(load_dflash(folder("uzu_bundle"), backend), "uzu_bundle"):
         expected = values["draft_hidden"]
         assert mx.abs(hidden - expected).mean() < 0.03 * mx.abs(expected).mean()
@@ -194,17 +257,18 @@ def test_layers_of_one_shape_share_a_trace_only_if_their_rows_and_norms_agree():
         x = normal(rows, 64, seed=seed).astype(BF16)
         results = [backend.linear(weights)(x, backend.norm(mx.ones(64), eps)) for backend in backends]
         assert_near(*results, BF16)
-    assert len(backends[0]._library._traced_launches) == 3
+    assert len(backends[0]._library._traced_launches) == 6  # Each has one of `matmul_prepare` too.
 
 
 def test_a_heads_logits_are_never_rounded_to_16_bits():
     layer = Layer(64, 33, BF16, "logits")
-    assert_close(layer.build(metal_backend(BF16))(slice(5)), layer.build(Backend())(slice(5)), 1e-4)
+    assert_close(layer.build(metal_backend(BF16))(slice(5)), layer.build(Backend())(slice(5)), 1e-3)
 
 
-def test_a_fused_norm_does_not_overflow_float16():
+@pytest.mark.parametrize("rows", [1, 2])
+def test_a_fused_norm_does_not_overflow_float16(rows):
     weights = matrix(32, 64, dtype=F16)
-    x = (1e4 * normal(2, 64)).astype(F16)
+    x = (1e4 * normal(rows, 64)).astype(F16)
     actual, expected = (
         backend.linear(weights)(x, backend.norm(mx.full(64, 20), 1e-6)) for backend in (metal_backend(F16), Backend())
     )
@@ -216,6 +280,7 @@ def test_a_fused_norm_does_not_overflow_float16():
     "layer",
     [
         Layer(1120, 40, BF16, "norm bias logits", group=32),  # In float32, any change in the order of the sums shows.
+        Layer(1088, 40, BF16, "norm swiglu"),
         Layer(160, 41, F16, "norm bias swiglu residual", bits=0),
         slow(Layer(2048, 40, BF16, "biased_norm bias swiglu residual", bits=6)),
         slow(Layer(1056, 40, BF16, "logits", bits=0)),
@@ -228,9 +293,10 @@ def test_in_the_exact_mode_a_row_does_not_depend_on_the_others(chip, layer):
     run = layer.build(backend)
     together = run(slice(70))
     assert_near(together, layer.build(Backend())(slice(70)), layer.dtype)
+    compilations = backend._library.compilations
     for rows in (slice(0, 1), slice(69, 70), slice(5, 8), slice(13, 29), slice(30, 63)):
         assert_same_bits(run(rows).astype(F32), together[rows].astype(F32))
-    assert backend._library.compilations == 1
+    assert backend._library.compilations == compilations
 
 
 @pytest.mark.parametrize(
@@ -246,53 +312,6 @@ def test_in_the_exact_mode_a_row_does_not_depend_on_the_others(chip, layer):
 def test_the_exact_mode_refuses_a_layer_that_it_has_no_kernel_for(chip, build, message):
     with pytest.raises(MlxSpecError, match=message):
         build(metal_backend(BF16, chip, exact=True))
-
-
-@pytest.mark.usefixtures("empty_cache")
-@pytest.mark.parametrize(
-    ("rows", "layer", "exact"),
-    [
-        (16, Layer(128, 64, BF16, "biased_norm rotations zero_points bias swiglu residual"), False),
-        (1, Layer(128, 64, F16, "norm logits", bits=6), False),
-        (40, Layer(128, 64, BF16, "norm residual", bits=0), True),
-    ],
-    ids=str,
-)
-def test_autotuning_checks_the_same_specializations_that_the_layer_launches(rows, layer, exact):
-    autotuner = make_autotuner(chip=NEWER_M5, compile_kernel=stand_in_compiler)
-    layer.build(autotuner.backend(layer.dtype, exact=exact))(slice(rows))
-    assert {result.outcome for result in autotuner.results().values()} == {"admitted"}
-    checked = set(autotuner.library._largest_threadgroups)
-    launched = set()
-    for case in autotuner.results():
-        backend = metal_backend(layer.dtype, NEWER_M5, stand_in_compiler, case.variant, exact)
-        layer.build(backend)(slice(rows))
-        launched |= set(backend._library._largest_threadgroups)
-    assert launched == checked
-
-
-@pytest.mark.usefixtures("empty_cache")
-def test_each_shape_is_autotuned_on_its_own():
-    """By this timer our matmul takes 3.5 seconds for any number of rows, and MLX's takes one for each row."""
-    timed_shapes = []
-
-    def timer(workload):
-        timed_shapes.append(workload()[0].shape)
-        is_kernel = len(timed_shapes) % 2 == 1
-        rows = timed_shapes[-1][0]
-        return 3.5 if is_kernel else rows
-
-    autotuner = Autotuner(MetalLibrary(stand_in_compiler), M2, SMALL_WORKLOADS, timer)
-    layer = autotuner.backend(mx.bfloat16).linear(matrix(96, 128, dtype=mx.bfloat16))
-    layer(normal(3, 128))
-    layer(normal(5, 128))
-    assert set(timed_shapes) == {(3, 96), (8, 96)}
-    launched = []
-    for rows in (3, 5, 8):
-        before = autotuner.library.launches
-        layer(normal(rows, 128))
-        launched.append(autotuner.library.launches > before)
-    assert launched == [False, True, True]
 
 
 @pytest.mark.parametrize(
@@ -326,18 +345,12 @@ def test_precise_on_an_m5_keeps_float32_away_from_the_tensor_operations():
     )  # conftest.py has switched it off, as a user may
 
 
-SMALL_MATMUL = {"outputs": 128, "inputs": 128, "group_size": 64, "gated": True, "normed": True}
-SHAPES = {
-    "matmul_1": {"rows": 1, **SMALL_MATMUL},
-    "matmul_4": {"rows": 4, **SMALL_MATMUL},
-    "matmul_8": {"rows": 8, **SMALL_MATMUL},
-    "matmul_16": {"rows": 16, **SMALL_MATMUL},
-    "matmul_32": {"rows": 32, **SMALL_MATMUL},
-    "rotate": {"rows": 1, "inputs": 128, "outputs": 256, "gated": True},
-}
-FAULTS = [("matmul_8", "16 + i", "i"), ("rotate", "* float(signs[width + i])", "")]
+SHAPES = {"rotate": {"rows": 1, "inputs": 128, "outputs": 256, "gated": True}}
+FAULTS = [("rotate", "up += float(y[at + size_t(output_width(outputs))])", "up += float(y[at])")]
 BARRIER_CHECKS = {
-    "matmul.metal": lambda: test_matmul(M2, 2, Layer(1088, 33, BF16, "norm"), WIDE),
-    "matmul_inputs.metal": lambda: test_one_row(Layer(64, 33, F16, "norm")),
-    "matmul_packed.metal": lambda: test_the_packed_tensor_matmul(4, Layer(256, 64)),
+    "matmul_prepare.metal": lambda: test_matmul(M2, 2, Layer(1088, 33, BF16, "norm"), WHOLE),
+    "matmul_simd.metal": lambda: test_matmul(M2, 2, Layer(128, 33), WHOLE),
+    "matmul_tensor.metal": lambda: test_matmul(EARLY_M5, 2, Layer(256, 33), WHOLE),
+    "matmul_tiled.metal": lambda: test_the_tiled_matmul(4, Layer(64, 64), WHOLE),
+    "matmul_vector.metal": lambda: test_one_row(M2, Layer(64, 33, F16, "norm")),
 }

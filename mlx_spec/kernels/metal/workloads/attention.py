@@ -8,18 +8,6 @@ from mlx_spec.kernels.attention import AttentionSpec, Rope
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.kv_cache import RowQuantization, SlidingWindow
 from mlx_spec.kernels.layout import MAX_NODES, TreeLayout
-from mlx_spec.kernels.metal.attention import (
-    BUILT_IN,
-    EXACT_CONTEXT,
-    EXACT_ROWS,
-    PREPARE_CONTEXT,
-    QUANTIZED_CONTEXT,
-    SHORT_CONTEXT,
-    SPLIT_SOURCES,
-    WEAVER_CONTEXT,
-    tree_variants,
-)
-from mlx_spec.kernels.metal.dispatcher import Dispatcher, KernelCase
 from mlx_spec.kernels.metal.workloads.base import (
     NORM_EPS,
     TREE_PARENTS,
@@ -43,6 +31,7 @@ def _attention(
     window: int,
     normed: bool,
     gated: bool,
+    interleaved: bool = False,
     weaver: bool = False,
     append: bool = False,
     group_size: int = 0,
@@ -56,7 +45,7 @@ def _attention(
     """
     context = min(context, limits.context)
     norm = backend.norm(1 + 0.1 * normal(head_dim), NORM_EPS)
-    rope = Rope.plain(rope_dims, base=1e7) if rope_dims else None
+    rope = Rope.plain(rope_dims, base=1e7)._replace(interleaved=interleaved) if rope_dims else None
     norms = (norm, norm) if normed else None
     attention = backend.attention(AttentionSpec(heads, kv_heads, head_dim, head_dim**-0.5, rope, norms, window, gated))
     query_heads = 2 * heads if gated else heads  # each head's gate is as wide as its query
@@ -98,22 +87,4 @@ def _children_of(layout: TreeLayout) -> TreeLayout:
 
 
 WORKLOADS: dict[str, Callable[..., Workload]] = {"attention": _attention}
-
-
-def survey(dispatcher: Dispatcher) -> list[KernelCase]:
-    """Return the cases that `mlx-spec doctor` autotunes: some shapes of Qwen3.5-9B and its drafter."""
-    heads = {"heads": 16, "kv_heads": 4, "head_dim": 256, "rope_dims": 64, "window": 0, "normed": True, "gated": True}
-    if dispatcher.exact:
-        return [dispatcher.case("attention", rows=EXACT_ROWS, context=EXACT_CONTEXT, exact=True, **heads)]
-    weaver = heads | {"kv_heads": 16, "head_dim": 128, "rope_dims": 128, "normed": False, "gated": False}
-    quantized = heads | {"rope_dims": 0, "normed": False, "group_size": 64, "bits": 8}
-    cases = [
-        dispatcher.case("attention", variant=BUILT_IN, rows=1, context=PREPARE_CONTEXT, **heads),
-        dispatcher.case("attention", variant=SHORT_CONTEXT, rows=8, context=WEAVER_CONTEXT, weaver=True, **weaver),
-    ]
-    for variant in tree_variants(dispatcher):
-        cases.append(dispatcher.case("attention", variant=variant, rows=16, context=1024, **heads))
-        cases.append(dispatcher.case("attention", variant=variant, rows=8, context=8192, **heads))
-        if variant in SPLIT_SOURCES:
-            cases.append(dispatcher.case("attention", variant=variant, rows=8, context=QUANTIZED_CONTEXT, **quantized))
-    return cases
+CHECK_SIZES = {"attention": {"rows": 5, "context": 40}}

@@ -4,10 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import mlx.core as mx
+import numpy as np
 
-from mlx_spec.kernels.matrix import Matrix, pack_zero_points
+from mlx_spec.kernels.matrix import WORD_BITS, Matrix
 
-Workload = Callable[[], list[mx.array]]  # builds the lazy outputs anew at each call
+# It is given a number of repeats, builds the graph anew, and returns the lazy output of each call in it.
+Workload = Callable[[int], list[mx.array]]
 LayerFunction = Callable[[mx.array], mx.array]
 
 # A workload's tree is the first nodes of this one. Three nodes already have a branch.
@@ -21,44 +23,43 @@ class WorkloadLimits:
     """Bounds on the time and the memory that a workload takes."""
 
     layers: int = 4  # calls in a row
-    # A larger matrix is cut to fewer outputs. Beyond this size a matmul's time simply grows in proportion.
-    matrix_weights: int = 2**27
+    weight_bytes: int = 2**27  # A race rotates through so many bytes of a model's weights, which no chip's cache holds.
     context: int = 8192
     vocabulary: int = 2**18
 
 
-DEFAULT_LIMITS = WorkloadLimits()
+RACE_LIMITS = WorkloadLimits()
+CHECK_LIMITS = WorkloadLimits(layers=1)  # A check's other sizes are in its case.
 
 
 def normal(*shape: int, seed: int = 0) -> mx.array:
     return mx.random.normal(shape, key=mx.random.key(seed))
 
 
+def after(earlier: mx.array, x: mx.array) -> mx.array:
+    """Return a copy of `x` that waits for `earlier`. `mx.depends` would not keep a GPU from overlapping their work."""
+    return mx.where(True, x, earlier.flatten()[:1].astype(x.dtype))
+
+
 def one_after_another(layers: Sequence[LayerFunction], x: mx.array) -> Workload:
     """Return a workload that calls every layer on `x`, each only after the layer before it has finished."""
     mx.eval(x)
 
-    def run() -> list[mx.array]:
-        outputs = [layers[0](x)]
-        for layer in layers[1:]:
-            # Adding this zero changes no value, but makes the input depend on the previous output.
-            zero = (0 * outputs[-1].flatten()[0]).astype(x.dtype)
-            outputs.append(layer(x + zero))
+    def run(repeats: int) -> list[mx.array]:
+        outputs: list[mx.array] = []
+        for layer in list(layers) * repeats:
+            outputs.append(layer(after(outputs[-1], x) if outputs else x))
         return outputs
 
     return run
 
 
-def random_matrix(
-    outputs: int, inputs: int, group_size: int, seed: int, bits: int = 4, zero_points: bool = False
-) -> Matrix:
+def random_matrix(outputs: int, inputs: int, bits: int, group_size: int, seed: int = 0) -> Matrix:
     """Return a random matrix, centered on zero and scaled so that its outputs are about 1. With 0 bits it is dense."""
     if bits == 0:
         return Matrix(normal(outputs, inputs, seed=seed) / inputs**0.5)
-    key = mx.random.key(seed)
-    words = mx.random.randint(0, 2**16, (outputs, inputs * bits // 16), mx.uint16, key=key).view(mx.uint32)
+    # MLX makes its random integers from floats, which takes several times the memory.
+    words = np.random.default_rng(seed).integers(2**WORD_BITS, size=(outputs, inputs * bits // WORD_BITS), dtype="u4")
     scales = (1 + 0.1 * normal(outputs, inputs // group_size, seed=seed)) * 3.2 / 2**bits / inputs**0.5
-    middle = 2 ** (bits - 1)
-    centers = mx.random.randint(middle - 1, middle + 1, scales.shape, mx.uint8, key=key)
-    packed = pack_zero_points(centers, bits) if zero_points else None
-    return Matrix(words, None, scales, -scales * centers, bits, group_size, zero_points=packed)
+    centers = (2**bits - 1) / 2 + 0.5 * normal(*scales.shape, seed=seed + 1)
+    return Matrix(mx.array(words), None, scales, -scales * centers, bits, group_size)

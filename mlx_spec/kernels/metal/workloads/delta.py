@@ -7,8 +7,7 @@ import mlx.core as mx
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.delta import DeltaSpec
 from mlx_spec.kernels.layout import TreeLayout
-from mlx_spec.kernels.metal.delta import DRAFT_ROWS, delta_net_cases
-from mlx_spec.kernels.metal.dispatcher import TYPICAL_PREFILL_ROWS, Dispatcher, KernelCase
+from mlx_spec.kernels.metal.delta import DRAFT_ROWS
 from mlx_spec.kernels.metal.workloads.base import (
     ACCEPTED_PATH,
     NORM_EPS,
@@ -31,7 +30,7 @@ def _delta_net(
     value_dim: int,
     taps: int,
 ) -> Workload:
-    conv_width = taps  # `taps` is its key in the stored results
+    conv_width = taps  # `taps` is its name in the Metal sources
     channels = 2 * key_heads * key_dim + value_heads * value_dim
     conv = normal(conv_width, channels)
     a_log = normal(value_heads) - 2
@@ -69,13 +68,4 @@ def _delta_net(
 
 
 WORKLOADS: dict[str, Callable[..., Workload]] = {"delta_net": _delta_net}
-
-
-def survey(dispatcher: Dispatcher) -> list[KernelCase]:
-    """Return the cases that `mlx-spec doctor` autotunes: plain decoding, a tree and a prefill chunk of Qwen3.5-9B."""
-    sizes = {"key_heads": 16, "value_heads": 32, "key_dim": 128, "value_dim": 128, "taps": 4}
-    return [
-        *delta_net_cases(dispatcher, rows=1, chain=True, sizes=sizes),
-        *delta_net_cases(dispatcher, rows=DRAFT_ROWS, chain=False, sizes=sizes),
-        *delta_net_cases(dispatcher, rows=TYPICAL_PREFILL_ROWS, chain=True, sizes=sizes),
-    ]
+CHECK_SIZES: dict[str, dict[str, int]] = {"delta_net": {"rows": 12, "chain": False}}

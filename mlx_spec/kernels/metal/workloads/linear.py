@@ -1,16 +1,17 @@
-"""The workloads of the matmul and rotation kernels."""
+"""The workloads of the matmul and rotation kernels. The matmul is checked on a small matrix, and raced on a model's."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import mlx.core as mx
 
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.matrix import Matrix, Norm
-from mlx_spec.kernels.metal.dispatcher import Dispatcher, KernelCase
+from mlx_spec.kernels.metal.backend import MetalBackend
+from mlx_spec.kernels.metal.dispatcher import MatmulLayer
 from mlx_spec.kernels.metal.matmul import KERNEL_NAMES
-from mlx_spec.kernels.metal.matmul_variants import NARROW, PACKED, WIDE, has_packed_matmul, matmul_source
+from mlx_spec.kernels.metal.matmul_variants import MAX_ROWS, MIN_INPUTS_PER_SPLIT
 from mlx_spec.kernels.metal.workloads.base import (
     NORM_EPS,
     LayerFunction,
@@ -21,54 +22,78 @@ from mlx_spec.kernels.metal.workloads.base import (
     random_matrix,
 )
 
-# A matrix is cut to a multiple of this many outputs, which every variant takes, with or without SwiGLU.
-OUTPUTS_MULTIPLE = 64
+CHECK_OUTPUTS = 32  # of each of a check's matrices, which is one block of the rotation
+CHECK_INPUTS = 2 * MIN_INPUTS_PER_SPLIT + 128  # These can be split, and not evenly.
+# These keys of a matmul's shape affect its compilation. So does the number of rows, through the size of the tile.
+COMPILED_KEYS = ("bits", "group_size", "float32_output", "variant", "tiled", "exact", "check")
 
 
-def _matmul(
-    backend: Backend,
-    limits: WorkloadLimits,
+def matmul_check_shape(shape: dict[str, int]) -> dict[str, int]:
+    """Return the shape of the check for a matmul of this shape."""
+    rows = shape["rows"]
+    check_rows = 1 if rows == 1 else min(max(rows, 8), MAX_ROWS)
+    return {"rows": check_rows, **{key: shape[key] for key in COMPILED_KEYS if key in shape}}
+
+
+def _norm(backend: Backend, size: int, has_bias: bool) -> Norm:
+    return backend.norm(1 + 0.1 * normal(size), NORM_EPS, 0.3 * normal(size, seed=3) if has_bias else None)
+
+
+def _matmul_check(
+    backend: Backend, limits: WorkloadLimits, rows: int, bits: int, group_size: int, float32_output: bool = False
+) -> Workload:
+    """Return a workload with two layers, which between them take and leave out each of the steps."""
+    first, second = (random_matrix(CHECK_OUTPUTS, CHECK_INPUTS, bits, group_size, seed) for seed in (0, 2))
+    # The rows are large, so that a kernel cannot skip the norm unnoticed.
+    x = (3 * normal(rows, CHECK_INPUTS)).astype(backend.dtype)
+    norm = _norm(backend, CHECK_INPUTS, has_bias=False)
+    if float32_output:
+        return one_after_another([partial(backend.embedding_table(first).logits, norm=norm)], x)
+
+    extras = {"bias": 0.5 * normal(CHECK_OUTPUTS)}
+    if rows > 1:  # The kernel for one row has neither rotations nor a norm with a bias.
+        extras["input_signs"] = mx.sign(normal(CHECK_INPUTS, seed=1))
+        extras["output_signs"] = mx.sign(normal(CHECK_OUTPUTS, seed=2))
+        norm = _norm(backend, CHECK_INPUTS, has_bias=True)
+    gated = backend.gated_linear(first.with_arrays(extras), second.with_arrays(extras))
+    residual = (3 * normal(rows, CHECK_OUTPUTS, seed=4)).astype(backend.dtype)
+    return one_after_another([partial(gated, norm=norm), partial(backend.linear(first), residual=residual)], x)
+
+
+def rotating_matrices(layers: Sequence[MatmulLayer], limits: WorkloadLimits) -> list[Matrix]:
+    """Return the weights of enough of a model's layers for a race, in MLX's layout."""
+    matrices: list[Matrix] = []
+    for layer in layers:
+        matrices.append(layer.matrix())
+        if sum(matrix.weight.nbytes for matrix in matrices) >= limits.weight_bytes:
+            break
+    return matrices
+
+
+def matmul_race(
+    backend: MetalBackend,
+    matrices: Sequence[Matrix],
     rows: int,
     outputs: int,
     inputs: int,
-    group_size: int,
-    gated: bool,
-    bits: int = 4,
-    normed: bool = False,
-    norm_bias: bool = False,
-    rotated: bool = False,
-    biased: bool = False,
-    residual: bool = False,
-    zero_points: bool = False,
-    float32_output: bool = False,
+    gated: int = 0,
+    normed: int = 0,
+    norm_bias: int = 0,
+    residual: int = 0,
+    float32_output: int = 0,
+    **_: int,  # The matrices have the rest of the shape.
 ) -> Workload:
-    most_outputs = max(1, limits.matrix_weights // inputs // OUTPUTS_MULTIPLE) * OUTPUTS_MULTIPLE
-    width = min(outputs, most_outputs) // (2 if gated else 1)
-    optional_arrays = {
-        "bias": 0.5 * normal(width) if biased else None,
-        "input_signs": mx.sign(normal(inputs, seed=1)) if rotated else None,
-        "output_signs": mx.sign(normal(width, seed=2)) if rotated else None,
-    }
-    norm = None
-    if normed:
-        norm = backend.norm(1 + 0.1 * normal(inputs), NORM_EPS, 0.3 * normal(inputs, seed=3) if norm_bias else None)
-    added = normal(rows, width, seed=4).astype(backend.dtype) if residual else None
+    """Return a workload that multiplies by each of `matrices` in turn, with the steps that the shape names."""
+    norm = _norm(backend, inputs, bool(norm_bias)) if normed else None
+    added = normal(rows, outputs // 2 if gated else outputs, seed=4).astype(backend.dtype) if residual else None
     mx.eval(added)
 
-    def make_matrix(seed: int) -> Matrix:
-        return random_matrix(width, inputs, group_size, seed, bits, zero_points).with_arrays(optional_arrays)
-
-    def make_layer(seed: int) -> LayerFunction:
-        matrix = make_matrix(2 * seed)
+    def make_layer(matrix: Matrix) -> LayerFunction:
         if float32_output:
             return partial(backend.embedding_table(matrix).logits, norm=norm)
-        layer = backend.gated_linear(matrix, make_matrix(2 * seed + 1)) if gated else backend.linear(matrix)
-        return partial(layer, norm=norm, residual=added)
+        return partial(backend.stacked_linear(matrix, bool(gated)), norm=norm, residual=added)
 
-    x = normal(rows, inputs)
-    if normed:
-        x = 3 * x  # so that a kernel cannot skip the norm unnoticed
-    return one_after_another([make_layer(seed) for seed in range(limits.layers)], x.astype(backend.dtype))
+    return one_after_another([make_layer(matrix) for matrix in matrices], normal(rows, inputs).astype(backend.dtype))
 
 
 def _rotate(backend: Backend, limits: WorkloadLimits, rows: int, inputs: int, outputs: int, gated: bool) -> Workload:
@@ -79,30 +104,10 @@ def _rotate(backend: Backend, limits: WorkloadLimits, rows: int, inputs: int, ou
     signs = {"input_signs": mx.sign(normal(inputs)), "output_signs": mx.sign(normal(outputs, seed=1))}
     matrix = Matrix(mx.zeros((outputs, 0)), bias=normal(outputs)).with_arrays(signs)
     layer = backend.rotated_linear(matrix, gated, repeat_inputs)
-    norm = backend.norm(1 + 0.1 * normal(inputs), NORM_EPS, bias=0.1 * normal(inputs, seed=2))
+    norm = _norm(backend, inputs, has_bias=True)
     return one_after_another([lambda x: layer(x, norm)] * limits.layers, normal(rows, inputs).astype(backend.dtype))
 
 
-WORKLOADS: dict[str, Callable[..., Workload]] = dict.fromkeys(KERNEL_NAMES.values(), _matmul)
+WORKLOADS: dict[str, Callable[..., Workload]] = dict.fromkeys(KERNEL_NAMES.values(), _matmul_check)
 WORKLOADS["rotate"] = _rotate
-
-
-def survey(dispatcher: Dispatcher) -> list[KernelCase]:
-    """Return the cases that `mlx-spec doctor` autotunes: some shapes of Qwen3.5-9B and its drafter."""
-    quantization = {"bits": 4, "group_size": 64}
-    gate_up = {"outputs": 24576, "inputs": 4096, "gated": True, "normed": True, **quantization}
-    down = {"outputs": 4096, "inputs": 12288, "gated": False, "residual": True, **quantization}
-    cases = [
-        dispatcher.case("rotate", rows=1, inputs=2048, outputs=4096, gated=True),
-        dispatcher.case("matmul_1", rows=1, variant=WIDE, **gate_up),
-    ]
-    if matmul_source(dispatcher) is None:
-        return cases
-    cases.append(dispatcher.case("matmul_4", rows=4, variant=WIDE, **gate_up))
-    cases.append(dispatcher.case("matmul_8", rows=8, variant=WIDE, **down))
-    cases.append(dispatcher.case("matmul_16", rows=16, variant=WIDE, **gate_up))
-    cases.append(dispatcher.case("matmul_16", rows=16, variant=NARROW, **gate_up))
-    if has_packed_matmul(dispatcher):
-        cases.append(dispatcher.case("matmul_16", rows=16, variant=PACKED, **gate_up))
-    cases.append(dispatcher.case("matmul_32", rows=32, variant=WIDE, **down))
-    return cases
+CHECK_SIZES: dict[str, dict[str, int]] = {"rotate": {"rows": 3, "inputs": 192, "outputs": 256, "gated": True}}
