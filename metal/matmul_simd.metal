@@ -117,7 +117,8 @@ for (int group = begin; group < end; group++) {
 
 UNROLL for (int m = 0; m < ROW_TILES; m++) {
   UNROLL for (int n = 0; n < 4; n++) {
-    UNROLL for (int e = 0; e < 2; e++) sums[(slice * ROWS + 8 * m + c + e) * 64 + first_column + 8 * n] = totals[m][n][e];
+    UNROLL for (int e = 0; e < 2; e++)
+      sums[(slice * ROWS + 8 * m + c + e) * 64 + first_column + 8 * n] = totals[m][n][e];
   }
 }
 threadgroup_barrier(mem_flags::mem_threadgroup);

@@ -13,10 +13,12 @@ from typing import Any
 from unittest.mock import patch
 
 from huggingface_hub import constants
+from mlx_lm.tokenizer_utils import TokenizerWrapper
 
-from mlx_spec import load, stream_generate
+from mlx_spec import Model, load, stream_generate
 from mlx_spec.kernels import select
 from mlx_spec.kernels.matrix import Matrix
+from mlx_spec.kernels.metal.autotuner import Autotuner
 from mlx_spec.kernels.metal.chip import Chip
 from mlx_spec.kernels.metal.selection import Choice
 from mlx_spec.kernels.metal.workloads import base, drafting, linear
@@ -54,16 +56,27 @@ class CountingAutotuner(TrustingAutotuner):
             yield
 
 
+@contextmanager
+def empty_caches() -> Iterator[None]:
+    """Let the block find no saved results, and keep its own out of the user's cache."""
+    with tempfile.TemporaryDirectory() as cache, patch.object(constants, "HF_ASSETS_CACHE", cache):
+        yield
+
+
+def load_with(autotuner: Autotuner, target: Path, drafter: Path) -> tuple[Model, TokenizerWrapper]:
+    with patch.multiple(select, has_metal=lambda: True, metal_autotuner=lambda: autotuner):
+        return load(target, drafter=drafter)
+
+
 def count_starts(chip: Chip, target: Path, drafter: Path) -> dict[str, dict[str, int]]:
     """Return the counts of a first start and of a later one."""
-    with tempfile.TemporaryDirectory() as cache, patch.object(constants, "HF_ASSETS_CACHE", cache):
+    with empty_caches():
         return {name: _count_start(chip, target, drafter) for name in ("first_load", "later_load")}
 
 
 def _count_start(chip: Chip, target: Path, drafter: Path) -> dict[str, int]:
     autotuner = CountingAutotuner(chip)
-    with patch.multiple(select, has_metal=lambda: True, metal_autotuner=lambda: autotuner):
-        model, tokenizer = load(target, drafter=drafter)
+    model, tokenizer = load_with(autotuner, target, drafter)
     launches = autotuner.library.launches  # The others are counted up to the first token, and these up to the prompt.
     next(stream_generate(model, tokenizer, PROMPT))
     return {"compilations": autotuner.library.compilations, "launches": launches, **autotuner.counts}

@@ -12,6 +12,8 @@ from bench.counting.arms import MlxLmArm, OurArm, load_on, metal_backend
 from bench.counting.executor import Executor
 from bench.counting.operations import compile_counting
 from bench.counting.starts import count_starts
+from bench.metal_sources import PREAMBLE, write_sources
+from tests.msl.compiler import compile_kernel
 from tests.msl.emulator import Emulator
 from tests.support.mac import M5
 from tests.support.models import FIXTURES
@@ -90,3 +92,10 @@ def test_a_later_start_races_nothing_and_the_users_cache_stays_empty(folder, emp
     assert (later["races"], later["checks"], later["compilations"]) == (0, 0, first["compilations"])
     assert later["launches"] < first["launches"]
     assert not empty_cache.exists()
+
+
+def test_each_specialization_of_a_load_is_written_as_a_whole_source(folder, tmp_path):
+    compilations = write_sources(M5, folder, FIXTURES / "uzu_bundle", tmp_path / "m5")
+    assert len(list((tmp_path / "m5").iterdir())) == compilations
+    tiled = next((tmp_path / "m5").glob("*matmul_tiled*"))
+    assert compile_kernel(tiled.read_text().removeprefix(PREAMBLE)).entry

@@ -34,9 +34,12 @@ def hub(tmp_path, reciter):
         hub.shutdown()
 
 
-def test_the_first_command_prints_the_whole_answer_and_no_reasoning(hub):
+@pytest.mark.parametrize(
+    "chip", ["m5", "m2", *(pytest.param(name, marks=pytest.mark.slow) for name in ("m5-emulated", "m2-emulated"))]
+)
+def test_the_first_command_prints_the_whole_answer_and_no_reasoning(hub, chip):
     assert "-e" not in shlex.split(FIRST_COMMAND)
-    result = hub.run(*ARGUMENTS, chip="m5")
+    result = hub.run(*ARGUMENTS, chip=chip)
     assert (result.returncode, result.stdout) == (0, "".join(script.ANSWER) + "\n"), result.stderr
     # The published drafters' stand-ins have random weights, so they fail their probes.
     warning, statistics = result.stderr.splitlines()

@@ -10,7 +10,8 @@ constexpr bool is_one_of = (is_same_v<T, Allowed> || ...);
 // Only the combinations with a float result are listed, since our kernels use no others. A const type is in none.
 template <typename Left, typename Right, typename Result>
 constexpr void check_types() {
-  constexpr bool is_plain = is_one_of<Left, half, bfloat, float> && is_one_of<Right, half, bfloat, float, int8_t, uint8_t>;
+  constexpr bool is_plain =
+      is_one_of<Left, half, bfloat, float> && is_one_of<Right, half, bfloat, float, int8_t, uint8_t>;
   constexpr bool is_packed = is_one_of<Left, half, bfloat> && is_one_of<Right, uint4b_format, int4b_format>;
   static_assert(is_same_v<Result, float> && (is_plain || is_packed), "matmul2d does not take these types");
 }
