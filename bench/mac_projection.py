@@ -1,89 +1,124 @@
-"""Projects the time of Qwen3.5-9B's 16-node round on each Apple chip. Nothing here was timed on a Mac.
+"""Projects the time of Qwen3.5-9B's round on each Apple chip. Nothing here was timed on a Mac.
 
 It reads the counts of a round from stdin: python -m bench.metal_counts FOLDER | python -m bench.mac_projection
+docs/benchmarks.md says where each rate comes from.
 """
 
 import json
 import sys
 from typing import Any, NamedTuple
 
+from bench.metal_counts import CHIPS_OF_ARMS
+
 
 class ChipRates(NamedTuple):
-    """A chip's rated memory bandwidth, and the TFLOPS of the units that our matmul uses, where a figure was found."""
+    """A chip with the most GPU cores that it is sold with.
 
+    Attributes:
+        arm: The arm of `bench.metal_counts` whose kernels and tree size it would use.
+        gb_per_second: Its rated memory bandwidth.
+        float32_tflops: The peak of its ordinary lanes, at two flops for each operation.
+    """
+
+    arm: str
+    cores: int
     gb_per_second: float
-    tflops: float | None = None
+    float32_tflops: float
 
 
-M4_PRO_GB_PER_SECOND = 273
-M4_PRO_TFLOPS = 7.0
 CHIPS = {
-    "M1": ChipRates(68),
-    "M2, M3": ChipRates(100),
-    "M4": ChipRates(120),
-    "M1 Pro, M2 Pro": ChipRates(200),
-    "M4 Pro": ChipRates(M4_PRO_GB_PER_SECOND, M4_PRO_TFLOPS),
-    "M1 Max, M2 Max": ChipRates(400),
-    "M4 Max": ChipRates(546),
-    "M5": ChipRates(153, tflops=16.0),
-    "M5 Max": ChipRates(614, tflops=70.0),
+    "M1": ChipRates("metal-m2", 8, 68, 2.6),
+    "M2": ChipRates("metal-m2", 10, 100, 3.6),
+    "M4": ChipRates("metal-m4", 10, 120, 4.26),
+    "M1 Pro": ChipRates("metal-m2", 16, 200, 5.3),
+    "M4 Pro": ChipRates("metal-m4", 20, 273, 9.2),
+    "M1 Max": ChipRates("metal-m2", 32, 400, 10.4),
+    "M3 Max": ChipRates("metal-m4", 40, 400, 14.2),
+    "M4 Max": ChipRates("metal-m4", 40, 546, 18.4),
+    "M5": ChipRates("metal", 10, 153, 3.76),
+    "M5 Max": ChipRates("metal", 40, 614, 4 * 3.76),
 }
-PUBLISHED_BY_UZU = {"M5": "70-86 ms; 92 tok/s at 7.5 tokens per pass"}
-REACHABLE_SHARE_OF_BANDWIDTH = 122 / 153  # Others measured this on a base M5.
+REACHABLE_SHARE_OF_BANDWIDTH = 122 / 153  # on a base M5
+REACHABLE_SHARE_OF_FLOAT32 = 7.0 / 9.2  # in a matmul on an M4 Pro
+# By the kernel. Two SIMD-groups that share an operation reach the first rate, and one alone the second.
+TENSOR_TFLOPS_PER_CORE = {"matmul_packed, tiled": 50 / 40, "matmul_packed": 50 / 40}
+OTHER_TENSOR_TFLOPS_PER_CORE = 30 / 40
+READ_BACK_MILLISECONDS = 0.5
+IDLING_READ_BACKS = 2  # During the third, which only float16 has, the GPU runs the head.
 
 
 class Assumptions(NamedTuple):
     """One end of the projected range.
 
     Attributes:
-        efficiency: The share of the binding limit that the kernels reach. Other engines' kernels span this range.
+        efficiencies: The share of its limit that a kernel reaches, where others have measured one of its design.
+        other_efficiency: That share for all other kernels.
         dispatch_microseconds: The GPU's time between two dispatches, of which the second depends on the first.
     """
 
-    efficiency: float
+    efficiencies: dict[str, float]
+    other_efficiency: float
     dispatch_microseconds: float
 
 
-BEST = Assumptions(efficiency=0.75, dispatch_microseconds=3)
-WORST = Assumptions(efficiency=0.59, dispatch_microseconds=5)
-READ_BACK_MILLISECONDS = 0.5
-TOKENS_PER_PASS = 6.0  # uzu gets 5.9 to 6.4 on code with this drafter.
+BEST = Assumptions(
+    {"matmul_packed, tiled": 0.89, "matmul_packed": 0.75, "matmul_simd": 0.86},
+    other_efficiency=0.75,
+    dispatch_microseconds=3,
+)
+WORST = Assumptions(
+    {"matmul_packed, tiled": 0.71, "matmul_packed": 0.65, "matmul_simd": 0.74},
+    other_efficiency=0.59,
+    dispatch_microseconds=5,
+)
 
 
-def limit_milliseconds(phase: dict[str, int], chip: ChipRates) -> float:
-    """Return the least time for one phase of a round, which is bound either by memory or by arithmetic."""
-    tflops = chip.tflops
-    if tflops is None:  # Assume the M4 Pro's ratio of arithmetic to bandwidth.
-        tflops = chip.gb_per_second * M4_PRO_TFLOPS / M4_PRO_GB_PER_SECOND
+def memory_milliseconds(launch: dict[str, Any], chip: ChipRates) -> float:
     # Activations are small, so all threadgroups but the first should find them in the GPU's caches.
-    activation_bytes = phase["bytes_read_once"] - phase["stored_bytes_read_once"]
-    bytes_moved = phase["stored_bytes_read"] + activation_bytes + phase["bytes_written"]
-    memory_seconds = bytes_moved / (chip.gb_per_second * 1e9 * REACHABLE_SHARE_OF_BANDWIDTH)
-    arithmetic_seconds = phase["matmul_flops"] / (tflops * 1e12)
-    return 1000 * max(memory_seconds, arithmetic_seconds)
+    activation_bytes = launch["bytes_read_once"] - launch["stored_bytes_read_once"]
+    bytes_moved = launch["stored_bytes_read"] + activation_bytes + launch["bytes_written"]
+    return bytes_moved / (chip.gb_per_second * 1e6 * REACHABLE_SHARE_OF_BANDWIDTH)
+
+
+def arithmetic_milliseconds(launch: dict[str, Any], chip: ChipRates) -> float:
+    """Return the time of the lanes' operations plus that of the tensor operations, which are not taken to overlap."""
+    lanes = 2 * launch["lane_operations"] / (chip.float32_tflops * 1e9 * REACHABLE_SHARE_OF_FLOAT32)
+    tflops_per_core = TENSOR_TFLOPS_PER_CORE.get(launch["name"], OTHER_TENSOR_TFLOPS_PER_CORE)
+    return lanes + launch["tensor_flops"] / (tflops_per_core * chip.cores * 1e9)
+
+
+def launch_milliseconds(launch: dict[str, Any], chip: ChipRates, assumptions: Assumptions) -> float:
+    """Return the time of one launch. With fewer threadgroups than cores, it gets only their share of the GPU."""
+    limit = max(memory_milliseconds(launch, chip), arithmetic_milliseconds(launch, chip))
+    busy_cores = min(chip.cores, launch["threadgroups"] or chip.cores)
+    efficiency = assumptions.efficiencies.get(launch["name"], assumptions.other_efficiency)
+    return (
+        limit * chip.cores / busy_cores / efficiency + launch["dispatches"] * assumptions.dispatch_microseconds / 1000
+    )
 
 
 def round_milliseconds(counts: dict[str, Any], chip: ChipRates, assumptions: Assumptions) -> float:
     """Return the projected time of a round. Python is taken to be as slow as on the machine that did the counting."""
-    working = sum(limit_milliseconds(phase, chip) for phase in counts["phases"].values()) / assumptions.efficiency
-    dispatching = counts["dispatches"] * assumptions.dispatch_microseconds / 1000
-    reading_back = counts["read_backs"] * READ_BACK_MILLISECONDS
+    working = sum(launch["count"] * launch_milliseconds(launch, chip, assumptions) for launch in counts["launches"])
     waiting_for_python = sum(counts["gap_milliseconds"].values())
-    gpu_milliseconds = working + dispatching + waiting_for_python
-    return max(gpu_milliseconds, counts["python_milliseconds"]) + reading_back
+    return max(working + waiting_for_python, counts["python_milliseconds"]) + IDLING_READ_BACKS * READ_BACK_MILLISECONDS
 
 
 def main() -> None:
-    counts = json.load(sys.stdin)["metal"]["round"]
-    print(f"| Chip | Projected round, ms | Projected tok/s at {TOKENS_PER_PASS:g} per pass | uzu, published |")
-    print("|---|---|---|---|")
+    arms = json.load(sys.stdin)
+    print("| Chip | Nodes | The bytes alone, ms | The arithmetic alone, ms | Projected round, ms |")
+    print("|---|---|---|---|---|")
     for name, chip in CHIPS.items():
-        shortest = round_milliseconds(counts, chip, BEST)
-        longest = round_milliseconds(counts, chip, WORST)
-        slowest = 1000 * TOKENS_PER_PASS / longest
-        fastest = 1000 * TOKENS_PER_PASS / shortest
-        published = PUBLISHED_BY_UZU.get(name, "")
-        print(f"| {name} | {shortest:.0f}-{longest:.0f} | {slowest:.0f}-{fastest:.0f} | {published} |")
+        if "round" not in arms.get(chip.arm, {}):
+            continue
+        counts = arms[chip.arm]["round"]
+        memory, arithmetic = (
+            sum(launch["count"] * milliseconds(launch, chip) for launch in counts["launches"])
+            for milliseconds in (memory_milliseconds, arithmetic_milliseconds)
+        )
+        shortest, longest = (round_milliseconds(counts, chip, assumptions) for assumptions in (BEST, WORST))
+        nodes = CHIPS_OF_ARMS[chip.arm].first_tree_size
+        print(f"| {name} | {nodes} | {memory:.0f} | {arithmetic:.0f} | {shortest:.0f}-{longest:.0f} |")
 
 
 if __name__ == "__main__":

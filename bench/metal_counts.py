@@ -27,6 +27,7 @@ from bench.counting.starts import count_starts
 from tests.support.mac import M2, M4, M5
 
 OLDER_CHIPS = {"metal-m2": M2, "metal-m4": M4}
+CHIPS_OF_ARMS = {"metal": M5, **OLDER_CHIPS}
 BACKENDS = {"metal": metal_backend, "mlx": builtin_backend}
 ARMS = (*BACKENDS, "mlx-lm", *OLDER_CHIPS)
 PARTS = ("load", "round", "plain", "prefill")
@@ -37,7 +38,9 @@ def measure_round(arm: Arm, executor: Executor) -> dict[str, Any]:
     return count_round(arm, executor) | time_round(arm, executor)
 
 
-def count_older_chip(name: str, target: Path, drafter: Path) -> dict[str, Any]:
+def count_older_chip(name: str, parts: list[str], target: Path, drafter: Path) -> dict[str, Any]:
+    if "round" not in parts:
+        return {}
     chip = OLDER_CHIPS[name]
     arm = OurArm(*load_on(metal_backend(chip), target, drafter), {"tree_size": chip.first_tree_size})
     return {"round": measure_round(arm, Executor())}
@@ -78,22 +81,17 @@ def main() -> None:
     arguments = parser.parse_args()
 
     target, drafter = random_9b.write(arguments.folder)
-    counts: dict[str, Any] = {}
-    for name in arguments.arms:
-        if name in OLDER_CHIPS:
-            counts[name] = count_older_chip(name, target, drafter) if "round" in arguments.parts else {}
-        else:
-            counts[name] = count_arm(name, arguments.parts, target, drafter) if arguments.parts != ["load"] else {}
-        gc.collect()  # This frees the arm's weights before the next arm loads its own.
+    counts: dict[str, Any] = count_starts(M5, target, drafter) if "load" in arguments.parts else {}
+    for name in [] if arguments.parts == ["load"] else arguments.arms:
+        gc.collect()  # This frees the last arm's weights before this one loads its own.
         mx.clear_cache()
-    for name, parts in counts.items():
-        for part in parts.values():
+        count = count_older_chip if name in OLDER_CHIPS else count_arm
+        counts[name] = count(name, arguments.parts, target, drafter)
+        for part, part_counts in counts[name].items():
             if not arguments.breakdown:
-                part.pop("operations", None)
-            if not name.startswith("metal") or part is not parts.get("round"):
-                part.pop("launches", None)  # Only the projection needs them.
-    if "load" in arguments.parts:
-        counts = count_starts(M5, target, drafter) | counts
+                part_counts.pop("operations", None)
+            if part != "round" or not name.startswith("metal"):
+                part_counts.pop("launches", None)  # Only the projection needs them.
     json.dump(counts, sys.stdout, indent=2)
     print()
 

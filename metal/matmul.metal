@@ -2,7 +2,7 @@
 //
 //   x, input_sums                 what matmul_prepare.metal gives, with the rows padded to a multiple of ROWS
 //   words, scales, biases         a matrix [outputs][inputs] in MLX's affine format, with BITS bits and groups of GROUP
-//   tiles                         the same in tiles: see matmul_weights.metal
+//                                 With TILED, `words` holds all three in tiles: see matmul_weights.metal.
 //   signs, layer_bias, residual   see `MatmulOutputs`
 //   sizes                         the integers of `MatmulOutputs`
 //   out                           the result, or with several splits the input of matmul_finish.metal

@@ -1,7 +1,7 @@
 """Gives each primitive of a GPU's graph a value, without doing the heavy arithmetic.
 
-Integers and small arrays are computed, since indices and tokens decide what happens next. Every other array gets
-random numbers.
+Integers, small arrays and their broadcasts are computed, since indices, tokens and comparisons decide what happens
+next. Every other array gets random numbers.
 """
 
 import mlx.core as mx
@@ -33,7 +33,7 @@ class Executor:
         is_computable = node.name != "CustomKernel" and node.name not in GPU_ONLY | MATMULS
         if node.name == "Depends":  # It has the stream of what it waits for, which may be the GPU's.
             set_outputs(node, node.inputs[: len(node.outputs)])
-        elif is_computable and (is_small or not gives_floats):
+        elif node.name == "Broadcast" or (is_computable and (is_small or not gives_floats)):
             mx.eval(node.outputs)
         elif gives_floats:
             set_outputs(node, [self._random_like(output) for output in node.outputs])

@@ -17,7 +17,7 @@ from tests.msl.emulator import Emulator
 MAX_BYTES_TO_RUN_IN_FULL = 8_000_000
 SAMPLED_THREADGROUPS = 4
 ALL_THREADGROUPS = 2**31 - 1
-MATMUL_KERNELS = ("matmul_vector", "matmul_simd", "matmul_tensor", "matmul_tiled")
+MATMUL_KERNELS = ("matmul_vector", "matmul_simd", "matmul_tensor", "matmul_packed")
 MAX_INDICES = 100_000  # A larger array of integers holds packed weights.
 
 
@@ -40,6 +40,12 @@ def short_name(launch: Launch) -> str:
     """Return the name of a kernel without the types and the template arguments that MLX adds."""
     name = launch.name.removeprefix("custom_kernel_").removeprefix("mlx_spec_")
     return re.split(r"__|_(?:b?float|u?int|bool)(?:\d+_t)?[sc]?_", name)[0]
+
+
+def ledger_name(node: Node) -> str:
+    """Return the name under which a kernel's launch is counted. It tells a matrix in tiles from one in MLX's layout."""
+    name = short_name(launch_of(node))
+    return f"{name}, tiled" if name == "matmul_packed" and node.inputs[2].ndim == 3 else name
 
 
 class KernelRunner:

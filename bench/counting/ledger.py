@@ -9,8 +9,8 @@ import mlx.core as mx
 
 from bench.counting.builtin_costs import UPDATES, VIEWS, Cost, builtin_cost, distinct_bytes
 from bench.counting.executor import Executor
-from bench.counting.graph import Node, identity, launch_of, layout, lazy_nodes
-from bench.counting.kernel_runs import short_name
+from bench.counting.graph import Node, identity, layout, lazy_nodes
+from bench.counting.kernel_runs import ledger_name
 
 MAX_SPARE_BYTES = 16384  # `mx.contiguous` copies a view of a buffer that is larger by more than this.
 
@@ -89,12 +89,12 @@ class Ledger:
         if not self._is_counted(phase):
             self._executor.evaluate(node)
             return
-        if node.name in VIEWS or self._is_free_contiguous(node):
+        if node.name.partition(" ")[0] in VIEWS or self._is_free_contiguous(node):  # "View" has its dtype after it.
             self._evaluate_view(phase, node)
             return
         if any(y.size for y in node.outputs):
             if node.name == "CustomKernel":
-                self._record(phase, short_name(launch_of(node)), node.inputs, self._executor.kernels.cost(node))
+                self._record(phase, ledger_name(node), node.inputs, self._executor.kernels.cost(node))
             else:
                 self._record(phase, node.name, node.inputs, builtin_cost(node))
         if node.name in UPDATES and self._is_stored(node.inputs[0]):

@@ -14,7 +14,7 @@ from mlx_spec.kernels.bandwidth import read_bandwidth
 from mlx_spec.kernels.metal.autotuner import Autotuner
 from mlx_spec.kernels.metal.compare import AutotuneResult
 from mlx_spec.kernels.metal.dispatcher import KernelCase
-from mlx_spec.kernels.metal.matmul_variants import SPLIT
+from mlx_spec.kernels.metal.matmul_variants import PACKED, SPLIT, WHOLE
 from mlx_spec.kernels.select import built_in_gpu_backend
 from mlx_spec.kernels.stream import engine_stream
 from mlx_spec.loading.warm_up import warm_up
@@ -22,6 +22,7 @@ from mlx_spec.progress import progress_bar
 
 REPORTED_ROWS = (1, 4, 8, 16)
 MLX_VARIANT = "MLX"
+VARIANT_NAMES = {WHOLE: "whole", SPLIT: "split", PACKED: "packed"}
 KV_BITS = 8
 
 # The names of the arms.
@@ -77,7 +78,7 @@ class MetalSurvey:
 
 
 def _variant_name(case: KernelCase) -> str:
-    return ("tiled, " if case.is_tiled else "") + ("split" if case.variant == SPLIT else "whole")
+    return ("tiled, " if case.is_tiled else "") + VARIANT_NAMES[case.variant]
 
 
 def survey_metal(autotuner: Autotuner, sizes: ModelSizes) -> MetalSurvey:

@@ -15,7 +15,7 @@ from bench.counting.starts import count_starts
 from bench.metal_sources import PREAMBLE, write_sources
 from tests.msl.compiler import compile_kernel
 from tests.msl.emulator import Emulator
-from tests.support.mac import M5
+from tests.support.mac import M2, M5
 from tests.support.models import FIXTURES
 
 pytestmark = [pytest.mark.metal, pytest.mark.skipif(sys.platform != "linux", reason="the GPU is simulated on Linux")]
@@ -53,13 +53,19 @@ def test_a_round_reads_all_weights_and_reads_back_twice_even_with_a_penalty(fold
     arm = OurArm(*load_on(metal_backend(), folder, FIXTURES / "uzu_bundle"), options)
     executor = Executor()
     operations = measures.count_round(arm, executor)["operations"]
-    tiled, head = operations["verify: matmul_tiled"], operations["verify: matmul_tensor"]
+    tiled, head = operations["verify: matmul_packed, tiled"], operations["verify: matmul_packed"]
     read = tiled["stored_bytes_read_once"] + head["stored_bytes_read_once"]
     assert read == pytest.approx(weight_bytes(layers), rel=0.1)  # The last tile of a matrix is padded.
     flops = 2 * 16 * sum(8 * layer.weight.size for layer in layers)
     assert tiled["matmul_flops"] + head["matmul_flops"] == flops
     assert tiled["tensor_flops"] + head["tensor_flops"] == pytest.approx(flops, rel=0.1)
     assert measures.time_round(arm, executor)["read_backs"] == 2
+
+
+def test_an_m2_is_counted_in_float16_with_its_third_read_back(folder):
+    arm = OurArm(*load_on(metal_backend(M2), folder, FIXTURES / "uzu_bundle"), {"tree_size": 8})
+    assert measures.time_round(arm, Executor())["read_backs"] == 3
+    assert arm.model.target.backend.dtype == mx.float16
 
 
 def test_a_kernel_counts_the_operations_of_its_busiest_lanes():
@@ -89,7 +95,8 @@ def test_a_later_start_races_nothing_and_the_users_cache_stays_empty(folder, emp
     counts = count_starts(M5, folder, FIXTURES / "uzu_bundle")
     first, later = counts["first_load"], counts["later_load"]
     assert first["races"] > 0 and first["random_weights_for_checks"] > 0 and first["random_weights_for_races"] == 0
-    assert (later["races"], later["checks"], later["compilations"]) == (0, 0, first["compilations"])
+    assert (later["races"], later["checks"]) == (0, 0)
+    assert later["compilations"] == first["compilations"] - 1  # The head's variant that has lost is not needed.
     assert later["launches"] < first["launches"]
     assert not empty_cache.exists()
 
@@ -97,5 +104,5 @@ def test_a_later_start_races_nothing_and_the_users_cache_stays_empty(folder, emp
 def test_each_specialization_of_a_load_is_written_as_a_whole_source(folder, tmp_path):
     compilations = write_sources(M5, folder, FIXTURES / "uzu_bundle", tmp_path / "m5")
     assert len(list((tmp_path / "m5").iterdir())) == compilations
-    tiled = next((tmp_path / "m5").glob("*matmul_tiled*"))
+    tiled = next((tmp_path / "m5").glob("*matmul_packed*"))
     assert compile_kernel(tiled.read_text().removeprefix(PREAMBLE)).entry

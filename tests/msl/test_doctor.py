@@ -62,7 +62,7 @@ def test_it_gives_the_rates_and_the_times_of_every_arm(doctor, monkeypatch):
         times["our kernels, --exact"]["pass_16"] / times["our kernels, bfloat16"]["pass_16"], abs=0.01
     )
     assert {entry["kernel"] for entry in report["verdicts"]} == set(WORKLOADS)
-    assert set(report["compile_seconds"]) > {"matmul_tiled", "attention_tensor", "attention_exact"}
+    assert set(report["compile_seconds"]) > {"matmul_packed", "attention_tensor", "attention_exact"}
     assert report["tensor_layout"].startswith("not as")  # These kernels give only zeros.
     assert len(report["tensor_coordinates"]) == 32
 

@@ -116,7 +116,8 @@ def test_a_later_start_compiles_what_it_needs_and_compares_and_races_nothing(mon
     monkeypatch.setattr(TrustingAutotuner, "_compare", None)
     monkeypatch.setattr(TrustingAutotuner, "_race", None)
     later, model, tokenizer = start(monkeypatch, M5, HYBRID, **arguments)
-    assert later.library.compile_seconds.keys() == first.library.compile_seconds.keys()
+    assert later.library.compile_seconds.keys() < first.library.compile_seconds.keys()
+    assert later.library.compilations == first.library.compilations - 1  # One variant for the head has lost its race.
     assert later.library.launches < 100
     assert_ready(later, model, tokenizer, [([5, 6], {"tree_size": 16})])
 

@@ -120,13 +120,13 @@ def test_the_functions_of_lanes_and_bits_do_what_metal_specifies():
 ACTIVATIONS = "device T, Extents, tensor_inline> activations((device T*)"
 # The text to replace in one of our kernels, its replacement, and the rule of Apple's headers that it breaks.
 BROKEN_RULES = [
-    ("tiled", "    ROWS, 64, GROUP, false", "    ROWS, 64, 24, false", "K must be a multiple of 16"),
-    ("tiled", "    ROWS, 64, GROUP, false", "    8, 8, GROUP, false", "M or N must be a multiple of 16"),
-    ("tiled", "    ROWS, 64, GROUP, false", "    4, 64, GROUP, false", "multiples of 8"),
-    ("tiled", ACTIVATIONS, ACTIVATIONS.replace(" T", " float"), "does not take these types"),
-    ("tiled", ACTIVATIONS, f"const {ACTIVATIONS}", "does not take these types"),
-    ("tiled", "Extents(inputs, ROWS)", "Extents(inputs, outputs.rows)", "beyond its tensor"),
-    ("tiled", "execution_simdgroups<2>", "execution_simdgroups<4>", "scope is not the threadgroup"),
+    ("packed", "    ROWS, 64, GROUP, false", "    ROWS, 64, 24, false", "K must be a multiple of 16"),
+    ("packed", "    ROWS, 64, GROUP, false", "    8, 8, GROUP, false", "M or N must be a multiple of 16"),
+    ("packed", "    ROWS, 64, GROUP, false", "    4, 64, GROUP, false", "multiples of 8"),
+    ("packed", ACTIVATIONS, ACTIVATIONS.replace(" T", " float"), "does not take these types"),
+    ("packed", ACTIVATIONS, f"const {ACTIVATIONS}", "does not take these types"),
+    ("packed", "Extents(inputs, ROWS)", "Extents(inputs, outputs.rows)", "beyond its tensor"),
+    ("packed", "execution_simdgroups<2>", "execution_simdgroups<4>", "scope is not the threadgroup"),
     ("tensor", "metal::execution_simdgroup>", "metal::execution_simdgroups<2>>", "a scope of one SIMD-group"),
     ("tensor", "16, 32, 16, false", "16, 64, 16, false", "must be 16 or 32"),
     ("tensor", "16, 32, 16, false", "16, 16, 16, false", "must be 32"),
@@ -150,7 +150,7 @@ if not ON_MAC:  # a GPU reports none of this
             return Emulator()(name, source=source.replace(old, new), **others)
 
         assert old in read_source(f"matmul_{source}.metal")
-        backend = metal_backend(mx.bfloat16, M5 if source == "tiled" else EARLY_M5, edited)
+        backend = metal_backend(mx.bfloat16, M5 if source == "packed" else EARLY_M5, edited)
         with pytest.raises((Fault, KernelFailed)) as caught:
             backend.linear(matrix(64, 64))(mx.ones((3, 64)))
         assert message in str(caught.value.__cause__ or caught.value)

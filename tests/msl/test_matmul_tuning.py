@@ -5,7 +5,7 @@ import pytest
 
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.metal import autotuner as autotuner_module
-from mlx_spec.kernels.metal.matmul_variants import SPLIT, WHOLE
+from mlx_spec.kernels.metal.matmul_variants import PACKED, SPLIT, WHOLE
 from mlx_spec.kernels.metal.records import write_switched_off
 from mlx_spec.kernels.metal.workloads import linear as linear_workloads
 from tests.msl.kernels.common import BF16, F16, assert_near, slow
@@ -177,16 +177,30 @@ def test_tiles_stay_only_if_they_beat_mlxs_matmul_on_its_own_layout(one_row_seco
         autotuner, launched = tuned(M5)
         autotuner.timer = lambda workloads: [2.0, one_row_seconds if len(workloads[0](1)[0]) == 1 else tree_seconds]
         backend = autotuner.backend(BF16)
-        layers = [warmed_up(backend), warmed_up(backend.for_drafter(), outputs=64)]
+        layers = [warmed_up(backend), warmed_up(backend.for_drafter(), outputs=72)]
         backend.prepare_kernels()
         assert [layer._matmul.is_tiled for layer in layers] == [stays_tiled] * 2
         return autotuner, launched, layers[0]
 
     _, launched, layer = start()
-    assert ("tiled" in sources_of_a_call(layer, launched, 16)) == stays_tiled
+    assert ("packed" in sources_of_a_call(layer, launched, 16)) == stays_tiled
     later, launched, _ = start()
-    assert ("tiled" in launched) == stays_tiled  # A later process does not even compile a kernel that has lost.
+    assert ("packed" in launched) == stays_tiled  # A later process does not even compile a kernel that has lost.
     assert len(races(later)) == (2 if stays_tiled else 4)
+
+
+@needs_tiles
+def test_a_head_whose_packed_kernel_is_wrong_gets_the_other_variant():
+    autotuner = make_autotuner(lambda source: source.replace("64 * size_t(position.y)", "0"), chip=M5)
+    backend = autotuner.backend(BF16)
+    head = backend.embedding_table(matrix(192, 128))
+    x = normal(16, 128).astype(BF16)
+    with backend.dry_run():
+        head.logits(x)
+    backend.prepare_kernels()
+    assert [case.variant for case, result in autotuner.results().items() if result.is_faulty] == [PACKED]
+    assert [case.variant for case in races(autotuner)] == [WHOLE]
+    assert_near(head.logits(x), Backend().embedding_table(matrix(192, 128)).logits(x), BF16)
 
 
 @pytest.mark.parametrize("cause", ["switch", "stall"])

@@ -202,7 +202,7 @@ def stand_in_compiler(name, input_names, **_):
         left = arrays["x"][:rows].astype(mx.float32)
         if source == "vector" and Step.NORM in steps:
             left = mx.fast.rms_norm(left, arrays["norm_weight"].astype(mx.float32), arrays["eps"])
-        words = arrays.get("tiles", arrays.get("words"))
+        words = arrays["words"]
         if words.ndim == 3:
             right = _from_tiles(words, outputs, Step.SWIGLU in steps, parameters["GROUP"], dtype)
         elif parameters["BITS"] == 0:

@@ -24,9 +24,8 @@ class UseEveryKernel(KernelSelector):
     Of several variants it takes the one with the number `variant`, or else the default.
     """
 
-    def __init__(self, variant=None, allows_tiles=True):
+    def __init__(self, variant=None):
         self._variant = variant
-        self.allows_tiles = allows_tiles
 
     def choose(self, variants):
         return next((case for case in variants if case.variant == self._variant), variants[0])

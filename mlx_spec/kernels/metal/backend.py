@@ -211,8 +211,9 @@ class MetalBackend(Backend):
             return top_k(logits, k)
         rows, size = logits.shape
         shape = {"rows": coarse_row_bucket(rows), "size": next_power_of_two(size), "k": next_power_of_two(k)}
+        variants = top_k_variants(shape["rows"], size, self._chip.cores)
         return self.dispatcher.run(
-            tuple(KernelCase.of("top_k", logits.dtype, variant=variant, **shape) for variant in top_k_variants(size)),
+            tuple(KernelCase.of("top_k", logits.dtype, variant=variant, **shape) for variant in variants),
             kernel=lambda case: launch_top_k(self._library, logits, k, case.variant),
             reference=lambda: top_k(logits, k),
         )

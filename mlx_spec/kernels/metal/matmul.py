@@ -15,7 +15,7 @@ from mlx_spec.kernels.metal.matmul_variants import (
     MAX_TILED_ROWS,
     MatmulVariant,
     matmul_variants,
-    supports_tiles,
+    supports_packed,
 )
 from mlx_spec.kernels.metal.steps import (
     BLOCK_INPUTS,
@@ -96,7 +96,7 @@ class Matmul:
         if gated:
             self._steps |= Step.SWIGLU
         self._plans: dict[_MatmulCall, _MatmulPlan] = {}
-        uses_tiles = may_tile and dispatcher.selector.allows_tiles and supports_tiles(dispatcher, matrix)
+        uses_tiles = may_tile and dispatcher.selector.allows_tiles and supports_packed(dispatcher, matrix.bits)
         self._store(TiledMatrix(matrix, gated) if uses_tiles else matrix)
         mx.eval(self._bias, self._input_signs, self._output_signs)
 
@@ -181,7 +181,8 @@ class Matmul:
         output_dtype = mx.float32 if call.float32_output else dispatcher.dtype
 
         launches = {}
-        for number, variant in matmul_variants(dispatcher, self._shape, self._bits, self.is_tiled, rows).items():
+        variants = matmul_variants(dispatcher, self._shape, self._bits, self.is_tiled, rows, self._gated)
+        for number, variant in variants.items():
             case = dispatcher.case(KERNEL_NAMES[rows], variant=number, **shape)
             template: Template = [
                 ("T", dispatcher.dtype),
@@ -209,15 +210,15 @@ class Matmul:
         step_inputs = [optional_input(array, x) for array in (self._output_signs, self._bias, residual)]
         sizes = shared_integers((int(launch.steps), rows, outputs, variant.splits))
         eps = 0.0 if norm is None else float(norm.eps)
+        weights = [*self._weight_inputs, x, x][:3]
         inputs: list[mx.array | float | None]
         if variant.rows == 1:
             norm_weight = x if norm is None else norm.weight.astype(x.dtype)
-            weights = [*self._weight_inputs, x, x][:3]
             inputs = [x, norm_weight, eps, *weights, *step_inputs[1:], sizes]
         else:
             group_size = self._group_size or BLOCK_INPUTS
             prepared = launch_prepare(library, x, norm, self._input_signs, group_size, row_blocks * variant.rows)
-            inputs = [*prepared, *self._weight_inputs, *step_inputs, sizes]
+            inputs = [*prepared, *weights, *step_inputs, sizes]
 
         # The blocks of rows are on the first axis, so those that share weights run together and find them in a cache.
         grid = (variant.threads * row_blocks, math.ceil(outputs / variant.columns), variant.splits)

@@ -19,6 +19,7 @@ MAX_TILED_ROWS = 128  # For a matrix in tiles, that needs a copy in MLX's layout
 # The numbers of the variants, which are the values of the shape key `variant`.
 WHOLE = 0  # A threadgroup takes all the inputs of its tile.
 SPLIT = 1  # The inputs are split among several threadgroups, and a further dispatch adds up their sums.
+PACKED = 2  # As WHOLE, but the kernel for tiles reads a matrix in MLX's layout. That is the default for an M5's head.
 
 # A matrix with few outputs has too few tiles to fill the GPU. Its inputs are then split, up to these limits.
 THREADGROUPS_PER_CORE = 16
@@ -56,9 +57,9 @@ def supports_matmul(matrix: Matrix, exact: bool) -> bool:
     return matrix.bits in SUPPORTED_BITS and matrix.mode == "affine"
 
 
-def supports_tiles(dispatcher: Dispatcher, matrix: Matrix) -> bool:
-    """Return whether `matmul_tiled` could take this matrix, on this chip and in this dtype."""
-    return dispatcher.chip.has_packed_tensors and dispatcher.dtype != mx.float32 and matrix.bits == TILED_BITS
+def supports_packed(dispatcher: Dispatcher, bits: int) -> bool:
+    """Return whether `matmul_packed` takes codes of this size, on this chip and in this dtype."""
+    return dispatcher.chip.has_packed_tensors and dispatcher.dtype != mx.float32 and bits == TILED_BITS
 
 
 def matmul_source(dispatcher: Dispatcher) -> str | None:
@@ -75,7 +76,7 @@ def matmul_source(dispatcher: Dispatcher) -> str | None:
 
 
 def matmul_variants(
-    dispatcher: Dispatcher, shape: tuple[int, int], bits: int, is_tiled: bool, rows: int
+    dispatcher: Dispatcher, shape: tuple[int, int], bits: int, is_tiled: bool, rows: int, gated: bool = False
 ) -> dict[int, MatmulVariant]:
     """Return the variants for a bucket of rows by their numbers, with the default first.
 
@@ -85,6 +86,7 @@ def matmul_variants(
         bits: The bits of its codes, or 0.
         is_tiled: Whether it is stored in tiles.
         rows: The bucket of rows.
+        gated: Whether SwiGLU combines its two halves.
     """
     if rows == 1:
         return {WHOLE: MatmulVariant("matmul_vector", 256, rows=1, columns=32, template=[("TILED", is_tiled)])}
@@ -92,14 +94,22 @@ def matmul_variants(
     if whole is None:
         return {}
     splits = _count_splits(dispatcher.chip.cores, *shape)
-    if splits == 1 or rows > MAX_ROWS:  # Further blocks of rows make enough threadgroups.
-        return {WHOLE: whole}
-    return {SPLIT: whole._replace(splits=splits), WHOLE: whole}
+    variants = {WHOLE: whole}
+    if splits > 1 and rows <= MAX_ROWS:  # Beyond that, further blocks of rows make enough threadgroups.
+        variants = {SPLIT: whole._replace(splits=splits)} | variants
+    if not is_tiled and not gated and shape[0] % TILE_COLUMNS == 0 and supports_packed(dispatcher, bits):
+        packed = {PACKED: _packed_variant(rows, is_tiled=False)}
+        variants = variants | packed if SPLIT in variants else packed | variants
+    return variants
+
+
+def _packed_variant(rows: int, is_tiled: bool) -> MatmulVariant:
+    return MatmulVariant("matmul_packed", 64, 16 if rows <= 16 else 32, TILE_COLUMNS, [("TILED", is_tiled)])
 
 
 def _whole_variant(dispatcher: Dispatcher, bits: int, is_tiled: bool, rows: int) -> MatmulVariant | None:
     if is_tiled:
-        return MatmulVariant("matmul_tiled", 64, 16 if rows <= 16 else 32, TILE_COLUMNS)
+        return _packed_variant(rows, is_tiled)
     source = matmul_source(dispatcher)
     if source == "matmul_simd":
         tile_rows = 8 if rows <= 8 or dispatcher.exact else 16

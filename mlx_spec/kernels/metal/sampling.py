@@ -46,9 +46,13 @@ def launch_gumbel(library: MetalLibrary, tokens: mx.array, keys: mx.array) -> mx
     return noise
 
 
-def top_k_variants(size: int) -> tuple[int, ...]:
-    """Return the variants of `launch_top_k` for rows of this size, with the default first."""
-    return (SPLIT_ROWS, WHOLE_ROWS) if size >= MIN_SPLIT_SIZE else (WHOLE_ROWS,)
+def top_k_variants(rows: int, size: int, cores: int) -> tuple[int, ...]:
+    """Return the variants of `launch_top_k` for so many rows of this size, with the default first."""
+    if size < MIN_SPLIT_SIZE:
+        return (WHOLE_ROWS,)
+    # Ranking a part takes as much arithmetic as ranking a whole row, so a split pays only where cores would idle.
+    has_idle_cores = rows * PARTS_PER_ROW <= 2 * cores
+    return (SPLIT_ROWS, WHOLE_ROWS) if has_idle_cores else (WHOLE_ROWS, SPLIT_ROWS)
 
 
 def launch_top_k(library: MetalLibrary, logits: mx.array, k: int, variant: int) -> tuple[mx.array, mx.array]:

@@ -11,13 +11,13 @@ from mlx_spec.errors import MlxSpecError
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.matrix import Matrix
 from mlx_spec.kernels.metal.chip import Chip
-from mlx_spec.kernels.metal.matmul_variants import SPLIT, WHOLE, matmul_source, matmul_variants
+from mlx_spec.kernels.metal.matmul_variants import PACKED, SPLIT, WHOLE, matmul_source, matmul_variants
 from mlx_spec.kernels.metal.tiles import TiledMatrix
 from tests.drafters.test_golden import folder, load_dflash, run_blocks
 from tests.msl.kernels.common import BF16, F16, F32, assert_near, slow
 from tests.support.arrays import matrix, normal
 from tests.support.mac import EARLY_M5, M2, M3_MAX, M5, ON_MAC, quantized_matmul_as_on_a_gpu, stand_in_compiler
-from tests.support.metal import CHIPS, compiler, make_autotuner, metal_backend
+from tests.support.metal import CHIPS, UseEveryKernel, compiler, make_autotuner, metal_backend
 from tests.support.models import assert_close, assert_same_bits
 
 pytestmark = pytest.mark.metal
@@ -159,7 +159,22 @@ def test_one_row_of_a_rotated_matrix_takes_the_kernel_for_several():
     ids=str,
 )
 def test_the_tiled_matmul(rows, layer, variant):
-    check_matmul(M5, rows, layer, variant, "tiled")
+    check_matmul(M5, rows, layer, variant, "packed")
+
+
+@needs_tiles
+@pytest.mark.parametrize(
+    ("rows", "layer"),
+    [
+        (11, Layer(448, 192, BF16, "norm logits")),
+        (19, Layer(96, 128, F16, "rotations bias residual", group=32)),
+        slow(32, Layer(4096, 320, BF16, "norm logits", group=128)),
+    ],
+    ids=str,
+)
+def test_the_packed_matmul_in_mlxs_layout(rows, layer, monkeypatch):
+    monkeypatch.setattr(UseEveryKernel, "allows_tiles", False)
+    check_matmul(M5, rows, layer, PACKED, "packed")
 
 
 @pytest.mark.parametrize(
@@ -168,10 +183,10 @@ def test_the_tiled_matmul(rows, layer, variant):
         (EARLY_M5, Layer(64, 64)),
         (M5, Layer(64, 64, F32)),
         (M5, Layer(64, 64, bits=8)),
-        (M5, Layer(64, 64, steps="logits")),
+        (M5, Layer(64, 72, steps="logits")),
     ],
 )
-def test_other_formats_and_the_head_stay_in_mlxs_layout(chip, layer):
+def test_other_formats_and_a_head_with_a_partial_tile_are_dequantized_in_registers(chip, layer):
     backend = metal_backend(layer.dtype, chip, stand_in_compiler)
     layer.build(backend)(slice(16))
     assert list(backend._library._kernels) == ["matmul_prepare", "matmul_tensor"]
@@ -281,6 +296,7 @@ def test_a_fused_norm_does_not_overflow_float16(rows):
     [
         Layer(1120, 40, BF16, "norm bias logits", group=32),  # In float32, any change in the order of the sums shows.
         Layer(1088, 40, BF16, "norm swiglu"),
+        Layer(192, 64, BF16, "norm logits"),
         Layer(160, 41, F16, "norm bias swiglu residual", bits=0),
         slow(Layer(2048, 40, BF16, "biased_norm bias swiglu residual", bits=6)),
         slow(Layer(1056, 40, BF16, "logits", bits=0)),
@@ -351,6 +367,6 @@ BARRIER_CHECKS = {
     "matmul_prepare.metal": lambda: test_matmul(M2, 2, Layer(1088, 33, BF16, "norm"), WHOLE),
     "matmul_simd.metal": lambda: test_matmul(M2, 2, Layer(128, 33), WHOLE),
     "matmul_tensor.metal": lambda: test_matmul(EARLY_M5, 2, Layer(256, 33), WHOLE),
-    "matmul_tiled.metal": lambda: test_the_tiled_matmul(4, Layer(64, 64), WHOLE),
+    "matmul_packed.metal": lambda: test_the_tiled_matmul(4, Layer(64, 64), WHOLE),
     "matmul_vector.metal": lambda: test_one_row(M2, Layer(64, 33, F16, "norm")),
 }

@@ -11,7 +11,8 @@ from mlx_spec.kernels.matrix import Matrix, Norm
 from mlx_spec.kernels.metal.backend import MetalBackend
 from mlx_spec.kernels.metal.dispatcher import MatmulLayer
 from mlx_spec.kernels.metal.matmul import KERNEL_NAMES
-from mlx_spec.kernels.metal.matmul_variants import MAX_ROWS, MIN_INPUTS_PER_SPLIT
+from mlx_spec.kernels.metal.matmul_variants import MAX_ROWS, MIN_INPUTS_PER_SPLIT, PACKED
+from mlx_spec.kernels.metal.tiles import TILE_COLUMNS
 from mlx_spec.kernels.metal.workloads.base import (
     NORM_EPS,
     LayerFunction,
@@ -32,7 +33,10 @@ def matmul_check_shape(shape: dict[str, int]) -> dict[str, int]:
     """Return the shape of the check for a matmul of this shape."""
     rows = shape["rows"]
     check_rows = 1 if rows == 1 else min(max(rows, 8), MAX_ROWS)
-    return {"rows": check_rows, **{key: shape[key] for key in COMPILED_KEYS if key in shape}}
+    check_shape = {"rows": check_rows, **{key: shape[key] for key in COMPILED_KEYS if key in shape}}
+    if shape.get("variant") == PACKED:  # It takes only whole tiles, and no SwiGLU.
+        check_shape |= {"outputs": 2 * TILE_COLUMNS, "gated": False}
+    return check_shape
 
 
 def _norm(backend: Backend, size: int, has_bias: bool) -> Norm:
@@ -40,24 +44,32 @@ def _norm(backend: Backend, size: int, has_bias: bool) -> Norm:
 
 
 def _matmul_check(
-    backend: Backend, limits: WorkloadLimits, rows: int, bits: int, group_size: int, float32_output: bool = False
+    backend: Backend,
+    limits: WorkloadLimits,
+    rows: int,
+    bits: int,
+    group_size: int,
+    float32_output: bool = False,
+    outputs: int = CHECK_OUTPUTS,
+    gated: bool = True,
 ) -> Workload:
     """Return a workload with two layers, which between them take and leave out each of the steps."""
-    first, second = (random_matrix(CHECK_OUTPUTS, CHECK_INPUTS, bits, group_size, seed) for seed in (0, 2))
+    first, second = (random_matrix(outputs, CHECK_INPUTS, bits, group_size, seed) for seed in (0, 2))
     # The rows are large, so that a kernel cannot skip the norm unnoticed.
     x = (3 * normal(rows, CHECK_INPUTS)).astype(backend.dtype)
     norm = _norm(backend, CHECK_INPUTS, has_bias=False)
     if float32_output:
         return one_after_another([partial(backend.embedding_table(first).logits, norm=norm)], x)
 
-    extras = {"bias": 0.5 * normal(CHECK_OUTPUTS)}
+    extras = {"bias": 0.5 * normal(outputs)}
     if rows > 1:  # The kernel for one row has neither rotations nor a norm with a bias.
         extras["input_signs"] = mx.sign(normal(CHECK_INPUTS, seed=1))
-        extras["output_signs"] = mx.sign(normal(CHECK_OUTPUTS, seed=2))
+        extras["output_signs"] = mx.sign(normal(outputs, seed=2))
         norm = _norm(backend, CHECK_INPUTS, has_bias=True)
-    gated = backend.gated_linear(first.with_arrays(extras), second.with_arrays(extras))
-    residual = (3 * normal(rows, CHECK_OUTPUTS, seed=4)).astype(backend.dtype)
-    return one_after_another([partial(gated, norm=norm), partial(backend.linear(first), residual=residual)], x)
+    gate, up = first.with_arrays(extras), second.with_arrays(extras)
+    with_extras = backend.gated_linear(gate, up) if gated else backend.linear(up)
+    residual = (3 * normal(rows, outputs, seed=4)).astype(backend.dtype)
+    return one_after_another([partial(with_extras, norm=norm), partial(backend.linear(first), residual=residual)], x)
 
 
 def rotating_matrices(layers: Sequence[MatmulLayer], limits: WorkloadLimits) -> list[Matrix]:
