@@ -44,16 +44,21 @@ class Cursor:
     Attributes:
         unread: The text that has arrived and has not been read.
         is_complete: Whether all the text has arrived.
+        is_cut: Whether a limit has ended the text, so that the model might have written more.
     """
 
     def __init__(self) -> None:
         self.unread = ""
         self.is_complete = False
+        self.is_cut = False
         self._pieces_read: list[str] = []
 
     def mark(self) -> int:
         """Return the current position, for `rewind`."""
         return len(self._pieces_read)
+
+    def read_since(self, mark: int) -> str:
+        return "".join(self._pieces_read[mark:]).replace(SEPARATOR, "")
 
     def rewind(self, mark: int) -> None:
         """Go back to an earlier position."""

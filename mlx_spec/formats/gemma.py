@@ -4,16 +4,24 @@ The arguments are like JSON, except that keys are bare, and that a string is raw
 """
 
 import json
+import re
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from mlx_spec.formats.cursor import Cursor, MalformedCall, Reading, Write
 from mlx_spec.formats.history import with_inlined_schema
-from mlx_spec.formats.json_text import CONSTANTS, copy_string, dump_json, escape, parse_json
-from mlx_spec.formats.lark import GrammarWriter, quoted, raw_string, refuse_json_only_keywords
+from mlx_spec.formats.json_text import CONSTANTS, JSON_NUMBER, copy_string, dump_json, parse_json
+from mlx_spec.formats.lark import (
+    GrammarWriter,
+    one_of,
+    quoted,
+    raw_string,
+    refuse_json_only_keywords,
+    writable_properties,
+)
 from mlx_spec.formats.parts import CallWriter
 from mlx_spec.formats.reply_format import Message, ReplyFormat, end_call
-from mlx_spec.formats.schema_types import ALL_TYPES, alternatives, is_free_form, listed_properties, required_names
+from mlx_spec.formats.schema_types import ALL_TYPES, alternatives, is_constrained, is_free_form, required_names
 from mlx_spec.formats.tools import JsonSchema, Tool, ToolSchema, ToolSet
 
 if TYPE_CHECKING:
@@ -23,6 +31,8 @@ QUOTE = '<|"|>'
 CALL_END = "<tool_call|>"
 MAX_NESTING = 64
 BARE_KEY = r"/[^:,{}\[\]<\x22\s]+/"
+LISTED_KEY = r'[^:<"\s}]([^:<]*[^:<\s])?'
+NEXT_STRING = re.compile(rf",\s*[\w.-]+:\s*{re.escape(QUOTE)}")  # a further member, whose value is a string
 
 
 class GemmaFormat(ReplyFormat):
@@ -58,7 +68,7 @@ class GemmaFormat(ReplyFormat):
         if not (yield from cursor.peek("{")):
             raise MalformedCall
         yield from _copy_value(cursor, call.write, MAX_NESTING)
-        yield from end_call(cursor, CALL_END)
+        yield from end_call(cursor, CALL_END, next_call=[self.call_start])
         call.finish()
 
     def call_grammar(self, writer: GrammarWriter, tool: Tool) -> str:
@@ -105,13 +115,16 @@ def _copy_scalar(cursor: Cursor, write: Write, is_key: bool) -> Reading[None]:
 
 def _copy_raw_string(cursor: Cursor, write: Write, followers: tuple[str, ...]) -> Reading[None]:
     """Copy a string up to the quote token that one of `followers` comes after. Any other quote token is text."""
-    write('"')
-    while (yield from cursor.stream_until([QUOTE], lambda text: write(escape(text)))):
-        text = cursor.take(len(QUOTE)) + (yield from cursor.skip_space())
+    pieces: list[str] = []
+    while (yield from cursor.stream_until([QUOTE], pieces.append)):
+        quote = cursor.take(len(QUOTE)) + (yield from cursor.skip_space())
         if (yield from cursor.peek(*followers)):
-            write('"')
+            text = "".join(pieces)
+            if text.count(QUOTE) % 2 == 1 and NEXT_STRING.search(text):
+                raise MalformedCall  # The model has left out the closing quote, and the string has run on.
+            write(dump_json(text))
             return
-        write(escape(text))
+        pieces.append(quote)
     raise MalformedCall
 
 
@@ -120,6 +133,8 @@ def _bare_value_as_json(text: str) -> str:
     with suppress(MalformedCall):
         parse_json(literal)
         return literal
+    if JSON_NUMBER.fullmatch(text):  # It is too large for a float.
+        raise MalformedCall
     return dump_json(text)
 
 
@@ -136,7 +151,7 @@ class _ValueGrammars:
         if key not in self._rules:
             self._rules[key] = self._writer.declare()
             options = [self._simple(option) for option in alternatives(schema, self._root)]
-            self._writer.define(self._rules[key], " | ".join(options))
+            self._writer.define(self._rules[key], one_of(options))
         return self._rules[key]
 
     def _simple(self, schema: JsonSchema) -> str:
@@ -146,7 +161,9 @@ class _ValueGrammars:
             return writer.either(writer.literal(_written(value)) for value in schema["enum"])
         match schema.get("type"):
             case None:
-                return writer.either(self.of({"type": name}) for name in sorted(ALL_TYPES - {"integer"}))
+                keywords = schema if is_constrained(schema) else {}
+                by_type = [{**keywords, "type": name} for name in sorted(ALL_TYPES - {"integer"})]
+                return writer.either(self.of(typed) for typed in by_type if alternatives(typed, self._root))
             case "string":
                 quote = writer.literal(QUOTE)
                 return f"{quote} {writer.terminal(raw_string(schema))} {quote}"
@@ -157,11 +174,13 @@ class _ValueGrammars:
         return writer.json(schema, self._root)
 
     def _array(self, schema: JsonSchema) -> str:
-        item = self.of(schema.get("items"))
         least = int(schema.get("minItems", 0))
-        most = schema.get("maxItems")
+        most = schema.get("maxItems") if alternatives(schema.get("items"), self._root) else 0
+        if most is not None and least > most:
+            raise ValueError("no array satisfies a part of it")
         if most == 0:
             return '"[" "]"'
+        item = self.of(schema.get("items"))
         further = f'("," {item}){{{max(least - 1, 0)},{"" if most is None else int(most) - 1}}}'
         return f'"[" ({item} {"" if most == 1 else further}){"" if least else "?"} "]"'
 
@@ -170,7 +189,7 @@ class _ValueGrammars:
         if is_free_form(schema):
             member = f'{BARE_KEY} ":" {self.of(schema.get("additionalProperties"))}'
             return f'"{{" ({member} ("," {member})*)? "}}"'
-        properties = listed_properties(schema)
+        properties = writable_properties(schema, self._root, LISTED_KEY)
         # These two match the members from some key on. The first is for the case that no member has come before.
         members = '""'
         further_members = '""'

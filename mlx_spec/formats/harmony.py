@@ -90,6 +90,8 @@ class HarmonyFormat(ReplyFormat):
         next_message = writer.literal(NEXT_MESSAGE)
         text = writer.free_text
         answer = text if rules.schema is None else writer.json(rules.schema)
+        if call is not None and rules.schema is None:  # Free text would let the model write a call unconstrained.
+            answer = f"{text} ({next_message} {call})?"
         if rules.opening is not Opening.MAY_THINK:  # The prompt has begun the final message, or is no chat at all.
             return f"{next_message} {call}" if rules.must_call else answer
 

@@ -5,7 +5,16 @@ from mlx_spec.formats.history import one_call_per_message, results_as_user_text,
 from mlx_spec.formats.json_text import copy_object, dump_json, parse_json, read_string
 from mlx_spec.formats.lark import GrammarWriter
 from mlx_spec.formats.parts import CallWriter
-from mlx_spec.formats.reply_format import TOOL, Message, ReplyFormat, ReplyRules, Transition, end_call
+from mlx_spec.formats.reply_format import (
+    TOOL,
+    Message,
+    ReplyFormat,
+    ReplyRules,
+    Transition,
+    bare_call_transitions,
+    end_bare_call,
+    end_call,
+)
 from mlx_spec.formats.tools import Tool, ToolSchema, ToolSet, function_of
 
 ARGUMENT_KEYS = ("arguments", "parameters")
@@ -30,7 +39,7 @@ PLAIN_EXAMPLE: list[Message] = [
 
 
 def read_json_call(cursor: Cursor, call: CallWriter, known: ToolSet | None = None) -> Reading[None]:
-    """Read an object with a name and arguments, in either order. If the name comes first, the arguments are streamed.
+    """Read an object with a name and arguments, in either order.
 
     Args:
         cursor: It stands before the object.
@@ -38,42 +47,27 @@ def read_json_call(cursor: Cursor, call: CallWriter, known: ToolSet | None = Non
         known: Give this if no marker announces the call. The object must then name one of these tools, and have
             arguments. Any other object is an answer that happens to be JSON.
     """
-    name = None
-    has_arguments = False
-    waiting: list[str] = []  # the arguments that have not been passed on
-
-    def start() -> None:
-        if name is None or (known is not None and name not in known.allowed):
-            raise MalformedCall
-        call.start(name)
-
+    arguments = None
     separator = yield from cursor.expect("{")
     while separator != "}":
         key = yield from read_string(cursor)
         yield from cursor.expect(":")
         yield from cursor.skip_space()
-        if key == "name" and name is None:
+        if key == "name" and not call.has_started:
             name = yield from read_string(cursor)
+            if known is not None and name not in known.allowed:
+                raise MalformedCall
+            call.start(name)
         elif key in ("type", "id"):
             yield from read_string(cursor)
-        elif key in ARGUMENT_KEYS and not has_arguments:
-            has_arguments = True
-            if name is not None and (yield from cursor.peek("{")):
-                start()
-                yield from copy_object(cursor, call.write)
-            else:
-                waiting.append((yield from _read_arguments(cursor)))
+        elif key in ARGUMENT_KEYS and arguments is None:
+            arguments = yield from _read_arguments(cursor)
         else:
             raise MalformedCall
         separator = yield from cursor.expect(",", "}")
-
-    if not has_arguments:
-        if known is not None:
-            raise MalformedCall
-        waiting.append("{}")
-    if waiting:
-        start()
-        call.write(waiting[0])
+    if not call.has_started or (arguments is None and known is not None):
+        raise MalformedCall
+    call.write(arguments or "{}")
 
 
 def _read_arguments(cursor: Cursor) -> Reading[str]:
@@ -102,10 +96,20 @@ class HermesFormat(ReplyFormat):
     call_start = "<tool_call>"
     other_markers = ("</tool_call>",)
 
+    def call_transitions(self, rules: ReplyRules) -> list[Transition]:
+        # Under a schema, such an object is the answer.
+        bare = bare_call_transitions('{"name"') if rules.schema is None else []
+        return [*super().call_transitions(rules), *bare]
+
     def read_call(self, cursor: Cursor, call: CallWriter, tools: ToolSet, has_grammar: bool) -> Reading[None]:
         yield from cursor.expect(self.call_start)
         yield from read_json_call(cursor, call)
-        yield from end_call(cursor, "</tool_call>")
+        yield from end_call(cursor, "</tool_call>", next_call=[self.call_start])
+        call.finish()
+
+    def read_bare_call(self, cursor: Cursor, call: CallWriter, tools: ToolSet) -> Reading[None]:
+        yield from read_json_call(cursor, call, known=tools)
+        yield from end_bare_call(cursor, "</tool_call>")
         call.finish()
 
     def call_grammar(self, writer: GrammarWriter, tool: Tool) -> str:

@@ -5,6 +5,7 @@ from typing import Any
 
 from mlx_spec.errors import ArgumentError, first_line
 from mlx_spec.formats.python_types import is_python_type, type_schema
+from mlx_spec.formats.schema_types import INEXACT, OVERLAP, alternatives
 
 MAX_SCHEMA_BYTES = 10**6
 MAX_SCHEMA_DEPTH = 64
@@ -36,10 +37,19 @@ def prepared_schema(schema: object) -> dict[str, Any]:
         raise ArgumentError(f"The JSON schema is a {type(content).__name__}. {ADVICE}")
     if _is_deeper_than(content, MAX_SCHEMA_DEPTH):
         raise too_deep
-    _forbid_unlisted_properties(content)
+    if not _has_overlapping_one_of(content, content):  # Closing its branches would hide the overlap from llguidance.
+        _forbid_unlisted_properties(content)
     if is_type:
         _allow_repeated_items(content)
     return content
+
+
+def _has_overlapping_one_of(schema: object, root: dict[str, Any]) -> bool:
+    if not isinstance(schema, dict):
+        return False
+    if "oneOf" in schema and any(option.get(INEXACT) == OVERLAP for option in alternatives(schema, root)):
+        return True
+    return any(_has_overlapping_one_of(part, root) for part in _subschemas(schema))
 
 
 def _allow_repeated_items(schema: object) -> None:

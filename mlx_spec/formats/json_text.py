@@ -8,6 +8,7 @@ from typing import Any
 from mlx_spec.formats.cursor import Cursor, MalformedCall, Reading, Write
 
 CONTROL_CHARACTER = re.compile(r"[\x00-\x1f]")
+JSON_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 CONSTANTS = {"true": "true", "false": "false", "null": "null", "none": "null"}  # Python's spellings occur too.
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 
 from llguidance import regex_to_lark
 
+from mlx_spec.formats.schema_types import INEXACT, alternatives, listed_properties, required_names
 from mlx_spec.formats.tools import JsonSchema
 
 # With free whitespace a model can go on forever. A schema's own "x-guidance" overrides these defaults.
@@ -14,8 +15,10 @@ ANY_TEXT = "/(?s:.*)/"
 TAG = re.compile(r"(<[^<>]+>)")  # the shape of a control token
 END_ANCHOR = re.compile(r"(?<!\\)((?:\\\\)*)\$$")  # a final dollar sign that is not escaped
 
-_DATE = r"\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])"
-_TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d+)?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
+_DAY = "(0[1-9]|1[0-2])-(0[1-9]|[12][0-9])|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31"
+_DATE = f"[0-9]{{4}}-({_DAY})"
+_HOUR_AND_MINUTE = "([01][0-9]|2[0-3]):[0-5][0-9]"
+_TIME = rf"{_HOUR_AND_MINUTE}:[0-5][0-9](\.[0-9]+)?(Z|[+-]{_HOUR_AND_MINUTE})"
 STRING_FORMATS = {
     "date": _DATE,
     "time": _TIME,
@@ -24,9 +27,11 @@ STRING_FORMATS = {
 }
 # Only llguidance's own compiler enforces these keywords, and it writes nothing but JSON.
 JSON_ONLY_KEYWORDS = frozenset(
-    {"allOf", "not", "if", "contains", "prefixItems", "uniqueItems", "propertyNames", "patternProperties"}
-    | {"minProperties", "maxProperties", "dependentRequired", "dependentSchemas"}
+    {"not", "if", "contains", "prefixItems", "uniqueItems", "propertyNames", "patternProperties", "$dynamicRef"}
+    | {"minProperties", "maxProperties", "dependencies", "dependentRequired", "dependentSchemas"}
+    | {"unevaluatedProperties", "unevaluatedItems"}
 )
+NEUTRAL_VALUES = {"uniqueItems": False, "minProperties": 0}
 
 
 class GrammarWriter:
@@ -75,7 +80,7 @@ class GrammarWriter:
         return name
 
     def either(self, options: Iterable[str]) -> str:
-        return self.rule(" | ".join(options))
+        return self.rule(one_of(options))
 
     def literal(self, text: str) -> str:
         """Match `text` exactly. The control tokens in it are matched as tokens."""
@@ -104,19 +109,31 @@ class GrammarWriter:
         return self.rule(f"%json {text}")
 
 
+def one_of(options: Iterable[str]) -> str:
+    """Return the body of a rule that matches any of `options`, or raise a `ValueError` if there are none."""
+    body = " | ".join(options)
+    if not body:
+        raise ValueError("no value satisfies a part of it")
+    return body
+
+
 def quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def raw_string(schema: JsonSchema) -> str:
-    """Return the expression for a string that follows a simple schema, and is written without quotes or escapes."""
-    refuse_json_only_keywords(schema)
+def raw_string(schema: JsonSchema, excluded: Iterable[str] = ()) -> str:
+    """Return the expression for a string that follows a simple schema, and is written without quotes or escapes.
+
+    The string matches none of the regular expressions `excluded`.
+    """
     patterns = [f"(?s:.{{{int(schema.get('minLength', 0))},{schema.get('maxLength', '')}}})"]
     if "pattern" in schema:
         patterns.append(_matching_whole_string(str(schema["pattern"])))
     if str(schema.get("format")) in STRING_FORMATS:
         patterns.append(STRING_FORMATS[schema["format"]])
-    return "(" + " & ".join(f"/{regex_to_lark(pattern)}/" for pattern in patterns) + ")"
+    terms = [f"/{regex_to_lark(pattern)}/" for pattern in patterns]
+    terms += [f"~/{regex_to_lark(pattern)}/" for pattern in excluded]
+    return f"({' & '.join(terms)})"
 
 
 def _matching_whole_string(pattern: str) -> str:
@@ -129,8 +146,32 @@ def _matching_whole_string(pattern: str) -> str:
     return f"{before}(?:{body}){after}"
 
 
+def refuse_inexact(schema: JsonSchema) -> None:
+    """Raise a `ValueError` if a simple schema allows more than the one that it stands for."""
+    if INEXACT in schema:
+        raise ValueError(f"this model's format for tool calls does not support {schema[INEXACT]}")
+
+
 def refuse_json_only_keywords(schema: JsonSchema) -> None:
-    """Raise a `ValueError` if `schema` has a keyword that cannot be enforced outside JSON."""
-    found = [keyword for keyword in sorted(JSON_ONLY_KEYWORDS) if schema.get(keyword)]
+    """Raise a `ValueError` if a simple schema cannot be enforced outside JSON."""
+    refuse_inexact(schema)
+    found = [key for key in sorted(JSON_ONLY_KEYWORDS & schema.keys()) if schema[key] is not NEUTRAL_VALUES.get(key)]
+    if isinstance(schema.get("items"), list):
+        found.append("a list as items")
     if found:
         raise ValueError(f"this model's format for tool calls does not support {found[0]}")
+
+
+def writable_properties(schema: JsonSchema, root: JsonSchema, name_pattern: str) -> dict[str, object]:
+    """Return the properties that a simple schema lists, without the optional ones that no value satisfies.
+
+    Raises:
+        ValueError: If a name does not match `name_pattern`, so that the format could not tell where it ends.
+    """
+    properties = {}
+    for name, part in listed_properties(schema).items():
+        if not re.fullmatch(name_pattern, name):
+            raise ValueError(f"this model's format for tool calls cannot write the name {name!r}")
+        if name in required_names(schema) or alternatives(part, root):
+            properties[name] = part
+    return properties

@@ -1,12 +1,14 @@
 """The format of any other family whose tool calls mlx-lm can parse, such as GLM, Kimi, MiniMax and Mistral."""
 
-from typing import TYPE_CHECKING
+import re
+from typing import TYPE_CHECKING, Any
 
 from mlx_spec.formats.cursor import Cursor, MalformedCall, Reading
 from mlx_spec.formats.json_text import dump_json
 from mlx_spec.formats.parts import CallWriter
 from mlx_spec.formats.reply_format import TOOL, ReplyFormat, ReplyRules, Transition
-from mlx_spec.formats.tools import ToolSet
+from mlx_spec.formats.schema_types import listed_properties
+from mlx_spec.formats.tools import JsonSchema, ToolSet
 
 if TYPE_CHECKING:
     from mlx_lm.tokenizer_utils import TokenizerWrapper
@@ -16,7 +18,7 @@ PARSE_ERRORS = (ValueError, TypeError, KeyError, AttributeError, IndexError, Syn
 
 
 class MlxLmFormat(ReplyFormat):
-    """Finds the text of a call by mlx-lm's markers, and gives it to mlx-lm's parser. Nothing of it is streamed."""
+    """Finds the text of a call by mlx-lm's markers, and gives it to mlx-lm's parser."""
 
     can_hold_calls = False
 
@@ -34,16 +36,34 @@ class MlxLmFormat(ReplyFormat):
         yield from cursor.expect(self.call_start)
         pieces: list[str] = []
         yield from cursor.stream_until(self._end_markers, pieces.append)
-        yield from cursor.accept(*self._end_markers)
+        if not (yield from cursor.accept(*self._end_markers)) and cursor.is_cut:
+            raise MalformedCall
+        text = "".join(pieces)
         try:
-            parsed = self._parse("".join(pieces), tools.schemas)
+            parsed = self._parse(text, tools.schemas)
             found = parsed if isinstance(parsed, list) else [parsed]
-            calls = [(item["name"], item.get("id"), dump_json(dict(item["arguments"]))) for item in found]
+            calls = [(item["name"], item.get("id"), dict(item["arguments"])) for item in found]
         except PARSE_ERRORS as error:
             raise MalformedCall from error
         if not calls:
             raise MalformedCall
+        all_arguments = [arguments for _, _, arguments in calls]
         for name, call_id, arguments in calls:
             call.start(name, call_id)
-            call.write(arguments)
+            if _has_lost_argument(text, tools.parameters_of(name), all_arguments):
+                raise MalformedCall
+            call.write(dump_json(arguments))
             call.finish()
+
+
+def _has_lost_argument(text: str, schema: JsonSchema, all_arguments: list[dict[str, Any]]) -> bool:
+    """Return whether a call's text has a key of `schema` that is nowhere in its parsed arguments.
+
+    mlx-lm's parsers pass over an argument whose closing tag is missing, or take it into the value before it.
+    """
+    parsed = dump_json(all_arguments)
+    for name in listed_properties(schema):
+        is_written = re.search(f'[>"=]{re.escape(name)}["<>]', text)
+        if is_written and f"{dump_json(name)}:" not in parsed and dump_json(dump_json(name))[1:-1] not in parsed:
+            return True
+    return False

@@ -1,6 +1,7 @@
 """Splits a reply's text into reasoning, answer and tool calls. It is one state machine for all formats."""
 
-from collections.abc import Callable, Collection
+import re
+from collections.abc import Collection
 
 from mlx_spec.formats.cursor import SEPARATOR, Cursor, MalformedCall, Reading
 from mlx_spec.formats.parts import CallWriter, Part, PartKind
@@ -9,6 +10,7 @@ from mlx_spec.formats.reply_format import ANSWER, REASONING, TOOL, Opening, Repl
 KINDS = {ANSWER: PartKind.ANSWER, REASONING: PartKind.REASONING}
 AFTER_MENTION = " `'\",."  # A call's marker that is followed by one of these is only being talked about.
 LONGEST_CONTROL_TOKEN = 64  # characters
+CODE_FENCE = re.compile(r"^ *```", re.MULTILINE)
 
 
 class OutputParser:
@@ -30,7 +32,7 @@ class OutputParser:
         self._recent_text = ""
         self._cursor = Cursor()
         self._parts: list[Part] = []
-        self._was_cut = False
+        self._answer: list[str] = []
         self._state = ANSWER if rules.has_grammar else reply_format.initial_state
         if rules.opening is Opening.IN_REASONING:
             self._state = REASONING
@@ -52,7 +54,7 @@ class OutputParser:
         self._recent_text = (self._recent_text + text)[-LONGEST_CONTROL_TOKEN:]
         self._cursor.unread += text
         self._cursor.is_complete = finish_reason is not None
-        self._was_cut = finish_reason == "length"
+        self._cursor.is_cut = finish_reason == "length"
         self._parts = []
         next(self._machine, None)
         return self._parts
@@ -71,14 +73,16 @@ class OutputParser:
                 self._cursor.take(len(transition.marker))
                 self._enter(transition.state)
                 continue
+            mark = self._cursor.mark()
             if self._state == REASONING:
-                is_call = yield from self._try_closing_calls(transition)
+                calls = yield from self._read_closing_calls(transition)
             else:
-                is_call = yield from self._try_call(self._emit)
-            if is_call:
+                calls = yield from self._read_call(transition)
+            if calls:
+                self._parts += calls
                 self._enter(ANSWER)
             else:  # It stays text, so that nothing is lost.
-                self._write(self._cursor.take(len(transition.marker)))
+                self._write(self._cursor.read_since(mark) or self._cursor.take(len(transition.marker)))
 
     def _enter(self, state: str) -> None:
         self._state = state
@@ -108,48 +112,57 @@ class OutputParser:
         if not text or self._state not in KINDS:
             return
         self._follows_marker = False
-        if self._state == ANSWER and not text.isspace():
-            self._has_answered = True
-        self._emit(Part(KINDS[self._state], text))
+        if self._state == ANSWER:
+            self._has_answered |= not text.isspace()
+            self._answer.append(text)
+        kind = KINDS[self._state]
+        if self._parts and self._parts[-1].kind is kind:  # Pieces of the same kind that arrive together become one.
+            text = self._parts.pop().text + text
+        self._parts.append(Part(kind, text))
 
-    def _emit(self, part: Part) -> None:
-        """Give out a part. Pieces of the same kind that arrive together become one."""
-        if part.text and self._parts and self._parts[-1].kind is part.kind:
-            part = part._replace(text=self._parts.pop().text + part.text)
-        self._parts.append(part)
+    def _read_call(self, transition: Transition) -> Reading[list[Part]]:
+        """Read a call, and return its parts, or none if it was not a sound one.
 
-    def _try_call(self, emit: Callable[[Part], None]) -> Reading[bool]:
-        """Read a call, and return whether it was one. If it was not, nothing has been read."""
-        assert self._rules.tools is not None
-        mark = self._cursor.mark()
-        call = CallWriter(emit)
+        A call that broke off after its name stays read as far as it went, so that no call that it quotes is taken for
+        a real one. Any other text is left unread.
+        """
+        cursor = self._cursor
+        tools = self._rules.tools
+        assert tools is not None
+        mark = cursor.mark()
+        call = CallWriter()
         try:
-            yield from self._format.read_call(self._cursor, call, self._rules.tools, self._rules.has_grammar)
+            if not transition.is_bare:
+                yield from self._format.read_call(cursor, call, tools, self._rules.has_grammar)
+            elif not self._is_in_code_block():  # No grammar has seen this call, so it cannot be a strict tool's.
+                yield from self._format.read_bare_call(cursor, call, tools.without_strict())
         except MalformedCall:
-            call.abandon()
-            self._cursor.rewind(mark)
-            return False
-        return True
+            if not call.has_started:
+                cursor.rewind(mark)
+            return []
+        return call.parts
 
-    def _try_closing_calls(self, transition: Transition) -> Reading[bool]:
-        """Read calls that begin within the reasoning, and return whether they count.
+    def _is_in_code_block(self) -> bool:
+        return len(CODE_FENCE.findall("".join(self._answer))) % 2 == 1
+
+    def _read_closing_calls(self, transition: Transition) -> Reading[list[Part]]:
+        """Read calls that begin within the reasoning, and return them if they count. Otherwise nothing is read.
 
         A model may draft a call while it thinks, and may also forget to end its reasoning before a real call. So they
         count only if the model ends its reply with them, and has not ended its reasoning.
         """
         cursor = self._cursor
         if (yield from cursor.peek(*[transition.marker + character for character in AFTER_MENTION])):
-            return False
+            return []
         ends = [each.marker for each in self._transitions[REASONING] if each.state != TOOL]
-        if (yield from cursor.look_ahead_for(*ends)) is not None or self._was_cut:
-            return False
+        if (yield from cursor.look_ahead_for(*ends)) is not None or cursor.is_cut:
+            return []
         mark = cursor.mark()
-        parts: list[Part] = []
-        while (yield from self._try_call(parts.append)):
+        calls: list[Part] = []
+        while parts := (yield from self._read_call(transition)):
+            calls += parts
             yield from cursor.skip_space()
             if (yield from cursor.at_end()):
-                for part in parts:
-                    self._emit(part)
-                return True
+                return calls
         cursor.rewind(mark)
-        return False
+        return []

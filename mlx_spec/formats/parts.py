@@ -1,7 +1,6 @@
 """The parts into which the output parser splits a reply."""
 
 import uuid
-from collections.abc import Callable
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -13,23 +12,18 @@ CALL_ID_LENGTH = 9  # Mistral's chat templates accept no other length.
 
 
 class PartKind(Enum):
-    """A tool call is one `CALL_START`, some `ARGUMENTS`, and then either `CALL_END` or `CALL_FAILED`."""
-
     REASONING = auto()
     ANSWER = auto()
-    CALL_START = auto()
-    ARGUMENTS = auto()
-    CALL_END = auto()
-    CALL_FAILED = auto()  # The call was cut off or malformed. Its text follows as a part of the answer.
+    CALL = auto()
 
 
 class Part(NamedTuple):
-    """A piece of a reply.
+    """A piece of the reasoning or of the answer, or a whole tool call.
 
     Attributes:
-        kind: What it is a piece of.
-        text: The piece of the reasoning, of the answer, or of the JSON text of a call's arguments.
-        call: With `CALL_END` the whole call, and with `CALL_START` the call without its arguments.
+        kind: Which of those it is.
+        text: The piece, or the JSON text of the call's arguments.
+        call: The call, if it is one.
     """
 
     kind: PartKind
@@ -38,45 +32,36 @@ class Part(NamedTuple):
 
 
 class CallWriter:
-    """Turns what a format reads of tool calls into parts.
+    """Collects what a format reads of tool calls.
 
-    The arguments' last brace is given out only when the call has proved to be sound. A client that has been streamed a
-    broken call therefore never holds valid JSON, and cannot run that call.
+    No piece of a call is given out before all of it has proved to be sound. Several SDKs complete partial JSON by
+    themselves, and would run a call that broke off with some of its arguments missing.
+
+    Attributes:
+        parts: The calls that have been finished.
     """
 
-    def __init__(self, emit: Callable[[Part], None]) -> None:
-        self._emit = emit
+    def __init__(self) -> None:
+        self.parts: list[Part] = []
         self._call: ToolCall | None = None
         self._pieces: list[str] = []
-        self._held = ""
+
+    @property
+    def has_started(self) -> bool:
+        return self._call is not None
 
     def start(self, name: str, call_id: str | None = None) -> None:
         if not name:
             raise MalformedCall
         self._call = ToolCall(name, {}, call_id or uuid.uuid4().hex[:CALL_ID_LENGTH])
         self._pieces = []
-        self._held = ""
 
     def write(self, text: str) -> None:
         """Take the next piece of the arguments' JSON text."""
-        if not self._pieces:
-            self._emit(Part(PartKind.CALL_START, call=self._call))
         self._pieces.append(text)
-        text = self._held + text
-        self._held = "}" if text.endswith("}") else ""
-        text = text.removesuffix("}")
-        if text:
-            self._emit(Part(PartKind.ARGUMENTS, text))
 
     def finish(self) -> None:
         """End the call, or raise `MalformedCall` if its arguments are not valid JSON."""
         assert self._call is not None, "No call has been started."
-        arguments = parse_json("".join(self._pieces))
-        self._emit(Part(PartKind.ARGUMENTS, self._held))
-        self._emit(Part(PartKind.CALL_END, call=self._call._replace(arguments=arguments)))
-        self._pieces = []
-
-    def abandon(self) -> None:
-        """Say that the call has failed, if any of it has been given out."""
-        if self._pieces:
-            self._emit(Part(PartKind.CALL_FAILED))
+        text = "".join(self._pieces)
+        self.parts.append(Part(PartKind.CALL, text, self._call._replace(arguments=parse_json(text))))

@@ -12,25 +12,37 @@ Nothing is escaped, and nothing is quoted. So the text after a closing tag decid
 the tool's schema decides the value's type.
 """
 
-import ast
 import re
-import warnings
-from contextlib import suppress
 
-from mlx_spec.formats.cursor import Cursor, MalformedCall, Reading, Write
-from mlx_spec.formats.json_text import CONSTANTS, dump_json, escape, parse_json
-from mlx_spec.formats.lark import GrammarWriter, quoted, raw_string, refuse_json_only_keywords
+from mlx_spec.formats.cursor import Cursor, MalformedCall, Reading
+from mlx_spec.formats.json_text import dump_json
+from mlx_spec.formats.lark import (
+    GrammarWriter,
+    quoted,
+    raw_string,
+    refuse_inexact,
+    refuse_json_only_keywords,
+    writable_properties,
+)
 from mlx_spec.formats.parts import CallWriter
-from mlx_spec.formats.reply_format import ReplyFormat, end_call
+from mlx_spec.formats.reply_format import (
+    ReplyFormat,
+    ReplyRules,
+    Transition,
+    bare_call_transitions,
+    end_bare_call,
+    end_call,
+)
 from mlx_spec.formats.schema_types import (
-    TYPE_NAMES,
     allowed_types,
     alternatives,
+    is_constrained,
     is_free_form,
     listed_properties,
     required_names,
 )
 from mlx_spec.formats.tools import JsonSchema, Tool, ToolSet
+from mlx_spec.formats.xml_values import misread_strings, options_of, value_as_json
 
 CALL_START = "<tool_call>"
 CALL_END = "</tool_call>"
@@ -38,31 +50,43 @@ FUNCTION_START = "<function="
 FUNCTION_END = "</function>"
 PARAMETER_START = "<parameter="
 PARAMETER_END = "</parameter>"
-VALUE_END = f"\n{PARAMETER_END}\n"  # as the chat template writes it
-LONGEST_CONSTANT = max(map(len, CONSTANTS))
-NUMBER = re.compile(r"[+-]?\d+(?P<fraction>\.\d*)?")
+# Under a grammar, this ends a value: the closing tag as the chat template writes it, and the start of the next tag.
+VALUE_END = f"\n{PARAMETER_END}\n<"
+LISTED_NAME = r"[^<>\s]([^<>\n]*[^<>\s])?"
+QUOTED_OPENING = re.compile(r"^<parameter(=[^<>\n]*| [^<>]*[^/])?>$", re.MULTILINE)
 
 
 class QwenXmlFormat(ReplyFormat):
     call_start = CALL_START
     other_markers = (CALL_END,)
 
+    def call_transitions(self, rules: ReplyRules) -> list[Transition]:
+        return [*super().call_transitions(rules), *bare_call_transitions(FUNCTION_START)]
+
     def read_call(self, cursor: Cursor, call: CallWriter, tools: ToolSet, has_grammar: bool) -> Reading[None]:
         yield from cursor.expect(CALL_START)
         yield from cursor.expect(FUNCTION_START)
         name = yield from _read_name(cursor)
         call.start(name)
-        call.write("{")
-        yield from _ParameterReader(cursor, tools.parameters_of(name), has_grammar).copy_all(call.write)
-        yield from end_call(cursor, CALL_END)
-        call.write("}")
+        yield from _ParameterReader(cursor, tools.parameters_of(name), has_grammar, is_bare=False).copy_all(call)
+        yield from end_call(cursor, CALL_END, next_call=[CALL_START, FUNCTION_START])
+        call.finish()
+
+    def read_bare_call(self, cursor: Cursor, call: CallWriter, tools: ToolSet) -> Reading[None]:
+        yield from cursor.expect(FUNCTION_START)
+        name = yield from _read_name(cursor)
+        if name not in tools.allowed:
+            raise MalformedCall
+        call.start(name)
+        yield from _ParameterReader(cursor, tools.parameters_of(name), has_grammar=False, is_bare=True).copy_all(call)
+        yield from end_bare_call(cursor, CALL_END)
         call.finish()
 
     def call_grammar(self, writer: GrammarWriter, tool: Tool) -> str:
-        root = tool.parameters
-        bodies = [_parameters_grammar(writer, option, root) for option in alternatives(root, root)]
-        start = writer.literal(f"\n{FUNCTION_START}{tool.name}>\n")
-        end = writer.literal(f"{FUNCTION_END}\n{CALL_END}")
+        objects = alternatives(tool.parameters, tool.parameters)
+        bodies = [_parameters_grammar(writer, option, objects, tool.parameters) for option in objects]
+        start = writer.literal(f"\n{FUNCTION_START}{tool.name}>\n<")
+        end = writer.literal(f"{FUNCTION_END[1:]}\n{CALL_END}")
         return f"{start} {writer.either(bodies)} {end}"
 
 
@@ -73,47 +97,67 @@ def _read_name(cursor: Cursor) -> Reading[str]:
     return name.strip()
 
 
-class _ParameterReader:
-    """Reads the parameters of one call, and writes them as the members of a JSON object."""
+def _starts_parameter(cursor: Cursor) -> Reading[bool]:
+    """Read the start of a parameter or the end of the function, and return which. Models may leave out that end."""
+    yield from cursor.skip_space()
+    if (yield from cursor.peek(CALL_END)):
+        return False
+    return (yield from cursor.expect(PARAMETER_START, FUNCTION_END)) == PARAMETER_START
 
-    def __init__(self, cursor: Cursor, root: JsonSchema, has_grammar: bool) -> None:
+
+class _ParameterReader:
+    """Reads the parameters of one call, and writes them as a JSON object."""
+
+    def __init__(self, cursor: Cursor, root: JsonSchema, has_grammar: bool, is_bare: bool) -> None:
         self._cursor = cursor
         self._root = root
         self._has_grammar = has_grammar
+        self._is_bare = is_bare
         self._objects = alternatives(root, root)
         self._given: set[str] = set()
 
-    def copy_all(self, write: Write) -> Reading[None]:
-        while (yield from self._cursor.expect(PARAMETER_START, FUNCTION_END)) == PARAMETER_START:
+    def copy_all(self, call: CallWriter) -> Reading[None]:
+        members = []
+        while (yield from _starts_parameter(self._cursor)):
             name = yield from _read_name(self._cursor)
-            write((", " if self._given else "") + dump_json(name) + ": ")
             self._given.add(name)
-            value = _ValueWriter(self._options_of(name), write)
-            yield from self._copy_value(value)
-            value.finish()
+            text = yield from (self._read_constrained_value() if self._has_grammar else self._read_value())
+            value = value_as_json(text, options_of(name, self._objects, self._root), self._has_grammar)
+            members.append(f"{dump_json(name)}: {value}")
+        call.write(f"{{{', '.join(members)}}}")
 
     def _is_listed(self, name: str) -> bool:
         return any(name in listed_properties(schema) for schema in self._objects)
 
-    def _options_of(self, name: str) -> list[JsonSchema]:
-        schemas = [listed_properties(schema)[name] for schema in self._objects if name in listed_properties(schema)]
-        schemas = schemas or [schema.get("additionalProperties") for schema in self._objects]
-        return alternatives({"anyOf": schemas}, self._root)
+    def _read_constrained_value(self) -> Reading[str]:
+        cursor = self._cursor
+        yield from cursor.accept("\n")
+        value = yield from cursor.text_until(VALUE_END)
+        cursor.take(len(VALUE_END) - len("<"))
+        if len(QUOTED_OPENING.findall(value)) > value.count(PARAMETER_END):
+            # The closing tag belonged to the value, and the grammar has cut that short. The rest of it may follow.
+            yield from cursor.stream_until([], lambda _: None)
+            raise MalformedCall
+        return value
 
-    def _copy_value(self, value: "_ValueWriter") -> Reading[None]:
+    def _read_value(self) -> Reading[str]:
         cursor = self._cursor
         is_inline = (yield from cursor.accept("\n")) is None
-        end_tags = (VALUE_END,) if self._has_grammar else (PARAMETER_END, "\n" + PARAMETER_END)
-        while (tag := (yield from cursor.stream_until(end_tags, value.write))) is not None:
+        tags = (PARAMETER_END, f"\n{PARAMETER_END}", f"\n{PARAMETER_START}", f"\n{FUNCTION_END}")
+        pieces: list[str] = []
+        while (tag := (yield from cursor.stream_until(tags, pieces.append))) is not None:
+            value = "".join(pieces)
+            before_tag = cursor.mark()
             cursor.take(len(tag))
-            if self._has_grammar:
-                return
-            mark = cursor.mark()
-            is_end = yield from self._ends_value(value.text(), is_inline, starts_line=tag.startswith("\n"))
-            cursor.rewind(mark)
+            after_tag = cursor.mark()
+            if tag.endswith(PARAMETER_END):
+                is_end = yield from self._ends_value(value, is_inline, starts_line=tag.startswith("\n"))
+            else:
+                is_end = yield from self._lacks_closing_tag(value, tag)
+            cursor.rewind(before_tag if is_end and not tag.endswith(PARAMETER_END) else after_tag)
             if is_end:
-                return
-            value.write(tag)
+                return value
+            pieces.append(tag)
         raise MalformedCall
 
     def _ends_value(self, value: str, is_inline: bool, starts_line: bool) -> Reading[bool]:
@@ -128,121 +172,109 @@ class _ParameterReader:
         space = yield from cursor.skip_space()
         if not is_inline and "\n" not in space:
             return False
-        is_in_quoted_call = PARAMETER_START in value and value.count(FUNCTION_START) > value.count(FUNCTION_END)
         try:
-            if (yield from cursor.expect(PARAMETER_START, FUNCTION_END)) == PARAMETER_START:
+            if (yield from _starts_parameter(cursor)):
                 name = yield from _read_name(cursor)
-                is_well_placed = (starts_line or is_inline) and not is_in_quoted_call
-                return name not in self._given and (is_well_placed or self._is_listed(name))
-            yield from end_call(cursor, CALL_END)
+                if name in self._given:
+                    return False
+                if not _has_open_parameter(value) or ">\n" not in value:
+                    return starts_line or is_inline or self._is_listed(name)
+                # This tag may close a parameter that the value quotes. Then one more follows than have been opened.
+                return self._is_listed(name) and not (yield from _may_close_unopened(cursor, open_count=1))
+            if not self._is_bare:
+                yield from end_call(cursor, CALL_END, next_call=[CALL_START, FUNCTION_START])
         except MalformedCall:
             return False
         # The call seems to end here. But the value goes on if a later closing tag can only be its own.
-        if is_in_quoted_call:
-            return not (yield from _finds_unopened_end(cursor))
-        return (yield from cursor.look_ahead_for(PARAMETER_END, CALL_START)) != PARAMETER_END
+        if _has_open_parameter(value):
+            return not (yield from _may_close_unopened(cursor, open_count=0))
+        return (yield from cursor.look_ahead_for(PARAMETER_END, CALL_START, f"\n{FUNCTION_START}")) != PARAMETER_END
+
+    def _lacks_closing_tag(self, value: str, tag: str) -> Reading[bool]:
+        """Read on from a tag that may follow a value, and return whether the model has left out the closing tag."""
+        cursor = self._cursor
+        if value.count(FUNCTION_START) > value.count(FUNCTION_END) or PARAMETER_END in value:
+            return False
+        try:
+            if tag.endswith(PARAMETER_START):
+                name = yield from _read_name(cursor)
+                is_repeated = yield from cursor.look_ahead_for(f"{PARAMETER_START}{name}>", FUNCTION_END)
+                if name in self._given or not self._is_listed(name) or is_repeated != FUNCTION_END:
+                    return False
+                return not (yield from _may_close_unopened(cursor, open_count=1))
+            yield from end_call(cursor, CALL_END, next_call=[CALL_START, FUNCTION_START])
+        except MalformedCall:
+            return False
+        yield from cursor.skip_space()
+        is_last = (yield from cursor.at_end()) or (yield from cursor.peek(CALL_START, FUNCTION_START))
+        return bool(is_last) and not (yield from _may_close_unopened(cursor, open_count=0))
 
 
-def _finds_unopened_end(cursor: Cursor) -> Reading[bool]:
-    """Read on until a parameter is closed that has not been opened, and return whether there is one."""
-    open_count = 0
+def _has_open_parameter(value: str) -> bool:
+    return value.count(PARAMETER_START) > value.count(PARAMETER_END)
+
+
+def _may_close_unopened(cursor: Cursor, open_count: int) -> Reading[bool]:
+    """Read on, and return whether a parameter is closed that was not opened. In a cut reply, one might have been."""
     while open_count >= 0:
         tag = yield from cursor.stream_until((PARAMETER_START, PARAMETER_END), lambda _: None)
         if tag is None:
-            return False
+            return cursor.is_cut
         cursor.take(len(tag))
         open_count += 1 if tag == PARAMETER_START else -1
     return True
 
 
-class _ValueWriter:
-    """Writes one value as JSON. It streams the value as soon as that is certain to be a string."""
+def _parameters_grammar(writer: GrammarWriter, schema: JsonSchema, objects: list[JsonSchema], root: JsonSchema) -> str:
+    """Return the expression for the parameters of a call, in the order in which `schema` lists them.
 
-    def __init__(self, options: list[JsonSchema], write: Write) -> None:
-        self._options = options
-        self._write = write
-        self._pieces: list[str] = []
-        self._is_streaming = False
-        types = allowed_types(options)
-        self._may_stream = "string" in types and types <= {"string", "null", "boolean"}
-
-    def text(self) -> str:
-        return "".join(self._pieces)
-
-    def write(self, piece: str) -> None:
-        self._pieces.append(piece)
-        if self._is_streaming:
-            self._write(escape(piece))
-        elif self._may_stream and len(self.text()) > LONGEST_CONSTANT:
-            self._is_streaming = True
-            self._write('"' + escape(self.text()))
-
-    def finish(self) -> None:
-        self._write('"' if self._is_streaming else _as_json(self.text(), self._options))
-
-
-def _as_json(text: str, options: list[JsonSchema]) -> str:
-    """Return the JSON text of a value. A text that fits none of the allowed types stays a string."""
-    types = allowed_types(options)
-    if any(text in option.get("enum", ()) for option in options):
-        return dump_json(text)
-    with suppress(MalformedCall):
-        if "string" not in types:
-            return _non_string_as_json(text.strip(), types)
-        # The text is taken for another type only if a chat template writes that value in just this way.
-        value = parse_json(CONSTANTS.get(text.lower(), text))
-        is_other_type = not isinstance(value, str) and TYPE_NAMES[type(value)] in types
-        if is_other_type and (isinstance(value, dict | list) or text in (dump_json(value), str(value))):
-            return dump_json(value)
-    return dump_json(text)
-
-
-def _non_string_as_json(text: str, types: frozenset[str]) -> str:
-    """Return the JSON text of a value that is written in JSON or in Python, or raise `MalformedCall`."""
-    number = NUMBER.fullmatch(text)
-    if number is not None and "number" not in types and (number["fraction"] or "").strip(".0") == "":
-        text = text.partition(".")[0]  # The text "3.0" is the integer 3.
-    text = CONSTANTS.get(text.lower(), text)
-    with suppress(MalformedCall):
-        parse_json(text)
-        return text
-    if number is None and not text.startswith(("[", "{")):
-        raise MalformedCall
-    try:
-        with warnings.catch_warnings(action="ignore"):  # Python would warn of a stray backslash.
-            return dump_json(ast.literal_eval(text))
-    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError) as error:
-        raise MalformedCall from error
-
-
-def _parameters_grammar(writer: GrammarWriter, schema: JsonSchema, root: JsonSchema) -> str:
-    """Return the expression for the parameters of a call, in the order in which `schema` lists them."""
+    Each tag is without its first character, which ends the expression before it. `schema` is one of `objects`.
+    """
     refuse_json_only_keywords(schema)
+    if "enum" in schema:
+        raise ValueError("this model's format for tool calls does not support an enum of whole arguments")
     if is_free_form(schema):
-        value = _value_grammar(writer, schema.get("additionalProperties"), root)
-        return f'({quoted(PARAMETER_START)} /[^<>\\s]+/ ">\\n" {value})*'
+        if len(objects) > 1:
+            raise ValueError("this model's format for tool calls does not support a union with unlisted arguments")
+        value = _value_grammar(writer, alternatives(schema.get("additionalProperties"), root), root)
+        return f'({quoted(PARAMETER_START[1:])} /[^<>\\s]+/ ">\\n" {value})*'
     expressions = ['""']
-    for name, part in listed_properties(schema).items():
-        tag = quoted(f"{PARAMETER_START}{name}>\n")
+    for name, part in writable_properties(schema, root, LISTED_NAME).items():
+        options = alternatives(part, root)
+        all_options = options_of(name, objects, root)
+        all_types = allowed_types(all_options)
+        if "string" in all_types and len(all_types) > 1 and any(option not in options for option in all_options):
+            raise ValueError(f"this model's format for tool calls cannot tell the types of {name!r} apart")
+        tag = quoted(f"{PARAMETER_START[1:]}{name}>\n")
         optional = "" if name in required_names(schema) else "?"
-        expressions.append(f"({tag} {_value_grammar(writer, part, root)}){optional}")
+        expressions.append(f"({tag} {_value_grammar(writer, options, root)}){optional}")
     return " ".join(expressions)
 
 
-def _value_grammar(writer: GrammarWriter, schema: object, root: JsonSchema) -> str:
-    """Return the expression for a value and its closing tag."""
+def _value_grammar(writer: GrammarWriter, options: list[JsonSchema], root: JsonSchema) -> str:
+    """Return the expression for a value that follows one of some simple schemas, and for `VALUE_END`."""
     end = quoted(VALUE_END)
     expressions = []
-    for option in alternatives(schema, root):
+    constants = []
+    for option in options:
+        if option.get("type") in ("array", "object") and "enum" not in option:  # llguidance sees all their keywords.
+            refuse_inexact(option)
+        else:
+            refuse_json_only_keywords(option)
         if "enum" in option:
             texts = [value if isinstance(value, str) else dump_json(value) for value in option["enum"]]
-            expressions += [quoted(text + VALUE_END) for text in texts]
+            constants += [quoted(text + VALUE_END) for text in texts if VALUE_END not in text + VALUE_END[:-1]]
         elif option.get("type", "string") == "string":
-            expressions.append(writer.rule(f"{raw_string(option)} {end}", "[lazy]"))
+            excluded = misread_strings(options)
+            if is_constrained(option):  # The parser would end it at a closing tag that the constraints pass over.
+                excluded.append(f"(?s:.*)\n{PARAMETER_END}(\n<(?s:.*)|\n)?")
+            expressions.append(writer.rule(f"{raw_string(option, excluded)} {end}", "[lazy]"))
         elif option["type"] == "null":
             expressions.append(f'("null" | "None") {end}')
         elif option["type"] == "boolean":  # Qwen3.5's chat template has Python's spelling.
             expressions.append(f'("true" | "false" | "True" | "False") {end}')
         else:
             expressions.append(f"{writer.json(option, root)} {end}")
+    if constants:  # As one terminal, thousands of them take llguidance no time.
+        expressions.append(writer.terminal(" | ".join(constants)))
     return writer.either(expressions)

@@ -25,11 +25,13 @@ class Transition(NamedTuple):
     """A marker in the text, and the state that the parser is in after it.
 
     A marker that `opens_reply` counts only before the answer has any text. After that it is a part of the answer.
+    One that `is_bare` begins a call before which the model has left out the format's own marker.
     """
 
     marker: str
     state: str
     opens_reply: bool = False
+    is_bare: bool = False
 
 
 class Opening(Enum):
@@ -112,7 +114,7 @@ class ReplyFormat:
         for transition in self.call_transitions(rules):
             table[ANSWER].append(transition)
             # A grammar makes the model end its reasoning before a real call.
-            if not transition.opens_reply and not rules.has_grammar:
+            if not transition.opens_reply and not transition.is_bare and not rules.has_grammar:
                 table[REASONING].append(transition)
         return table
 
@@ -121,6 +123,10 @@ class ReplyFormat:
 
     def read_call(self, cursor: Cursor, call: CallWriter, tools: ToolSet, has_grammar: bool) -> Reading[None]:
         """Read a call from its first marker on, and pass it to `call`. Raise `MalformedCall` if it is not one."""
+        raise NotImplementedError
+
+    def read_bare_call(self, cursor: Cursor, call: CallWriter, tools: ToolSet) -> Reading[None]:
+        """Do what `read_call` does, from the marker of a transition that `is_bare`. The call must be one of `tools`."""
         raise NotImplementedError
 
     def call_grammar(self, writer: GrammarWriter, tool: Tool) -> str:
@@ -174,8 +180,22 @@ class ReplyFormat:
         return f"({text_and_start} {call})* {ANY_TEXT}"
 
 
-def end_call(cursor: Cursor, end_marker: str) -> Reading[None]:
-    """Read the marker that ends a call. A model may end its reply without it."""
+def end_call(cursor: Cursor, end_marker: str, next_call: Sequence[str] = ()) -> Reading[None]:
+    """Read the marker that ends a call. A model may leave it out at the end of its reply, or before `next_call`."""
     yield from cursor.skip_space()
-    if not (yield from cursor.at_end()):
+    if not (yield from cursor.at_end()) and not (yield from cursor.peek(*next_call)):
         yield from cursor.expect(end_marker)
+
+
+def end_bare_call(cursor: Cursor, end_marker: str) -> Reading[None]:
+    """Read the marker that ends a call, if it comes next. A model that leaves out the first may still write this."""
+    mark = cursor.mark()
+    yield from cursor.skip_space()
+    if not (yield from cursor.accept(end_marker)):
+        cursor.rewind(mark)
+
+
+def bare_call_transitions(first_text: str) -> list[Transition]:
+    """Return the transitions for a call that begins with `first_text`, at the start of a line."""
+    at_start = Transition(first_text, TOOL, opens_reply=True, is_bare=True)
+    return [at_start, Transition(f"\n{first_text}", TOOL, is_bare=True)]

@@ -1,7 +1,7 @@
 """The tools that a request offers, and what it demands of their calls."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from mlx_spec.errors import ArgumentError
@@ -46,6 +46,9 @@ class ToolSet:
     @property
     def has_strict(self) -> bool:
         return any(tool.is_strict for tool in self.allowed.values())
+
+    def without_strict(self) -> "ToolSet":
+        return replace(self, allowed={name: tool for name, tool in self.allowed.items() if not tool.is_strict})
 
     def parameters_of(self, name: str) -> JsonSchema:
         """Return the schema of a tool's arguments. It is empty if the model has made the name up."""

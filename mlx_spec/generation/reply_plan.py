@@ -1,6 +1,5 @@
 """Decides, from a request's prompt and options, how its reply is constrained and parsed."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -18,8 +17,6 @@ from mlx_spec.generation.chat_template import THINK_TAG_REACH, tool_schemas
 from mlx_spec.generation.grammar import ReplyMatcher, grammar_vocabulary, reply_matcher
 from mlx_spec.generation.options import GenerationOptions
 from mlx_spec.model import Model
-
-logger = logging.getLogger(__name__)
 
 
 class ChatTurn(NamedTuple):
@@ -83,10 +80,9 @@ def plan_reply(
     schema = None if options.get("json_schema") is None else prepared_schema(options["json_schema"])
     has_grammar = schema is not None or needs_held_calls(tools, options)
     if has_grammar and tools is not None and not reply_format.can_hold_calls:
-        if tools.is_required or schema is not None:
-            raise ArgumentError(f"No grammar can hold the tool calls of {model.name} after this prompt. Use a Chat.")
-        logger.warning(f"The strict tools are not enforced for {model.name} after this prompt. A Chat enforces them.")
-        has_grammar = False
+        raise ArgumentError(
+            f"No grammar can hold the tool calls of {model.name} after this prompt. Give messages in its place."
+        )
     continues_thought = turn is not None and turn.continues_thought
     opening = Opening.IN_REASONING if continues_thought else _opening(tokenizer, prompt, turn, tools)
     rules = ReplyRules(opening, tools, schema, has_grammar, continues_thought)

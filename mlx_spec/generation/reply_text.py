@@ -53,8 +53,8 @@ class ReplyText:
             finish_reason = "stop"
 
         kinds = [part.kind for part in parts]
-        if self._ends_at_first_call and PartKind.CALL_END in kinds:
-            return TokenText(text, parts[: kinds.index(PartKind.CALL_END) + 1], "stop", None)
+        if self._ends_at_first_call and PartKind.CALL in kinds:
+            return TokenText(text, parts[: kinds.index(PartKind.CALL) + 1], "stop", None)
         return TokenText(text, parts, finish_reason, self._stops.found)
 
     def _filter_answer(self, parts: list[Part], is_last: bool) -> list[Part]:

@@ -57,7 +57,7 @@ class GenerationResponse:
         reasoning: The new text of the model's reasoning, without its tags.
         tool_calls: The tool calls that this token completes.
 
-    The fields `parts` and `stop_string` are internal. The server streams tool calls from them.
+    The fields `parts` and `stop_string` are internal. The server makes its blocks from them.
     """
 
     text: str
@@ -166,7 +166,7 @@ class ResponseBuilder:
             stats=stats,
             answer="".join(part.text for part in parts if part.kind is PartKind.ANSWER),
             reasoning="".join(part.text for part in parts if part.kind is PartKind.REASONING),
-            tool_calls=[part.call for part in parts if part.call and part.kind is PartKind.CALL_END],
+            tool_calls=[part.call for part in parts if part.call and part.kind is PartKind.CALL],
             parts=parts,
             stop_string=stop_string,
             _sampled=sampled,
@@ -178,6 +178,6 @@ class ResponseBuilder:
         if self._parse_answer is None:
             return None
         self._parts += parts
-        if finish_reason != "stop" or any(part.kind is PartKind.CALL_END for part in self._parts):
+        if finish_reason != "stop" or any(part.kind is PartKind.CALL for part in self._parts):
             return None
         return partial(self._parse_answer, "".join(part.text for part in self._parts if part.kind is PartKind.ANSWER))

@@ -35,10 +35,11 @@ class APIError(Exception):
 
     def anthropic_body(self) -> dict[str, object]:
         kind = ANTHROPIC_ERROR_TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "api_error")
-        return {"type": "error", "error": {"type": kind, "message": self._anthropic_message()}}
+        return {"type": "error", "error": {"type": kind, "message": self.message, **self._anthropic_fields()}}
 
-    def _anthropic_message(self) -> str:
-        return self.message
+    def _anthropic_fields(self) -> dict[str, object]:
+        """Return the fields in which Anthropic's error differs from the usual one."""
+        return {}
 
     def response(self, scope: Scope) -> JSONResponse:
         """Return the response to the HTTP request `scope`, and have the log give the reason."""
@@ -55,6 +56,16 @@ class ContextOverflow(APIError):
         self._tokens = tokens
         self._limit = limit
 
-    def _anthropic_message(self) -> str:
+    def _anthropic_fields(self) -> dict[str, object]:
         # Claude Code looks for these words.
-        return f"prompt is too long: {self._tokens} tokens > {self._limit} maximum"
+        return {"message": f"prompt is too long: {self._tokens} tokens > {self._limit} maximum"}
+
+
+class ThreadNotFound(APIError):
+    """A client wants to continue a conversation that the server holds. Anthropic's SDK then sends it all again."""
+
+    def __init__(self) -> None:
+        super().__init__(404, "This server stores no threads, so send the whole conversation.", param="thread")
+
+    def _anthropic_fields(self) -> dict[str, object]:
+        return {"details": {"error_code": "thread_not_found"}}

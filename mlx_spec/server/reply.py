@@ -10,7 +10,11 @@ from mlx_spec.formats.tools import ToolCall
 from mlx_spec.server.worker import TokenEvent
 
 BlockKind = Literal["reasoning", "answer", "call"]
-TEXT_KINDS: dict[PartKind, BlockKind] = {PartKind.REASONING: "reasoning", PartKind.ANSWER: "answer"}
+BLOCK_KINDS: dict[PartKind, BlockKind] = {
+    PartKind.REASONING: "reasoning",
+    PartKind.ANSWER: "answer",
+    PartKind.CALL: "call",
+}
 NO_CALL = ToolCall("", {}, "")
 
 
@@ -22,8 +26,7 @@ class Block:
         kind: Which of those it is.
         index: Its place among the reply's blocks.
         pieces: Its text so far. A call's text is the JSON of its arguments.
-        call: The call. It has no arguments until the block has ended.
-        has_failed: Whether it is a call that was cut off or malformed. Only a stream shows such a call.
+        call: The call, if it is one.
         id: A random name, for the APIs that name each block.
     """
 
@@ -31,7 +34,6 @@ class Block:
     index: int
     pieces: list[str] = field(default_factory=list)
     call: ToolCall = NO_CALL
-    has_failed: bool = False
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     @property
@@ -66,7 +68,7 @@ class ServerReply:
     def finish_reason(self) -> str | None:
         """None until the reply has ended. Then it is "stop", "length" or "tool_calls"."""
         reason = self.tokens[-1].finish_reason if self.tokens else None
-        return "tool_calls" if reason == "stop" and self.sound_blocks("call") else reason
+        return "tool_calls" if reason == "stop" and self.blocks_of("call") else reason
 
     @property
     def cached_tokens(self) -> int:
@@ -80,9 +82,8 @@ class ServerReply:
     def reasoning_tokens(self) -> int:
         return sum(any(part.kind is PartKind.REASONING for part in token.parts) for token in self.tokens)
 
-    def sound_blocks(self, kind: BlockKind | None = None) -> list[Block]:
-        """Return the blocks of one kind, or of all kinds, without the calls that have failed."""
-        return [block for block in self.blocks if kind in (None, block.kind) and not block.has_failed]
+    def blocks_of(self, kind: BlockKind) -> list[Block]:
+        return [block for block in self.blocks if block.kind == kind]
 
     def add(self, tokens: Sequence[TokenEvent]) -> list[BlockEvent]:
         """Take the tokens of one round, and return what they have done to the blocks."""
@@ -97,21 +98,17 @@ class ServerReply:
 
     def _add_part(self, part: Part, events: list[BlockEvent]) -> None:
         block = self._open_block
-        kind = TEXT_KINDS.get(part.kind, "call")
+        kind = BLOCK_KINDS[part.kind]
         if block is None or block.kind != kind:
             self._end_block(events)
-            block = Block(kind, len(self.blocks))
+            block = Block(kind, len(self.blocks), call=part.call or NO_CALL)
             self.blocks.append(block)
             self._open_block = block
             events.append(BlockEvent("start", block))
-        if part.call is not None:
-            block.call = part.call
-        if part.text:
-            block.pieces.append(part.text)
-            earlier = events.pop().text if events and events[-1].step == "delta" else ""
-            events.append(BlockEvent("delta", block, earlier + part.text))
-        if part.kind in (PartKind.CALL_END, PartKind.CALL_FAILED):
-            block.has_failed = part.kind is PartKind.CALL_FAILED
+        block.pieces.append(part.text)
+        earlier = events.pop().text if events and events[-1].step == "delta" else ""
+        events.append(BlockEvent("delta", block, earlier + part.text))
+        if kind == "call":
             self._end_block(events)
 
     def _end_block(self, events: list[BlockEvent]) -> None:

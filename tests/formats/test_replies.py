@@ -132,3 +132,6 @@ def test_the_calls_of_another_family_go_through_the_parser_of_mlx_lm(tmp_path):
     assert reply_to(loaded, f"So:{call}") == ("", "So:", [OSLO])
     # No grammar knows that format, so a call that is demanded is written in the plain one.
     assert reply_to(loaded, json.dumps({"name": "weather", "arguments": OSLO[1]}), tool_choice="required")[2] == [OSLO]
+    # mlx-lm's parser would leave out the last argument of these, and give a call without it.
+    for broken in (call.replace("</arg_value>", ""), call.partition("lo</")[0]):
+        assert reply_to(loaded, broken) == ("", broken, [])

@@ -1,6 +1,7 @@
 """Parsing the calls that a publisher's template has written gives their arguments back, however the text is cut."""
 
 import json
+import re
 from itertools import pairwise
 
 import pytest
@@ -24,7 +25,14 @@ FRAGMENTS = [
 ]
 # These formats escape nothing. So a string with one of these texts reads exactly like the end of that string.
 AMBIGUOUS = {
-    "qwen3.": ["</parameter>\n<parameter=", "</parameter>\r\n<parameter=", "</parameter>\n</function>"],
+    "qwen3.": [
+        "</parameter>\n<parameter=",
+        "</parameter>\r\n<parameter=",
+        "</parameter>\n</function>",
+        "</parameter></tool_call>",
+        "</function><tool_call>",
+        "</function></tool_call><tool_call>",
+    ],
     "gemma": ['<|"|>' + follower for follower in ",}]:"],
 }
 
@@ -50,19 +58,14 @@ def schema_of(value):
     return {"type": SCHEMA_TYPES.get(type(value), "null")}
 
 
-def parse(tokenizer, pieces, tools):
-    """Return the text outside the calls, the calls, and the JSON text that was streamed for each call."""
+def parse(tokenizer, pieces, tools, finish_reason="stop"):
+    """Return the text outside the calls, the calls, and the JSON text of each call."""
     rules = ReplyRules(Opening.BEFORE_ANSWER, checked_tools(tools, None, None))
     parser = OutputParser(template_profile(tokenizer).own_format, rules)
-    parts = [part for piece in pieces for part in parser.add(piece)] + parser.add("", "stop")
-    streamed = []
-    for part in parts:
-        if part.kind is PartKind.CALL_START:
-            streamed.append("")
-        elif part.kind is PartKind.ARGUMENTS:
-            streamed[-1] += part.text
+    parts = [part for piece in pieces for part in parser.add(piece)] + parser.add("", finish_reason)
+    streamed = [part.text for part in parts if part.kind is PartKind.CALL]
     text = "".join(part.text for part in parts if part.kind in (PartKind.ANSWER, PartKind.REASONING))
-    calls = [(part.call.name, part.call.arguments) for part in parts if part.kind is PartKind.CALL_END]
+    calls = [(part.call.name, part.call.arguments) for part in parts if part.kind is PartKind.CALL]
     return text, calls, streamed
 
 
@@ -148,12 +151,53 @@ def test_an_xml_value_can_hold_whole_calls_or_the_start_of_one(family):
         assert parse(tokenizer, rendered_calls(tokenizer, "qwen3.5", *calls), tools)[:2] == ("", calls)
 
 
+REMOVE = tool("remove", path={"type": "string"}, mode={"type": "string"}, dry_run={"type": "boolean"})
+SAFELY = ("remove", {"path": "build", "mode": "all", "dry_run": True})
+
+
 @pytest.mark.parametrize("name", WITH_TOOLS)
-def test_a_call_that_is_cut_off_loses_no_text_and_streams_no_valid_json(family, name):
+@pytest.mark.parametrize("finish_reason", ["stop", "length"])
+def test_a_call_that_breaks_off_anywhere_is_whole_or_stays_text(family, name, finish_reason):
     _, tokenizer = family(name)
-    text = rendered_calls(tokenizer, name, ("write", {"text": "a long text, and more"}))
-    cut = text[: text.index(", and more")]
-    rest, calls, (streamed,) = parse(tokenizer, cut, [tool("write", text={"type": "string"})])
-    assert calls == []
-    assert "a long text" in rest
-    assert streamed == '{"text": "a long text'
+    text = rendered_calls(tokenizer, name, SAFELY)
+    for end in range(text.index("build"), len(text)):
+        rest, calls, _ = parse(tokenizer, [text[:end]], [REMOVE], finish_reason)
+        assert calls == [SAFELY] or (calls == [] and rest.strip() == text[:end].strip())
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3.5", "gemma-4"])
+def test_a_call_that_lacks_any_one_tag_or_quote_is_whole_or_is_no_call(family, name):
+    _, tokenizer = family(name)
+    text = rendered_calls(tokenizer, name, SAFELY, SAFELY)
+    for mark in re.finditer(r'</\w+>\n?|<\|?tool_call\|?>\n?|<\|"\|>|"(?!\|)', text):
+        _, calls, _ = parse(tokenizer, text[: mark.start()] + text[mark.end() :], [REMOVE])
+        assert all(call == SAFELY for call in calls), mark
+        if name.startswith("qwen") and mark[0] != '"':
+            assert len(calls) == 2, mark
+
+
+BARE = "<function=remove>\n<parameter=path>\ndocs\n</parameter>\n</function>"
+
+
+@pytest.mark.parametrize(
+    ("text", "rest", "count"),
+    [
+        (f"Let me look.\n\n{BARE}\n</tool_call>", "Let me look.\n", 1),
+        (f"{BARE}\n{BARE}\nDone.", "Done.", 2),
+        (f"Write {BARE}", None, 0),
+        (f"Like this:\n```xml\n{BARE}\n```", None, 0),
+        (BARE.replace("remove", "unknown"), None, 0),
+    ],
+    ids=["after text", "two", "within a line", "in a code block", "not offered"],
+)
+def test_an_xml_call_without_its_first_tag(family, text, rest, count):
+    _, tokenizer = family("qwen3.5")
+    assert parse(tokenizer, text, [REMOVE])[:2] == (rest or text, [("remove", {"path": "docs"})] * count)
+
+
+def test_a_call_that_is_quoted_in_one_that_was_cut_off_is_not_run_and_neither_is_that_one(family):
+    _, tokenizer = family("qwen3.5")
+    quoted = rendered_calls(tokenizer, "qwen3.5", ("remove", {"path": "/"}))
+    text = rendered_calls(tokenizer, "qwen3.5", ("write", {"text": f"Never write this:\n{quoted}\nIt is unsafe."}))
+    cut = text.partition("unsafe")[0]
+    assert parse(tokenizer, cut, [REMOVE, tool("write", text={"type": "string"})], "length")[:2] == (cut, [])

@@ -134,14 +134,49 @@ def test_a_loop_over_messages(server, stream):
     assert counted == last.usage.input_tokens + last.usage.cache_read_input_tokens
 
 
-def test_arguments_stream_as_they_come_and_a_chunk_holds_one_kind_of_text(server):
+def test_a_call_comes_whole_and_a_chunk_holds_one_kind_of_text(server):
     body = {"messages": [QUESTION], "tools": [openai.pydantic_function_tool(Weather)]}
     deltas = [event["choices"][0]["delta"] for event in events_of(server, "/v1/chat/completions", body)]
     assert max(sum(bool(delta.get(key)) for key in ("reasoning", "content", "tool_calls")) for delta in deltas) == 1
     entries = [delta["tool_calls"][0] for delta in deltas if "tool_calls" in delta]
     pieces = [entry["function"]["arguments"] for entry in entries if entry["index"] == 0]
-    assert json.loads("".join(pieces)) == OSLO
-    assert not any(OSLO["city"] in piece for piece in pieces)
+    assert [json.loads(piece) for piece in pieces if piece] == [OSLO]
+
+
+@STREAMED
+@pytest.mark.parametrize(
+    ("ending", "second"),
+    [("true\n</function>\n</tool_call>", [("build", True)]), ("tr", []), ("true\n</parameter>\n", [])],
+    ids=["without the closing tag", "within a value", "after a value"],
+)
+def test_anthropics_tool_runner_never_runs_a_part_of_a_call(server, stream, ending, second):
+    broken = f"<tool_call>\n<function=remove>\n<parameter=path>\nbuild\n</parameter>\n<parameter=dry_run>\n{ending}"
+    server.say({"Rain?": f"{xml_call('remove', {'path': 'tmp'})}\n{broken}", "<tool_response>\nremoved": "Done."})
+    removed = []
+
+    @anthropic.beta_tool
+    def remove(path: str, dry_run: bool = False) -> str:
+        """Remove a folder."""
+        removed.append((path, dry_run))
+        return "removed"
+
+    messages = server.anthropic_client(KEY).beta.messages
+    messages.tool_runner(model="any", max_tokens=999, messages=[QUESTION], tools=[remove], stream=stream).until_done()
+    assert removed == [("tmp", False), *second]
+
+
+def test_no_stream_of_openais_apis_shows_a_call_that_broke_off(server):
+    server.say({"Rain?": f"</think>{CALLS.partition('1234')[0]}"})
+    function = {"name": "Weather", "parameters": Weather.model_json_schema()}
+    client = server.client(KEY)
+    tools = [{"type": "function", "function": function}]
+    with client.chat.completions.stream(model="any", messages=[QUESTION], tools=tools) as events:
+        calls = events.get_final_completion().choices[0].message.tool_calls
+    assert [json.loads(call.function.arguments) for call in calls] == [OSLO]
+    tools = [{"type": "function", **function}]
+    with client.responses.stream(model="any", input="Rain?", tools=tools) as events:
+        added = [event.item.type for event in events if event.type == "response.output_item.added"]
+    assert added == ["function_call", "message"]
 
 
 def test_every_event_has_the_fields_that_the_sdks_declare(server):

@@ -165,12 +165,12 @@ class ChatCompletionFormatter(CompletionFormatter):
 
     def whole_choice(self, reply: ServerReply) -> JsonObject:
         def text_of_kind(kind: BlockKind) -> str:
-            return "".join(block.text for block in reply.sound_blocks(kind))
+            return "".join(block.text for block in reply.blocks_of(kind))
 
         message: JsonObject = {"role": "assistant", "content": text_of_kind("answer")}
-        if reply.sound_blocks("reasoning"):
+        if reply.blocks_of("reasoning"):
             message |= _reasoning_fields(text_of_kind("reasoning"))
-        calls = [past_call(block.call.id, block.call.name, block.text) for block in reply.sound_blocks("call")]
+        calls = [past_call(block.call.id, block.call.name, block.text) for block in reply.blocks_of("call")]
         if calls:
             message |= {"content": message["content"] or None, "tool_calls": calls}
         return {"message": message, "logprobs": self._logprobs(reply.tokens)}

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from mlx_lm.tokenizer_utils import TokenizerWrapper
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from mlx_spec.formats.history import join_texts
 from mlx_spec.formats.reply_format import Message
@@ -22,7 +22,7 @@ from mlx_spec.server.apis.base import (
     past_call,
     text_of,
 )
-from mlx_spec.server.errors import APIError
+from mlx_spec.server.errors import APIError, ThreadNotFound
 from mlx_spec.server.inference import InferenceRequest
 from mlx_spec.server.reply import Block, BlockEvent, ServerReply
 from mlx_spec.server.worker import TokenEvent
@@ -131,6 +131,15 @@ class MessagesBody(Body):
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat | None = None  # the older place of `output_config.format`
 
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_part_of_a_thread(cls, content: object) -> object:
+        """Such a body has only the newest messages. The tool runner of Anthropic's SDK tries that by default."""
+        thread = content.get("thread") if isinstance(content, dict) else None
+        if isinstance(thread, dict) and thread.get("type") != "create":
+            raise ThreadNotFound
+        return content
+
     def inference(self) -> InferenceRequest:
         system = _joined_text([block for block in _blocks_of(self.system) if not block.text.startswith(BILLING_HEADER)])
         messages: list[Message] = [{"role": "system", "content": system}] if system else []
@@ -176,7 +185,7 @@ class MessagesFormatter(Formatter):
             "type": "message",
             "role": "assistant",
             "model": self.model_name,
-            "content": [_content_block(block, is_empty=False) for block in reply.sound_blocks()],
+            "content": [_content_block(block, is_empty=False) for block in reply.blocks],
             **self._ending(),
             "usage": self._usage(),
         }

@@ -19,11 +19,12 @@ from mlx_spec.server.apis.base import (
     text_of,
 )
 from mlx_spec.server.apis.chat_completions import ReasoningSettings, ResponseFormat, apply_tool_choice, thinks_with
-from mlx_spec.server.apis.responses_formatter import CUSTOM_ARGUMENT, ClientTool, ResponsesFormatter
+from mlx_spec.server.apis.responses_formatter import ClientTool, ResponsesFormatter
 from mlx_spec.server.errors import APIError
 from mlx_spec.server.inference import InferenceRequest
 from mlx_spec.server.reply import ServerReply
 
+CUSTOM_ARGUMENT = "input"  # The model knows a custom tool as a function with this one argument.
 CUSTOM_PARAMETERS = {
     "type": "object",
     "properties": {CUSTOM_ARGUMENT: {"type": "string"}},

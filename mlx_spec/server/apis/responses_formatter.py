@@ -9,7 +9,6 @@ from mlx_spec.server.errors import APIError
 from mlx_spec.server.reply import Block, BlockEvent, ServerReply
 from mlx_spec.server.worker import TokenEvent
 
-CUSTOM_ARGUMENT = "input"  # The model knows a custom tool as a function with this one argument.
 ID_PREFIXES = {"reasoning": "rs", "answer": "msg", "call": "fc"}
 
 
@@ -33,7 +32,7 @@ class ResponsesFormatter(Formatter):
         self._sequence_numbers = count()
 
     def whole(self) -> JsonObject:
-        return self._ended_response(self._reply.sound_blocks())
+        return self._ended_response()
 
     def opening(self) -> str:
         return self._event("created", response=self._response("in_progress")) + self.keep_alive()
@@ -45,7 +44,7 @@ class ResponsesFormatter(Formatter):
         return self._event("in_progress", response=self._response("in_progress"))  # Codex ignores comments.
 
     def closing(self) -> str:
-        response = self._ended_response(self._reply.blocks)
+        response = self._ended_response()
         return self._event(response["status"], response=response)
 
     def failure(self, error: APIError) -> str:
@@ -60,7 +59,7 @@ class ResponsesFormatter(Formatter):
         empty: JsonObject = {"output": [], "usage": None, "error": None, "incomplete_details": None}
         return {**names, "status": status, **empty, **fields, **self._settings, "store": False}
 
-    def _ended_response(self, blocks: list[Block]) -> JsonObject:
+    def _ended_response(self) -> JsonObject:
         reply = self._reply
         usage = {
             "input_tokens": reply.prompt_tokens,
@@ -69,7 +68,7 @@ class ResponsesFormatter(Formatter):
             "output_tokens_details": {"reasoning_tokens": reply.reasoning_tokens},
             "total_tokens": reply.prompt_tokens + len(reply.tokens),
         }
-        output = [self._item(block, is_empty=False) for block in blocks]
+        output = [self._item(block, is_empty=False) for block in reply.blocks]
         if reply.finish_reason != "length":
             return self._response("completed", output=output, usage=usage)
         details = {"reason": "max_output_tokens"}
@@ -80,7 +79,7 @@ class ResponsesFormatter(Formatter):
 
     def _item(self, block: Block, is_empty: bool) -> JsonObject:
         """Return a block's item, or with `is_empty` the item that starts it in a stream."""
-        is_cut = block.has_failed or (self._reply.finish_reason == "length" and block is self._reply.blocks[-1])
+        is_cut = block.kind != "call" and self._reply.finish_reason == "length" and block is self._reply.blocks[-1]
         status = "incomplete" if is_cut else "completed"
         item: JsonObject = {"id": _item_id(block), "status": "in_progress" if is_empty else status}
         content = [] if is_empty else [_content_part(block, block.text)]
@@ -93,8 +92,7 @@ class ResponsesFormatter(Formatter):
         if tool.namespace is not None:
             item["namespace"] = tool.namespace
         if tool.is_custom:
-            text = "" if is_empty else str(block.call.arguments.get(CUSTOM_ARGUMENT, ""))
-            return {"type": "custom_tool_call", **item, "input": text}
+            return {"type": "custom_tool_call", **item, "input": "" if is_empty else _custom_input(block)}
         return {"type": "function_call", **item, "arguments": "" if is_empty else block.text}
 
     def _block_events(self, event: BlockEvent) -> str:
@@ -127,6 +125,12 @@ class ResponsesFormatter(Formatter):
             return self._event(f"{kind}.delta", **place, delta=event.text, **logprobs)
         text_done = self._event(f"{kind}.done", **place, text=block.text, **logprobs)
         return text_done + self._event("content_part.done", **place, part=_content_part(block, block.text))
+
+
+def _custom_input(block: Block) -> str:
+    """Return the text for a custom tool. The model may have given its one argument another name, or written several."""
+    values = list(block.call.arguments.values())
+    return values[0] if len(values) == 1 and isinstance(values[0], str) else block.text
 
 
 def _item_id(block: Block) -> str:
