@@ -20,6 +20,10 @@ class ContextLengthError(ArgumentError):
         self.prompt_tokens = prompt_tokens
 
 
+class DownloadError(MlxSpecError):
+    """Files that the hub has could not be fetched. Another try may work."""
+
+
 class NaNError(MlxSpecError):
     """The model's output is not a number. No other prompt, drafter or setting is likely to help."""
 

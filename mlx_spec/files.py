@@ -6,7 +6,7 @@ import os
 import secrets
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,11 +17,10 @@ from safetensors import SafetensorError, safe_open
 
 from mlx_spec.errors import MlxSpecError, first_line, reporting_os_errors
 
-WEIGHT_SUFFIXES = (".safetensors", ".pth")
-DIGEST_TAIL_BYTES = 64 * 1024
 PARTIAL_PREFIX = ".partial-"
 PARTIAL_NAME_LENGTH = 56  # At four bytes a character, this still fits in a file name.
 OWNER_ONLY = 0o600
+OWNER_ONLY_FOLDER = 0o700
 
 
 def cache_folder() -> Path:
@@ -78,53 +77,9 @@ def tensor_names(path: Path) -> list[str]:
         return list(file.keys())
 
 
-def files_identity(location: Path) -> str:
-    """Return a text that changes whenever this file does, or any file directly in this folder.
-
-    It holds paths, sizes and modification times, so a copy of the same files has another identity.
-    """
-    files = [location]
-    if location.is_dir():
-        files = sorted(path for path in location.iterdir() if path.is_file())
-    return json.dumps([(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in files])
-
-
 def repr_digest(value: object, length: int = 16) -> str:
     """Return a hash of `repr(value)` in `length` hexadecimal digits, to name or to identify what depends on it."""
     return hashlib.sha256(repr(value).encode()).hexdigest()[:length]
-
-
-def weights_digest(places: Sequence[Path | None]) -> str | None:
-    """Return a fingerprint of some weights that stays the same when their files are copied or moved.
-
-    Only the last 64 KiB of each weight file are hashed, which tells checkpoints apart as well as the whole file would.
-
-    Args:
-        places: Weight files, or folders with weight files in them or in their `weaver` subfolder. None is skipped.
-
-    Returns:
-        The fingerprint, or None if there are no weight files.
-    """
-    tails = []
-    for place in places:
-        if place is not None:
-            tails += [_read_tail(path) for path in _weight_files(place)]
-    if not tails:
-        return None
-    return hashlib.sha256(b"".join(tails)).hexdigest()[:16]
-
-
-def _weight_files(place: Path) -> list[Path]:
-    paths = [place]
-    if place.is_dir():
-        paths = sorted([*place.glob("*.*"), *place.glob("weaver/*")])
-    return [path for path in paths if path.suffix in WEIGHT_SUFFIXES]
-
-
-def _read_tail(path: Path) -> bytes:
-    with path.open("rb") as file:
-        file.seek(max(0, path.stat().st_size - DIGEST_TAIL_BYTES))
-        return file.read()
 
 
 def remove(path: Path) -> None:
@@ -143,12 +98,12 @@ def atomically(path: Path, is_private: bool = False) -> Iterator[Path]:
 
     Args:
         path: Where the result is to be.
-        is_private: Write a file that only its owner can read, from its first byte on.
+        is_private: Write a file that only its owner can read, from its first byte on. A new folder is private too.
     """
     destination = Path(os.path.realpath(path))
     partial = destination.with_name(f"{PARTIAL_PREFIX}{secrets.token_hex(6)}-{destination.name[-PARTIAL_NAME_LENGTH:]}")
     try:
-        destination.parent.mkdir(parents=True, exist_ok=True)
+        destination.parent.mkdir(OWNER_ONLY_FOLDER if is_private else 0o777, parents=True, exist_ok=True)
         keeps_mode = destination.is_file() and not is_private
         if keeps_mode or is_private:
             partial.touch(OWNER_ONLY)
@@ -178,7 +133,7 @@ def check_writable(folder: Path, is_private: bool = False) -> None:
     If it `is_private` and does not exist yet, only its owner can open it.
     """
     try:
-        folder.mkdir(mode=0o700 if is_private else 0o777, parents=True, exist_ok=True)
+        folder.mkdir(mode=OWNER_ONLY_FOLDER if is_private else 0o777, parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise MlxSpecError(f"Cannot write to the folder {folder}: {error.strerror}. Choose another folder.") from error

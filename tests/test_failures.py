@@ -70,9 +70,10 @@ def test_deleting_a_damaged_file_of_a_quantized_copy_repairs_it(tiny, empty_cach
     model, tokenizer = load(tiny(bits=0), bits=4)
     expected = generate(model, tokenizer, "a", max_tokens=4)
     (model.folder / name).write_bytes((model.folder / name).read_bytes()[:-9])
-    with pytest.raises(MlxSpecError, match=f"{name} is damaged.*Delete it"):
-        load(tiny(bits=0), bits=4)
-    (model.folder / name).unlink()
+    if name != "tokenizer.json":  # That one is copied from the original again by itself.
+        with pytest.raises(MlxSpecError, match=f"{name} is damaged.*Delete it"):
+            load(tiny(bits=0), bits=4)
+        (model.folder / name).unlink()
     assert generate(*load(tiny(bits=0), bits=4), "a", max_tokens=4) == expected
 
 
@@ -81,7 +82,7 @@ def test_the_advice_for_a_damaged_training_run_works(tiny, tmp_path, capsys):
     assert run([*train, str(tmp_path / "old")]) == 0
     capsys.readouterr()
     for damage in (lambda path: path.write_text("{"), Path.unlink):
-        damage(tmp_path / "old/training/run.json")
+        damage(tmp_path / "old.training/run.json")
         assert f"--corpus {tmp_path / 'old'} " in one_line(capsys, *train, tmp_path / "old")
     assert run([*train, str(tmp_path / "new\x1b[2J"), "--corpus", str(tmp_path / "old")]) == 0
     assert "\x1b" not in "".join(capsys.readouterr())

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from mlx_spec import Chat, generate, load
+from mlx_spec.checkpoints.identity import pair_identity
 from mlx_spec.cli.main import run
 from mlx_spec.generation import kv_calibration
 from mlx_spec.generation.chat_template import user_turn
@@ -24,6 +25,7 @@ from mlx_spec.kernels.stream import engine_stream
 from mlx_spec.loading.probe import saved_probe
 from mlx_spec.training import pipeline
 from mlx_spec.training.corpus import Corpus
+from mlx_spec.training.data import _read_corpus
 from mlx_spec.training.earlier_prompts import prompts_for_run
 from mlx_spec.training.scoring import Outcome
 from mlx_spec.zoo.cards import all_cards
@@ -47,7 +49,7 @@ def test_a_saved_chat(llama):
 
 def test_a_stored_prefix(tmp_path):
     loaded = load(HYBRID, drafter=FIXTURES / "dflash", precise=True)
-    store = PrefixStore(shutil.copytree(RELEASED / "prefixes", tmp_path / "prefixes"), 10**9, identity="sample")
+    store = PrefixStore(shutil.copytree(RELEASED / "prefixes", tmp_path / "prefixes"), 10**9, "sample")
     prompt = [*range(40, 52), 7, 8]
     request = Request(*loaded, prompt, max_tokens=9, options={"tree_size": 4})
     with engine_stream():
@@ -104,11 +106,16 @@ def test_a_run_that_started_from_the_retired_pair_is_resumed_from_it(tmp_path, m
     assert starts == [RETIRED["smollm2-360m"]]
 
 
-@pytest.mark.parametrize(("name", "format_version"), [("smollm2-360m", 2), ("smollm2-135m", 2), ("smollm2-135m", 3)])
+@pytest.mark.parametrize(
+    ("name", "format_version"), [("smollm2-360m", 2), ("smollm2-135m", 2), ("smollm2-135m", 3), ("smollm2-135m", 4)]
+)
 def test_a_weaver_that_was_trained_on_a_retired_dflash_is_loaded_with_it(tmp_path, name, format_version):
     out = shutil.copytree(RELEASED / "run", tmp_path / "run")
-    edit_json(out / "training/run.json", model=name, drafter=RETIRED_DIGESTS[name], format_version=format_version)
     retired = RETIRED[name]
+    digest = pair_identity(retired, retired) if format_version == 4 else RETIRED_DIGESTS[name]
+    edit_json(out / "training/run.json", model=name, drafter=digest, format_version=format_version)
+    if format_version == 4:
+        (out / "training").rename(tmp_path / "run.training")
     (out / "weaver").mkdir()
     shutil.copy(retired / "weaver.safetensors", out / "weaver")
     model, _ = load(name, weaver=out)
@@ -118,14 +125,16 @@ def test_a_weaver_that_was_trained_on_a_retired_dflash_is_loaded_with_it(tmp_pat
 
 def test_a_run_of_format_2_keeps_its_checkpoint_and_its_replies_and_trains_on(tmp_path, monkeypatch, capsys):
     old = RELEASED / "run-with-checkpoint/training"
-    work = shutil.copytree(old, tmp_path / "training")
+    out = tmp_path / "out"
+    shutil.copytree(old, out / "training")
+    work = tmp_path / "out.training"
     monkeypatch.chdir(FIXTURES.parents[1])  # The run knows its model by a relative path.
     arguments = ["train", "--model", "tests/fixtures/target_qwen3_5", "--drafter", "tests/fixtures/dflash"]
-    arguments += ["--weaver-only", "-m", "6", "--replies", "3", "--out", str(tmp_path)]
+    arguments += ["--weaver-only", "-m", "6", "--replies", "3", "--out", str(out)]
 
     assert run([*arguments, "--minutes", "0.01"]) == 0
     checkpoint = mx.load(str(old / "checkpoint.safetensors"))
-    for name, array in mx.load(str(tmp_path / "weaver/weaver.safetensors")).items():
+    for name, array in mx.load(str(out / "weaver/weaver.safetensors")).items():
         assert_same_bits(array, checkpoint[f"weaver.{name}"].astype(mx.bfloat16))
     model, tokenizer = load(HYBRID)
     replies = Corpus(work / "corpus", tokenizer, model.vocab_size).replies
@@ -139,10 +148,39 @@ def test_a_run_of_format_2_keeps_its_checkpoint_and_its_replies_and_trains_on(tm
         np.ones(states.shape[1]),
     )
     assert not (work / "replies").exists() and not (work / "held-out").exists()
+    assert not (out / "training").exists() and work.stat().st_mode & 0o077 == 0
 
     capsys.readouterr()
     assert run([*arguments, "--steps", "11"]) == 0
     assert "Resuming at step 10.\nStep 11 " in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("sample", ["run-3", "run-4"])
+def test_a_run_of_a_later_format_is_resumed(tmp_path, monkeypatch, capsys, sample):
+    shutil.copytree(RELEASED / sample, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(FIXTURES.parents[1])
+    arguments = ["train", "--model", "tests/fixtures/target_qwen3_5", "--drafter", "tests/fixtures/dflash"]
+    arguments += ["--weaver-only", "-m", "6", "--replies", "3", "--steps", "1", "--out", str(tmp_path / "out")]
+    (corpus_file,) = tmp_path.glob("**/corpus/*")
+    for _ in range(2):
+        assert run(arguments) == 0, capsys.readouterr().err
+    assert [path.name for path in tmp_path.glob("**/corpus/*")] == [corpus_file.name]  # No reply was written again.
+    assert (tmp_path / "out.training/corpus").is_dir()
+
+
+def test_the_replies_of_a_run_of_format_2_serve_as_a_corpus():
+    replies = _read_corpus(RELEASED / "run-with-checkpoint", *load(HYBRID), max_tokens=6)
+    assert [(reply.name, reply.length) for reply in replies] == [("own-0", 6), ("own-1", 6)]
+
+
+def test_a_quantized_copy_that_was_named_after_its_files_times_is_kept(tiny, empty_cache, monkeypatch):
+    source = tiny(bits=0)
+    times = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in sorted(source.iterdir())]
+    name = f"{source.name}-4bit-{sha256(json.dumps(times).encode()).hexdigest()[:12]}"
+    load(source, bits=4)[0].folder.rename(empty_cache / "models" / name)
+    monkeypatch.delattr("mlx_spec.zoo.convert._convert")
+    model, _ = load(source, bits=4)
+    assert list((empty_cache / "models").glob("[!.]*")) == [model.folder]
 
 
 def test_a_record_of_a_used_repository(empty_cache):

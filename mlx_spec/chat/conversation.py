@@ -1,7 +1,7 @@
 """`Chat`: a conversation that keeps its messages and its KV cache between turns."""
 
 import logging
-from collections.abc import AsyncGenerator, Callable, Generator, Sequence
+from collections.abc import AsyncGenerator, Callable, Generator, Mapping, Sequence
 from contextlib import aclosing, closing
 from dataclasses import replace
 from functools import partial, reduce
@@ -13,7 +13,7 @@ from mlx_spec.chat.tool_runner import functions_by_name, run_call
 from mlx_spec.chat.truncation import truncated_prompt
 from mlx_spec.engine.checks import whole_number
 from mlx_spec.engine.sampling_options import SamplingOptions
-from mlx_spec.engine.settings import DEFAULT_MAX_TOKENS, checked_max_tokens
+from mlx_spec.engine.settings import checked_max_tokens
 from mlx_spec.engine.state import SequenceState
 from mlx_spec.errors import ArgumentError, MlxSpecError
 from mlx_spec.formats.reply_format import Message
@@ -40,7 +40,7 @@ DEFAULT_MAX_STEPS = 10
 class ChatDefaults(SamplingOptions, total=False):
     """The keywords that a `Chat` can apply to all its turns."""
 
-    max_tokens: int
+    max_tokens: int | None
     enable_thinking: bool | None
 
 
@@ -76,11 +76,13 @@ class Chat:
         """
         check_model(model)
         check_keywords({name: value for name, value in defaults.items() if name not in TURN_KEYWORDS})
+        _refuse_prompt_cache(defaults)
         self._defaults = defaults
         self._functions = functions_by_name(tools)
         self.messages: list[Message] = [{"role": "system", "content": system}] if system else []
         self.tools = tool_schemas(tools)
         self.omitted: list[Message] = []
+        self._overflowing: list[Message] = []  # the conversation for which those were left out
         self._truncates = truncate
         self._model = model
         self._tokenizer = wrap_tokenizer(tokenizer)
@@ -153,22 +155,25 @@ class Chat:
         Args:
             content: The user's text, or one or more messages such as a tool's results. With None, the model replies
                 to the history as it is. If the last message is the assistant's, the model continues that message.
-            options: The keywords of `stream_generate`. Stop strings apply to the answer alone.
+            options: The keywords of `stream_generate`. Stop strings apply to the answer alone. Without `max_tokens`,
+                the reply runs until it ends, loops or fills the context.
 
         Returns:
             A generator of responses. The `text` of each is its `answer`, without reasoning and tool calls.
         """
         added = _as_messages(content)
-        if options.get("prompt_cache") is not None:
-            raise ArgumentError("A Chat keeps its own cache. Leave out prompt_cache.")
+        _refuse_prompt_cache(options)
         options = cast(ChatOptions, {"tools": self.tools, **self._defaults, **options})
-        prompt, omitted = self._prompt([*self.messages, *added], options)
+        messages = [*self.messages, *added]
+        prompt, omitted = self._prompt(messages, options)
         request = prompt.reusable_request(self._model, options)
-        if len(omitted) > len(self.omitted):
+        if len(omitted) > len(self._still_omitted(messages)):
             logger.warning(
                 f"The context is full, so the model no longer sees the oldest {len(omitted)} messages. "
                 "They are still part of the conversation, and are saved with it."
             )
+        if omitted != self._still_omitted(messages):
+            self._overflowing = [dict(message) for message in messages]
         self.omitted = omitted
         return self._run_turn(added, prompt.turn, request)
 
@@ -208,8 +213,14 @@ class Chat:
         make_prompt = partial(TurnPrompt.of, self._tokenizer, options=options, context_length=context_length)
         if not self._truncates or context_length is None:
             return make_prompt(messages), []
-        max_tokens = checked_max_tokens(options.get("max_tokens", DEFAULT_MAX_TOKENS))
-        return truncated_prompt(check_messages(messages), self.omitted, make_prompt, context_length, max_tokens)
+        max_tokens = options.get("max_tokens")
+        limit = -1 if max_tokens is None else checked_max_tokens(max_tokens)
+        omitted = self._still_omitted(messages)
+        return truncated_prompt(check_messages(messages), omitted, make_prompt, context_length, limit)
+
+    def _still_omitted(self, messages: list[Message]) -> list[Message]:
+        """Return the messages that stay out. They come back once the turn that pushed them out is edited or gone."""
+        return self.omitted if messages[: len(self._overflowing)] == self._overflowing else []
 
     def _run_turn(
         self, added: list[Message], turn: ChatTurn, request: Request
@@ -231,8 +242,13 @@ class Chat:
                     _extend_message(message, response)
                     yield replace(response, text=response.answer)
         finally:
-            if request.has_valid_state:
+            if request.has_valid_state and self._state is None:  # A later turn may have ended first.
                 self._state = request.sequence.state
+
+
+def _refuse_prompt_cache(options: Mapping[str, object]) -> None:
+    if options.get("prompt_cache") is not None:
+        raise ArgumentError("A Chat keeps its own cache. Leave out prompt_cache.")
 
 
 def _joined(earlier: GenerationResponse | None, response: GenerationResponse) -> GenerationResponse:

@@ -10,6 +10,7 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from mlx_spec.chat.prompt_tables import is_table, table_rows
 from mlx_spec.errors import ArgumentError, MlxSpecError
+from mlx_spec.formats.messages import ROLES, role_name
 from mlx_spec.formats.reply_format import Message
 from mlx_spec.generation.chat_template import is_message, prompt_tokens, user_turn
 from mlx_spec.generation.prompts import checked_tokens
@@ -22,8 +23,6 @@ JSON_RECORD = re.compile(r'^[ \t]*\{(?=.*"(?:prompt|messages)"\s*:).*\},?[ \t]*$
 # Prompts that a model has written come in a code block. The content starts with a newline, so line numbers stay right.
 CODE_BLOCK = re.compile(r"```\w*(?P<content>\n.*\n)```\s*", re.DOTALL)
 NOT_SPACE = re.compile(r"\S")
-ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
-OTHER_ROLE_NAMES = {"human": "user", "gpt": "assistant", "ai": "assistant", "bot": "assistant", "model": "assistant"}
 
 
 class ChatPrompt(NamedTuple):
@@ -122,8 +121,8 @@ def _with_lowercase_keys(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _role(typed: str, place: str) -> str:
-    role = typed.strip().lower()
-    role = OTHER_ROLE_NAMES.get(role, role)
+    role = role_name(typed)
     if role not in ROLES:
         raise MlxSpecError(f"{place}: the role {typed[:40]!r} is unknown. Use system, user, assistant or tool.")
-    return role
+    # A run is resumed by a digest of its prompts, and these names have always been part of it as they are.
+    return typed.strip().lower() if typed.strip().lower() in ("developer", "function", "ipython") else role

@@ -4,8 +4,10 @@ import json
 from pathlib import Path
 from typing import Any
 
+from mlx_spec.checkpoints.earlier_digests import tail_digest
+from mlx_spec.checkpoints.identity import weight_files, weights_identity
 from mlx_spec.errors import ArgumentError, MlxSpecError, first_line, reporting_os_errors
-from mlx_spec.files import weights_digest, write_json
+from mlx_spec.files import write_json
 from mlx_spec.formats.reply_format import Message
 from mlx_spec.formats.tools import ToolSchema
 from mlx_spec.generation.chat_template import check_messages, tool_schemas
@@ -30,11 +32,11 @@ def saved_form(model: Model, messages: list[Message], tools: list[ToolSchema] | 
 
 @reporting_os_errors()
 def write_chat(path: Path, content: dict[str, Any]) -> None:
-    """Write what `saved_form` has returned. No other kind of file is replaced."""
+    """Write what `saved_form` has returned. A new file is for its owner only. No other kind of file is replaced."""
     if path.exists() and not _may_replace(path):
         raise MlxSpecError(f"{path} exists, and is not a saved chat. Choose another name.")
     try:
-        write_json(path, content)
+        write_json(path, content, is_private=not path.exists())  # A file that exists keeps its mode.
     except (TypeError, ValueError) as error:
         raise ArgumentError(
             f"The messages cannot be written as JSON: {first_line(error)}. Use only JSON values in them."
@@ -66,15 +68,22 @@ def read_saved_form(path: Path) -> dict[str, Any]:
 
 
 def _weights(model: Model) -> str | None:
-    """Return the digest of the model's files. They may have been deleted since it was loaded."""
+    """Return the identity of the model's weights. Its files may have been deleted since it was loaded."""
     try:
-        return weights_digest([model.folder])
-    except OSError:
+        return weights_identity(model.folder) if weight_files(model.folder) else None
+    except MlxSpecError:
         return None
 
 
 def _has_weights(model: Model, digest: str | None) -> bool:
-    return digest is not None and digest == _weights(model)
+    own = _weights(model)
+    return own is not None and digest in (own, tail_digest([model.folder]))
+
+
+def messages_in(path: Path) -> object:
+    """Return the messages in the file at `path`, or None if there is no saved chat."""
+    content = _read_if_chat(path) if path.is_file() else None
+    return None if content is None else content.get("messages")
 
 
 def _may_replace(path: Path) -> bool:

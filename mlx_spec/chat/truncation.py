@@ -5,10 +5,10 @@ from collections.abc import Callable
 from functools import lru_cache
 
 from mlx_spec.errors import ContextLengthError
+from mlx_spec.formats.messages import role_name
 from mlx_spec.formats.reply_format import Message
 from mlx_spec.generation.turns import TurnPrompt
 
-SYSTEM_ROLES = ("system", "developer")
 REPLY_SHARE = 1 / 8  # The context counts as full if less than this share of it is left for a reply that needs it.
 # Leaving out a turn changes the start of the prompt, which then has to be prefilled again. To make that rare, so many
 # turns are left out that the prompt takes only this share of the context.
@@ -34,8 +34,8 @@ def truncated_prompt(
         context_length: The model's.
         max_tokens: The limit on the reply, or -1 for none.
     """
-    first = next((index for index, message in enumerate(messages) if message["role"] not in SYSTEM_ROLES), 0)
-    turn_starts = [index for index, message in enumerate(messages) if message["role"] == "user"]
+    first = next((index for index, message in enumerate(messages) if role_name(message["role"]) != "system"), 0)
+    turn_starts = [index for index, message in enumerate(messages) if role_name(message["role"]) == "user"]
 
     @lru_cache(maxsize=1)
     def prompt_from(start: int) -> TurnPrompt:

@@ -33,6 +33,7 @@ SETTING_KINDS: dict[str, type | tuple[type, ...]] = {
     **dict.fromkeys(("max_position_embeddings", "n_positions", "vocab_size"), (int, float)),
     "eos_token_id": (int, list),
 }
+VOCABULARY_FILES = ("*tokenizer.json", "vocab.json", "vocab.txt", "*.model", "*.model.v*", "*.tiktoken", "tekken.json")
 
 
 def read_target_config(folder: Path) -> dict[str, Any]:
@@ -99,6 +100,12 @@ def read_target(
     return model, config
 
 
+def check_has_tokenizer(folder: Path) -> None:
+    """Raise an error unless the folder has a vocabulary. Transformers would make an empty one up."""
+    if not any(path for pattern in VOCABULARY_FILES for path in folder.glob(pattern)):
+        raise MlxSpecError(f"Cannot load the tokenizer in {folder}: it has no tokenizer.json. Copy that file there.")
+
+
 def read_tokenizer(folder: Path, config: dict[str, Any], options: dict[str, Any]) -> TokenizerWrapper:
     """Load a model's tokenizer with mlx-lm.
 
@@ -107,12 +114,15 @@ def read_tokenizer(folder: Path, config: dict[str, Any], options: dict[str, Any]
         config: The model's config, which may name its end-of-sequence tokens.
         options: Keywords for Transformers' tokenizer, like mlx-lm's `tokenizer_config`.
     """
+    check_has_tokenizer(folder)
     for name in ("tokenizer.json", "tokenizer_config.json"):
         if (folder / name).exists():
             read_json(folder / name)  # This raises an error that names the file if it is damaged.
     try:
         tokenizer = load_tokenizer(folder, options, eos_token_ids=config.get("eos_token_id"))
-        tokenizer.encode("Hello, world.\n")  # Without its config, a tokenizer can load and then fail on any text.
+        # Without some of its files, a tokenizer can load, and then fail on any text or drop all of it.
+        if len(tokenizer.encode("Hello, world.\n", add_special_tokens=False)) < 2:
+            raise ValueError("it has no vocabulary")
         return tokenizer
     except Exception as error:  # The `tokenizers` library raises this very class.
         advice = "Check that the folder has its tokenizer files"

@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 from typing import Annotated
 
-from typer import Option
+from typer import Exit, Option
 
 from mlx_spec.cli.attachments import read_attachment
 from mlx_spec.cli.flag_groups import expand_flag_groups
@@ -27,8 +27,9 @@ def chat(
     *,
     name: ModelArgument = None,
     resume: Annotated[
-        bool, Option("--resume", help="Go on from the last conversation, with its model unless you name another.")
+        bool, Option("--resume", help="Go on from the latest conversation, with its model unless you name another.")
     ] = False,
+    pick: Annotated[bool, Option("--pick", help="List the latest conversations, and ask which to resume.")] = False,
     files: FilesFlag = None,
     raw: Annotated[bool, Option("--raw", help="Show replies as they are written, and not as Markdown.")] = False,
     system_prompt: SystemPromptFlag = None,
@@ -45,7 +46,7 @@ def chat(
     tokenizer_config = generation_flags.tokenizer_config()
     with import_spinner(model_flags.model):
         from mlx_spec.cli.loading import load_on_all_ranks, load_options, warn_if_thinking_is_fixed
-        from mlx_spec.cli.repl.last_chat import note_last_turn, read_last_chat, with_last_model
+        from mlx_spec.cli.repl.history import chat_to_resume, note_last_turn, with_last_model
         from mlx_spec.cli.repl.loop import run_repl
         from mlx_spec.cli.repl.settings import ChatSettings
         from mlx_spec.cli.repl.state import ChatState
@@ -54,7 +55,7 @@ def chat(
 
     limit = None if max_tokens is None else token_limit(max_tokens)
     settings = ChatSettings(generation_flags.options(), variables, limit, trace_flags, renders_markdown=not raw)
-    last_chat = read_last_chat() if resume and is_leader() else None
+    resumed, last_chat = chat_to_resume(asks=pick) if (resume or pick) and is_leader() else (None, None)
     if last_chat is not None and not has_other_ranks():  # The other ranks could not learn its model.
         model_flags = with_last_model(model_flags, last_chat)
     options = load_options(model_flags, drafter_flags, variables, tokenizer_config)
@@ -74,4 +75,5 @@ def chat(
             note_last_turn(state.chat.messages)
         if system_prompt:
             state.set_system_prompt(check_text(system_prompt))
-        run_repl(state)
+        status = run_repl(state, resumed)
+    raise Exit(status)

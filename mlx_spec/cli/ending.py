@@ -1,14 +1,12 @@
-"""Stops a reply that loops, and explains why a reply was cut short."""
+"""Explains why a reply was cut short."""
 
-from collections.abc import Generator
 from contextlib import closing
-from dataclasses import replace
 
 from mlx_spec.cli.terminal import note
-from mlx_spec.generation.repetition import LoopDetector
+from mlx_spec.generation.open_streams import Responses
 from mlx_spec.generation.response import GenerationResponse
 
-Responses = Generator[GenerationResponse, None, None]
+CUT_STATUS = 1  # the exit status after a reply that was cut although the user had not asked for that
 
 
 class ReplyMonitor:
@@ -19,23 +17,20 @@ class ReplyMonitor:
         self._max_tokens = max_tokens
         self._is_chat = is_chat
         self._last: GenerationResponse | None = None
-        self._has_looped = False
 
     @property
     def reached_max_tokens(self) -> bool:
         return self._last is not None and self._last.generation_tokens == self._max_tokens
 
+    @property
+    def was_cut_unasked(self) -> bool:
+        return self._last is not None and self._last.finish_reason == "length" and not self.reached_max_tokens
+
     def follow(self, responses: Responses) -> Responses:
-        """Pass the responses on. Without --max-tokens, a loop ends them with the finish reason "length"."""
-        detector = LoopDetector()
         with closing(responses):
             for response in responses:
-                if self._max_tokens is None and response.finish_reason is None:
-                    self._has_looped = detector.add(response.reasoning + response.answer)
-                self._last = replace(response, finish_reason="length") if self._has_looped else response
-                yield self._last
-                if self._has_looped:
-                    return
+                self._last = response
+                yield response
 
     def explain_if_cut(self) -> None:
         """If the reply was cut short, say why and what to try."""
@@ -43,7 +38,7 @@ class ReplyMonitor:
             note(self._explanation(), "yellow")
 
     def _explanation(self) -> str:
-        if self._has_looped:
+        if self._last is not None and self._last.cut_reason == "loop":
             remedy = "Try /temp 0.8 and /retry" if self._is_chat else "Try --temp 0.7 or --repetition-penalty 1.2"
             return f"The reply was stopped because it kept repeating itself. {remedy}. --max-tokens -1 lets it go on."
         if self.reached_max_tokens:

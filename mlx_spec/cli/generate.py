@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Option
+from typer import Exit, Option
 
 from mlx_spec.cli.flag_groups import expand_flag_groups
 from mlx_spec.cli.flags import (
@@ -69,7 +69,7 @@ def generate(
 
     with import_spinner(model_flags.model):
         from mlx_spec.cli.display import PrefillBar, choose_display, show_reply
-        from mlx_spec.cli.ending import ReplyMonitor
+        from mlx_spec.cli.ending import CUT_STATUS, ReplyMonitor
         from mlx_spec.cli.loading import load_on_all_ranks, load_options, warn_if_thinking_is_fixed
         from mlx_spec.cli.prompt_cache_file import PromptCacheFile
         from mlx_spec.cli.speed_hint import note_speed_hint
@@ -77,7 +77,7 @@ def generate(
         from mlx_spec.generation.scheduler import run_alone
 
     options: GenerationOptions = {**generation_flags.options(), "stop": stop, "json_schema": schema}
-    limit = token_limit(max_tokens)
+    limit = None if max_tokens is None else token_limit(max_tokens)
     cached = None if mlx_lm_flags.prompt_cache_file is None else PromptCacheFile.read(mlx_lm_flags.prompt_cache_file)
     if cached is not None and model_flags.model is None:
         model_flags = model_flags.with_name(cached.model)
@@ -110,6 +110,8 @@ def generate(
             monitor.explain_if_cut()
         if is_verbose and not as_json:
             note_speed_hint(model, loading)
+    if monitor.was_cut_unasked:
+        raise Exit(CUT_STATUS)
 
 
 def _refuse_template_flags(system_prompt: str | None, flags: GenerationFlags, mlx_lm_flags: MlxLmFlags) -> None:
@@ -162,7 +164,6 @@ def _json_result(model: "Model", responses: Iterable["GenerationResponse"]) -> d
     answer = ""
     reasoning = ""
     tokens = []
-    # The responses are not collected in a list, because each of them keeps its pass's logits alive.
     for response in responses:
         text += response.text
         answer += response.answer

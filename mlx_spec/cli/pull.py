@@ -30,7 +30,7 @@ def pull(
         from mlx_spec.zoo.hub import Source, is_hub_id
         from mlx_spec.zoo.inventory import find_stored
 
-    options = load_options(model_flags, drafter_flags)
+    options = replace(load_options(model_flags, drafter_flags), is_update=True)
     follows_main = options.revision is None and is_hub_id(Source(str(options.name)).origin)
     # Only loading shows which drafter works, and so which has to be downloaded.
     model, _ = load_model(replace(options, revision="main") if follows_main else options)

@@ -1,6 +1,7 @@
 """The `mlx-spec serve` command, which puts the server together from its flags and runs it."""
 
 import logging
+import os
 import re
 from dataclasses import dataclass
 from functools import partial
@@ -10,12 +11,13 @@ from typing import Annotated
 from typer import Option
 
 from mlx_spec.cli.flag_groups import expand_flag_groups
-from mlx_spec.cli.flags import NO_LIMIT, DrafterFlags, GenerationFlags, ModelArgument, ModelFlags, token_limit
+from mlx_spec.cli.flags import DrafterFlags, GenerationFlags, ModelArgument, ModelFlags, token_limit
 from mlx_spec.cli.terminal import describe_model, import_spinner, note, raise_on_interrupt
 from mlx_spec.errors import ArgumentError, MlxSpecError
-from mlx_spec.user_input import user_path
+from mlx_spec.user_input import read_text, user_path
 from mlx_spec.zoo.machine import memory_bytes
 
+API_KEY_VARIABLE = "MLX_SPEC_API_KEY"
 BYTE_SIZE = re.compile(r"(?P<number>\d+(?:\.\d+)?) ?(?P<prefix>[KMG]?)B?")
 BYTES_BY_PREFIX = {"": 1, "K": 1000, "M": 1000**2, "G": 1000**3}
 
@@ -29,7 +31,14 @@ class AccessFlags:
 
     host: Annotated[str, _access_flag(help="Listen on this address.")] = "127.0.0.1"
     port: Annotated[int, _access_flag(min=0, max=65535, help="Listen on this port. 0 takes any free port.")] = 8080
-    api_key: Annotated[str | None, _access_flag(help="Require clients to send this API key.")] = None
+    api_key: Annotated[
+        str | None,
+        _access_flag(
+            envvar=API_KEY_VARIABLE,
+            help="Require clients to send this API key. Other users can read a flag, so prefer the variable or a file.",
+        ),
+    ] = None
+    api_key_file: Annotated[Path | None, _access_flag(help="Require the API key that is in this file.")] = None
     allowed_origins: Annotated[
         str,
         _access_flag(
@@ -39,6 +48,20 @@ class AccessFlags:
     allowed_hosts: Annotated[
         str, _access_flag(help="Also answer requests that are sent to these host names. Separate them with commas.")
     ] = ""
+
+    def key(self) -> str | None:
+        """Return the API key. A file overrides the flag and the variable."""
+        if self.api_key_file is not None:
+            path = user_path(self.api_key_file)
+            words = read_text(path, "the API key").split()
+            if len(words) != 1:
+                raise ArgumentError(f"{path} must hold the API key, and nothing else.")
+            return words[0]
+        # Typer takes an empty variable for one that is not set, which would leave the server open.
+        key = os.environ.get(API_KEY_VARIABLE) if self.api_key is None else self.api_key
+        if key is not None and not key.strip():
+            raise ArgumentError(f"--api-key or {API_KEY_VARIABLE} is empty. Give a key, or leave it out.")
+        return key
 
 
 @dataclass(frozen=True)
@@ -60,7 +83,13 @@ class CapacityFlags:
             show_default="an eighth of the machine's",
         ),
     ] = None
-
+    kv_cache_bytes: Annotated[
+        str | None,
+        _load_flag(
+            help="Let the running requests use at most this much memory. Further ones wait.",
+            show_default="what the model and the prefix cache leave",
+        ),
+    ] = None
     prompt_cache_dir: Annotated[
         Path | None,
         _load_flag(help="Keep the prompts that leave the prefix cache in this folder, where they survive a restart."),
@@ -82,8 +111,12 @@ def serve(
     access_flags: AccessFlags,
     capacity: CapacityFlags,
     max_tokens: Annotated[
-        int, Option(help="Cut a reply after this many tokens, unless its request sets a limit. -1 sets no limit.")
-    ] = NO_LIMIT,
+        int | None,
+        Option(
+            help="Cut a reply after this many tokens, unless its request sets a limit. -1 sets no limit.",
+            show_default="until it ends or loops",
+        ),
+    ] = None,
     log_level: Annotated[
         str, Option(help="Log messages of this level and above: DEBUG, INFO, WARNING, ERROR or CRITICAL.")
     ] = "INFO",
@@ -102,7 +135,8 @@ def serve(
             from mlx_spec.generation.prefix_store import PrefixStore, state_identity
             from mlx_spec.server.app import make_app
             from mlx_spec.server.guard import Access
-            from mlx_spec.server.listening import listen, run_server
+            from mlx_spec.server.listening import listen, run_server, start_logging
+            from mlx_spec.server.memory import MemoryBudget
             from mlx_spec.server.service import Service
             from mlx_spec.server.worker import Worker
             from mlx_spec.zoo.sampling import recommended_sampling
@@ -111,15 +145,14 @@ def serve(
         raise MlxSpecError(f"The server needs {error.name}. {advice}.") from error
 
     host = access_flags.host
-    api_key = access_flags.api_key
+    api_key = access_flags.key()
     if log_level.upper() not in logging.getLevelNamesMapping():
         raise ArgumentError(f"--log-level must be DEBUG, INFO, WARNING, ERROR or CRITICAL, not {log_level!r}.")
-    if api_key is not None and not api_key.strip():
-        raise ArgumentError("--api-key is empty. Give a key, or leave the flag out.")
-    defaults = {**generation_flags.options(), "max_tokens": token_limit(max_tokens)}
+    defaults = {**generation_flags.options(), "max_tokens": None if max_tokens is None else token_limit(max_tokens)}
     variables = generation_flags.template_variables()
     tokenizer_config = generation_flags.tokenizer_config()
     cache_bytes = capacity.prefix_cache_bytes()
+    kv_bytes = None if capacity.kv_cache_bytes is None else parse_bytes("--kv-cache-bytes", capacity.kv_cache_bytes)
     disk_bytes = parse_bytes("--disk-cache-bytes", capacity.disk_cache_bytes)
     store_folder = None if capacity.prompt_cache_dir is None else user_path(capacity.prompt_cache_dir)
     if store_folder is not None:
@@ -128,7 +161,7 @@ def serve(
     with listen(host, access_flags.port) as socket:
         access = Access.from_flags(socket, host, api_key, access_flags.allowed_origins, access_flags.allowed_hosts)
         if not access.is_local and api_key is None:
-            note(f"Anyone who can reach {host} can use this server. Add --api-key to prevent that.", "yellow")
+            note(f"Anyone who can reach {host} can use this server. Set {API_KEY_VARIABLE} to prevent that.", "yellow")
 
         # If no flag sets a variable, each request chooses whether to think, so the variables are not known yet.
         known_variables = variables if variables else None
@@ -136,10 +169,12 @@ def serve(
         model, tokenizer = load_model(options)
         warn_if_thinking_is_fixed(generation_flags, model, tokenizer)
 
+        start_logging(log_level)
         store = None if store_folder is None else PrefixStore(store_folder, disk_bytes, state_identity(model))
         prefix_cache = PrefixCache(capacity.prompt_cache_size, cache_bytes, store)
+        memory = MemoryBudget.for_this_machine(cache_bytes) if kv_bytes is None else MemoryBudget(kv_bytes, kv_bytes)
         worker = Worker(
-            model, prefix_cache, capacity.decode_concurrency, capacity.prompt_concurrency, capacity.max_queue
+            model, prefix_cache, memory, capacity.decode_concurrency, capacity.prompt_concurrency, capacity.max_queue
         )
         service = Service(model, tokenizer, worker, recommended_sampling(model.name, model.folder), defaults, variables)
         url = _base_url(host, port=socket.getsockname()[1])

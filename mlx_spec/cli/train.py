@@ -65,7 +65,9 @@ class BudgetFlags:
     steps: Annotated[
         int | None, _size_flag(min=1, help="Take this many training steps. By default --minutes decides.")
     ] = None
-    max_disk: Annotated[float, _size_flag(help="Never let the --out folder grow beyond this many GB.")] = 16
+    max_disk: Annotated[
+        float, _size_flag(help="Never let the result and its work folder grow beyond this many GB.")
+    ] = 16
     corpus: Annotated[
         list[Path] | None,
         _size_flag(help="Also train on the replies that another run wrote: give its --out folder, or its corpus."),
@@ -80,7 +82,9 @@ class BudgetFlags:
 @expand_flag_groups
 def train(
     *,
-    out: Annotated[Path, Option(help="Write the result to this new folder, or resume the run that it holds.")],
+    out: Annotated[
+        Path, Option(help="Write the result to this new folder, or resume its run. The work goes to OUT.training.")
+    ],
     prompts: PromptFilesFlag = None,
     start: StartFlags,
     budget_flags: BudgetFlags,
@@ -111,12 +115,14 @@ def train(
     out = user_path(out)
 
     with import_spinner(model_flags.model):
+        from mlx_spec.checkpoints.earlier_digests import tail_digest
+        from mlx_spec.checkpoints.identity import identity, pair_identity
         from mlx_spec.cli.loading import load_model, load_options, target_flags
-        from mlx_spec.files import weights_digest
+        from mlx_spec.files import repr_digest
         from mlx_spec.training.earlier_prompts import prompts_for_run
         from mlx_spec.training.pipeline import train_pair
         from mlx_spec.training.plan import Budget
-        from mlx_spec.training.run import TrainingJob, TrainingRun, prompts_digest
+        from mlx_spec.training.run import EarlierNames, TrainingJob, TrainingRun, prompts_digest
         from mlx_spec.zoo.usage import remember_use
 
     given_prompts = prompts_for_run(out, prompts or ())
@@ -129,24 +135,27 @@ def train(
         raise ArgumentError(f"{model.name} has no drafter of its own to start from. Name one with --drafter.")
 
     model_values = target_flags(model, options)
+    pair_paths = [model.drafter_path, model.weaver_path]
     job = TrainingJob(
-        model=" ".join(model_values.values()),
-        drafter=weights_digest([model.drafter_path, model.weaver_path]),
+        model=repr_digest((identity(model.folder), model.variant)),
+        drafter=pair_identity(*pair_paths),
         weaver_only=start.weaver_only,
         prompts=prompts_digest(given_prompts),
         max_tokens=max_tokens,
         block_size=block_size,
         seed=seed,
     )
+    run = TrainingRun(out, job, EarlierNames(" ".join(model_values.values()), tail_digest(pair_paths)))
     corpora = tuple(map(user_path, budget_flags.corpus or ()))
     budget = Budget(budget_flags.minutes, budget_flags.replies, budget_flags.steps, budget_flags.max_disk, corpora)
     with note_on_interrupt("Stopped. To resume the run, repeat the command."):
-        outcome = train_pair(model, tokenizer, given_prompts, TrainingRun(out, job), budget, drafter_bits, note)
+        outcome = train_pair(model, tokenizer, given_prompts, run, budget, drafter_bits, note)
 
     remember_use(str(out.resolve()))
     _print_outcome(outcome)
     result_flags = {"--drafter": drafter, "--weaver": str(out)} if start.weaver_only else {"--drafter": str(out)}
     print(printable(f"Use it with: {command_line(model_values | result_flags)}"))
+    note(f"The prompts and the replies are in {run.work}. Only a resumed run or --corpus needs that.", wraps=False)
     _note_config_lines(model.name, options.bits, result_flags)
 
 

@@ -187,9 +187,11 @@ class LeaderCache(WrappedCache):
         self.link.queue("quantize", self.handle.id, group_size, bits)
         super().quantize(group_size, bits)
 
-    def fork(self) -> Self:
+    def fork(self, checkpoint: CacheCheckpoint | None = None) -> Self:
         other = super().fork()
         other.handle = self.link.create_remote("fork", self.handle.id)
+        if checkpoint is not None:
+            other.rewind(checkpoint)
         return other
 
     def checkpoint(self) -> CacheCheckpoint:

@@ -172,10 +172,10 @@ class DFlashState:
     def can_draft(self) -> bool:
         return self._final_hidden is not None
 
-    def fork(self) -> "DFlashState":
+    def fork(self, length: int) -> "DFlashState":
         other = copy.copy(self)
-        other.caches = [cache.fork() for cache in self.caches]
-        other.backlog = list(self.backlog)
+        other.caches = [cache.fork(length) for cache in self.caches]
+        other.backlog = list(self.backlog) if length >= self.caches[0].offset else []
         other._head = None
         return other
 

@@ -61,8 +61,8 @@ class LookupState:
     def nbytes(self) -> int:
         return 0 if self.trained is None else self.trained.nbytes
 
-    def fork(self) -> "LookupState":
-        other = LookupState(None if self.trained is None else self.trained.fork())
+    def fork(self, length: int) -> "LookupState":
+        other = LookupState(None if self.trained is None else self.trained.fork(length))
         other.index = self.index.fork()
         return other
 

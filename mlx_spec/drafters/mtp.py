@@ -126,9 +126,9 @@ class MtpState:
     def can_draft(self) -> bool:
         return len(self.backlog) > 0
 
-    def fork(self) -> "MtpState":
+    def fork(self, length: int) -> "MtpState":
         other = copy.copy(self)
-        other.cache = self.cache.fork()
+        other.cache = self.cache.fork(length)
         other.backlog = list(self.backlog)
         return other
 

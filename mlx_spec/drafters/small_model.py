@@ -51,8 +51,10 @@ class SmallModelState:
     def nbytes(self) -> int:
         return self._state.nbytes
 
-    def fork(self) -> "SmallModelState":
-        return SmallModelState(self._drafter, self._state.fork())
+    def fork(self, length: int) -> "SmallModelState":
+        state = self._state
+        reusable = state.resume_points.reusable(state.tokens[: length + 1]) if length < len(state.tokens) else 0
+        return SmallModelState(self._drafter, state.fork(reusable or None))
 
     def rewind(self, length: int) -> None:
         state = self._state

@@ -15,7 +15,10 @@ DEFAULT_CONTEXT_SIZE = 20  # as in mlx-lm
 
 @dataclass(frozen=True)
 class Penalties:
-    """The fields are the arguments of mlx-lm's `make_logits_processors`. A context size of 0 means the whole text."""
+    """The fields are the arguments of mlx-lm's `make_logits_processors`. A context size of 0 means the whole text.
+
+    The presence and frequency penalties see no token before `reply_start`. In mlx-lm, that is 0.
+    """
 
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     repetition_penalty: float = 1.0
@@ -24,6 +27,7 @@ class Penalties:
     presence_context_size: int = DEFAULT_CONTEXT_SIZE
     frequency_penalty: float = 0.0
     frequency_context_size: int = DEFAULT_CONTEXT_SIZE
+    reply_start: int = 0
 
     def apply(self, logits: mx.array, history: Sequence[int], paths: Sequence[Sequence[int]]) -> mx.array:
         """Return `logits [rows, V]` with the bias and the penalties applied.
@@ -39,25 +43,34 @@ class Penalties:
             logits = logits.at[:, mx.array(list(self.logit_bias))].add(biases)
         flat = logits.flatten()
         if self.repetition_penalty not in (0, 1):  # As in mlx-lm, 0 switches it off.
-            indices = _recent_tokens(history, paths, self.repetition_context_size, vocab_size)
+            indices, _ = _recent_tokens(history, paths, self.repetition_context_size, vocab_size)
             seen = flat[indices]
             flat[indices] = mx.where(seen < 0, seen * self.repetition_penalty, seen / self.repetition_penalty)
+        counted = history[self.reply_start :] if self.reply_start else history
         if self.presence_penalty:
-            indices = _recent_tokens(history, paths, self.presence_context_size, vocab_size)
+            indices, _ = _recent_tokens(counted, paths, self.presence_context_size, vocab_size)
             flat[indices] = flat[indices] - self.presence_penalty
         if self.frequency_penalty:
-            indices = _recent_tokens(history, paths, self.frequency_context_size, vocab_size)
-            flat = flat.at[indices].subtract(self.frequency_penalty)
+            indices, counts = _recent_tokens(counted, paths, self.frequency_context_size, vocab_size)
+            flat = flat.at[indices].subtract(self.frequency_penalty * counts)
         return flat.reshape(logits.shape)
 
 
 def _recent_tokens(
     history: Sequence[int], paths: Sequence[Sequence[int]], context_size: int, vocab_size: int
-) -> mx.array:
-    """Return the last `context_size` tokens of each row's text, as indices into the flattened logits."""
+) -> tuple[mx.array, mx.array]:
+    """Return the last `context_size` tokens of each row's text, as indices into the flattened logits, and their counts.
+
+    An index may occur several times. The whole of a long text is listed with each of its tokens once.
+    """
     recent = np.array(history[-context_size:], np.int32)
+    counts = np.ones(len(recent), np.intp)
+    if context_size == 0:
+        recent, counts = np.unique(recent, return_counts=True)
     indices = []
+    all_counts = []
     for row, path in enumerate(paths):
         text = np.concatenate([recent, np.array(path, np.int32)])
         indices.append(text[-context_size:] + row * vocab_size)
-    return mx.array(np.concatenate(indices))
+        all_counts.append(np.concatenate([counts, np.ones(len(path))])[-context_size:])
+    return mx.array(np.concatenate(indices)), mx.array(np.concatenate(all_counts), mx.float32)

@@ -49,8 +49,8 @@ class TargetCache(Protocol):
     def commit(self, path: Sequence[int]) -> None:
         """Keep the nodes `path` of the tree that was last verified, from its root down, and discard the others."""
 
-    def fork(self) -> "TargetCache":
-        """Return an independent copy of what has been committed."""
+    def fork(self, checkpoint: CacheCheckpoint | None = None) -> "TargetCache":
+        """Return an independent copy of what has been committed, or of what `rewind` would leave of it."""
 
     def checkpoint(self) -> CacheCheckpoint:
         """Return a checkpoint at the present length."""
@@ -227,8 +227,8 @@ class DraftState(Protocol):
     @property
     def nbytes(self) -> int: ...
 
-    def fork(self) -> "DraftState":
-        """Return an independent copy."""
+    def fork(self, length: int) -> "DraftState":
+        """Return an independent copy, which is rewound to `length` next. It need hold no later positions."""
 
     def rewind(self, length: int) -> None:
         """Forget all but the first `length` positions. At least one more is committed before the next proposal."""

@@ -9,7 +9,7 @@ from mlx_spec.engine.rejection import accept_or_resample
 from mlx_spec.engine.settings import SequenceSettings
 from mlx_spec.engine.tree import Origin
 from mlx_spec.kernels.backend import Backend
-from mlx_spec.kernels.sampling import SamplingParams, filter_logits, log_softmax
+from mlx_spec.kernels.sampling import SamplingParams, filter_logits, log_softmax, with_temperature_first
 
 
 class Sampler:
@@ -43,7 +43,13 @@ class Sampler:
         sampling = self._settings.sampling
         if sampling.temperature == 0:
             return self._backend.argmax(logits)
-        return self._backend.sample(logits, sampling, sampling.keys(positions))
+        return self._backend.sample(*self._in_own_order(logits), sampling.keys(positions))
+
+    def _in_own_order(self, logits: mx.array) -> tuple[mx.array, SamplingParams]:
+        """Return the logits and the settings for the kernels, which apply the filters before the temperature."""
+        if not self._settings.temperature_first:
+            return logits, self._settings.sampling
+        return with_temperature_first(logits, self._settings.sampling, self._backend.top_k)
 
     def may_keep(self, token: int) -> bool:
         """Return whether a token that was sampled ahead, without the grammar's mask, is the right one."""
@@ -69,9 +75,9 @@ class Sampler:
             token, logits = self.queue_node(logits, history, position)
             mx.eval(token, logits)
             return int(token.item()), logits  # type: ignore[arg-type]
-        sampling = self._settings.sampling
         logits = self._process(logits, history)
-        logprobs = log_softmax(filter_logits(logits, sampling) / sampling.temperature)
+        scaled, sampling = self._in_own_order(logits)
+        logprobs = log_softmax(filter_logits(scaled, sampling) / sampling.temperature)
         probabilities = np.exp(np.array(logprobs[0], np.float64))
         return accept_or_resample(probabilities, proposal, self.rng), logits
 

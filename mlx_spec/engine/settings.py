@@ -33,6 +33,7 @@ class SequenceSettings:
         tree_size: The number of nodes in each round. With a `TreeSizePolicy`, it is only the first draft budget.
         sampling: How tokens are sampled, unless there is a `sampler`.
         sampler: The caller's own sampler.
+        temperature_first: Whether the temperature and top-k come before top-p and min-p, as in vLLM.
         penalties: The penalties and `logit_bias`, if any of them changes the logits.
         logits_processors: The caller's own processors, which come after the penalties.
         eos_ids: The tokens that end the reply.
@@ -50,6 +51,7 @@ class SequenceSettings:
     tree_size: int = 1
     sampling: SamplingParams = field(default_factory=SamplingParams)
     sampler: SamplerFunction | None = None
+    temperature_first: bool = False
     penalties: Penalties | None = None
     logits_processors: Sequence[LogitsProcessor] = ()
     eos_ids: frozenset[int] = frozenset()

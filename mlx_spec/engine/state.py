@@ -83,15 +83,22 @@ class SequenceState:
         checkpoints = None if self.cache.can_rewind else [checkpoint.length for checkpoint in self._checkpoints]
         return ResumePoints(self.tokens, checkpoints, self._quantized_at)
 
-    def fork(self) -> "SequenceState":
-        """Return an independent copy."""
+    def fork(self, length: int | None = None) -> "SequenceState":
+        """Return an independent copy. With `length`, which must suit `rewind`, only so many tokens are copied."""
         other = copy.copy(self)
-        other.tokens = list(self.tokens)
-        other.cache = self.cache.fork()
+        other.tokens = self.tokens[:length]
+        is_shorter = len(other.tokens) < len(self.tokens)
+        if is_shorter:
+            other._checkpoints = self._checkpoints_up_to(len(other.tokens))
+            other.cache = self.cache.fork(other._last_checkpoint(len(other.tokens)))
+        else:
+            other._checkpoints = list(self._checkpoints)
+            other.cache = self.cache.fork()
         other.discard_pass()
-        other._checkpoints = list(self._checkpoints)
         if self.draft_state is not None:
-            other.draft_state = self.draft_state.fork()
+            other.draft_state = self.draft_state.fork(len(other.tokens))
+            if is_shorter:
+                other.draft_state.rewind(len(other.tokens))
         return other
 
     def snapshot(self) -> Snapshot:
@@ -141,14 +148,18 @@ class SequenceState:
         self.discard_pass()
         if length >= len(self.tokens):
             return
-        self._checkpoints = [checkpoint for checkpoint in self._checkpoints if checkpoint.length <= length]
-        if self.cache.can_rewind:
-            self.cache.rewind(CacheCheckpoint(length, states={}))
-        else:
-            self.cache.rewind(self._checkpoints[-1])
+        self._checkpoints = self._checkpoints_up_to(length)
+        self.cache.rewind(self._last_checkpoint(length))
         del self.tokens[length:]
         if self.draft_state is not None:
             self.draft_state.rewind(length)
+
+    def _checkpoints_up_to(self, length: int) -> list[CacheCheckpoint]:
+        return [checkpoint for checkpoint in self._checkpoints if checkpoint.length <= length]
+
+    def _last_checkpoint(self, length: int) -> CacheCheckpoint:
+        """Return the checkpoint that takes the cache back to `length`. There must be no later ones."""
+        return CacheCheckpoint(length, states={}) if self.cache.can_rewind else self._checkpoints[-1]
 
     def _compress(self) -> None:
         """Quantize the cache and cut it down to its budget, if it has reached the length for that."""

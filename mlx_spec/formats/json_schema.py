@@ -19,8 +19,21 @@ ADVICE = "Give a dict, or a type such as a Pydantic model or a dataclass."
 
 def prepared_schema(schema: object) -> dict[str, Any]:
     """Return a new dict to compile, for a schema that is a dict, JSON text or a Python type."""
-    is_type = is_python_type(schema) or hasattr(schema, "model_json_schema")
-    if is_type:
+    content = schema_as_given(schema)
+    if not _has_overlapping_one_of(content, content):  # Closing its branches would hide the overlap from llguidance.
+        _forbid_unlisted_properties(content)
+    if _is_type(schema):
+        _allow_repeated_items(content)
+    return content
+
+
+def _is_type(schema: object) -> bool:
+    return is_python_type(schema) or hasattr(schema, "model_json_schema")
+
+
+def schema_as_given(schema: object) -> dict[str, Any]:
+    """Return such a schema as a new dict, or raise an `ArgumentError` if it is none or is too large."""
+    if _is_type(schema):
         schema = type_schema(schema)
     too_deep = ArgumentError(f"The JSON schema is over the limit of {MAX_SCHEMA_DEPTH} levels. Flatten it with $defs.")
     try:
@@ -37,10 +50,6 @@ def prepared_schema(schema: object) -> dict[str, Any]:
         raise ArgumentError(f"The JSON schema is a {type(content).__name__}. {ADVICE}")
     if _is_deeper_than(content, MAX_SCHEMA_DEPTH):
         raise too_deep
-    if not _has_overlapping_one_of(content, content):  # Closing its branches would hide the overlap from llguidance.
-        _forbid_unlisted_properties(content)
-    if is_type:
-        _allow_repeated_items(content)
     return content
 
 

@@ -13,12 +13,20 @@ from mlx_spec.formats.template_profile import TemplateProfile
 from mlx_spec.formats.tools import ToolSchema, function_of
 
 TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # the key, by type
+ROLES = ("system", "user", "assistant", "tool")
+# Other APIs and data sets have these names for them.
+OTHER_ROLE_NAMES = {
+    "developer": "system",
+    "human": "user",
+    **dict.fromkeys(("model", "gpt", "ai", "bot"), "assistant"),
+    **dict.fromkeys(("function", "ipython"), "tool"),
+}
 
 
 def normalize_messages(messages: object) -> list[Message]:
     """Return copies of the messages in one form, or raise an `ArgumentError` if they are not messages.
 
-    In that form the content is a string, the role is in lower case, and "developer" is "system". A list of
+    In that form the content is a string, and the role is in lower case and has our name. A list of
     `tool_calls` is never empty, their arguments are dicts, and a tool's result has the tool's `name`.
     """
     if not isinstance(messages, list | tuple):
@@ -28,12 +36,12 @@ def normalize_messages(messages: object) -> list[Message]:
     for given in messages:
         if not isinstance(given, dict) or not isinstance(given.get("role"), str):
             raise _not_messages()
-        role = given["role"].lower()
+        role = role_name(given["role"])
         if "content" not in given and role != "assistant":
             raise _not_messages()
         message = {key: value for key, value in given.items() if value is not None and key != "tool_calls"}
         message["content"] = content_text(given.get("content"))
-        message["role"] = "system" if role == "developer" else role
+        message["role"] = role
         if given.get("tool_calls"):
             message["tool_calls"] = _normalize_calls(given["tool_calls"])
             names_by_call_id.update({str(call.get("id")): function_of(call)["name"] for call in message["tool_calls"]})
@@ -41,6 +49,11 @@ def normalize_messages(messages: object) -> list[Message]:
             message.setdefault("name", names_by_call_id[str(message.get("tool_call_id"))])
         normalized.append(message)
     return normalized
+
+
+def role_name(given: str) -> str:
+    role = given.strip().lower()
+    return OTHER_ROLE_NAMES.get(role, role)
 
 
 def _not_messages() -> ArgumentError:
@@ -93,8 +106,12 @@ def _is_call(call: object) -> bool:
 
 
 def is_prefill(message: Message) -> bool:
-    """Return whether the reply continues `message`, if that is the last one."""
-    return message["role"] == "assistant" and "tool_calls" not in message and bool(message["content"].strip())
+    """Return whether the reply continues `message`, if that is the last one. `"prefix": False` marks it as finished."""
+    return _is_assistants_text(message) and bool(message["content"].strip()) and message.get("prefix") is not False
+
+
+def _is_assistants_text(message: Message) -> bool:
+    return message["role"] == "assistant" and "tool_calls" not in message
 
 
 class PrefilledThought(NamedTuple):
@@ -127,7 +144,7 @@ def fit_messages(
 ) -> list[Message]:
     """Return normalized messages as the template needs them, so that it neither refuses nor drops any."""
     last = messages[-1]
-    if len(messages) > 1 and last["role"] == "assistant" and "tool_calls" not in last and not is_prefill(last):
+    if len(messages) > 1 and _is_assistants_text(last) and not last["content"].strip():
         messages = messages[:-1]  # An empty reply has nothing to continue.
     messages = _results_first(_one_leading_system(messages))
     messages = reply_format.fit_history([_split_reasoning(message, reply_format) for message in messages], tools)

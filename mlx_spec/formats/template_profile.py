@@ -79,17 +79,24 @@ def template_profile(tokenizer: "TokenizerWrapper") -> TemplateProfile:
     return known[key]
 
 
-def _examine(tokenizer: "TokenizerWrapper") -> TemplateProfile:
-    def shows(*messages: Message) -> bool:
-        return not tokenizer.has_chat_template or NEEDLE in (_render(tokenizer, list(messages)) or "")
+def shows_role(tokenizer: "TokenizerWrapper", role: str) -> bool:
+    """Return whether the template renders a message of this role, at the start and later. Many pass over it."""
+    message = {"role": role, "content": NEEDLE}
+    return _shows(tokenizer, message, QUESTION) and _shows(tokenizer, QUESTION, message, QUESTION)
 
+
+def _shows(tokenizer: "TokenizerWrapper", *messages: Message) -> bool:
+    return not tokenizer.has_chat_template or NEEDLE in (_render(tokenizer, list(messages)) or "")
+
+
+def _examine(tokenizer: "TokenizerWrapper") -> TemplateProfile:
     system = {"role": "system", "content": NEEDLE}
     return TemplateProfile(
         own_format=_format_class(tokenizer)(tokenizer),
         plain_format=PlainFormat(tokenizer),
-        shows_system=shows(system, QUESTION),
-        shows_late_system=shows(QUESTION, REPLY, QUESTION, system),
-        shows_lone_result=shows(QUESTION, REPLY, {"role": "tool", "content": NEEDLE}),
+        shows_system=_shows(tokenizer, system, QUESTION),
+        shows_late_system=_shows(tokenizer, QUESTION, REPLY, QUESTION, system),
+        shows_lone_result=_shows(tokenizer, QUESTION, REPLY, {"role": "tool", "content": NEEDLE}),
         efforts=_efforts(tokenizer),
     )
 

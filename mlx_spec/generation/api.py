@@ -14,6 +14,7 @@ from mlx_spec.engine.tree import Tree
 from mlx_spec.errors import ArgumentError
 from mlx_spec.formats.reply_format import Message
 from mlx_spec.generation.asynchronous import in_thread
+from mlx_spec.generation.open_streams import close_stream_on, owning
 from mlx_spec.generation.options import GenerationOptions
 from mlx_spec.generation.prompts import Prompt, Tokenizer, checked_tokens
 from mlx_spec.generation.response import GenerationResponse
@@ -50,9 +51,11 @@ def stream_generate(
         repetition_penalty, presence_penalty, frequency_penalty, logit_bias: As in mlx-lm's `make_logits_processors`.
         repetition_context_size, presence_context_size, frequency_context_size: How many of the latest tokens each
             penalty looks at. The default is 20.
+        sampling_rules: With "vllm", the temperature and top-k come before top-p, and the presence and frequency
+            penalties count the whole reply and nothing else. The default is "mlx-lm".
         stop: Strings that end the reply. They are left out of its text.
         json_schema: A dict, or a type such as a Pydantic model, a dataclass or `list[int]`. The answer is then JSON
-            that follows it, and the last response has it as `parsed`.
+            that follows it, and the last response has it as `parsed`. With messages, the model is shown the schema.
         tools: JSON schemas, or functions with type hints. Calls of them come back as `tool_calls`. A prompt that is
             not messages has to offer them itself.
         tool_choice: "auto", "none", "required", or the name of the one tool that the reply must call.
@@ -74,7 +77,9 @@ def stream_generate(
     Raises:
         MlxSpecError: For a bad argument, at the call itself. The error is a `ValueError` too.
     """
-    return run_alone(make_request(model, tokenizer, prompt, max_tokens, options))
+    prompt_cache = options.get("prompt_cache")
+    close_stream_on(prompt_cache)
+    return owning(prompt_cache, run_alone(make_request(model, tokenizer, prompt, max_tokens, options)))
 
 
 def astream_generate(

@@ -1,11 +1,20 @@
-"""Turns a generator into an async one. It runs on a thread of its own, so the event loop never waits for a round."""
+"""Runs blocking work on other threads, so that the event loop never waits for a tokenizer or for a round."""
 
 import asyncio
+import threading
 from collections.abc import AsyncGenerator, Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 Item = TypeVar("Item")
+
+# MLX keeps a stream and a thread for ever for each thread that has used it. So these threads are few, and never end.
+_threads = ThreadPoolExecutor(16, thread_name_prefix="mlx-spec")
+
+
+async def off_the_loop(function: Callable[..., Item], *arguments: object) -> Item:
+    """Return `function(*arguments)`, which is called on another thread."""
+    return await asyncio.wrap_future(_threads.submit(function, *arguments))
 
 
 async def in_thread(make_generator: Callable[[], Generator[Item, None, None]]) -> AsyncGenerator[Item, None]:
@@ -13,21 +22,23 @@ async def in_thread(make_generator: Callable[[], Generator[Item, None, None]]) -
 
     No item is made before it is asked for. So closing early leaves the same state as closing the generator would.
     """
-    executor = ThreadPoolExecutor(1)
-    made = executor.submit(make_generator)
+    lock = threading.Lock()  # After a cancellation, the last step may still be running.
+
+    def items() -> Generator[Item, None, None]:
+        yield from make_generator()
+
+    generator = items()
+
+    def step() -> Item | None:
+        with lock:
+            return next(generator, None)
 
     def close() -> None:
-        if not made.cancelled() and made.exception() is None:
-            made.result().close()
+        with lock:
+            generator.close()
 
     try:
-        generator = await asyncio.wrap_future(made)
-        while True:
-            item = await asyncio.wrap_future(executor.submit(next, generator, None))
-            if item is None:
-                break
+        while (item := await off_the_loop(step)) is not None:
             yield item
     finally:
-        closed = executor.submit(close)
-        executor.shutdown(wait=False)
-        await asyncio.shield(asyncio.wrap_future(closed))
+        await asyncio.shield(asyncio.wrap_future(_threads.submit(close)))

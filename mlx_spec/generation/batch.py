@@ -16,6 +16,7 @@ from mlx_spec.errors import ArgumentError, MlxSpecError
 from mlx_spec.formats.reply_format import Message
 from mlx_spec.generation.batch_progress import BatchProgress
 from mlx_spec.generation.chat_template import user_turn
+from mlx_spec.generation.open_streams import close_stream_on
 from mlx_spec.generation.options import GenerationOptions
 from mlx_spec.generation.prompts import Prompt, Tokenizer
 from mlx_spec.generation.response import GenerationResponse
@@ -79,6 +80,8 @@ def batch_generate(
 ) -> BatchResult:
     """Reply to all `prompts` in shared rounds. Each reply is the one that `generate` gives with the same options.
 
+    As in mlx-lm, the text after a string or token ids keeps the space before its first word, which `generate` drops.
+
     Args:
         model: A model from `load`.
         tokenizer: Its tokenizer.
@@ -119,12 +122,14 @@ def batch_generate(
     for index, prompt in enumerate(prompts):
         cache = None
         if prompt_caches and prompt_caches[index]:
+            close_stream_on(prompt_caches[index])
             cache = [copy_cache(layer) for layer in prompt_caches[index]]
         elif return_prompt_caches:
             cache = model.make_cache()
         caches.append(cache)
         try:
-            scheduler.add(make_request(model, tokenizer, prompt, limits[index], {**options, "prompt_cache": cache}))
+            own_options: GenerationOptions = {**options, "prompt_cache": cache}
+            scheduler.add(make_request(model, tokenizer, prompt, limits[index], own_options, keeps_first_space=True))
         except ArgumentError as error:
             # If the shortest prompt fails too, an option is at fault, and this raises its error.
             make_request(model, tokenizer, user_turn(".") if is_conversation(prompt) else [0], limits[index], options)

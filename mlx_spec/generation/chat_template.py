@@ -9,10 +9,17 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
 from mlx_spec.errors import ArgumentError, first_line
-from mlx_spec.formats.messages import PrefilledThought, fit_messages, is_prefill, normalize_messages, prefilled_thought
+from mlx_spec.formats.messages import (
+    ROLES,
+    PrefilledThought,
+    fit_messages,
+    is_prefill,
+    normalize_messages,
+    prefilled_thought,
+)
 from mlx_spec.formats.python_types import function_schema
 from mlx_spec.formats.reply_format import Message, ReplyFormat
-from mlx_spec.formats.template_profile import TEMPLATE_ERRORS, template_profile
+from mlx_spec.formats.template_profile import TEMPLATE_ERRORS, shows_role, template_profile
 from mlx_spec.formats.tools import ToolSchema
 from mlx_spec.generation.encoding_cache import with_encoding_cache
 from mlx_spec.generation.length_guard import (
@@ -101,6 +108,7 @@ def prompt_tokens(
         variables["reasoning_effort"] = profile.nearest_effort(variables["reasoning_effort"])
     try:
         normalized = normalize_messages(messages)
+        _refuse_dropped_roles(tokenizer, normalized)
         thought = prefilled_thought(normalized, reply_format)
         if thought is not None:  # A template would take it for an answer, and put an empty thought before it.
             normalized.pop()
@@ -117,6 +125,14 @@ def prompt_tokens(
         raise
     except TEMPLATE_ERRORS as error:
         raise ArgumentError(f"The model's chat template refuses these messages: {first_line(error)}.") from error
+
+
+def _refuse_dropped_roles(tokenizer: "TokenizerWrapper", messages: list[Message]) -> None:
+    for role in sorted({message["role"] for message in messages} - set(ROLES)):
+        if not shows_role(tokenizer, role):
+            raise ArgumentError(
+                f"The model's chat template does not know the role {role[:40]!r}. Use one of: {', '.join(ROLES)}."
+            )
 
 
 def _check_texts(
@@ -140,7 +156,31 @@ def _joined_contents(tokenizer: "TokenizerWrapper", messages: list[Message]) -> 
             "of answering. Use an instruct model, or put a template in its folder as chat_template.jinja."
         )
     start = tokenizer.encode("")  # This is the BOS token, if the model has one.
-    return start + tokenizer.apply_chat_template(messages, chat_template=JOIN_CONTENTS, sanitize_control_tokens=True)
+    return start + _as_plain_text(tokenizer, messages)
+
+
+def _as_plain_text(tokenizer: "TokenizerWrapper", messages: list[Message]) -> list[int]:
+    """Return the tokens of the messages' texts, in which no control token counts as one.
+
+    `split_special_tokens` would do that too. But it sets a flag on the tokenizer, which other threads are using.
+    """
+    arguments = {"chat_template": JOIN_CONTENTS, "sanitize_control_tokens": True, "return_dict": False}
+    return tokenizer._tokenizer.apply_chat_template(messages, **arguments)
+
+
+def trailing_think_tags(tokenizer: "TokenizerWrapper", prompt: list[int]) -> list[int]:
+    """Return the end of a chat's prompt from the think tag on that the template has put there, if it has put one.
+
+    A tag that a message ends with does not count. The template's own text comes after that one.
+    """
+    ending = prompt[-THINK_TAG_REACH:]
+    if not tokenizer.has_thinking or not tokenizer.has_chat_template:
+        return []
+    for position in (tokenizer.rfind_think_start(ending), tokenizer.rfind_think_end(ending)):
+        text = tokenizer.decode(ending[position:]) if position >= 0 else ""
+        if text and not text.replace(tokenizer.think_start, "").replace(tokenizer.think_end, "").strip():
+            return ending[position:]
+    return []
 
 
 def _apply_template(tokenizer: "TokenizerWrapper", messages: list[Message], variables: dict[str, Any]) -> list[int]:
@@ -160,11 +200,9 @@ def _apply_template(tokenizer: "TokenizerWrapper", messages: list[Message], vari
 
 def _with_thought(tokenizer: "TokenizerWrapper", prompt: list[int], thought: PrefilledThought) -> list[int]:
     """Return `prompt` followed by `thought`, which replaces any think tags that the template has put at its end."""
-    tag_position = tokenizer.rfind_think_start(prompt, start=len(prompt) - THINK_TAG_REACH)
-    if tag_position >= 0:
-        prompt = prompt[:tag_position]
+    prompt = prompt[: len(prompt) - len(trailing_think_tags(tokenizer, prompt))]
     start = tokenizer.encode(tokenizer.think_start, add_special_tokens=False)
-    text = tokenizer.encode(check_text(thought.text), add_special_tokens=False, split_special_tokens=True)
+    text = _as_plain_text(tokenizer, [{"role": "assistant", "content": check_text(thought.text)}])
     closing = tokenizer.encode(thought.closing, add_special_tokens=False)
     return prompt + start + text + closing
 

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
 
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
@@ -29,10 +31,17 @@ NEUTRAL_PENALTIES = {"repetition": 1, "presence": 0, "frequency": 0}  # the valu
 MAX_PREDICTION_LENGTH = 10**6
 
 
-def sequence_settings(model: Model, plan: ReplyPlan, max_tokens: int, options: GenerationOptions) -> SequenceSettings:
+def sequence_settings(
+    model: Model, plan: ReplyPlan, prompt_length: int, max_tokens: int, options: GenerationOptions
+) -> SequenceSettings:
     """Return the engine's settings for a request, or raise an `ArgumentError` that names the bad option."""
     _refuse_unsupported(model, options)
     sampling = checked_sampling(options)
+    rules = options.get("sampling_rules", "mlx-lm")
+    if rules not in ("mlx-lm", "vllm"):
+        raise ArgumentError(f"sampling_rules must be 'mlx-lm' or 'vllm', not {rules!r}.")
+    if rules == "vllm" and options.get("top_p") == 0:  # No probability is left for a second token.
+        sampling = replace(sampling, top_k=1)
     sampler = options.get("sampler")
     acceptance = options.get("acceptance", "exact")
     if sampler is not None and sampling != SamplingParams(seed=sampling.seed):
@@ -48,7 +57,8 @@ def sequence_settings(model: Model, plan: ReplyPlan, max_tokens: int, options: G
         tree_size=checked_tree_size(options.get("tree_size", "auto"), auto=model.target.backend.first_draft_budget),
         sampling=sampling,
         sampler=sampler,
-        penalties=_penalties(model, options),
+        temperature_first=rules == "vllm",
+        penalties=_penalties(model, options, reply_start=prompt_length if rules == "vllm" else None),
         logits_processors=list(options.get("logits_processors") or ()),
         eos_ids=plan.eos_ids,
         prefill_step_size=whole_number("prefill_step_size", prefill_step_size, 1),
@@ -99,9 +109,9 @@ def _refuse_unsupported(model: Model, options: GenerationOptions) -> None:
         raise ArgumentError("With rejection sampling the text cannot be `exact`. Leave out one of the two.")
 
 
-def _penalties(model: Model, options: GenerationOptions) -> Penalties | None:
+def _penalties(model: Model, options: GenerationOptions, reply_start: int | None) -> Penalties | None:
     """Return the penalties and `logit_bias`, or None if they would change nothing."""
-    keywords = {}
+    keywords: dict[str, Any] = {}
     for kind, neutral in NEUTRAL_PENALTIES.items():
         name = f"{kind}_penalty"
         if options.get(name) is None:
@@ -112,7 +122,9 @@ def _penalties(model: Model, options: GenerationOptions) -> Penalties | None:
     logit_bias = _logit_bias(model, options)
     if not logit_bias and not keywords:
         return None
-    return Penalties(logit_bias, **keywords)
+    if reply_start is not None:
+        keywords = {"presence_context_size": 0, "frequency_context_size": 0, **keywords}
+    return Penalties(logit_bias, reply_start=reply_start or 0, **keywords)
 
 
 def _logit_bias(model: Model, options: GenerationOptions) -> dict[int, float]:

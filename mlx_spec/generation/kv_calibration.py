@@ -8,8 +8,9 @@ import mlx.core as mx
 from mlx.utils import tree_map
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
+from mlx_spec.checkpoints.identity import identity
 from mlx_spec.errors import MlxSpecError
-from mlx_spec.files import cache_folder, files_identity, repr_digest
+from mlx_spec.files import cache_folder, repr_digest
 from mlx_spec.generation.chat_template import prompt_tokens, user_turn
 from mlx_spec.generation.options import GenerationOptions
 from mlx_spec.generation.request import Request
@@ -47,8 +48,8 @@ def calibrated_budget(model: Model, tokenizer: TokenizerWrapper, size: int) -> T
 
 
 def statistics_path(model: Model) -> Path:
-    identity = files_identity(model.folder), model.variant
-    return cache_folder() / "queries" / f"{repr_digest(identity)}.safetensors"
+    key = identity(model.folder), model.variant
+    return cache_folder() / "queries" / f"{repr_digest(key)}.safetensors"
 
 
 def _saved_or_measured(model: Model, tokenizer: TokenizerWrapper) -> Snapshot:

@@ -30,6 +30,7 @@ NEVER_SUGGESTED = ("stream", "input_embeddings")
 class GenerationOptions(SamplingOptions, total=False):
     """The keywords of `generate`, `stream_generate` and the others. `stream_generate` describes them."""
 
+    sampling_rules: Literal["mlx-lm", "vllm"]
     logit_bias: Mapping[int, float] | None
     stop: str | Sequence[str] | None
     json_schema: Mapping[str, Any] | str | type | UnionType | None

@@ -15,20 +15,29 @@ TEMPLATE_SLACK = 16  # The chat template may rewrite this many tokens at the end
 
 
 class _Entry(NamedTuple):
-    """A kept state. A prompt that starts with `stable_prefix` continues the same conversation."""
+    """A kept state.
+
+    Attributes:
+        stable_prefix: A prompt that starts with these tokens continues the same conversation.
+        priority: The entry with the lowest one is evicted first.
+    """
 
     state: SequenceState
     stable_prefix: list[int]
     nbytes: int
+    priority: int
 
     def is_continued_by(self, tokens: list[int]) -> bool:
         return tokens[: len(self.stable_prefix)] == self.stable_prefix
 
 
 class PrefixCache:
-    """Holds states up to a number and a total size, and evicts the least recently used.
+    """Holds states up to a number and a total size, and evicts the one that is cheapest to lose.
 
-    The newest state stays even if it is over the size by itself, unless a limit is 0. Evicted states go to `store`.
+    This is the GreedyDual policy. An entry's priority is its number of tokens, plus the priority of the entry that had
+    last been evicted when it was used. So short requests evict each other, and a long conversation ages only slowly.
+
+    The last state stays even if it is over the size by itself, unless a limit is 0. Evicted states go to `store`.
     `find`, `evict` and `close` need the engine's stream.
     """
 
@@ -37,6 +46,7 @@ class PrefixCache:
         self._max_bytes = max_bytes
         self._store = store
         self._entries: list[_Entry] = []  # the least recently used first
+        self._evicted_priority = 0
 
     @property
     def nbytes(self) -> int:
@@ -66,8 +76,8 @@ class PrefixCache:
             self._entries.remove(entry)
             if entry.is_continued_by(request.prompt):  # The request's state will replace it, so no copy is needed.
                 return best
-            self._entries.append(entry)
-        return best.fork()
+            self._entries.append(entry._replace(priority=max(entry.priority, self._evicted_priority + reusable)))
+        return best.fork(reusable)
 
     def keep(self, state: SequenceState, prompt: list[int]) -> None:
         """Take over the state of a request that has ended. `prompt` is that request's. Call `evict` afterwards."""
@@ -75,26 +85,31 @@ class PrefixCache:
             return
         self._entries = [old for old in self._entries if not old.is_continued_by(state.tokens)]
         stable_length = max(len(prompt) - TEMPLATE_SLACK, len(prompt) * 9 // 10)
-        self._entries.append(_Entry(state, prompt[:stable_length], state.nbytes))
+        priority = self._evicted_priority + len(state.tokens)
+        self._entries.append(_Entry(state, prompt[:stable_length], state.nbytes, priority))
 
     def evict(self) -> None:
         """Get back within the limits. With a store this takes some time, so deliver any tokens first."""
         while len(self._entries) > self._max_entries:
-            self._evict_oldest()
+            self._evict(self._cheapest())
         while len(self._entries) > 1 and self.nbytes > self._max_bytes:
-            oldest = self._entries[0]
+            entry = self._cheapest()
             logger.info(
                 f"The prefix cache is over --prompt-cache-bytes, so it evicts a conversation of "
-                f"{len(oldest.state.tokens):,} tokens ({oldest.nbytes / 1e6:,.0f} MB)."
+                f"{len(entry.state.tokens):,} tokens ({entry.nbytes / 1e6:,.0f} MB)."
             )
-            self._evict_oldest()
+            self._evict(entry)
 
     def close(self) -> None:
         """Evict all states, so that the store has them after a restart."""
         while self._entries:
-            self._evict_oldest()
+            self._evict(self._entries[0])
 
-    def _evict_oldest(self) -> None:
-        entry = self._entries.pop(0)
+    def _cheapest(self) -> _Entry:
+        return min(self._entries, key=lambda entry: entry.priority)
+
+    def _evict(self, entry: _Entry) -> None:
+        self._entries.remove(entry)
+        self._evicted_priority = max(self._evicted_priority, entry.priority)
         if self._store is not None:
             self._store.save(entry.state, min(len(entry.stable_prefix), len(entry.state.tokens)))

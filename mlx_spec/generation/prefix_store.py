@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 from mlx.utils import tree_flatten
 
+from mlx_spec.checkpoints.identity import whole_identity
 from mlx_spec.engine.state import ResumePoints, SequenceState
 from mlx_spec.errors import MlxSpecError, first_line
-from mlx_spec.files import files_identity, repr_digest
+from mlx_spec.files import repr_digest
 from mlx_spec.generation.request import Request
 from mlx_spec.generation.snapshot_file import SnapshotFormat, read_header, read_snapshot, write_snapshot
 from mlx_spec.model import Model
@@ -47,7 +48,7 @@ def state_identity(model: Model) -> str:
     """Return a digest of the weights and the arithmetic on which a model's states depend."""
     backend = model.target.backend
     places = (model.folder, model.drafter_path, model.weaver_path)
-    weights = [None if place is None else files_identity(place) for place in places]
+    weights = [None if place is None else whole_identity(place) for place in places]
     arithmetic = type(model.target).__name__, backend.name, str(backend.dtype), backend.precise, backend.exact
     drafter = type(model.trained_drafter).__name__, model.lookup
     return repr_digest((weights, model.variant, arithmetic, drafter), DIGEST_LENGTH)
@@ -60,13 +61,13 @@ class PrefixStore:
     logged, and the state counts as missing.
     """
 
-    def __init__(self, folder: Path, max_bytes: int, identity: str) -> None:
-        """Open a folder for the states of one model. `identity` is its `state_identity`."""
+    def __init__(self, folder: Path, max_bytes: int, model_identity: str) -> None:
+        """Open a folder for the states of one model. `model_identity` is its `state_identity`."""
         self._folder = folder
         self._max_bytes = max_bytes
-        self._identity = identity
+        self._identity = model_identity
         self._prefixes: dict[Path, _StoredPrefix] = {}
-        self._make_room(0)
+        self._keep_to_size()
         for path, nbytes in self._files().items():
             if not path.name.startswith("."):
                 self._add_to_index(path, nbytes)
@@ -118,11 +119,11 @@ class PrefixStore:
             )
             return
         settings = repr(state.settings)
-        for path, stored in list(self._prefixes.items()):
+        replaced = []
+        for path, stored in self._prefixes.items():
             is_continued = tokens[: stored.stable_length] == stored.resume_points.tokens[: stored.stable_length]
             if is_continued and stored.settings == settings:
-                self._delete(path)
-        self._make_room(nbytes)
+                replaced.append(path)
 
         path = self._folder / f"prefix-{uuid.uuid4().hex}.safetensors"
         header = {
@@ -133,7 +134,9 @@ class PrefixStore:
         }
         write_snapshot(path, FORMAT, snapshot, header)
         self._add_to_index(path, nbytes)
-        self._make_room(0)  # The header was not counted.
+        for old_path in replaced:  # Nothing is deleted before the new file is there.
+            self._delete(old_path)
+        self._keep_to_size()
 
     def _add_to_index(self, path: Path, nbytes: int) -> None:
         """Read a file's header. One that cannot be used is left alone, since another version may be able to."""
@@ -154,9 +157,9 @@ class PrefixStore:
                     statuses[path] = status
         return {path: statuses[path].st_size for path in sorted(statuses, key=lambda path: statuses[path].st_mtime_ns)}
 
-    def _make_room(self, nbytes: int) -> None:
+    def _keep_to_size(self) -> None:
         files = self._files()
-        excess = sum(files.values()) + nbytes - self._max_bytes
+        excess = sum(files.values()) - self._max_bytes
         for path, size in files.items():
             if excess <= 0:
                 return

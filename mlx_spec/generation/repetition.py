@@ -1,23 +1,19 @@
 """Recognizes a reply that has fallen into a loop."""
 
 import re
-import string
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 
 SPAN = 32  # tokens
 REPEATS = 3
 
 # The lengths below are in characters.
 LOOP_REPEATS = 4
-SHORTEST_LOOP = 1000
-SHORTEST_COUNTING_LOOP = 6000  # for repeats that differ in their numbers, as the rows of a real table also do
+SHORTEST_LOOP = 8000
+SHORTEST_ASKED_LOOP = 64_000
 ENDING_LENGTH = 64
-CHECK_EVERY = 128
-KEPT_LENGTH = 32_000
-LONGEST_NUMBER = 20
-LIST_NUMBER = re.compile(r"^[0-9]+[.)]", re.MULTILINE)
-NUMBER = re.compile(r"[0-9]+")
+CHECK_EVERY = 256
 
 
 def is_looping(tokens: Sequence[int]) -> bool:
@@ -32,10 +28,13 @@ def is_looping(tokens: Sequence[int]) -> bool:
 class LoopDetector:
     """Watches a reply's text, and tells when it has been repeating itself for too long to recover.
 
-    It is far more patient than `is_looping`, because it ends a user's reply. Code and tables repeat a lot.
+    It is far more patient than `is_looping`, because it ends a user's reply. Code and tables repeat a lot, so only
+    exact copies count, and a passage from the prompt may go on for far longer: the user may have asked for that.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, read_prompt: Callable[[], str]) -> None:
+        self._read_prompt = cache(read_prompt)
+        self._shortest = SHORTEST_LOOP
         self._text = ""
         self._unchecked = 0
 
@@ -46,25 +45,37 @@ class LoopDetector:
         if self._unchecked < CHECK_EVERY:
             return False
         self._unchecked = 0
-        self._text = self._text[-KEPT_LENGTH:]
-        if _ends_in_repeats(LIST_NUMBER.sub("0.", self._text), SHORTEST_LOOP):
-            return True
-        return _ends_in_repeats(NUMBER.sub("0", self._text), SHORTEST_COUNTING_LOOP)
+        self._text = self._text[-LOOP_REPEATS * self._shortest :]
+        passage = _repeated_passage(self._text, self._shortest)
+        if passage is None:
+            return False
+        prompt = self._read_prompt()
+        patient = max(SHORTEST_ASKED_LOOP, 2 * len(prompt))
+        words = _words(passage)
+        if self._shortest < patient and words and words <= _words(prompt):
+            self._shortest = patient
+            return False
+        return True
 
 
-def _ends_in_repeats(text: str, shortest: int) -> bool:
-    """Return whether `text` ends in `LOOP_REPEATS` or more copies of one passage, `shortest` characters in all."""
-    # A number at the very end may be incomplete. A very long one is kept, because it may be the loop.
-    text = text[:-LONGEST_NUMBER] + text[-LONGEST_NUMBER:].rstrip(string.digits)
+def _words(text: str) -> set[str]:
+    return set(re.findall(r"\w+", text.casefold()))
+
+
+def _repeated_passage(text: str, shortest: int) -> str | None:
+    """Return the passage of which `text` ends in `LOOP_REPEATS` or more copies, `shortest` characters in all.
+
+    A copy may begin within a word. So the result has several copies, and no part of a word at either end.
+    """
     ending = text[-ENDING_LENGTH:]
     last_start = len(text) - len(ending)
     start = last_start
     # Each earlier occurrence of the ending suggests a period.
-    while ending and (start := text.rfind(ending, 0, start + len(ending) - 1)) >= 0:
+    while (start := text.rfind(ending, 0, start + len(ending) - 1)) >= 0:
         period = last_start - start
         length = max(shortest, LOOP_REPEATS * period)
         if length > len(text):
-            return False
+            return None
         if text[period - length :] == text[-length:-period]:
-            return True
-    return False
+            return re.sub(r"^\w+|\w+$", "", text[-3 * period :])
+    return None

@@ -13,7 +13,7 @@ from mlx_spec.formats.output_parser import OutputParser
 from mlx_spec.formats.reply_format import Opening, ReplyFormat, ReplyRules
 from mlx_spec.formats.template_profile import template_profile
 from mlx_spec.formats.tools import ToolSet, checked_tools
-from mlx_spec.generation.chat_template import THINK_TAG_REACH, tool_schemas
+from mlx_spec.generation.chat_template import THINK_TAG_REACH, tool_schemas, trailing_think_tags
 from mlx_spec.generation.grammar import ReplyMatcher, grammar_vocabulary, reply_matcher
 from mlx_spec.generation.options import GenerationOptions
 from mlx_spec.model import Model
@@ -108,7 +108,7 @@ def _opening(tokenizer: TokenizerWrapper, prompt: list[int], turn: ChatTurn | No
     if turn is not None and turn.prefill:
         return Opening.IN_ANSWER
     if tokenizer.has_thinking:
-        ending = prompt[-THINK_TAG_REACH:]
+        ending = _after_last_turn(tokenizer, prompt) if turn is None else trailing_think_tags(tokenizer, prompt)
         end = tokenizer.rfind_think_end(ending)
         if tokenizer.rfind_think_start(ending) > end:
             return Opening.IN_REASONING
@@ -116,6 +116,13 @@ def _opening(tokenizer: TokenizerWrapper, prompt: list[int], turn: ChatTurn | No
             return Opening.BEFORE_ANSWER
     # The caller of a plain completion with a schema parses its whole text, so that must not begin with a thought.
     return Opening.BEFORE_ANSWER if turn is None and tools is None else Opening.MAY_THINK
+
+
+def _after_last_turn(tokenizer: TokenizerWrapper, prompt: list[int]) -> list[int]:
+    """Return the last tokens of a caller's own prompt, but none from a turn that has ended."""
+    ending = prompt[-THINK_TAG_REACH:]
+    turn_ends = [index for index, token in enumerate(ending) if token in tokenizer.eos_token_ids]
+    return ending[max(turn_ends, default=-1) + 1 :]
 
 
 def _after_prefill(matcher: ReplyMatcher, tokens: list[int]) -> ReplyMatcher:

@@ -15,9 +15,10 @@ from mlx_spec.generation import cache_checks, checks
 from mlx_spec.generation.detokenizer import make_detokenizer
 from mlx_spec.generation.options import GenerationOptions, check_keywords
 from mlx_spec.generation.prompts import Prompt, Tokenizer, checked_tokens, encode, wrap_tokenizer
+from mlx_spec.generation.repetition import LoopDetector
 from mlx_spec.generation.reply_plan import ChatTurn, plan_reply
 from mlx_spec.generation.reply_text import ReplyText
-from mlx_spec.generation.response import GenerationResponse, ResponseBuilder
+from mlx_spec.generation.response import CutReason, GenerationResponse, ResponseBuilder
 from mlx_spec.kernels.stream import engine_stream
 from mlx_spec.model import Model, check_model
 from mlx_spec.targets.mlx_lm_caches import cached_length
@@ -41,7 +42,7 @@ class Request:
         model: Model,
         tokenizer: Tokenizer,
         prompt: Prompt,
-        max_tokens: int = DEFAULT_MAX_TOKENS,
+        max_tokens: int | None = DEFAULT_MAX_TOKENS,
         options: GenerationOptions | None = None,
         turn: ChatTurn | None = None,
         continues_prompt: bool = False,
@@ -49,7 +50,8 @@ class Request:
         """Check a request.
 
         Args:
-            model, tokenizer, prompt, max_tokens, options: As for `stream_generate`.
+            model, tokenizer, prompt, options: As for `stream_generate`.
+            max_tokens: As there. None sets no limit either, but cuts a reply that loops.
             turn: Give this if the prompt is a chat's.
             continues_prompt: Whether the reply will be read as the rest of the prompt's text. It then keeps the space
                 before its first word, which mlx-lm drops.
@@ -61,6 +63,7 @@ class Request:
         check_keywords(self.options)
         self._prompt_cache = cache_checks.target_prompt_cache(model, self.options)
         cached_positions = cached_length(self._prompt_cache or [])
+        self._cached_positions = cached_positions
         if isinstance(prompt, str):
             prompt = encode(self._tokenizer, prompt, model.context_length)
         self.prompt = checked_tokens(model, prompt, cached_positions)
@@ -68,12 +71,15 @@ class Request:
         self.drafter, self._policy_history = checks.request_drafting(model, self.options)
         self._stop_strings = checks.stop_strings(self.options)
         self.settings = replace(
-            checks.sequence_settings(model, self._plan, max_tokens, self.options),
+            checks.sequence_settings(
+                model, self._plan, len(self.prompt), -1 if max_tokens is None else max_tokens, self.options
+            ),
             prediction=checks.prediction(self._tokenizer, self.prompt, self.options),
             cache=cache_checks.cache_settings(model, self._tokenizer, self.options, self._prompt_cache),
         )
         self._limit_to_context(cached_positions)
         self._turn = turn
+        self._stops_loops = max_tokens is None
         self._continues_prompt = continues_prompt
         self.is_in_round = False
         self._sequence: Sequence | None = None
@@ -153,7 +159,17 @@ class Request:
                 state.cache.copy_from(self._prompt_cache)
             policy = self._make_policy()
         self._sequence = Sequence(state, self.prompt, settings, self.model.target.backend, policy)
-        self._responses = ResponseBuilder(self._sequence, self._make_reply_text(), cached_tokens, self._answer_parser())
+        self._responses = ResponseBuilder(
+            self._sequence, self._make_reply_text(), cached_tokens, self._answer_parser(), self._make_loop_detector()
+        )
+
+    def forget_start(self) -> None:
+        """Drop the sequence of a request that is still in its prefill, so that it can be started again."""
+        self._sequence = None
+        self._responses = None
+
+    def _make_loop_detector(self) -> LoopDetector | None:
+        return LoopDetector(partial(self._tokenizer.decode, self.prompt)) if self._stops_loops else None
 
     def _answer_parser(self) -> Callable[[str], object] | None:
         schema = self.options.get("json_schema")
@@ -185,9 +201,14 @@ class Request:
         """Return the response for the sequence's newest token. Its text may end the request."""
         assert self._responses is not None, "The request has not been started."
         response = self._responses.build(sampled)
-        if response.finish_reason == "stop":
-            self.stop()
+        if response.finish_reason is not None:
+            self.sequence.finish_reason = response.finish_reason
         return response
+
+    def cut(self, reason: CutReason) -> None:
+        """Make the next token the last, with the finish reason "length"."""
+        assert self._responses is not None, "The request has not been started."
+        self._responses.cut_reason = reason
 
     def stop(self) -> None:
         """End the reply after the token that was last given out. No later token is accepted or committed."""
@@ -204,6 +225,8 @@ class Request:
             return
         if not self.has_valid_state or not self.sequence.is_decoding:
             return
+        if cached_length(callers_list[: len(self._prompt_cache)]) != self._cached_positions:
+            return  # The caller has used the cache elsewhere meanwhile, and that text is the newer one.
         # mlx-lm's cache holds the last token too, but that one has not been through the target yet.
         state = self.sequence.state
         with engine_stream():

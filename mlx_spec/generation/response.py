@@ -1,10 +1,12 @@
 """What a caller gets for each token, and how it is made."""
 
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from time import perf_counter
-from typing import Any
+from typing import Any, Literal
+from weakref import WeakSet
 
 import mlx.core as mx
 
@@ -13,9 +15,12 @@ from mlx_spec.engine.sequence import Sequence
 from mlx_spec.engine.tree import TARGET
 from mlx_spec.formats.parts import Part, PartKind
 from mlx_spec.formats.tools import ToolCall
+from mlx_spec.generation.repetition import LoopDetector
 from mlx_spec.generation.reply_text import ReplyText
 from mlx_spec.kernels.sampling import log_softmax
 from mlx_spec.kernels.stream import engine_stream
+
+CutReason = Literal["loop", "memory"]  # why a reply was cut before its limit
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,20 @@ class GenerationStats:
     verify_seconds: float
 
 
+@dataclass(eq=False)
+class _KeptToken:
+    """Holds a response's token with its logits. Copies of the response share it."""
+
+    sampled: SampledToken
+
+    def release_other_rows(self) -> None:
+        """Keep a copy of the token's own row of logits, in place of those of its whole pass."""
+        sampled = self.sampled
+        row = mx.take(sampled.logits, mx.array([sampled.row]), axis=0)  # A slice would share their buffer.
+        mx.async_eval(row)
+        self.sampled = sampled._replace(logits=row, row=0)
+
+
 @dataclass
 class GenerationResponse:
     """One generated token. It has the fields of mlx-lm's `GenerationResponse`, and some more.
@@ -57,7 +76,7 @@ class GenerationResponse:
         reasoning: The new text of the model's reasoning, without its tags.
         tool_calls: The tool calls that this token completes.
 
-    The fields `parts` and `stop_string` are internal. The server makes its blocks from them.
+    The fields `parts`, `stop_string` and `cut_reason` are internal. The server and the commands read them.
     """
 
     text: str
@@ -75,7 +94,8 @@ class GenerationResponse:
     tool_calls: list[ToolCall]
     parts: list[Part] = field(repr=False, compare=False)
     stop_string: str | None = field(repr=False, compare=False)
-    _sampled: SampledToken = field(repr=False, compare=False)
+    cut_reason: CutReason | None = field(repr=False, compare=False)
+    _kept: _KeptToken = field(repr=False, compare=False)
     _parse: Callable[[], object] | None = field(default=None, repr=False, compare=False)
 
     @cached_property
@@ -86,6 +106,10 @@ class GenerationResponse:
         raises an `MlxSpecError` if a validator of the type refuses the answer.
         """
         return None if self._parse is None else self._parse()
+
+    @property
+    def _sampled(self) -> SampledToken:
+        return self._kept.sampled
 
     @property
     def source(self) -> str:
@@ -114,11 +138,23 @@ class GenerationResponse:
 
 
 class ResponseBuilder:
-    """Turns the tokens of one sequence into responses. Its clock starts when it is made."""
+    """Turns the tokens of one sequence into responses. Its clock starts when it is made.
+
+    Attributes:
+        cut_reason: Once this is set, the next token is the last.
+    """
 
     def __init__(
-        self, sequence: Sequence, text: ReplyText, cached_tokens: int, parse_answer: Callable[[str], object] | None
+        self,
+        sequence: Sequence,
+        text: ReplyText,
+        cached_tokens: int,
+        parse_answer: Callable[[str], object] | None,
+        loops: LoopDetector | None,
     ) -> None:
+        self.cut_reason: CutReason | None = None
+        self._loops = loops
+        self._recent: deque[tuple[int, WeakSet[_KeptToken]]] = deque()  # the numbers of passes, with their tokens
         self._sequence = sequence
         self._text = text
         self._cached_tokens = cached_tokens
@@ -134,9 +170,11 @@ class ResponseBuilder:
         if sequence.generated == 1:
             self._first_token_at = now
         is_eos = sampled.token in sequence.settings.eos_ids
+        cut_reason = self.cut_reason if sequence.finish_reason is None else None
         text, parts, finish_reason, stop_string = self._text.add(
-            None if is_eos else sampled.token, sequence.finish_reason
+            None if is_eos else sampled.token, "length" if cut_reason else sequence.finish_reason
         )
+        self._watch_for_loop(parts)
 
         prefill_seconds = self._first_token_at - self._started_at
         if sequence.passes == 0:
@@ -169,9 +207,30 @@ class ResponseBuilder:
             tool_calls=[part.call for part in parts if part.call and part.kind is PartKind.CALL],
             parts=parts,
             stop_string=stop_string,
-            _sampled=sampled,
+            cut_reason=cut_reason,
+            _kept=self._keep(sampled),
             _parse=self._parser_after(parts, finish_reason),
         )
+
+    def _watch_for_loop(self, parts: list[Part]) -> None:
+        """A tool call and an answer under a schema may repeat themselves as much as they like."""
+        watched = [PartKind.REASONING] if self._parse_answer is not None else [PartKind.REASONING, PartKind.ANSWER]
+        if self._loops is not None and self._loops.add("".join(part.text for part in parts if part.kind in watched)):
+            self.cut_reason = "loop"
+
+    def _keep(self, sampled: SampledToken) -> _KeptToken:
+        """Most callers drop each response at once. So a row is copied only for one that outlives a further pass."""
+        kept = _KeptToken(sampled)
+        if len(sampled.tree) == 1:
+            return kept
+        if not self._recent or self._recent[-1][0] != self._sequence.passes:
+            self._recent.append((self._sequence.passes, WeakSet()))
+        self._recent[-1][1].add(kept)
+        if len(self._recent) > 2:
+            for old in self._recent.popleft()[1]:
+                with engine_stream():
+                    old.release_other_rows()
+        return kept
 
     def _parser_after(self, parts: list[Part], finish_reason: str | None) -> Callable[[], object] | None:
         """Add a token's parts. If they complete an answer under a schema, return the function that parses it."""

@@ -17,6 +17,7 @@ from mlx_spec.model import Model
 PREFIX_WORTH_WAITING_FOR = 64  # tokens
 
 FindPrefix = Callable[[Request], SequenceState | None]
+Admits = Callable[[Request, list[Request]], bool]
 
 
 class Scheduler:
@@ -34,6 +35,7 @@ class Scheduler:
         max_prefilling: int = 1,
         find_prefix: FindPrefix | None = None,
         prefill_budget: int | None = None,
+        admits: Admits | None = None,
     ) -> None:
         """Make an empty scheduler.
 
@@ -45,11 +47,13 @@ class Scheduler:
                 If it is given, each request's state is kept fit for reuse.
             prefill_budget: How many prompt tokens a round may have while some request is decoding. By default the
                 backend decides.
+            admits: Tells whether there is memory for a request beside the running ones. Later requests wait behind it.
         """
         self._model = model
         self._max_running = max_running
         self._max_prefilling = max_prefilling
         self._find_prefix = find_prefix
+        self._admits = admits
         self._prefill_budget = prefill_budget or model.target.backend.prefill_budget
         self.waiting: list[Request] = []
         self.running: list[Request] = []
@@ -61,6 +65,12 @@ class Scheduler:
         for requests in (self.waiting, self.running):
             if request in requests:
                 requests.remove(request)
+
+    def put_back(self, request: Request) -> None:
+        """Make a request that is in its prefill the first to wait. It will start from the beginning."""
+        self.running.remove(request)
+        request.forget_start()
+        self.waiting.insert(0, request)
 
     def finished(self) -> list[Request]:
         """Return the requests that have ended, also by an error, and that have not been removed."""
@@ -121,6 +131,8 @@ class Scheduler:
         find_prefix = self._find_prefix
         for request in list(self.waiting):
             if len(self.running) >= self._max_running or len(prefilling) >= self._max_prefilling:
+                return
+            if self._admits is not None and not self._admits(request, self.running):
                 return
             if find_prefix is not None and any(_is_prefilling_prefix(other, request) for other in prefilling):
                 continue

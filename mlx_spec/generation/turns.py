@@ -1,5 +1,6 @@
 """Makes the request that continues a conversation."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,9 +9,11 @@ from typing import Any, cast
 
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
-from mlx_spec.engine.settings import DEFAULT_MAX_TOKENS
+from mlx_spec.engine.settings import checked_max_tokens
 from mlx_spec.engine.state import common_prefix_length
 from mlx_spec.errors import ArgumentError, ContextLengthError
+from mlx_spec.formats.history import join_texts, with_system_text
+from mlx_spec.formats.json_schema import schema_as_given
 from mlx_spec.formats.messages import is_prefill, normalize_messages, prefilled_thought
 from mlx_spec.formats.reply_format import Message
 from mlx_spec.formats.template_profile import template_profile
@@ -25,12 +28,16 @@ from mlx_spec.generation.thinking import requested_thinking
 from mlx_spec.model import Model, check_model
 
 TURN_KEYWORDS = ("max_tokens", *TEMPLATE_KEYWORDS)
+SCHEMA_INSTRUCTION = "Answer with JSON that follows this schema:\n"
 
 
 class ChatOptions(GenerationOptions, total=False):
-    """The keywords of a turn: those of `stream_generate`, with `max_tokens` among them."""
+    """The keywords of a turn: those of `stream_generate`, with `max_tokens` among them.
 
-    max_tokens: int
+    Without `max_tokens`, a reply runs until it ends, loops or fills the context.
+    """
+
+    max_tokens: int | None
 
 
 @dataclass(frozen=True)
@@ -71,7 +78,8 @@ class TurnPrompt:
         thought = prefilled_thought(messages, reply_format)
         prefill = messages[-1]["content"] if is_prefill(messages[-1]) and thought is None else ""
         turn = ChatTurn(reply_format, prefill, may_think=requested_thinking(variables) is not False, thought=thought)
-        tokens = prompt_tokens(tokenizer, messages, reply_format, context_length, **variables)
+        shown = _with_schema(messages, options.get("json_schema"))
+        tokens = prompt_tokens(tokenizer, shown, reply_format, context_length, **variables)
         return cls(tokenizer, messages, variables, turn, tokens)
 
     def request(self, model: Model, options: ChatOptions) -> Request:
@@ -82,7 +90,7 @@ class TurnPrompt:
                 f"{model.context_length}. Remove some messages, or start again.",
                 len(self.tokens),
             )
-        max_tokens = options.get("max_tokens", DEFAULT_MAX_TOKENS)
+        max_tokens = options.get("max_tokens")
         rest = cast(GenerationOptions, {name: value for name, value in options.items() if name not in TURN_KEYWORDS})
         continues_prompt = bool(self.turn.prefill) or self.turn.continues_thought
         return Request(model, self.tokenizer, self.tokens, max_tokens, rest, self.turn, continues_prompt)
@@ -120,12 +128,38 @@ class TurnPrompt:
         return common_prefix_length(self.tokens, later_tokens)
 
 
+def _with_schema(messages: list[Message], schema: object) -> list[Message]:
+    """Return the messages with the JSON schema of the answer, if there is one, after the user's last text.
+
+    A grammar alone gives valid JSON, but leaves the model to guess what each field means. In the system message, a
+    schema that changes would spoil the prefix cache of the whole conversation.
+    """
+    if schema is None:
+        return messages
+    text = SCHEMA_INSTRUCTION + json.dumps(schema_as_given(schema), ensure_ascii=False)
+    questions = [index for index, message in enumerate(messages) if message["role"] == "user"]
+    if not questions:
+        return with_system_text(messages, text)
+    last = questions[-1]
+    question = {**messages[last], "content": join_texts(messages[last]["content"], text)}
+    return [*messages[:last], question, *messages[last + 1 :]]
+
+
 def make_request(
-    model: Model, tokenizer: Tokenizer, prompt: Prompt | Sequence[Message], max_tokens: int, options: GenerationOptions
+    model: Model,
+    tokenizer: Tokenizer,
+    prompt: Prompt | Sequence[Message],
+    max_tokens: int,
+    options: GenerationOptions,
+    keeps_first_space: bool = False,
 ) -> Request:
-    """Return the request for a prompt of any kind. The chat template is applied only to messages."""
+    """Return the request for a prompt of any kind. The chat template is applied only to messages.
+
+    `keeps_first_space` is `Request`'s `continues_prompt`, for a prompt that is not messages.
+    """
+    max_tokens = checked_max_tokens(max_tokens)
     if not is_conversation(prompt):
-        return Request(model, tokenizer, cast(Prompt, prompt), max_tokens, options)
+        return Request(model, tokenizer, cast(Prompt, prompt), max_tokens, options, continues_prompt=keeps_first_space)
     check_model(model)
     chat_options: ChatOptions = {**options, "max_tokens": max_tokens}
     messages = cast(Sequence[Message], prompt)

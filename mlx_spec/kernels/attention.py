@@ -68,6 +68,7 @@ class AttentionSpec:
             Attention reads the window from the cache, which starts with this one.
         gated: Whether each head's query is followed, in the input, by a sigmoid gate for that head's output.
         anchored: Whether the window is measured from depth 0 for every row. It then hides no pending row.
+        fits_float16: False if the keys or the values may be too large for float16, or are too small for it.
     """
 
     heads: int
@@ -79,6 +80,7 @@ class AttentionSpec:
     window: int = 0
     gated: bool = False
     anchored: bool = False
+    fits_float16: bool = True
 
 
 class Attention(Protocol):

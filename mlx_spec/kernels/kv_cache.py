@@ -103,6 +103,9 @@ class LayerKVCache(ABC):
         self.length = max(offset - self.dropped, min(offset, self.length, self.window.sinks))
         self.dropped = offset - self.length
 
+    def _slots_to_fork(self, length: int | None) -> int:
+        return self.length if length is None or not self.can_rewind else min(length, self.length)
+
     def keep(self, slots: mx.array) -> None:
         """Move some committed rows into a new and smaller buffer, and drop the others.
 
@@ -126,8 +129,11 @@ class LayerKVCache(ABC):
             self.restore(*snapshot["rows"])
 
     @abstractmethod
-    def fork(self) -> Self:
-        """Return an independent cache with a copy of the committed rows."""
+    def fork(self, length: int | None = None) -> Self:
+        """Return an independent cache with a copy of the committed rows.
+
+        With `length`, a cache that `can_rewind` copies only so many.
+        """
 
     @abstractmethod
     def export(self) -> tuple[CachedRows, CachedRows]:

@@ -76,9 +76,10 @@ class ReferenceKVCache(LayerKVCache):
         end = self.length + self._pending_in_buffer
         return self.buffers[:1, :, first:end], self.buffers[1:, :, first:end]
 
-    def fork(self) -> Self:
+    def fork(self, length: int | None = None) -> Self:
         other = copy.copy(self)
-        other.buffers = self.buffers[:, :, : self.length]
+        other.length = self._slots_to_fork(length)
+        other.buffers = self.buffers[:, :, : other.length]
         other.set_pending(None)
         return other
 
@@ -183,9 +184,10 @@ class QuantizedReferenceKVCache(LayerKVCache):
         for part in self._parts:
             part.length = self.length
 
-    def fork(self) -> Self:
+    def fork(self, length: int | None = None) -> Self:
         other = copy.copy(self)
-        other._parts = [part.fork() for part in self._parts]
+        other.length = self._slots_to_fork(length)
+        other._parts = [part.fork(other.length) for part in self._parts]
         return other
 
     def export(self) -> tuple[CachedRows, CachedRows]:

@@ -5,8 +5,8 @@ the position and the token, and not the next value of a random generator. So the
 does not depend on how many rows were sampled with it or before it, and drafting cannot change it.
 """
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from hashlib import blake2b
 
 import mlx.core as mx
@@ -15,6 +15,7 @@ import numpy as np
 from mlx_spec.kernels.compilation import compiled
 
 LARGEST_FLOAT_BELOW_2_TO_31 = 2**31 - 128  # in float32
+MAX_LOGIT_FACTOR = 1e20  # Sampling is greedy long before this, and a larger one could overflow float32.
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,30 @@ def filter_logits(logits: mx.array, sampling: SamplingParams) -> mx.array:
         kth_largest = mx.topk(x, sampling.top_k, axis=-1).min(axis=-1, keepdims=True)
         threshold = mx.maximum(threshold, kth_largest)
     return mx.where(x >= threshold, x, -mx.inf)
+
+
+def with_temperature_first(
+    logits: mx.array, sampling: SamplingParams, find_top_k: Callable[[mx.array, int], tuple[mx.array, mx.array]]
+) -> tuple[mx.array, SamplingParams]:
+    """Return logits and settings from which `sample` draws as vLLM and Transformers do.
+
+    They apply the temperature first. Top-p then takes its share of the probability that top-k has left.
+
+    Args:
+        logits: `[rows, vocabulary]`.
+        sampling: Its temperature is above 0.
+        find_top_k: A backend's `top_k`.
+    """
+    if sampling.top_p == 1 and sampling.min_p == 0:  # Top-k keeps the same tokens at any temperature.
+        return logits, sampling
+    x = logits.astype(mx.float32) * min(1 / sampling.temperature, MAX_LOGIT_FACTOR)
+    sampling = replace(sampling, temperature=1.0)
+    if sampling.top_p == 1 or not 0 < sampling.top_k < x.shape[-1]:
+        return x, sampling
+    ranked = mx.take_along_axis(x, find_top_k(x, sampling.top_k)[0], axis=-1)
+    mass_above = mx.cumsum(mx.softmax(ranked, axis=-1), axis=-1, inclusive=False)
+    smallest_in_nucleus = mx.where(mass_above < sampling.top_p, ranked, mx.inf).min(axis=-1, keepdims=True)
+    return mx.where(x < smallest_in_nucleus, -mx.inf, x), replace(sampling, top_p=1.0, top_k=0)
 
 
 def sample(logits: mx.array, sampling: SamplingParams, keys: mx.array) -> mx.array:

@@ -8,7 +8,7 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 from mlx_spec.checkpoints.mtp import has_mtp
 from mlx_spec.drafters.dflash_drafter import DFlashDrafter
 from mlx_spec.engine.protocols import TreeTarget
-from mlx_spec.errors import MlxSpecError, NaNError
+from mlx_spec.errors import DownloadError, MlxSpecError, NaNError
 from mlx_spec.loading.drafter_loader import DrafterLoader
 from mlx_spec.loading.options import AUTO, DrafterOptions
 from mlx_spec.loading.probe import probe, probe_prompts, probe_record_path, saved_probe
@@ -92,6 +92,8 @@ def _first_that_works(loader: DrafterLoader, pairings: list[Pairing]) -> Model:
         except NaNError:  # That is the target's fault.
             raise
         except MlxSpecError as error:
+            if isinstance(error, DownloadError) and loader.options.is_update:
+                raise
             failures.append(f"{pairing.name}: {error}")
     if failures:
         fallback = "lookup alone" if loader.options.lookup else "nothing"

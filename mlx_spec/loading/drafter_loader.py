@@ -84,6 +84,7 @@ class DrafterLoader:
 
     def _download(self, source: Source, patterns: tuple[str, ...]) -> Path:
         memory_fraction = 1 if self.options.precise else DRAFTER_BITS / STORED_BITS
+        source = replace(source, is_update=self.options.is_update)
         return fetch(source, patterns, memory_fraction, subfolder=checkpoints.BUNDLE_FOLDER)
 
     def load(self, pairing: Pairing, files: DrafterFiles) -> Model:

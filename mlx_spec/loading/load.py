@@ -152,7 +152,9 @@ def resolved_options(options: LoadOptions) -> LoadOptions:
 def find_target(options: LoadOptions, ranks: int = 1) -> LocatedTarget:
     """Do the first step of `load`: download and quantize the target, if that has not been done."""
     assert options.name is not None  # `resolved_options` has chosen the default model.
-    return locate_target(options.name, options.revision, options.bits, options.trust_remote_code, ranks)
+    return locate_target(
+        options.name, options.revision, options.bits, options.trust_remote_code, ranks, options.is_update
+    )
 
 
 @reporting_os_errors()

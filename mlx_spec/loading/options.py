@@ -13,6 +13,7 @@ class DrafterOptions:
     Attributes:
         template_variables: The chat template's variables in the requests to come, if they are known. A drafter is
             probed with them.
+        is_update: Whether a download that fails is an error, even if an older copy or another drafter could be used.
     """
 
     drafter: str | None = AUTO
@@ -20,6 +21,7 @@ class DrafterOptions:
     lookup: bool = True
     precise: bool = False
     template_variables: dict[str, Any] | None = None
+    is_update: bool = False
 
     @property
     def names_drafter(self) -> bool:

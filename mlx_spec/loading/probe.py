@@ -12,8 +12,9 @@ from typing import Any
 
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
+from mlx_spec.checkpoints.identity import identity
 from mlx_spec.errors import MlxSpecError
-from mlx_spec.files import cache_folder, files_identity, read_record, repr_digest, write_record
+from mlx_spec.files import cache_folder, read_record, repr_digest, write_record
 from mlx_spec.generation.api import stream_generate
 from mlx_spec.generation.chat_template import prompt_tokens, user_turn
 from mlx_spec.model import Model
@@ -42,9 +43,9 @@ def probe_prompts(tokenizer: TokenizerWrapper, template_variables: dict[str, Any
 def probe_record_path(model: Model, drafter_files: Iterable[Path], prompt: list[int]) -> Path:
     """Return where a probe's result is kept. The place changes with everything that the result depends on."""
     backend = model.target.backend
-    weights = [files_identity(path) for path in (model.folder, *drafter_files)]
-    identity = version("mlx-spec"), weights, model.variant, backend.name, backend.precise, backend.setup, prompt
-    return cache_folder() / RECORDS_FOLDER / f"{repr_digest(identity)}.json"
+    weights = [identity(path) for path in (model.folder, *drafter_files)]
+    key = version("mlx-spec"), weights, model.variant, backend.name, backend.precise, backend.setup, prompt
+    return cache_folder() / RECORDS_FOLDER / f"{repr_digest(key)}.json"
 
 
 def forget_probes() -> None:

@@ -8,10 +8,11 @@ from typing import Any
 
 import mlx.nn as nn
 
+from mlx_spec.checkpoints.identity import identity
 from mlx_spec.checkpoints.target import activation_dtype, context_length, read_target, text_config
 from mlx_spec.engine.protocols import Target, TreeTarget
 from mlx_spec.errors import MlxSpecError, first_line
-from mlx_spec.files import cache_folder, files_identity, read_record, repr_digest, write_record
+from mlx_spec.files import cache_folder, read_record, repr_digest, write_record
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.select import select_backend
 from mlx_spec.kernels.stream import engine_stream
@@ -86,14 +87,14 @@ def open_model(
 
 def _overflow_record_path(folder: Path, options: LoadOptions) -> Path:
     """Return the file that exists if this model has overflowed float16 on this machine."""
-    return cache_folder() / RECORDS_FOLDER / f"float16-{repr_digest((files_identity(folder), _variant(options)))}.json"
+    return cache_folder() / RECORDS_FOLDER / f"float16-{repr_digest((identity(folder), _variant(options)))}.json"
 
 
 def _variant(options: LoadOptions) -> str:
     """Return a text that tells this model apart from others that were loaded from the same folder."""
     variant = ""
     if options.adapter_path is not None:
-        variant += files_identity(Path(options.adapter_path))
+        variant += identity(Path(options.adapter_path))
     if options.model_config:
         variant += repr(sorted(options.model_config.items()))
     return variant

@@ -1,4 +1,4 @@
-"""Reads the user's config file, which holds a default model and each model's default drafter: see docs/models.md."""
+"""Reads the user's config file, which docs/models.md describes."""
 
 import json
 import os
@@ -14,9 +14,14 @@ from mlx_spec.zoo.cards import canonical_name, default_card
 from mlx_spec.zoo.hub import Source
 
 FORMAT_VERSION = 1
-FILE_KEYS = {"format_version": int, "model": str, "models": dict}
+FILE_KEYS = {"format_version": int, "model": str, "history": bool, "models": dict}
 MODEL_KEYS = {"drafter": str, "weaver": str, "bits": int}
-TYPE_NAMES = {str: "text in quotes, and not empty", int: "a number without quotes", dict: "a table"}
+TYPE_NAMES = {
+    str: "text in quotes, and not empty",
+    int: "a number without quotes",
+    dict: "a table",
+    bool: "true or false",
+}
 
 
 def config_path() -> Path:
@@ -26,6 +31,20 @@ def config_path() -> Path:
 def default_model_name() -> str:
     """Return the model that is loaded if none is named: the user's choice, or else the best for this machine."""
     return _default_model_name(_read_config())
+
+
+def keeps_history() -> bool:
+    """Return whether chats and the messages that were typed in them are kept on disk."""
+    return _read_config().get("history", True)
+
+
+def configured_drafters() -> dict[str, list[str]]:
+    """Return the hub ids or the paths of the drafter and the Weaver that the file gives each model."""
+    drafters = {}
+    for name, table in _read_config().get("models", {}).items():
+        values = [_located(table[key]) for key in ("drafter", "weaver") if key in table]
+        drafters[canonical_name(_located(name))] = [Source.parse(value).origin for value in values]
+    return drafters
 
 
 def with_user_defaults(options: LoadOptions) -> LoadOptions:
@@ -72,7 +91,7 @@ def _read_config() -> dict[str, Any]:
 def _check_table(table: dict[str, Any], types: dict[str, type], place: str) -> None:
     for key, value in table.items():
         if key not in types:
-            remedy = "Put it above all tables" if key == "model" else f"Use {', '.join(types)}"
+            remedy = "Put it above all tables" if key in ("model", "history") else f"Use {', '.join(types)}"
             raise _config_error(f"There is no setting {key!r}{place}. {remedy}")
         if type(value) is not types[key] or value == "":
             raise _config_error(f"{key}{place} must be {TYPE_NAMES[types[key]]}")

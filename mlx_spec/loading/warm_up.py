@@ -14,12 +14,12 @@ from mlx_spec.drafters.small_model import SmallModelDrafter
 from mlx_spec.engine.protocols import DraftInput, DraftRequest, Target, VerifyInput
 from mlx_spec.engine.state import SequenceState
 from mlx_spec.engine.tree import Tree
-from mlx_spec.kernels.sampling import SamplingParams
+from mlx_spec.kernels.sampling import SamplingParams, with_temperature_first
 from mlx_spec.kernels.stream import engine_stream
 from mlx_spec.model import Model
 
 PREFILL_ROWS = 160  # more than any of our matmul kernels takes
-SAMPLING = SamplingParams(temperature=1.0)
+SAMPLING = SamplingParams(temperature=0.7, top_p=0.8, top_k=20)
 
 
 class _Draft(NamedTuple):
@@ -70,7 +70,8 @@ def _build_pass(target: Target, rows: int) -> None:
         tree = Tree(tree.tokens, [*tree.parents[:-1], 0], tree.logprobs)  # The last node is a child of the root.
     scored = 1 if rows == PREFILL_ROWS else rows
     (output,) = target.verify([VerifyInput(cache, tree, scored)])
-    target.backend.sample(output.logits, SAMPLING, SAMPLING.keys(range(scored)))
+    logits, sampling = with_temperature_first(output.logits, SAMPLING, target.backend.top_k)
+    target.backend.sample(logits, sampling, sampling.keys(range(scored)))
 
 
 def _build_drafts(model: Model, drafts: Sequence[_Draft]) -> None:

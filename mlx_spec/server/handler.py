@@ -6,10 +6,10 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, suppress
 from functools import partial
 
-from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request as HTTPRequest
 from starlette.responses import Response, StreamingResponse
 
+from mlx_spec.generation.asynchronous import off_the_loop
 from mlx_spec.server.apis.base import Body, Formatter
 from mlx_spec.server.errors import APIError
 from mlx_spec.server.inference import InferenceRequest
@@ -32,13 +32,13 @@ async def generate(service: Service, http_request: HTTPRequest, body_class: type
     worker.reserve()
     slots = 1
     try:
-        body, inference = await run_in_threadpool(_translate, service, raw_body, body_class)
+        body, inference = await off_the_loop(_translate, service, raw_body, body_class)
         if inference.reply_count > worker.max_slots:
             message = f"This server takes at most {worker.max_slots} replies at once. Lower n, or send fewer prompts."
             raise APIError(400, message, param="n")
         worker.reserve(inference.reply_count - 1)
         slots = inference.reply_count
-        requests = await run_in_threadpool(service.requests, inference)
+        requests = await off_the_loop(service.requests, inference)
     except BaseException:
         worker.release(slots)
         raise
@@ -64,8 +64,8 @@ async def count_tokens(service: Service, http_request: HTTPRequest, body_class: 
     raw_body = await service.uploads.read(http_request)
     service.worker.reserve()  # This bounds the number of bodies that are being tokenized.
     try:
-        _, inference = await run_in_threadpool(_translate, service, raw_body, body_class)
-        count = await run_in_threadpool(service.count_tokens, inference)
+        _, inference = await off_the_loop(_translate, service, raw_body, body_class)
+        count = await off_the_loop(service.count_tokens, inference)
     finally:
         service.worker.release()
     set_log_note(http_request.scope, lambda: f"prompt of {count} tokens")

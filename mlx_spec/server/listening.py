@@ -1,5 +1,6 @@
 """Opens the server's socket, and runs uvicorn on it."""
 
+import logging.config
 import socket
 from collections.abc import Callable
 from types import FrameType
@@ -53,7 +54,7 @@ def run_server(app: ASGIApp, listening: socket.socket, worker: Worker, level: st
         limit_concurrency=MAX_CONNECTIONS,
         timeout_graceful_shutdown=SHUTDOWN_SECONDS,
         access_log=False,
-        log_config=_log_config(level),
+        log_config=None,
     )
     listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Each small chunk of a stream is sent at once.
     worker.start()
@@ -87,8 +88,8 @@ class _UvicornServer(uvicorn.Server):
         self._worker.stop()
 
 
-def _log_config(level: str) -> dict[str, object]:
-    """Return uvicorn's logging configuration, with our logs of requests and evictions. All of it goes to stderr."""
+def start_logging(level: str) -> None:
+    """Send uvicorn's log to stderr, and with it our logs of requests and of the prefix cache."""
     requests = {"handlers": ["default"], "level": level.upper(), "propagate": False}
     ours = {module.logger.name: requests for module in (request_log, prefix_cache, prefix_store)}
-    return {**LOGGING_CONFIG, "loggers": {**LOGGING_CONFIG["loggers"], **ours}}
+    logging.config.dictConfig({**LOGGING_CONFIG, "loggers": {**LOGGING_CONFIG["loggers"], **ours}})

@@ -11,7 +11,6 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 from transformers import PreTrainedTokenizerBase
 
 from mlx_spec.checkpoints.target import read_target_config
-from mlx_spec.engine.settings import DEFAULT_MAX_TOKENS
 from mlx_spec.errors import ContextLengthError, MlxSpecError
 from mlx_spec.generation.options import GenerationOptions
 from mlx_spec.generation.prompts import Prompt
@@ -56,6 +55,7 @@ class Service:
     def __post_init__(self) -> None:
         # Making a request checks its options, so a bad flag is refused before the server starts.
         self._text_request(prompt=[0], options=cast(ChatOptions, dict(self.defaults)))
+        _ = self._own_card_names  # The model's files may be deleted while it is served.
 
     def check_name(self, name: str | None) -> None:
         """Refuse the name of another model of the zoo. Agents ask for their vendors' models, so other names pass."""
@@ -106,7 +106,7 @@ class Service:
     def _text_request(self, prompt: Prompt, options: ChatOptions) -> Request:
         """Return the request for a prompt to which no chat template is applied."""
         options = options.copy()
-        max_tokens = options.pop("max_tokens", DEFAULT_MAX_TOKENS)
+        max_tokens = options.pop("max_tokens", None)
         rest = cast(GenerationOptions, options)
         request = Request(self.model, self.tokenizer, prompt, max_tokens, rest, continues_prompt=True)
         if request.needs_checkpoints:
@@ -134,7 +134,9 @@ class Service:
 
     def _with_defaults(self, body_options: ChatOptions, thinks: bool) -> ChatOptions:
         """Return all options of a request. The body overrides the flags, which override the recommended sampling."""
-        return cast(ChatOptions, {**self.sampling.for_mode(thinks), **self.defaults, **body_options})
+        return cast(
+            ChatOptions, {"sampling_rules": "vllm", **self.sampling.for_mode(thinks), **self.defaults, **body_options}
+        )
 
 
 def _cards_named(name: str) -> list[Card]:

@@ -21,9 +21,12 @@ from mlx_spec.generation.scheduler import Scheduler
 from mlx_spec.kernels.backend import IDLE_SECONDS
 from mlx_spec.kernels.stream import engine_stream
 from mlx_spec.model import Model
-from mlx_spec.server.errors import APIError
+from mlx_spec.server.errors import APIError, ContextOverflow
+from mlx_spec.server.memory import MemoryBudget
 
 logger = logging.getLogger(__name__)
+
+MEMORY_FLAG = "--kv-cache-bytes"
 
 
 class TokenLogprob(NamedTuple):
@@ -40,6 +43,7 @@ class TokenEvent(NamedTuple):
 
     text: str
     parts: list[Part]
+    is_eos: bool
     from_draft: bool
     finish_reason: str | None
     stop_string: str | None
@@ -80,13 +84,20 @@ class Worker(threading.Thread):
     """
 
     def __init__(
-        self, model: Model, prefix_cache: PrefixCache, max_running: int, max_prefilling: int, max_waiting: int
+        self,
+        model: Model,
+        prefix_cache: PrefixCache,
+        memory: MemoryBudget,
+        max_running: int,
+        max_prefilling: int,
+        max_waiting: int,
     ) -> None:
         """Make a worker whose thread has not been started.
 
         Args:
             model: The model of all requests.
             prefix_cache: Keeps the states of the requests that have ended.
+            memory: Limits the states of the requests that run.
             max_running: How many requests may run at once.
             max_prefilling: How many of those may be in their prefill.
             max_waiting: How many more requests may wait.
@@ -94,9 +105,8 @@ class Worker(threading.Thread):
         super().__init__(name="mlx-spec engine", daemon=True)
         self._model = model
         self._prefix_cache = prefix_cache
-        self._scheduler = Scheduler(
-            model, max_running=max_running, max_prefilling=max_prefilling, find_prefix=self._find_prefix
-        )
+        self._memory = memory
+        self._scheduler = Scheduler(model, max_running, max_prefilling, self._find_prefix, admits=memory.admits)
         self._submitted: queue.SimpleQueue[Job | None] = queue.SimpleQueue()  # None only wakes the thread.
         self._jobs: dict[Request, Job] = {}  # the job of each request in the scheduler
         self._open_jobs: set[Job] = set()  # those, and the jobs that are still in `_submitted`
@@ -200,8 +210,26 @@ class Worker(threading.Thread):
                 self._end(request, _error_for_client(error))
         for job, events in events_by_job.items():
             job.deliver(events)
+        self._keep_within_memory()
         with engine_stream():
             self._prefix_cache.evict()
+
+    def _keep_within_memory(self) -> None:
+        running = self._scheduler.running
+        request = self._memory.request_to_drop(running)
+        if request is None:
+            return
+        if request.sequence.is_decoding:
+            logger.warning(f"A reply is cut after {request.sequence.generated:,} tokens to stay within {MEMORY_FLAG}.")
+            request.cut("memory")
+        elif len(running) > 1:
+            self._prefix_cache.keep(request.sequence.state, request.prompt)
+            self._scheduler.put_back(request)
+        else:
+            length = len(request.sequence.state.tokens)
+            message = f"This server has memory for about {length} tokens. Shorten the prompt, or raise {MEMORY_FLAG}."
+            request.forget_start()
+            self._end(request, ContextOverflow(message, len(request.prompt), length))
 
     def _step(self) -> dict[Job, list[TokenEvent]]:
         """Step the scheduler, and return the new tokens of each job that has any."""
@@ -209,7 +237,7 @@ class Worker(threading.Thread):
         with closing(self._scheduler.step()) as responses:
             for request, response in responses:
                 job = self._jobs[request]
-                events_by_job[job].append(self._token_event(response, job.top_logprobs))
+                events_by_job[job].append(self._token_event(request, response, job.top_logprobs))
         return events_by_job
 
     def _end_failed_round(self, error: Exception) -> None:
@@ -235,10 +263,11 @@ class Worker(threading.Thread):
         if error is not None:
             job.deliver(error)
 
-    def _token_event(self, response: GenerationResponse, top_logprobs: int | None) -> TokenEvent:
+    def _token_event(self, request: Request, response: GenerationResponse, top_logprobs: int | None) -> TokenEvent:
         return TokenEvent(
             text=response.text,
             parts=response.parts,
+            is_eos=response.token in request.settings.eos_ids,
             from_draft=response.from_draft,
             finish_reason=response.finish_reason,
             stop_string=response.stop_string,

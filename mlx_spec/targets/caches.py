@@ -34,6 +34,9 @@ class RewindableState(Protocol):
 
     def rewind(self, length: int, /) -> None: ...
 
+    def fork(self, length: int | None = None, /) -> Self:
+        """Return an independent copy, or one of only the first `length` positions."""
+
 
 StateT = TypeVar("StateT", bound=LayerState)
 
@@ -58,8 +61,16 @@ class PerLayerCache(Generic[StateT]):
             state.commit(path)
         self.length += len(path)
 
-    def fork(self) -> Self:
-        return replace(self, states=[state.fork() for state in self.states])
+    def fork(self, checkpoint: CacheCheckpoint | None = None) -> Self:
+        if checkpoint is None:
+            return replace(self, states=[state.fork() for state in self.states])
+        states = []
+        for index, state in enumerate(self.states):
+            if index in checkpoint.states:
+                states.append(cast(StateT, checkpoint.states[index]).fork())
+            else:
+                states.append(cast(StateT, cast(RewindableState, state).fork(checkpoint.length)))
+        return replace(self, states=states, length=checkpoint.length)
 
     def checkpoint(self) -> CacheCheckpoint:
         """Return a checkpoint with copies of the states that cannot rewind. The others need only the length."""

@@ -65,7 +65,7 @@ class Corpus:
         }
         # A file is named after its replies, so that no other is overwritten even if some have been deleted.
         digest = hashlib.sha256(metadata["names"].encode()).hexdigest()[:16]
-        write_safetensors(self._folder / f"part-{digest}.safetensors", arrays, metadata)
+        write_safetensors(self._folder / f"part-{digest}.safetensors", arrays, metadata, is_private=True)
         self.replies |= {reply.name: reply for reply in replies}
 
     def clear(self) -> None:

@@ -14,12 +14,14 @@ from mlx_spec.chat.prompt_files import ChatPrompt
 from mlx_spec.errors import MlxSpecError
 from mlx_spec.model import Model
 from mlx_spec.training.corpus import Corpus, StoredReply, stored_bytes, worth_training_on
+from mlx_spec.training.migration import old_replies
 from mlx_spec.training.plan import MIN_REPLIES, MIN_ROUND_SHARE, Budget, Plan
 from mlx_spec.training.prompts import GIVEN_PREFIX, PromptSet, Task
 from mlx_spec.training.requirements import Requirements, SequenceBytes
-from mlx_spec.training.run import CORPUS_FOLDER, WORK_FOLDER, RunNote, TrainingRun
+from mlx_spec.training.run import CORPUS_FOLDER, RunNote, TrainingRun
 from mlx_spec.training.window import most_replies_worth_reading
 from mlx_spec.training.writer import ReplyWriter
+from mlx_spec.zoo.run_folders import find_work_folder
 
 MAX_ROUND_REPLIES = 4096  # The speed of writing is measured again after each round of at most so many replies.
 TYPICAL_PROMPT_TOKENS = 64
@@ -142,8 +144,12 @@ class TrainingData:
 
 def _read_corpus(folder: Path, model: Model, tokenizer: TokenizerWrapper, max_tokens: int) -> list[StoredReply]:
     """Return the replies in a corpus or a run's folder, cut to `max_tokens`. Prompts must fit in the context."""
-    inside_run = folder / WORK_FOLDER / CORPUS_FOLDER
-    replies = _by_name(Corpus(inside_run if inside_run.is_dir() else folder, tokenizer, model.vocab_size))
+    work = find_work_folder(folder)
+    places = (work / CORPUS_FOLDER, folder / CORPUS_FOLDER, folder)
+    replies = _by_name(Corpus(next(filter(Path.is_dir, places), folder), tokenizer, model.vocab_size))
+    replies = replies or old_replies(work)
+    if any(reply.tokens.max() >= model.vocab_size for reply in replies):
+        raise MlxSpecError(f"{folder} was written by a model with another tokenizer, so this model cannot use it.")
     if not replies:
         raise MlxSpecError(f"{folder} holds no replies. Give --corpus the --out folder of another run, or its corpus.")
     shortened = [reply._replace(tokens=reply.tokens[: reply.start + max_tokens]) for reply in replies]

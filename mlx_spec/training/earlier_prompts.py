@@ -14,8 +14,9 @@ from mlx_spec.chat.prompt_files import ChatPrompt, read_prompts
 from mlx_spec.errors import MlxSpecError
 from mlx_spec.files import read_json
 from mlx_spec.generation.chat_template import user_turn
-from mlx_spec.training.run import RUN_FILE, prompts_digest
+from mlx_spec.training.run import prompts_digest
 from mlx_spec.user_input import MAX_FILE_CHARACTERS, read_text
+from mlx_spec.zoo.run_folders import RUN_FILE, find_work_folder
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +25,7 @@ def prompts_for_run(out: Path, files: Sequence[Path]) -> list[ChatPrompt]:
     """Return the prompts in `files`, read as they were when the run in `out` started, if there is such a run."""
     earlier = None
     with suppress(MlxSpecError, ValueError, LookupError, TypeError, RecursionError):
-        saved_digest = read_json(out / RUN_FILE)["prompts"]
+        saved_digest = read_json(find_work_folder(out) / RUN_FILE)["prompts"]
         candidates = [prompt for path in files for prompt in _read_literally(path)]
         if prompts_digest(candidates) == saved_digest:
             earlier = candidates

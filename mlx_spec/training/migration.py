@@ -27,10 +27,9 @@ def upgrade_run(run: TrainingRun, corpus: Corpus, held_out: Corpus, hidden_size:
 
     The old files are deleted last, so this can be repeated if it is interrupted.
     """
-    old_replies = _reply_files(run.work / OLD_REPLIES_FOLDER)
     old_held_out = _reply_files(run.work / OLD_HELD_OUT_FOLDER)
     if run.is_format_2:
-        corpus.add([_read_reply(path) for path in old_replies])
+        corpus.add(old_replies(run.work))
         held_out.add([_read_reply(path) for path in old_held_out])
         if run.checkpoint_path.exists():
             _note_training_time(run)
@@ -38,9 +37,14 @@ def upgrade_run(run: TrainingRun, corpus: Corpus, held_out: Corpus, hidden_size:
             # The checkpoint's `fc` was trained with the scales of exactly these states.
             states = (read_safetensors(path)["states"] for path in old_held_out if _read_reply(path).length > 1)
             write_safetensors(run.scales_path, {"scales": aux_hidden_scales(states, hidden_size)})
-        run.mark_as_upgraded()
+    run.mark_as_upgraded()
     for name in (OLD_REPLIES_FOLDER, OLD_HELD_OUT_FOLDER):
         shutil.rmtree(run.work / name, ignore_errors=True)
+
+
+def old_replies(work: Path) -> list[StoredReply]:
+    """Return the replies that a run of format 2 has in its work folder."""
+    return [_read_reply(path) for path in _reply_files(work / OLD_REPLIES_FOLDER)]
 
 
 def _note_training_time(run: TrainingRun) -> None:

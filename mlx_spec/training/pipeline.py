@@ -72,6 +72,7 @@ def train_pair(
             f"{model.name} supports only plain decoding, so a drafter would not help it. Choose another --model."
         )
     run.check()  # This also reads the notes of a run that is resumed.
+    run.move_work_out_of_result()
     # This holds the engine's lock for the whole run, which is an exception to the rule in `kernels/stream.py` (one
     # round at most). Any other thread that generates waits until the run ends. `mlx-spec train` has no such thread.
     with engine_stream(), _mlx_cache_limit(MLX_CACHE_LIMIT), progress_bar() as bar:

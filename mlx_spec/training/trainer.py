@@ -165,7 +165,9 @@ class Trainer:
         for name, state in self._optimizer_states.items():
             arrays[f"state.{name}"] = state
         arrays["counts"] = mx.array(self.token_mass.view(np.uint32))  # MLX would round float64 to float32.
-        write_safetensors(path, arrays, {"format_version": str(FORMAT_VERSION), "step": str(self.step)})
+        write_safetensors(
+            path, arrays, {"format_version": str(FORMAT_VERSION), "step": str(self.step)}, is_private=True
+        )
 
     def restore(self, path: Path) -> None:
         """Continue from a checkpoint that `save` wrote."""

@@ -1,23 +1,28 @@
 """Quantizes a model once, and keeps the result beside the hub's cache."""
 
+import filecmp
 import hashlib
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 from filelock import FileLock
+from huggingface_hub.constants import DEFAULT_REVISION
 from mlx.utils import tree_flatten
 from mlx_lm.utils import save_config, save_model
 
+from mlx_spec.checkpoints.earlier_digests import file_times
+from mlx_spec.checkpoints.identity import whole_identity
 from mlx_spec.checkpoints.mtp import MTP_FILE, mtp_arrays
 from mlx_spec.checkpoints.target import read_target
 from mlx_spec.errors import MlxSpecError, first_line
 from mlx_spec.files import atomically, cache_folder, partial_copies, read_record, remove, write_record
 from mlx_spec.kernels.stream import engine_stream
 from mlx_spec.progress import progress_bar
-from mlx_spec.zoo.hub import has_all_weights
+from mlx_spec.zoo.hub import Source, has_all_weights
 
 FORMAT_VERSION = 1
 RECORD_FILE = "mlx_spec.json"
@@ -26,15 +31,16 @@ ESSENTIAL_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json")
 GROUP_SIZE = 64
 # Files with these suffixes hold the tokenizer, the chat template, the generation config and any custom code.
 COPIED_SUFFIXES = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py")
+OWN_FILES = ("config.json", "model.safetensors.index.json", RECORD_FILE)  # A copy has its own of these.
 
 
 def conversions_folder() -> Path:
     return cache_folder() / "models"
 
 
-def converted_folder(name: str, identity: str, bits: int) -> Path:
-    """Return the folder for a model's quantized copy. `identity` is a text that changes whenever its weights do."""
-    digest = hashlib.sha256(identity.encode()).hexdigest()[:12]
+def converted_folder(name: str, key: str, bits: int) -> Path:
+    """Return the folder for a model's quantized copy. `key` is a text that changes whenever its weights do."""
+    digest = hashlib.sha256(key.encode()).hexdigest()[:12]
     return conversions_folder() / f"{name}-{bits}bit-{digest}"
 
 
@@ -44,10 +50,45 @@ def is_converted(folder: Path) -> bool:
     return all((folder / name).is_file() for name in names) and has_all_weights(folder)
 
 
-def convert_once(source: Path, destination: Path, bits: int, trust_remote_code: bool, origin: str) -> Path:
+def copies_of(origin: str, bits: int, revision: str | None) -> list[Path]:
+    """Return the complete copies that were made of a hub id or a path, the newest first."""
+    copies = []
+    for folder in conversions_folder().glob(f"[!.]*-{bits}bit-*"):
+        record = read_record(folder / RECORD_FILE, FORMAT_VERSION)
+        is_same_branch = (record.get("revision") or DEFAULT_REVISION) == (revision or DEFAULT_REVISION)
+        if record.get("origin") == origin and is_same_branch and is_converted(folder):
+            copies.append(folder)
+    return sorted(copies, key=lambda folder: (folder / RECORD_FILE).stat().st_mtime_ns, reverse=True)
+
+
+def copy_by_content(source: Source, folder: Path, bits: int, trust_remote_code: bool) -> Path:
+    """Return the quantized copy of the weights in `folder`, which holds `source`. It replaces any earlier one."""
+    name = Path(source.location).resolve().name
+    destination = converted_folder(name, whole_identity(folder), bits)
+    # The same weights may have been quantized under another name, or by a release that named the copy otherwise.
+    existing = conversions_folder().glob(f"[!.]*{destination.name.removeprefix(name)}")
+    found = next(filter(is_converted, [*existing, converted_folder(name, file_times(folder), bits)]), None)
+    if found is not None:
+        with suppress(OSError, MlxSpecError):  # A cache that cannot be written keeps its files as they are.
+            if not found.name.endswith(destination.name.removeprefix(name)):
+                found = found.rename(destination)
+            _update_other_files(folder, found)
+        return found
+    convert_once(folder, destination, bits, trust_remote_code, source.origin, source.revision)
+    for earlier in copies_of(source.origin, bits, source.revision):
+        # A record without a revision may be that of a zoo model's commit.
+        is_replaced = source.local is not None or "revision" in read_record(earlier / RECORD_FILE, FORMAT_VERSION)
+        if earlier != destination and is_replaced:
+            remove(earlier)
+    return destination
+
+
+def convert_once(
+    source: Path, destination: Path, bits: int, trust_remote_code: bool, origin: str, revision: str | None = None
+) -> Path:
     """Quantize the model in `source` into `destination`, unless that folder is complete. Return `destination`.
 
-    `origin` is the model's hub id or absolute path. It is recorded, so that `mlx-spec rm` can find the copy.
+    `origin` is the model's hub id or absolute path. It is recorded with `revision`, so that the copy can be found.
     """
     if is_converted(destination):
         return destination
@@ -55,18 +96,43 @@ def convert_once(source: Path, destination: Path, bits: int, trust_remote_code: 
         with FileLock(destination.with_name(f".{destination.name}.lock")):
             if is_converted(destination):  # Another process has done the work while this one waited for the lock.
                 return destination
-            for leftover in (destination, *partial_copies(destination)):
+            for leftover in partial_copies(destination):
                 remove(leftover)
             with engine_stream(), atomically(destination) as partial:
                 _convert(source, partial, bits, trust_remote_code)
                 files = sorted(path.name for path in partial.iterdir())
-                write_record(partial / RECORD_FILE, FORMAT_VERSION, {"origin": origin, "files": files})
+                record = {"origin": origin, "revision": revision, "files": files}
+                write_record(partial / RECORD_FILE, FORMAT_VERSION, record)
+                remove(destination)  # It lacks a file, if it exists.
     except (OSError, RuntimeError) as error:  # MLX raises the second kind when a write fails.
         reason = getattr(error, "strerror", None) or first_line(error)
         raise MlxSpecError(
             f"Cannot write {destination}: {reason}. Make room there, or set HF_HOME to another folder."
         ) from error
     return destination
+
+
+def _other_files(folder: Path) -> dict[str, Path]:
+    """Return the files that a copy has just as its original does, by name."""
+    paths = [path for path in folder.glob("[!.]*") if path.suffix in COPIED_SUFFIXES and path.is_file()]
+    return {path.name: path for path in paths if path.name not in OWN_FILES}
+
+
+def _update_other_files(source: Path, copy: Path) -> None:
+    """Give a copy its original's present tokenizer and chat template. Those change without the weights."""
+    wanted = _other_files(source)
+    present = _other_files(copy)
+    for name, path in wanted.items():
+        if name not in present or not filecmp.cmp(path, present[name], shallow=False):
+            with atomically(copy / name) as partial:
+                shutil.copyfile(path, partial)
+    stale = present.keys() - wanted.keys()
+    if stale:
+        record = read_record(copy / RECORD_FILE, FORMAT_VERSION)
+        files = [name for name in record.get("files", ESSENTIAL_FILES) if name not in stale]
+        write_record(copy / RECORD_FILE, FORMAT_VERSION, {**record, "files": files})
+    for name in stale:
+        remove(copy / name)
 
 
 def _convert(source: Path, destination: Path, bits: int, trust_remote_code: bool) -> None:
@@ -78,9 +144,8 @@ def _convert(source: Path, destination: Path, bits: int, trust_remote_code: bool
             mx.eval(array)
     save_model(destination, model, donate_model=True)
     save_config({**config, "quantization": quantization}, destination / "config.json")
-    for path in source.iterdir():
-        if path.suffix in COPIED_SUFFIXES and not (destination / path.name).exists():
-            shutil.copyfile(path, destination / path.name)
+    for name, path in _other_files(source).items():
+        shutil.copyfile(path, destination / name)
     mtp_head = mtp_arrays(source)
     if mtp_head:
         mx.save_safetensors(str(destination / MTP_FILE), mtp_head)

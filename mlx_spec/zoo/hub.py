@@ -13,8 +13,9 @@ from typing import Any
 import httpx2
 from huggingface_hub import constants, errors, hf_hub_download, model_info, snapshot_download, try_to_load_from_cache
 from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub.utils import validate_repo_id
 
-from mlx_spec.errors import MlxSpecError, first_line
+from mlx_spec.errors import DownloadError, MlxSpecError, first_line
 from mlx_spec.files import read_json
 from mlx_spec.user_input import user_path
 from mlx_spec.zoo.download_bar import showing_download
@@ -28,6 +29,7 @@ HUB_ID = r"\w[\w.-]*/[\w.-]+"
 COMMIT_HASH = r"[0-9a-f]{40}"
 SHARD_NAME = r"model-\d+-of-(?P<count>\d+)\.safetensors"
 HUB_ERRORS = (OSError, httpx2.HTTPError, errors.XetDownloadError, errors.HFValidationError, RuntimeError)
+REFUSALS = (401, 403, 404)
 DISK_ERRORS = (errno.EACCES, errno.EDQUOT, errno.EFBIG, errno.ENOENT, errno.ENOSPC, errno.ENOTDIR, errno.EROFS)
 
 # How long to wait for the hub's list of a repository's files. The wait is short if a copy on disk can be used instead.
@@ -43,6 +45,7 @@ class Source:
     revision: str | None = None  # a branch, a tag or a commit hash
     path: str = ""  # a folder or a file within the location
     is_revision_required: bool = True  # If not, another revision on disk is used when this one cannot be downloaded.
+    is_update: bool = False  # If so, no copy on disk stands in for a download that has failed.
 
     @classmethod
     def parse(cls, text: str) -> "Source":
@@ -144,25 +147,32 @@ def fetch(source: Source, files: tuple[str, ...], memory_fraction: float = 1.0, 
     cached = _first_on_disk(candidates, files)
     if cached is not None and source.local is None:
         remember_use(source.location)
-    may_have_moved = source.revision is not None and not source.is_pinned and not constants.HF_HUB_OFFLINE
-    if cached is not None and not may_have_moved:
+    may_have_moved = source.revision is not None and not source.is_pinned
+    if cached is not None and not (may_have_moved and (source.is_update or not constants.HF_HUB_OFFLINE)):
         return cached
     if not is_hub_id(source.location):
         raise MlxSpecError(f"There is no {source.location!r}. Give a path that exists, or a hub id like owner/name.")
 
     fallback = cached if cached is not None else _other_revision_on_disk(source, candidates, files)
+    if source.is_update and (may_have_moved or source.is_revision_required):
+        fallback = None
     timeout = TIMEOUT_SECONDS if fallback is None else SHORT_TIMEOUT_SECONDS
     try:
         return _download(candidates, files, memory_fraction, timeout)
     except HUB_ERRORS as error:
         if fallback is None:
-            raise MlxSpecError(_explain_failure(source, error)) from error
+            is_lasting = isinstance(error, errors.HfHubHTTPError) and error.response.status_code in REFUSALS
+            raise (MlxSpecError if is_lasting else DownloadError)(_explain_failure(source, error)) from error
         if cached is None:
             logger.warning(f"{source} could not be updated, so its copy in {fallback} is used.")
         return fallback
 
 
 def is_hub_id(location: str) -> bool:
+    try:
+        validate_repo_id(location)
+    except errors.HFValidationError:
+        return False
     return re.fullmatch(HUB_ID, location) is not None
 
 
@@ -234,13 +244,15 @@ def _explain_failure(source: Source, error: Exception) -> str:
         return f"{name} is gated. Ask for access at https://huggingface.co/{name}, then run `hf auth login`."
     if isinstance(error, errors.RevisionNotFoundError):
         return f"{name} has no revision {source.revision!r}. Check it, or leave it out."
-    if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403, 404):
+    if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in REFUSALS:
         return f"{name} is not a folder, and the hub does not offer it. Check the name, or run `hf auth login`."
     if isinstance(error, OSError) and error.errno in DISK_ERRORS:
         return (
             f"Cannot save {name} in {constants.HF_HUB_CACHE}: {error.strerror}. "
             "Make room there, or set HF_HOME to a folder that you can write to."
         )
+    if constants.HF_HUB_OFFLINE and source.is_update:
+        return f"{name} cannot be pulled while HF_HUB_OFFLINE is set. Unset it for one run."
     if constants.HF_HUB_OFFLINE:
         return f"{name} is not downloaded, and HF_HUB_OFFLINE is set. Unset it for one run."
     return f"Cannot download {name} ({first_line(error)}). Check the network and the free space, then run this again."

@@ -60,11 +60,11 @@ class StoredItem:
 
 def stored_items() -> list[StoredItem]:
     """Return everything that is on disk, the zoo's models first."""
-    items = {card.name: StoredItem(card.name, _downloads_of(card)) for card in all_cards().values()}
+    items = {card.name: StoredItem(card.name, _parts_at(card.target.location)) for card in all_cards().values()}
     name_of = {card.target.location: card.name for card in all_cards().values()}
-    of_cards = {part.origin for item in items.values() for part in item.parts}
+    drafters = {origin for card in all_cards().values() for origin in drafter_origins(card)}
     for origin in used_origins():
-        if origin not in of_cards and origin not in name_of:
+        if origin not in drafters and origin not in name_of:
             items[origin] = StoredItem(origin, _parts_at(origin))
             name_of[origin] = origin
     for folder in sorted(conversions_folder().glob("*")):
@@ -74,6 +74,13 @@ def stored_items() -> list[StoredItem]:
             name = name_of.get(origin, origin)
             description = "unfinished copy" if match["partial"] else f"{match['bits']}-bit copy"
             items.setdefault(name, StoredItem(name)).parts.append(StoredPart(folder, description))
+    # A card's drafters belong to its model if that is on disk, and otherwise stand by themselves.
+    for card in all_cards().values():
+        item = items[card.name]
+        for origin in drafter_origins(card) if item.parts else ():
+            item.parts += [part._replace(description="drafter") for part in _parts_at(origin)]
+            drafters.discard(origin)
+    items |= {origin: StoredItem(origin, _parts_at(origin)) for origin in sorted(drafters)}
     return [item for item in items.values() if item.parts]
 
 
@@ -89,11 +96,10 @@ def find_stored(name: str) -> StoredItem | None:
     return StoredItem(origin, parts) if parts else None
 
 
-def _downloads_of(card: Card) -> list[StoredPart]:
+def drafter_origins(card: Card) -> list[str]:
+    """Return the hub ids of the drafters and the Weavers on a card."""
     sources = [source for pairing in card.pairings for source in (pairing.drafter, pairing.weaver) if source]
-    drafters = dict.fromkeys(source.location for source in sources if is_hub_id(source.location))
-    drafter_parts = [part._replace(description="drafter") for origin in drafters for part in _parts_at(origin)]
-    return _parts_at(card.target.location) + drafter_parts
+    return list(dict.fromkeys(source.location for source in sources if is_hub_id(source.location)))
 
 
 def _parts_at(origin: str) -> list[StoredPart]:

@@ -7,24 +7,26 @@ Weaver suits only the DFlash that it was trained on.
 from importlib.resources import files
 from pathlib import Path
 
-from mlx_spec.files import read_record, weights_digest
-
-# Every run that started from a retired pair has this file, in one of these formats.
-RUN_FILE = "training/run.json"
-FORMAT_VERSIONS = (2, 3)
+from mlx_spec.checkpoints.earlier_digests import tail_digest
+from mlx_spec.checkpoints.identity import pair_identity
+from mlx_spec.errors import MlxSpecError
+from mlx_spec.files import read_json
+from mlx_spec.zoo.run_folders import RUN_FILE, find_work_folder
 
 RETIRED_PAIRS = sorted(Path(str(files("mlx_spec.models"))).glob("*-retired"))
 
 
 def retired_pair_of(run_folder: Path) -> str | None:
     """Return the path of the retired pair that the run in this folder started from, if there is one."""
-    records = (read_record(run_folder / RUN_FILE, version) for version in FORMAT_VERSIONS)
-    start_digest = next(filter(None, records), {}).get("drafter")
+    try:
+        record = read_json(find_work_folder(run_folder) / RUN_FILE)
+    except MlxSpecError:
+        return None
+    start_digest = record.get("drafter")
     if start_digest is None:
         return None
     for pair in RETIRED_PAIRS:
-        with_weaver = weights_digest([pair, pair])  # The folder is both the drafter's path and the Weaver's.
-        without_weaver = weights_digest([pair])
-        if start_digest in (with_weaver, without_weaver):
-            return str(pair)
+        for weaver in (pair, None):  # With a Weaver, the folder is both the drafter's path and the Weaver's.
+            if start_digest in (pair_identity(pair, weaver), tail_digest([pair, weaver])):
+                return str(pair)
     return None

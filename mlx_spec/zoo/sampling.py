@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from mlx_spec.checkpoints.target import read_target_config
-from mlx_spec.engine.settings import checked_sampling
+from mlx_spec.engine.sampling_options import checked_values
 from mlx_spec.errors import MlxSpecError
 from mlx_spec.files import read_json
 from mlx_spec.zoo.cards import RecommendedSampling, all_cards, matching_cards
 
 logger = logging.getLogger(__name__)
 
-SETTING_NAMES = ("temperature", "top_p", "top_k", "min_p")
+SETTING_NAMES = ("temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty")
 FALLBACK_SETTINGS: dict[str, Any] = {"temperature": 0.7, "top_p": 0.9}
 
 
@@ -47,7 +47,7 @@ def _from_generation_config(path: Path) -> dict[str, Any]:
             settings.setdefault("temperature", 1.0)  # Transformers' default
         if settings.get("top_k") == -1:  # vLLM's spelling of "keep all"
             settings["top_k"] = 0
-        checked_sampling(settings)
+        checked_values(settings, *settings)
     except MlxSpecError as error:
         logger.warning(f"The sampling settings in {path} are ignored: {error}")
         return {}

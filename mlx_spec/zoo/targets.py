@@ -4,11 +4,10 @@ import difflib
 from pathlib import Path
 from typing import NamedTuple
 
-from mlx_spec.checkpoints.target import read_target_config, stored_quantization
+from mlx_spec.checkpoints.target import check_has_tokenizer, read_target_config, stored_quantization
 from mlx_spec.errors import ArgumentError, MlxSpecError
-from mlx_spec.files import files_identity
 from mlx_spec.zoo.cards import Card, all_cards, matching_cards
-from mlx_spec.zoo.convert import convert_once, converted_folder, is_converted
+from mlx_spec.zoo.convert import convert_once, converted_folder, copies_of, copy_by_content, is_converted
 from mlx_spec.zoo.hub import MODEL_FILES, Source, fetch, find_on_disk
 from mlx_spec.zoo.machine import GB, check_fits
 
@@ -25,7 +24,7 @@ class LocatedTarget(NamedTuple):
 
 
 def locate_target(
-    name: str, revision: str | None, bits: int | None, trust_remote_code: bool, ranks: int = 1
+    name: str, revision: str | None, bits: int | None, trust_remote_code: bool, ranks: int = 1, is_update: bool = False
 ) -> LocatedTarget:
     """Find a target's files, and download and quantize whatever is missing.
 
@@ -37,18 +36,20 @@ def locate_target(
             other model is used as it is stored.
         trust_remote_code: Whether Python code in the model's folder may be run to quantize it.
         ranks: The number of processes that the model is split over. One share has to fit in this machine's memory.
+        is_update: See `Source`.
 
     Returns:
         The target's name, its folder, and the cards whose drafters may suit it.
     """
     card = all_cards().get(name.lower())
     if card is not None:
-        return _locate_zoo_model(card, revision, bits, trust_remote_code, ranks)
-    return _locate_folder_or_hub_id(Source(name, revision), bits, trust_remote_code, ranks)
+        source = Source(card.target.location, revision or card.target.revision, is_update=is_update)
+        return _locate_zoo_model(card, source, bits, trust_remote_code, ranks)
+    return _locate_folder_or_hub_id(Source(name, revision, is_update=is_update), bits, trust_remote_code, ranks)
 
 
 def _locate_zoo_model(
-    card: Card, revision: str | None, bits: int | None, trust_remote_code: bool, ranks: int
+    card: Card, source: Source, bits: int | None, trust_remote_code: bool, ranks: int
 ) -> LocatedTarget:
     if card.quantize is None:
         if bits not in (None, 4):
@@ -57,7 +58,6 @@ def _locate_zoo_model(
     elif bits is None:
         bits = card.quantize
     check_fits(card.name, card.memory_gb * GB / ranks)
-    source = Source(card.target.location, revision or card.target.revision)
     folder = _fetch_and_quantize(source, bits, trust_remote_code, ranks)
     return LocatedTarget(card.name, folder, [card])
 
@@ -94,6 +94,10 @@ def _fetch_and_quantize(source: Source, bits: int | None, trust_remote_code: boo
     # This comes before the download, so that a user may delete the original once it has been quantized.
     if source.is_pinned and is_converted(_pinned_conversion_folder(source, bits)):
         return _pinned_conversion_folder(source, bits)
+    if source.local is None and not source.is_update and find_on_disk(source, MODEL_FILES) is None:
+        copies = copies_of(source.origin, bits, source.revision)
+        if copies:
+            return copies[0]
 
     quantized_fraction = (bits + QUANTIZATION_OVERHEAD_BITS) / UNQUANTIZED_BITS
     folder = fetch(source, MODEL_FILES, memory_fraction=quantized_fraction / ranks)
@@ -103,11 +107,11 @@ def _fetch_and_quantize(source: Source, bits: int | None, trust_remote_code: boo
             raise ArgumentError(f"{source} is already quantized, and not to {bits} bits. Leave out bits.")
         return folder
 
-    if source.is_pinned:
-        destination = _pinned_conversion_folder(source, bits)
-    else:
-        destination = converted_folder(Path(source.location).resolve().name, files_identity(folder), bits)
-    return convert_once(folder, destination, bits, trust_remote_code, source.origin)
+    check_has_tokenizer(folder)  # A copy without one would be of no use.
+    if not source.is_pinned:
+        return copy_by_content(source, folder, bits, trust_remote_code)
+    destination = _pinned_conversion_folder(source, bits)
+    return convert_once(folder, destination, bits, trust_remote_code, source.origin, source.revision)
 
 
 def _pinned_conversion_folder(source: Source, bits: int) -> Path:

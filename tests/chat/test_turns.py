@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, precondition, rule, run_state_machine_as_test
 
 from mlx_spec import Chat, MlxSpecError, load, stream_generate
-from mlx_spec.generation.chat_template import prompt_tokens, user_turn
+from mlx_spec.generation.chat_template import user_turn
 from tests.support.architectures import SLIDING
 from tests.support.models import edit_json
 from tests.support.scripted import WEATHER, saying, write_thinker
@@ -58,7 +58,7 @@ def test_any_mix_of_turns_edits_and_early_closes_gives_the_text_of_plain_decodin
         )
         def take_a_turn(self, text, tree_size, taken, schema, temperature):
             options = {"max_tokens": 10, "json_schema": schema, "temperature": temperature, "seed": taken}
-            prompt = prompt_tokens(tokenizer, self.chat.messages + user_turn(text))
+            prompt = self.chat.messages + user_turn(text)
             expected = list(islice(stream_generate(model, tokenizer, prompt, tree_size=1, **options), taken))
             with closing(self.chat.stream(text, tree_size=tree_size, **options)) as stream:
                 responses = list(islice(stream, taken))

@@ -10,6 +10,7 @@ import stat
 import sys
 import threading
 import weakref
+from functools import partial
 
 import pytest
 from hypothesis import given
@@ -17,7 +18,7 @@ from hypothesis import strategies as st
 
 from mlx_spec import Chat, load
 from mlx_spec.cli.main import run
-from mlx_spec.cli.repl import commands, state
+from mlx_spec.cli.repl import commands, line_editor, loop, state
 from mlx_spec.cli.terminal import printable
 from mlx_spec.generation import scheduler
 from tests.support.models import FIXTURES
@@ -33,13 +34,72 @@ def chat(command, empty_cache):
     return chat
 
 
-@pytest.fixture
-def questions(empty_cache):
-    def questions():
-        messages = json.loads((empty_cache / "last-chat.json").read_text())["messages"]
-        return [message["content"] for message in messages if message["role"] == "user"]
+def questions_in(path):
+    return [message["content"] for message in json.loads(path.read_text())["messages"] if message["role"] == "user"]
 
-    return questions
+
+@pytest.fixture
+def stored(empty_cache):
+    """Give the conversations' files, the latest last."""
+    return lambda: sorted(empty_cache.glob("chats/*"), key=lambda path: path.stat().st_mtime_ns)
+
+
+@pytest.fixture
+def questions(stored):
+    return lambda: questions_in(stored()[-1])
+
+
+def test_no_chat_replaces_another_and_resume_takes_the_latest(chat, stored, tmp_path):
+    chat("one", f"/save {tmp_path}/a.json", "/clear", "two", f"/load {tmp_path}/a.json", "three")
+    chat("four")
+    chat("five", flags=["--resume"])
+    assert sorted(map(questions_in, stored())) == [["four", "five"], ["one"], ["one", "three"], ["two"]]
+
+
+def test_the_chat_that_is_left_last_is_resumed(chat, questions, monkeypatch):
+    def lines_of_first_chat(_):
+        def lines():
+            yield "first"
+            monkeypatch.setattr(loop, "line_reader", line_reader)
+            chat("second")
+
+        return partial(next, lines(), None)
+
+    line_reader = loop.line_reader
+    monkeypatch.setattr(loop, "line_reader", lines_of_first_chat)
+    chat()
+    chat("again", flags=["--resume"])
+    assert questions() == ["first", "again"]
+
+
+def test_save_replaces_only_its_own_conversation(chat, tmp_path):
+    path = tmp_path / "work.json"
+    chat("one", f"/save {path}", "/undo", "two", f"/save {path}")
+    assert (questions_in(path), stat.S_IMODE(path.stat().st_mode)) == (["two"], 0o600)
+    for lines in ([], ["other"], [f"/load {path}", "/clear", "other"]):
+        assert "holds another conversation" in chat(*lines, f"/save {path}")[1]
+        assert questions_in(path) == ["two"]
+    chat(f"/load {path}", "/system Be brief.", "three", f"/save {path}")
+    assert questions_in(path) == ["two", "three"]
+
+
+def test_the_config_file_switches_the_history_off(chat, empty_cache, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    (tmp_path / "mlx-spec").mkdir()
+    (tmp_path / "mlx-spec/config.toml").write_text("history = false\n")
+    chat("secret")
+    line_editor._history().store_string("secret")
+    assert not any(b"secret" in path.read_bytes() for path in empty_cache.rglob("*") if path.is_file())
+
+
+def test_what_a_killed_chat_has_left_half_written_is_deleted(chat, empty_cache):
+    (empty_cache / "chats").mkdir(parents=True)
+    leftovers = [empty_cache / name for name in ("chats/.partial-1-a.json", ".partial-1-last-chat.json")]
+    for path in leftovers:
+        path.touch()
+        os.utime(path, (0, 0))
+    chat("one")
+    assert not any(path.exists() for path in leftovers)
 
 
 def test_undo_takes_back_a_turn_a_file_and_a_clear(chat, questions, tmp_path):
@@ -112,12 +172,12 @@ def test_model_frees_the_old_model_first_and_keeps_the_conversation(chat, llama,
     assert (err.count("Error:"), len(used)) == (2, 3)
 
 
-def test_resume_goes_on_with_the_same_model_from_a_private_file(chat, tiny, empty_cache, monkeypatch, capsys):
+def test_resume_goes_on_with_the_same_model_from_a_private_file(chat, tiny, stored, monkeypatch, capsys):
     reference = Chat(*load(tiny(bits=0), bits=4), system="Be brief")
     reference.send("one", max_tokens=4)
     monkeypatch.chdir(tiny(bits=0).parent)
     chat("one", "/clear", flags=("--model", tiny(bits=0).name, "--bits", 4, "--system-prompt", "Be brief"))
-    assert stat.S_IMODE((empty_cache / "last-chat.json").stat().st_mode) == 0o600
+    assert stat.S_IMODE(stored()[-1].stat().st_mode) == 0o600
     monkeypatch.chdir("/")
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(b"two"))))
     assert run(["chat", "--resume", "-m", "4", "--temp", "0"]) == 0
@@ -138,7 +198,8 @@ def test_resume_without_a_conversation(command, empty_cache):
 
 
 def test_a_chat_that_cannot_be_saved_goes_on_and_says_so_once(chat, empty_cache):
-    (empty_cache / "last-chat.json").mkdir(parents=True)
+    empty_cache.mkdir(parents=True)
+    (empty_cache / "chats").touch()
     _, err = chat("one", "two")
     assert (err.count("tok/s"), err.count("cannot be resumed")) == (2, 1)
 

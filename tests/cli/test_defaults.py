@@ -67,15 +67,15 @@ def test_think_on_a_model_that_cannot_says_so(command):
 )
 def test_a_loop_is_stopped_with_advice(command, looper, arguments, advice):
     status, out, err = command(*arguments, "--model", looper, stdin="Hi\n")
-    assert status == 0
-    assert 15 < out.count("I am sorry") < 25
+    assert status == 1
+    assert 8000 <= len(out) < 8500
     assert "kept repeating itself" in err.splitlines()[-1]
     assert advice in err.splitlines()[-1]
 
 
 def test_a_loop_goes_on_to_the_limit_that_was_given(command, looper):
-    _, out, err = command("generate", "--model", looper, "-p", "Hi", "-m", 100)
-    assert out.count("I am sorry") == 50
+    status, out, err = command("generate", "--model", looper, "-p", "Hi", "-m", 100)
+    assert (status, out.count("I am sorry")) == (0, 50)
     assert err.splitlines()[-1].startswith("The reply was cut at --max-tokens 100.")
 
 
@@ -87,8 +87,8 @@ def test_a_chat_keeps_a_reply_that_looped_and_goes_on(command, looper, tmp_path)
 
 
 def test_a_full_context_is_explained(command):
-    _, out, err = command("generate", "-p", "X" * 370, "--json")
-    assert json.loads(out)["finish_reason"] == "length"
+    status, out, err = command("generate", "-p", "X" * 370, "--json")
+    assert (status, json.loads(out)["finish_reason"]) == (1, "length")
     assert err.startswith("The reply was cut because the context is full.")
 
 

@@ -184,3 +184,33 @@ def test_keys_typed_during_a_reply_are_not_echoed_and_start_the_next_message(ter
     terminal.send("/bye\r")
     terminal.expect(pexpect.EOF)
     assert terminal.getecho()
+
+
+def test_save_asks_before_it_replaces_a_conversation_and_pick_resumes_an_earlier_one(terminal, tmp_path):
+    def say(child, *lines):
+        for line, answer in lines:
+            child.expect_exact(">>")
+            child.send(f"{line}\r")
+            child.expect_exact(answer)
+
+    path = tmp_path / "work.json"
+    say(terminal, ("/set max_tokens 3", "max_tokens"))
+    say(terminal, ("one", "tok/s"), (f"/save {path}", "Saved"), ("/clear", "starts again"), ("two", "tok/s"))
+    for answer, report, question in (("", "Nothing was saved", "one"), ("y", "Saved", "two")):
+        say(terminal, (f"/save {path}", "Replace it?"))
+        terminal.send(f"{answer}\r")
+        terminal.expect_exact(report)
+        assert json.loads(path.read_text())["messages"][0]["content"] == question
+
+    picking = pexpect.spawn(
+        terminal.command,
+        [*map(os.fsdecode, terminal.args[1:]), "--pick"],
+        env=terminal.env,
+        encoding="utf-8",
+        timeout=120,
+    )
+    picking.expect(r"2\. .*messages: one")
+    picking.expect_exact("Resume which?")
+    picking.send("2\r")
+    picking.expect_exact("User: one")
+    picking.close()

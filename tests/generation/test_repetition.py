@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from mlx_spec.generation.repetition import LoopDetector, is_looping
 
 
-def stopped_at(text, piece_length=4):
+def stopped_at(text, piece_length=4, prompt="Go."):
     """Return how many characters had been given when a loop was reported, or None."""
-    detector = LoopDetector()
+    detector = LoopDetector(lambda: prompt)
     for start in range(0, len(text), piece_length):
         if detector.add(text[start : start + piece_length]):
             return start + piece_length
@@ -24,16 +24,14 @@ def stopped_at(text, piece_length=4):
     opening=st.text(max_size=300), passage=st.text("abc \n.", min_size=1, max_size=700), piece_length=st.integers(1, 40)
 )
 def test_any_endlessly_repeated_passage_is_stopped_in_time(opening, passage, piece_length):
-    text = opening + passage * (5000 // len(passage))
-    assert 1000 <= stopped_at(text, piece_length) <= len(opening) + max(1000, 4 * len(passage)) + 200
+    text = opening + passage * (10_000 // len(passage))
+    assert 8000 <= stopped_at(text, piece_length) <= len(opening) + 8300
 
 
-@pytest.mark.parametrize(
-    ("line", "latest"),
-    [("{}. Check the result once more.\n", 1400), ("Wait, let me try step {} again.\n", 7000), ("0", 1200)],
-)
-def test_a_loop_whose_lines_differ_only_in_a_number_is_stopped(line, latest):
-    assert stopped_at("".join(line.format(number) for number in range(3000))) < latest
+def test_a_passage_that_the_prompt_asks_for_may_go_on_for_long():
+    text = "I will not shout.\n" * 4000
+    assert 64_000 <= stopped_at(text, prompt="Write 'I will not shout' 1000 times.") < 65_000
+    assert stopped_at(text, prompt="I will ask you something.") < 8300
 
 
 @pytest.mark.parametrize(
@@ -41,12 +39,14 @@ def test_a_loop_whose_lines_differ_only_in_a_number_is_stopped(line, latest):
     [
         inspect.getsource(textwrap),
         inspect.getsource(json.decoder),
-        json.dumps([{"id": number, "name": f"user{number}", "active": True} for number in range(50)], indent=2),
-        "".join(f"| {n} | {n * n} | {n**3} |\n" for n in range(1, 101)),
+        json.dumps([{"id": number, "name": f"user{number}", "active": True} for number in range(2000)], indent=2),
+        "".join(f"| {n} | {n * n} | {n**3} |\n" for n in range(1, 2000)),
         "".join(f"Verse {word}.\n" + "And this is the chorus, which comes again.\n" * 4 for word in "abcdefgh"),
         "=" * 120 + "\n" + "0, " * 100,
+        "".join(f"{number}. TODO\n" for number in range(3000)),
+        str([[0] * 40] * 40),
     ],
-    ids=["textwrap", "json", "records", "table", "song", "ruler"],
+    ids=["textwrap", "json", "records", "table", "song", "ruler", "list", "zeros"],
 )
 def test_code_tables_and_refrains_are_not_loops(text):
     assert stopped_at(text) is None

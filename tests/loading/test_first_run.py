@@ -68,7 +68,7 @@ def probe_records(hub):
 def test_the_first_run_downloads_and_probes_and_later_runs_work_offline(hub):
     first = hub.run("chat", "--model", "qwen3.5-9b", "-m", "6", "--temp", "0", stdin="hello\n")
     assert first.returncode == 0, first.stderr
-    assert first.stdout == "!!!!!!\n"
+    assert first.stdout == '!"#$%&\n'  # All tokens are equally likely, and the card's penalty forbids a repeat.
     assert "DFlash + Weaver + lookup" in first.stderr.splitlines()[0]
     assert {name.rpartition("/")[0] for name in hub.downloads} == {TARGET, f"{BUNDLE}/speculator"}
     records = probe_records(hub)

@@ -15,6 +15,7 @@ from mlx_spec.server import worker
 from tests.support.mac import M2, M3_MAX, M5, TrustingAutotuner, zeros_compiler
 from tests.support.metal import compiler, metal_backend, use_autotuner
 from tests.support.models import FIXTURES, HYBRID
+from tests.support.serving import AMPLE_MEMORY
 
 pytestmark = [pytest.mark.metal, pytest.mark.usefixtures("empty_cache")]
 
@@ -135,7 +136,7 @@ def test_a_kernel_that_a_reply_lacked_is_ready_for_the_next(monkeypatch, tiny):
     autotuner, model, tokenizer = start(monkeypatch, M2, tiny())
     compilations = autotuner.library.compilations
     for _ in stream_generate(model, tokenizer, [5, 6], 3):
-        model.target.backend.top_k(mx.zeros((1, 512)), 5)  # as the server does for `logprobs`
+        model.target.backend.top_k(mx.zeros((1, 512), mx.bfloat16), 5)  # The load has seen only float32 logits.
         assert autotuner.library.compilations == compilations
     next(stream_generate(model, tokenizer, [5, 6], 3))
     assert autotuner.library.compilations == compilations + 1
@@ -157,7 +158,7 @@ def often_used(monkeypatch, tiny):
 def test_an_idle_server_tunes(often_used, monkeypatch):
     model, is_done = often_used
     monkeypatch.setattr(worker, "IDLE_SECONDS", 0.001)
-    thread = worker.Worker(model, PrefixCache(1, 2**20), max_running=1, max_prefilling=1, max_waiting=1)
+    thread = worker.Worker(model, PrefixCache(1, 2**20), AMPLE_MEMORY, max_running=1, max_prefilling=1, max_waiting=1)
     thread.start()
     assert is_done.wait(120)
     thread.stop()

@@ -16,7 +16,7 @@ from mlx_spec.server import uploads
 from mlx_spec.server.apis.chat_completions import ChatCompletionBody
 from mlx_spec.server.errors import APIError
 from mlx_spec.server.worker import Job, Worker
-from tests.support.serving import HOST, Server
+from tests.support.serving import AMPLE_MEMORY, HOST, Server
 
 ROUTES = {
     "/v1/chat/completions": "messages",
@@ -100,7 +100,7 @@ def test_stopping_refuses_the_running_and_the_queued_without_waiting_for_the_rou
         may_go_on.wait(60)
         return logits
 
-    worker = Worker(llama[0], PrefixCache(0, 0), max_running=2, max_prefilling=2, max_waiting=0)
+    worker = Worker(llama[0], PrefixCache(0, 0), AMPLE_MEMORY, max_running=2, max_prefilling=2, max_waiting=0)
     deliveries = queue.SimpleQueue()
     worker.start()
     for _ in range(2):

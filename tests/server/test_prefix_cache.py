@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from mlx.utils import tree_flatten
 
-from mlx_spec import Chat, load, stream_generate
+from mlx_spec import Chat, MlxSpecError, load, stream_generate
 from mlx_spec.generation import prefix_store
 from mlx_spec.generation.prefix_cache import PrefixCache
 from mlx_spec.generation.prefix_store import PrefixStore, state_identity
@@ -308,6 +308,22 @@ def test_a_disk_that_fails_only_costs_a_prefill(models, tmp_path, caplog):
     (tmp_path / "file").touch()
     assert after_restart(models("dense"), tmp_path / "file" / "folder", TOKENS[:100]) == 0
     assert "could not be stored" in caplog.text
+
+
+def test_a_write_that_fails_deletes_no_file(models, tmp_path, monkeypatch):
+    def fill_the_disk(*_):
+        raise MlxSpecError("No space left on device")
+
+    after_restart(models("dense"), tmp_path, TOKENS[:100])
+    (path,) = tmp_path.iterdir()
+    monkeypatch.setattr(prefix_store, "write_snapshot", fill_the_disk)
+    assert after_restart(models("dense"), tmp_path, TOKENS[:120], int(1.5 * path.stat().st_size)) == 100
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_folder_that_has_been_deleted_comes_back_private(models, tmp_path):
+    after_restart(models("dense"), tmp_path / "gone", TOKENS[:100])
+    assert stat.S_IMODE((tmp_path / "gone").stat().st_mode) == 0o700
 
 
 def test_a_server_continues_a_conversation_after_a_restart(tiny, tmp_path):

@@ -10,13 +10,14 @@ import pytest
 from starlette.datastructures import Headers
 
 from mlx_spec import MlxSpecError, generate, load
+from mlx_spec.cli.serve import AccessFlags
 from mlx_spec.generation.prefix_cache import PrefixCache
 from mlx_spec.generation.request import Request
 from mlx_spec.server.errors import APIError
 from mlx_spec.server.guard import Access
 from mlx_spec.server.listening import listen
 from mlx_spec.server.worker import Job, Worker
-from tests.support.serving import Server
+from tests.support.serving import AMPLE_MEMORY, Server
 
 KEY = "secret"
 PAGE = "https://editor.example"
@@ -141,7 +142,7 @@ def test_it_shuts_down_cleanly_in_mid_reply(folder):
 
 
 def make_worker(model, prefix_cache):
-    return Worker(model, prefix_cache, max_running=4, max_prefilling=4, max_waiting=0)
+    return Worker(model, prefix_cache, AMPLE_MEMORY, max_running=4, max_prefilling=4, max_waiting=0)
 
 
 def serve_on_this_thread(worker, *requests):
@@ -200,3 +201,17 @@ def test_the_prefix_cache_stays_within_its_budget_and_evicts_the_least_recently_
         return events[0].stats.cached_tokens
 
     assert [cached_tokens(token) for token in (1, 2, 1, 3, 4, 1, 2)] == [0, 0, 99, 0, 0, 99, 0]
+
+
+@pytest.mark.parametrize("way", ["variable", "file"])
+def test_the_key_can_stay_out_of_the_process_list(tiny, tmp_path, monkeypatch, way):
+    (tmp_path / "key").write_bytes(b"\xef\xbb\xbfhidden\r\n")
+    monkeypatch.setenv("MLX_SPEC_API_KEY", "hidden" if way == "variable" else "other")
+    with Server("--model", tiny(), *(["--api-key-file", tmp_path / "key"] if way == "file" else [])) as server:
+        assert [server.ask("/v1/models", X_Api_Key=key)[0] for key in ("hidden", "other")] == [200, 401]
+
+
+def test_an_empty_key_in_the_variable_is_refused(monkeypatch):
+    monkeypatch.setenv("MLX_SPEC_API_KEY", "")
+    with pytest.raises(MlxSpecError, match="is empty"):
+        AccessFlags().key()

@@ -27,7 +27,8 @@ def test_each_declared_option_reaches_the_engine(service, body):
     for number, (name, option) in enumerate(SAMPLING_OPTIONS.items(), start=1):
         values[name] = number if option.number_type is int else number / 100
     settings = request_for(service, {**body, **values}).settings
-    assert {**asdict(settings.sampling), **asdict(settings.penalties)} == {**values, "logit_bias": {}}
+    others = {"logit_bias": {}, "reply_start": settings.penalties.reply_start}
+    assert {**asdict(settings.sampling), **asdict(settings.penalties)} == {**values, **others}
 
 
 def test_a_newly_declared_option_becomes_a_field_and_a_keyword(monkeypatch):
@@ -62,3 +63,14 @@ def test_the_range_of_each_option(service, name, accepted, refused):
         with pytest.raises(APIError, match=name) as caught:
             request_for(service, {**TEXT, name: value})
         assert caught.value.status == 400
+
+
+@pytest.mark.parametrize("body", [TEXT, CHAT], ids=["text", "chat"])
+def test_a_setting_means_what_it_does_on_other_servers(service, body):
+    request = request_for(service, {**body, "presence_penalty": 1.5, "temperature": 1, "top_p": 0})
+    settings = request.settings
+    assert (settings.temperature_first, settings.sampling.top_k) == (True, 1)
+    assert (settings.penalties.reply_start, settings.penalties.presence_context_size) == (len(request.prompt), 0)
+    penalized = {**body, "repeat_penalty": 1.3}
+    assert request_for(service, {**penalized, "repeat_last_n": 0}).settings.penalties is None
+    assert request_for(service, {**penalized, "repeat_last_n": -1}).settings.penalties.repetition_context_size == 0

@@ -296,3 +296,18 @@ def test_responses_refuse_what_needs_stored_state(server, options, param):
     with pytest.raises(openai.BadRequestError, match="stores no") as caught:
         server.client(KEY).responses.create(**{"model": "any", "input": "Rain?", **options})
     assert caught.value.param == param
+
+
+def test_a_finished_message_at_the_end_of_a_response_is_followed_by_a_new_turn(server):
+    server.say({"It is wet.": " More.", "wet.<|im_end|>\n<|im_start|>assistant": "</think>I agree."})
+    create = server.client(KEY).responses.create
+    for status, text in (("completed", "I agree."), ("incomplete", " More.")):
+        items = [QUESTION, {"type": "message", "role": "assistant", "content": "It is wet.", "status": status}]
+        assert create(model="any", input=items).output_text == text
+
+
+def test_the_logprobs_of_a_chat_completion_join_to_its_content(server):
+    server.say({"Rain?": "It is wet."})
+    options = {"model": "any", "messages": [QUESTION], "logprobs": True, "reasoning_effort": "none"}
+    (choice,) = server.client(KEY).chat.completions.create(**options).choices
+    assert b"".join(bytes(entry.bytes) for entry in choice.logprobs.content).decode() == "It is wet."

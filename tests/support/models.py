@@ -128,3 +128,12 @@ def assert_close(actual, expected, atol=2e-4):
 
 def assert_same_bits(actual, expected):
     assert_close(actual, expected, atol=0)
+
+
+def change_weights(folder):
+    """Change the first norm of a model, as a new fuse would."""
+    path = folder / "model.safetensors"
+    weights = mx.load(str(path))
+    mx.eval(weights)
+    name = min(name for name in weights if "input_layernorm" in name)
+    mx.save_safetensors(str(path), {**weights, name: 2 * weights[name]}, {"format": "mlx"})

@@ -14,8 +14,10 @@ import openai
 
 from mlx_spec.server.apis.chat_completions import ChatCompletionBody
 from mlx_spec.server.apis.completions import TextCompletionBody
+from mlx_spec.server.memory import MemoryBudget
 from tests.support import mac
 
+AMPLE_MEMORY = MemoryBudget(2**40, 2**40)
 HOST = "127.0.0.1"
 SCRIPTED_LAUNCHER = Path(__file__).with_name("scripted_launcher.py")
 

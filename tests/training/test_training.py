@@ -13,6 +13,8 @@ import pytest
 from mlx_spec import MlxSpecError, draft, load, stream_generate
 from mlx_spec.chat.prompt_files import ChatPrompt
 from mlx_spec.checkpoints.drafters import TargetShape
+from mlx_spec.checkpoints.vocabulary import VOCABULARY_FILE
+from mlx_spec.cli.main import run
 from mlx_spec.generation.chat_template import prompt_tokens, user_turn
 from mlx_spec.kernels import compilation
 from mlx_spec.kernels.frontier import ExpansionStep
@@ -33,7 +35,7 @@ from mlx_spec.training.starting_point import first_pair
 from mlx_spec.training.window import ReplyWindow
 from mlx_spec.zoo.cards import Pairing
 from mlx_spec.zoo.hub import Source
-from tests.support.models import FIXTURES, HYBRID, assert_close, assert_same_bits
+from tests.support.models import FIXTURES, HYBRID, assert_close, assert_same_bits, change_weights
 from tests.support.trees import alone
 
 PROMPTS = [ChatPrompt(user_turn(text), "any") for text in ("one", "two", "three", "four", "five")]
@@ -48,8 +50,12 @@ def train(loaded, out, steps, bits=None, job=JOB, report=lambda _: None, replies
     return out
 
 
+def work_of(out):
+    return out.with_name(f"{out.name}.training")
+
+
 def stored_replies(loaded, out):
-    return Corpus(out / "training/corpus", loaded[1], loaded[0].vocab_size).replies
+    return Corpus(work_of(out) / "corpus", loaded[1], loaded[0].vocab_size).replies
 
 
 def random_replies(*lengths):
@@ -335,7 +341,7 @@ def test_disk_space_is_estimated_from_the_plan_and_not_from_the_cap(llama, tmp_p
     lines = []
     train(llama, tmp_path / "out", 1, report=lines.append, max_disk=500)
     estimate = 1e9 * float(re.search(r"about (\S+) GB of disk", lines[0])[1])
-    peak = folder_size(tmp_path / "out") + (tmp_path / "out/training/checkpoint.safetensors").stat().st_size
+    peak = folder_size(tmp_path) + (tmp_path / "out.training/checkpoint.safetensors").stat().st_size
     assert estimate == pytest.approx(peak, rel=0.1)
     with pytest.raises(MlxSpecError, match=r"0\.10 GB is free"):
         train(llama, tmp_path / "long", 1, replies=10**7)
@@ -346,7 +352,7 @@ def test_no_more_replies_are_written_than_fit_in_the_cap(llama, tmp_path, monkey
     pair = first_pair(*llama, TargetShape.of(llama[0].target), JOB)
     needs = requirements.Requirements.of(pair, JOB.max_tokens, 0, requirements.SequenceBytes(0, 0))
     train(llama, tmp_path, 1, replies=10**6, max_disk=(needs.disk_besides_replies + 50_000) / 1e9)
-    assert 25_000 < folder_size(tmp_path / "training/corpus") < 50_000
+    assert 25_000 < folder_size(work_of(tmp_path) / "corpus") < 50_000
 
 
 def mlx_cache_limit():
@@ -385,6 +391,27 @@ def test_a_run_writes_only_into_its_own_folder(llama, trained, tmp_path):
     with pytest.raises(MlxSpecError, match="other --max-tokens, --seed"):
         train(llama, trained, 1, job=replace(JOB, max_tokens=9, seed=1))
     later = shutil.copytree(trained, tmp_path / "later")
-    (later / "training/run.json").write_text(json.dumps({"format_version": 99}))
+    work_of(later).mkdir()
+    (work_of(later) / "run.json").write_text(json.dumps({"format_version": 99}))
     with pytest.raises(MlxSpecError, match="another version"):
         train(llama, later, 1)
+
+
+def test_the_result_holds_no_prompts_and_the_work_is_private(trained):
+    names = {str(path.relative_to(trained)) for path in trained.rglob("*") if path.is_file()}
+    assert names <= {"README.md", "config.json", "model.safetensors", "weaver/weaver.safetensors", VOCABULARY_FILE}
+    for path in (work_of(trained), *work_of(trained).rglob("part-*")):
+        assert path.stat().st_mode & 0o077 == 0
+
+
+def test_a_run_knows_its_model_by_the_weights_and_not_by_the_name(tiny, tmp_path, capsys):
+    model = shutil.copytree(tiny(), tmp_path / "model")
+    arguments = ["train", "--replies", "3", "--steps", "1", "-m", "6", "--out", str(tmp_path / "out"), "--model"]
+    assert run([*arguments, str(model)]) == 0
+    moved = model.rename(tmp_path / "moved")
+    (moved / ".DS_Store").write_text("Finder's")
+    assert run([*arguments, f"{moved}/"]) == 0
+    assert "Resuming at step 1" in capsys.readouterr().err
+    change_weights(moved)
+    assert run([*arguments, f"{moved}/"]) == 2
+    assert "other --model" in capsys.readouterr().err

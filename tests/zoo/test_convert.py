@@ -6,11 +6,11 @@ import pytest
 
 from mlx_spec import MlxSpecError, generate, load
 from mlx_spec.zoo import convert
-from tests.support.models import FIXTURES, assert_same_bits, edit_json
+from tests.support.models import FIXTURES, assert_same_bits, change_weights, edit_json
 
 
 @pytest.fixture
-def source(tiny, tmp_path):
+def source(tiny, tmp_path, empty_cache):
     return shutil.copytree(tiny(bits=0), tmp_path / "model")
 
 
@@ -77,3 +77,27 @@ def test_names_and_options_that_make_no_sense_are_refused(tiny, tmp_path):
     ]:
         with pytest.raises(MlxSpecError, match=message):
             load(name, **options)
+
+
+def test_a_copy_follows_the_content_of_its_source(source, empty_cache, tmp_path):
+    first = load(source, bits=4)[0].folder
+    for name in (".DS_Store", "README.md", "._model.safetensors"):
+        (source / name).write_text("Not a part of the model")
+    (source / "chat_template.jinja").write_text("{{ messages[0].content }}!")
+    model, tokenizer = load(shutil.copytree(source, tmp_path / "other name"), bits=4)
+    assert (model.folder, tokenizer.chat_template) == (first, "{{ messages[0].content }}!")
+    change_weights(source)
+    second = load(source, bits=4)[0].folder
+    assert list(empty_cache.glob("models/[!.]*")) == [second] != [first]
+
+
+def test_an_edit_of_any_one_row_gets_a_new_copy(source):
+    path = str(source / "model.safetensors")
+    weights = mx.load(path)
+    mx.eval(weights)
+    folders = {load(source, bits=4)[0].folder}
+    for row in (50, 230, 420):
+        weights["model.embed_tokens.weight"][row] += 1
+        mx.save_safetensors(path, weights, {"format": "mlx"})
+        folders.add(load(source, bits=4)[0].folder)
+    assert len(folders) == 4

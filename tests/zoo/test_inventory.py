@@ -172,3 +172,47 @@ def test_a_card_says_of_tools_and_thinking_what_the_real_template_shows(family, 
     found = read_capabilities(family(name)[0].folder)
     declared = all_cards()[card].capabilities
     assert (found.tools, found.thinking) == (declared.tools, declared.thinking)
+
+
+def test_a_quantized_copy_loads_without_its_download_and_a_pull_that_fails_says_so(hub, caches, capsys, tiny):
+    arguments = "generate", "a", "-m", "4", "--model", "owner/plain", "--bits", "4"
+    expected = hub.run(*arguments).stdout
+    hub.publish("owner/plain", files_of(tiny("qwen3", bits=0)))
+    hub.gated.add("owner/plain")
+    failed = hub.run("pull", "owner/plain", "--bits", "4")
+    assert (failed.returncode, failed.stdout) == (2, "") and "hf auth login" in failed.stderr
+
+    assert run(["rm", "owner/plain", "--keep-quantized", "--yes"]) == 0
+    assert [part["description"] for part in stored(capsys)["owner/plain"]["parts"]] == ["4-bit copy"]
+    hub.requests.clear()
+    assert (hub.run(*arguments).stdout, hub.requests) == (expected, [])
+    assert run(["rm", "owner/plain", "--keep-quantized", "--yes"]) == 2
+
+
+def download(caches, hub_id):
+    folder = caches[0] / f"models--{hub_id.replace('/', '--')}"
+    (folder / "blobs").mkdir(parents=True)
+    (folder / "blobs/weights").write_bytes(b"weights")
+    return folder
+
+
+def test_rm_spares_a_drafter_that_another_model_uses(caches, capsys, tmp_path, monkeypatch):
+    card = all_cards()["qwen3.5-4b"]
+    drafter = download(caches, "z-lab/Qwen3.5-4B-DFlash")
+    assert list(stored(capsys)) == ["z-lab/Qwen3.5-4B-DFlash"]
+    target = download(caches, card.target.location)
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    (tmp_path / "mlx-spec").mkdir()
+    (tmp_path / "mlx-spec/config.toml").write_text('[models."me/tuned"]\ndrafter = "z-lab/Qwen3.5-4B-DFlash"\n')
+    assert run(["rm", card.name, "--yes"]) == 0
+    assert "stays, because me/tuned uses it" in " ".join(capsys.readouterr().err.split())
+    assert (target.exists(), drafter.exists()) == (False, True)
+
+
+def test_rm_says_what_it_cannot_delete(caches, capsys, tmp_path):
+    folder = download(caches, "owner/moved")
+    folder.symlink_to(folder.rename(tmp_path / "elsewhere"))
+    assert run(["rm", "owner/moved", "--yes"]) == 0
+    out, err = capsys.readouterr()
+    assert "apart from those behind a link" in out and str(tmp_path / "elsewhere") in err
+    assert run(["rm", "owner/name.", "--yes"]) == 2

@@ -27,8 +27,9 @@ def settings(folder, name, config, generation_config=None):
 )
 def test_a_card_has_settings_for_thinking_and_for_not(tmp_path, name, generation_config):
     found = settings(tmp_path, name, QWEN, generation_config)
-    assert found.for_mode(is_thinking=True) == {"temperature": 1.0, "top_p": 0.95, "top_k": 20}
-    assert found.for_mode(is_thinking=False) == {"temperature": 0.7, "top_p": 0.8, "top_k": 20}
+    common = {"top_k": 20, "presence_penalty": 1.5}
+    assert found.for_mode(is_thinking=True) == {"temperature": 1.0, "top_p": 0.95, **common}
+    assert found.for_mode(is_thinking=False) == {"temperature": 0.7, "top_p": 0.8, **common}
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from difflib import get_close_matches
 from pathlib import Path
+from typing import NamedTuple
 
+from mlx_spec.chat.saved import messages_in
 from mlx_spec.cli.attachments import read_attachment
-from mlx_spec.cli.repl.last_chat import note_last_turn
+from mlx_spec.cli.repl.history import Autosave, is_start_of, note_last_turn
+from mlx_spec.cli.repl.line_editor import ask, is_in_terminal
 from mlx_spec.cli.repl.replies import Replies
 from mlx_spec.cli.repl.settings import SETTING_NAMES, setting_name
 from mlx_spec.cli.repl.state import ChatState
@@ -48,15 +51,26 @@ def parse_command(line: str) -> tuple[str, str] | None:
     return None if match is None else (match["name"].lower(), match["argument"] or "")
 
 
+class _Replaced(NamedTuple):
+    """The conversation that /clear or /load has replaced, with its file, and the messages that took its place."""
+
+    messages: list[Message]
+    tools: list[ToolSchema] | None
+    autosave_path: Path
+    successor: list[Message]
+
+
 class Commands:
     """Runs the commands of one chat. A command that fails changes nothing."""
 
-    def __init__(self, state: ChatState, replies: Replies) -> None:
+    def __init__(self, state: ChatState, replies: Replies, autosave: Autosave) -> None:
         self.has_quit = False
         self._state = state
         self._replies = replies
-        # The messages and tools that /clear or /load has replaced, and the messages that took their place.
-        self._replaced: tuple[list[Message], list[ToolSchema] | None, list[Message]] | None = None
+        self._autosave = autosave
+        self._replaced: _Replaced | None = None
+        # What each conversation has left in the files that it was saved to or loaded from. Its own file is its key.
+        self._own_files: dict[tuple[Path, Path], object] = {}
         self._without_argument: dict[str, Callable[[], None]] = {
             "/help": lambda: note(HELP),
             "/undo": self._undo,
@@ -99,8 +113,12 @@ class Commands:
         state.chat.messages = [] if state.system_message is None else [state.system_message]
         state.attachments = []
         if before != state.chat.messages:
-            self._replaced = (before, state.chat.tools, list(state.chat.messages))
+            self._note_replacement(before, state.chat.tools)
         note("The conversation starts again. /undo brings it back.")
+
+    def _note_replacement(self, messages: list[Message], tools: list[ToolSchema] | None) -> None:
+        self._replaced = _Replaced(messages, tools, self._autosave.path, list(self._state.chat.messages))
+        self._autosave.start_new()
 
     def _undo(self) -> None:
         state = self._state
@@ -109,8 +127,8 @@ class Commands:
         if state.attachments:
             state.attachments.pop()
             note("The file is no longer attached.")
-        elif self._replaced is not None and chat.messages == self._replaced[2]:
-            chat.messages, chat.tools, _ = self._replaced
+        elif self._replaced is not None and chat.messages == self._replaced.successor:
+            chat.messages, chat.tools, self._autosave.path, _ = self._replaced
             self._replaced = None
             note(f"The earlier conversation is back, with {len(chat.messages)} messages.")
         elif turn_starts:
@@ -174,14 +192,30 @@ class Commands:
     def _save(self, argument: str) -> None:
         path = _path_argument("/save", argument, example="chat.json")
         folder = "" if os.path.isdir(path.parent) else ", in a new folder"
+        if self._holds_other_conversation(path):
+            if not is_in_terminal():
+                raise ArgumentError(f"{path} holds another conversation. Choose another name, or delete it first.")
+            note(f"{path} holds another conversation.", "yellow")
+            if (ask("Replace it? [y/N] ") or "").lower() not in ("y", "yes"):
+                note("Nothing was saved.")
+                return
         self._state.chat.save(path)
+        self._own_files[self._autosave.path, path.resolve()] = messages_in(path)
         note(f"Saved {len(self._state.chat.messages)} messages to {path}{folder}.")
+
+    def _holds_other_conversation(self, path: Path) -> bool:
+        saved = messages_in(path)
+        if not saved or saved == self._own_files.get((self._autosave.path, path.resolve())):
+            return False
+        return not is_start_of(saved, self._state.chat.messages)
 
     def _load(self, argument: str) -> None:
         chat = self._state.chat
         before = (chat.messages, chat.tools)
-        chat.load(_path_argument("/load", argument, example="chat.json"))
-        self._replaced = (*before, list(chat.messages))
+        path = _path_argument("/load", argument, example="chat.json")
+        chat.load(path)
+        self._note_replacement(*before)
+        self._own_files[self._autosave.path, path.resolve()] = messages_in(path)
         note(f"Loaded {len(chat.messages)} messages.")
         note_last_turn(chat.messages)
 

@@ -12,16 +12,20 @@ from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.layout.processors import TabsProcessor
 
-from mlx_spec.files import OWNER_ONLY, cache_folder
+from mlx_spec.errors import MlxSpecError
+from mlx_spec.files import OWNER_ONLY, atomically, cache_folder
+from mlx_spec.loading.user_config import keeps_history
 from mlx_spec.user_input import stdin_lines
 
 LOCAL_MODES = 3  # the index in what `termios.tcgetattr` returns
+MAX_HISTORY_BYTES = 10**6  # Beyond this, the older half of the typed messages is dropped.
+ENTRY_START = b"\n# "  # in prompt_toolkit's file
 TRIPLE_QUOTES = '"""'
 
 
 def line_reader(commands: Iterable[str]) -> Callable[[], str | None]:
     """Return a function that reads the next message, or returns None at the end. Tab completes the `commands`."""
-    if not _is_in_terminal():
+    if not is_in_terminal():
         return partial(_read_from_pipe, stdin_lines())
     session: PromptSession[str] = PromptSession(
         [("bold", ">> ")],
@@ -46,10 +50,18 @@ def line_reader(commands: Iterable[str]) -> Callable[[], str | None]:
     return read_from_editor
 
 
+def ask(question: str) -> str | None:
+    """Return the line that the user types in answer, or None after Ctrl-C or Ctrl-D. This needs a terminal."""
+    try:
+        return PromptSession[str](question).prompt().strip()
+    except (KeyboardInterrupt, EOFError):
+        return None
+
+
 @contextmanager
 def holding_keys() -> Iterator[None]:
     """Keep the terminal from echoing what is typed within the block. The editor gets those keys afterwards."""
-    if not _is_in_terminal():
+    if not is_in_terminal():
         yield
         return
     before = termios.tcgetattr(sys.stdin)
@@ -62,7 +74,7 @@ def holding_keys() -> Iterator[None]:
         termios.tcsetattr(sys.stdin, termios.TCSANOW, before)
 
 
-def _is_in_terminal() -> bool:
+def is_in_terminal() -> bool:
     return sys.stdin.isatty() and sys.stdout.isatty()
 
 
@@ -90,11 +102,17 @@ class _OptionalFileHistory(FileHistory):
 
 def _history() -> History:
     """Return the history of earlier messages. It lasts only for this chat if its file cannot be written."""
+    if not keeps_history():
+        return InMemoryHistory()
     path = cache_folder() / "chat-history"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.touch(OWNER_ONLY)
-    except OSError:
+        if path.stat().st_size > MAX_HISTORY_BYTES:
+            newest = path.read_bytes()[-MAX_HISTORY_BYTES // 2 :]
+            with atomically(path, is_private=True) as partial_path:
+                partial_path.write_bytes(b"".join(newest.partition(ENTRY_START)[1:]))
+    except (OSError, MlxSpecError):
         return InMemoryHistory()
     return _OptionalFileHistory(path)
 

@@ -13,12 +13,13 @@ from itertools import chain
 
 from mlx_spec.cli.attachments import join_message
 from mlx_spec.cli.display import PrefillBar, choose_display, show_reply
-from mlx_spec.cli.ending import ReplyMonitor, Responses
+from mlx_spec.cli.ending import ReplyMonitor
 from mlx_spec.cli.repl.state import ChatState
 from mlx_spec.cli.terminal import note
 from mlx_spec.errors import ArgumentError
 from mlx_spec.formats.messages import content_text
 from mlx_spec.formats.reply_format import Message
+from mlx_spec.generation.open_streams import Responses
 from mlx_spec.generation.response import GenerationResponse
 from mlx_spec.generation.turns import ChatOptions
 from mlx_spec.kernels.backend import IDLE_SECONDS
@@ -67,9 +68,14 @@ class _Interruption:
 
 
 class Replies:
-    """Answers the messages of one chat."""
+    """Answers the messages of one chat.
+
+    Attributes:
+        was_any_cut: Whether a reply has been cut although the user had not asked for that.
+    """
 
     def __init__(self, state: ChatState) -> None:
+        self.was_any_cut = False
         self._state = state
         self._prefill_thread = ThreadPoolExecutor(1)
 
@@ -146,6 +152,7 @@ class Replies:
             note("Stopped.")
         else:
             monitor.explain_if_cut()
+            self.was_any_cut |= monitor.was_cut_unasked
         return True
 
     def _prefill(self, responses: Responses, interruption: _Interruption) -> GenerationResponse:

@@ -6,7 +6,7 @@ from typing import Any, cast
 
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
-from mlx_spec.cli.flags import NO_LIMIT, TraceFlags, parse_tree_size, token_limit
+from mlx_spec.cli.flags import TraceFlags, parse_tree_size, token_limit
 from mlx_spec.engine.sampling_options import SAMPLING_OPTIONS
 from mlx_spec.errors import ArgumentError
 from mlx_spec.formats.template_profile import EFFORTS
@@ -48,7 +48,8 @@ class ChatSettings:
             **recommended.for_mode(is_thinking(tokenizer, self.variables)),
             **self.from_flags,
             **self.changes,
-            "max_tokens": NO_LIMIT if self.max_tokens is None else self.max_tokens,
+            "max_tokens": self.max_tokens,
+            "sampling_rules": "vllm",
             "chat_template_args": self.variables,
         }
         return cast(ChatOptions, options)

@@ -27,7 +27,7 @@ class CpuAttention:
 
     def __init__(self, library: CpuLibrary, spec: AttentionSpec, precise: bool) -> None:
         self._library = library
-        self._cache_dtype = mx.float32 if precise else mx.float16
+        self._cache_dtype = mx.float16 if spec.fits_float16 and not precise else mx.float32
         self._spec = spec
         self._kernel = library["attention"]
 

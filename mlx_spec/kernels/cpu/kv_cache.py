@@ -50,10 +50,11 @@ class CpuKVCache(LayerKVCache):
             self.buffers = self._copy(grown_capacity(self.length + pending))
         return self.buffers
 
-    def fork(self) -> Self:
+    def fork(self, length: int | None = None) -> Self:
         other = copy.copy(self)
+        other.length = self._slots_to_fork(length)
         # The copy is evaluated now, before a kernel writes the original again.
-        other.buffers = self._copy(self.buffers.shape[0] * SLOTS)
+        other.buffers = self._copy(min(self.buffers.shape[0] * SLOTS, grown_capacity(other.length)))
         mx.eval(other.buffers)
         return other
 
@@ -92,7 +93,7 @@ class CpuKVCache(LayerKVCache):
     def _copy(self, capacity: int) -> mx.array:
         """Return a copy of the buffer with `capacity` slots. Any new ones are zero."""
         shape, dtype = self._buffer_for(capacity)
-        numbers = (self.buffers.shape[0], shape[0], math.prod(shape[1:]) * dtype.size)
+        numbers = (min(self.buffers.shape[0], shape[0]), shape[0], math.prod(shape[1:]) * dtype.size)
         return self._library["copy_blocks"]([self.buffers], [(shape, dtype)], numbers, READS_INPUTS_ONLY)[0]
 
     def _split_quantized(self, rows: mx.array) -> CachedRows:

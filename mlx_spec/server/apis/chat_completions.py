@@ -20,7 +20,7 @@ from mlx_spec.server.apis.base import (
     past_call,
     text_of,
 )
-from mlx_spec.server.apis.completions import CompletionBody, CompletionFormatter, TopLogprobsCount
+from mlx_spec.server.apis.completions import CompletionBody, CompletionFormatter, TopLogprobsCount, without_end_token
 from mlx_spec.server.errors import APIError
 from mlx_spec.server.inference import InferenceRequest
 from mlx_spec.server.reply import BlockEvent, BlockKind, ServerReply
@@ -125,6 +125,9 @@ class ChatCompletionBody(CompletionBody):
     response_format: ResponseFormat = ResponseFormat.model_validate({})
     reasoning_effort: Effort | None = None
     chat_template_kwargs: Annotated[dict[str, bool | int | str], Field(fail_fast=True)] = {}
+    # With vLLM's fields, a client can ask for a new turn after the assistant's message.
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool = False
     # Other servers have these for the same purposes as `reasoning_effort`.
     reasoning: ReasoningSettings = ReasoningSettings()
     enable_thinking: bool | None = None
@@ -144,6 +147,8 @@ class ChatCompletionBody(CompletionBody):
             chat_template_args=self.chat_template_kwargs,
         )
         messages = [message.for_library() for message in self.messages]
+        if self.continue_final_message is False or (self.add_generation_prompt and not self.continue_final_message):
+            messages[-1]["prefix"] = False
         top_logprobs = self.top_logprobs if self.logprobs else None
         return InferenceRequest(options, messages, choices=self.n, top_logprobs=top_logprobs)
 
@@ -189,7 +194,7 @@ class ChatCompletionFormatter(CompletionFormatter):
         if not tokens[0].logprobs:
             return None
         content = []
-        for token in tokens:
+        for token in without_end_token(tokens):
             sampled, *likeliest = self.logprob_entries(token)
             content.append({**sampled, "top_logprobs": likeliest})
         return {"content": content}

@@ -148,6 +148,11 @@ class CompletionFormatter(Formatter):
         return entries
 
 
+def without_end_token(tokens: Sequence[TokenEvent]) -> list[TokenEvent]:
+    """Return the tokens whose log-probabilities are listed. The EOS token is no part of the text."""
+    return [token for token in tokens if not token.is_eos]
+
+
 class TextCompletionFormatter(CompletionFormatter):
     id_prefix = "cmpl"
     whole_object = "text_completion"
@@ -173,7 +178,7 @@ class TextCompletionFormatter(CompletionFormatter):
     def _logprobs(self, reply: ServerReply, tokens: Sequence[TokenEvent]) -> JsonObject:
         """In this API, the top log-probabilities include that of the sampled token."""
         result: JsonObject = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        for token in tokens:
+        for token in without_end_token(tokens):
             entries = self.logprob_entries(token)
             result["tokens"].append(entries[0]["token"])
             result["token_logprobs"].append(entries[0]["logprob"])

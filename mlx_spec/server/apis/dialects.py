@@ -71,6 +71,10 @@ def with_our_spellings(body: dict[str, Any]) -> dict[str, Any]:
     for other_name, name in OTHER_SPELLINGS.items():
         if body.get(name) is None and other_name in body:
             body[name] = body[other_name]
+    if body.get("repeat_last_n") == 0:  # In llama.cpp and Ollama, 0 switches the penalty off, and -1 means all tokens.
+        body["repetition_penalty"] = 1
+    if body.get("repeat_last_n") == body.get("repetition_context_size") == -1:
+        body["repetition_context_size"] = 0
     if body.get("top_k") == -1:
         body["top_k"] = 0
     for name in TOKEN_LIMITS:

@@ -67,6 +67,7 @@ class InputItem(Schema):
     type: str = "message"
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: Any = None
+    status: str = "completed"
     summary: Items[ReasoningText] = []
     call_id: str = ""
     name: str = ""
@@ -82,6 +83,7 @@ class InputItem(Schema):
             case "message" if self.role == "assistant":
                 message = _assistant_message(messages)
                 message["content"] = join_texts(message["content"], text_of(self.content, "input"))
+                message["prefix"] = self.status in ("in_progress", "incomplete")  # Only then is it continued.
             case "message" if self.role is not None:
                 messages.append({"role": self.role, "content": text_of(self.content, "input")})
             case "reasoning":

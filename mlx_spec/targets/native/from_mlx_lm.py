@@ -4,6 +4,7 @@ Modules are recognized by their exact type, because a subclass may compute somet
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -27,6 +28,7 @@ from mlx_spec.targets.native.layers import (
     SelfAttention,
     SparseMLP,
 )
+from mlx_spec.targets.native.value_range import fits_float16
 
 LINEAR_MODULES = (
     nn.Linear,
@@ -183,6 +185,7 @@ def _read_mixer(layer: nn.Module, backend: Backend) -> Mixer:
     module = layer.self_attn
     qkv_proj = _read_linear(module, backend, "q_proj", "k_proj", "v_proj")
     spec = read_attention(layer, backend)
+    spec = replace(spec, fits_float16=fits_float16(module, norm.weight, spec))
     return SelfAttention(norm, qkv_proj, backend.attention(spec), _read_linear(module, backend, "o_proj"), spec)
 
 

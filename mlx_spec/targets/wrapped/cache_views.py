@@ -135,10 +135,13 @@ class KVView:
     def rewind(self, length: int) -> None:
         self._cache.trim(self.offset - length)
 
-    def fork(self) -> "KVView":
+    def fork(self, length: int | None = None) -> "KVView":
         other = copy.copy(self)
         other._cache = copy_cache(self._cache)
         other.commit([])
+        if length is not None and length < other.offset:
+            other.rewind(length)
+            other._cache.keys, other._cache.values = read_keys_and_values(other._cache)
         return other
 
     def quantize(self, group_size: int, bits: int) -> None:

@@ -39,7 +39,9 @@ class FallbackCache:
         """Count the rows of the last pass, which `verify` has already written. `path` must hold all of them."""
         self.length += len(path)
 
-    def fork(self) -> "FallbackCache":
+    def fork(self, checkpoint: CacheCheckpoint | None = None) -> "FallbackCache":
+        if checkpoint is not None:
+            return FallbackCache(deepcopy(list(checkpoint.states.values())), checkpoint.length)
         return FallbackCache(deepcopy(self.layers), self.length)
 
     def checkpoint(self) -> CacheCheckpoint:
