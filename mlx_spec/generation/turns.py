@@ -129,10 +129,11 @@ class TurnPrompt:
 
 
 def _with_schema(messages: list[Message], schema: object) -> list[Message]:
-    """Return the messages with the JSON schema of the answer, if there is one, after the user's last text.
+    """Return the messages with the JSON schema of the answer, if there is one, before the user's last text.
 
     A grammar alone gives valid JSON, but leaves the model to guess what each field means. In the system message, a
-    schema that changes would spoil the prefix cache of the whole conversation.
+    schema that changes would spoil the prefix cache of the whole conversation. After the text, a small model tends to
+    copy from it.
     """
     if schema is None:
         return messages
@@ -141,7 +142,7 @@ def _with_schema(messages: list[Message], schema: object) -> list[Message]:
     if not questions:
         return with_system_text(messages, text)
     last = questions[-1]
-    question = {**messages[last], "content": join_texts(messages[last]["content"], text)}
+    question = {**messages[last], "content": join_texts(text, messages[last]["content"])}
     return [*messages[:last], question, *messages[last + 1 :]]
 
 

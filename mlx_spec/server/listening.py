@@ -89,7 +89,8 @@ class _UvicornServer(uvicorn.Server):
 
 
 def start_logging(level: str) -> None:
-    """Send uvicorn's log to stderr, and with it our logs of requests and of the prefix cache."""
+    """Send uvicorn's log to stderr, and with it our logs of requests, of memory and of the prefix cache."""
     requests = {"handlers": ["default"], "level": level.upper(), "propagate": False}
     ours = {module.logger.name: requests for module in (request_log, prefix_cache, prefix_store)}
+    ours[Worker.__module__] = requests
     logging.config.dictConfig({**LOGGING_CONFIG, "loggers": {**LOGGING_CONFIG["loggers"], **ours}})
