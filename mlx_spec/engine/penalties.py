@@ -43,34 +43,32 @@ class Penalties:
             logits = logits.at[:, mx.array(list(self.logit_bias))].add(biases)
         flat = logits.flatten()
         if self.repetition_penalty not in (0, 1):  # As in mlx-lm, 0 switches it off.
-            indices, _ = _recent_tokens(history, paths, self.repetition_context_size, vocab_size)
+            indices = _recent_tokens(history, paths, self.repetition_context_size, vocab_size, keeps_repeats=False)
             seen = flat[indices]
             flat[indices] = mx.where(seen < 0, seen * self.repetition_penalty, seen / self.repetition_penalty)
         counted = history[self.reply_start :] if self.reply_start else history
         if self.presence_penalty:
-            indices, _ = _recent_tokens(counted, paths, self.presence_context_size, vocab_size)
+            indices = _recent_tokens(counted, paths, self.presence_context_size, vocab_size, keeps_repeats=False)
             flat[indices] = flat[indices] - self.presence_penalty
         if self.frequency_penalty:
-            indices, counts = _recent_tokens(counted, paths, self.frequency_context_size, vocab_size)
-            flat = flat.at[indices].subtract(self.frequency_penalty * counts)
+            # One subtraction for each occurrence rounds alike, whether a token is in the history or in a path.
+            indices = _recent_tokens(counted, paths, self.frequency_context_size, vocab_size, keeps_repeats=True)
+            flat = flat.at[indices].subtract(self.frequency_penalty)
         return flat.reshape(logits.shape)
 
 
 def _recent_tokens(
-    history: Sequence[int], paths: Sequence[Sequence[int]], context_size: int, vocab_size: int
-) -> tuple[mx.array, mx.array]:
-    """Return the last `context_size` tokens of each row's text, as indices into the flattened logits, and their counts.
+    history: Sequence[int], paths: Sequence[Sequence[int]], context_size: int, vocab_size: int, keeps_repeats: bool
+) -> mx.array:
+    """Return the last `context_size` tokens of each row's text, as indices into the flattened logits.
 
-    An index may occur several times. The whole of a long text is listed with each of its tokens once.
+    Without `keeps_repeats`, a whole history is listed with each of its tokens once, which is far shorter.
     """
     recent = np.array(history[-context_size:], np.int32)
-    counts = np.ones(len(recent), np.intp)
-    if context_size == 0:
-        recent, counts = np.unique(recent, return_counts=True)
+    if context_size == 0 and not keeps_repeats:
+        recent = np.unique(recent)
     indices = []
-    all_counts = []
     for row, path in enumerate(paths):
         text = np.concatenate([recent, np.array(path, np.int32)])
         indices.append(text[-context_size:] + row * vocab_size)
-        all_counts.append(np.concatenate([counts, np.ones(len(path))])[-context_size:])
-    return mx.array(np.concatenate(indices)), mx.array(np.concatenate(all_counts), mx.float32)
+    return mx.array(np.concatenate(indices))

@@ -9,7 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mlx_spec import stream_generate
+from mlx_spec.engine.penalties import Penalties
 from mlx_spec.kernels.sampling import SamplingParams, filter_logits, top_k, with_temperature_first
+from tests.support.models import assert_same_bits
 from tests.support.trees import with_oracle
 
 PROMPT = [5, 6, 7, 5, 6, 7]
@@ -64,3 +66,13 @@ def test_the_penalties_count_the_whole_reply_and_nothing_else_also_while_draftin
     expected = tokens_of(model, tree_size=1, logits_processors=[penalize])
     penalties = {"presence_penalty": 1.5, "frequency_penalty": 0.25}
     assert tokens_of(with_oracle(model, PROMPT + expected), tree_size=8, **penalties) == expected != tokens_of(model)
+
+
+@pytest.mark.parametrize("kind", ["repetition", "presence", "frequency"])
+@pytest.mark.parametrize("context_size", [0, 100])
+def test_a_penalty_gives_a_node_the_bits_of_plain_decoding(kind, context_size):
+    penalties = Penalties(**{f"{kind}_penalty": 0.3, f"{kind}_context_size": context_size})
+    logits = mx.random.normal((1, 64), key=mx.random.key(0))
+    history = list(range(64)) * 3
+    path = list(range(64))
+    assert_same_bits(penalties.apply(logits, history, [path]), penalties.apply(logits, history + path, [[]]))
