@@ -165,14 +165,15 @@ class Chat:
         _refuse_prompt_cache(options)
         options = cast(ChatOptions, {"tools": self.tools, **self._defaults, **options})
         messages = [*self.messages, *added]
-        prompt, omitted = self._prompt(messages, options)
+        omitted_before = self._still_omitted(messages)
+        prompt, omitted = self._prompt(messages, omitted_before, options)
         request = prompt.reusable_request(self._model, options)
-        if len(omitted) > len(self._still_omitted(messages)):
+        if len(omitted) > len(omitted_before):
             logger.warning(
                 f"The context is full, so the model no longer sees the oldest {len(omitted)} messages. "
                 "They are still part of the conversation, and are saved with it."
             )
-        if omitted != self._still_omitted(messages):
+        if omitted != omitted_before:
             self._overflowing = [dict(message) for message in messages]
         self.omitted = omitted
         return self._run_turn(added, prompt.turn, request)
@@ -207,15 +208,16 @@ class Chat:
         self.messages, self.tools = read_chat(user_path(path), self._model)
         self.omitted = []
 
-    def _prompt(self, messages: list[Message], options: ChatOptions) -> tuple[TurnPrompt, list[Message]]:
-        """Return the prompt for `messages`, and those of them that it leaves out."""
+    def _prompt(
+        self, messages: list[Message], omitted: list[Message], options: ChatOptions
+    ) -> tuple[TurnPrompt, list[Message]]:
+        """Return the prompt for `messages`, and those of them that it leaves out. `omitted` are out already."""
         context_length = self._model.context_length
         make_prompt = partial(TurnPrompt.of, self._tokenizer, options=options, context_length=context_length)
         if not self._truncates or context_length is None:
             return make_prompt(messages), []
         max_tokens = options.get("max_tokens")
         limit = -1 if max_tokens is None else checked_max_tokens(max_tokens)
-        omitted = self._still_omitted(messages)
         return truncated_prompt(check_messages(messages), omitted, make_prompt, context_length, limit)
 
     def _still_omitted(self, messages: list[Message]) -> list[Message]:

@@ -53,7 +53,7 @@ def weights_identity(place: Path) -> str:
 
 @reporting_os_errors()
 def whole_identity(place: Path) -> str:
-    """Return the like of `identity` from every byte, so that an edit of one row shows. The files are read only once."""
+    """Return a digest of the config and of every byte of the weights. It is saved, so the files are read only once."""
     paths = weight_files(place)
     record_path = cache_folder() / "identities" / f"{repr_digest([(path, _version(path)) for path in paths])}.json"
     weights = read_record(record_path, RECORD_VERSION).get("weights")

@@ -21,7 +21,7 @@ class Part(NamedTuple):
     """A piece of the reasoning or of the answer, or a whole tool call.
 
     Attributes:
-        kind: Which of those it is.
+        kind: Whether it is reasoning, answer or a call.
         text: The piece, or the JSON text of the call's arguments.
         call: The call, if it is one.
     """

@@ -55,6 +55,7 @@ class Backend:
         setup: A description of the device and of the kernels in use, where these can differ between two runs of one
             release. It is part of the key under which a drafter's probe result is saved.
         compiles_kernels: Whether kernels are compiled at run time, so that a model needs a warm-up.
+        narrows_kv_cache: Whether a KV cache may be in float16 although the activations have a wider range.
         first_draft_budget: The nodes that `tree_size="auto"` drafts at first. From there, auto ranges from 1
             to 32 by what it measures. A value of 1 means that auto never drafts on this backend.
         overlaps_python: Whether the device works while Python does, so that it pays to queue the next round early.
@@ -69,6 +70,7 @@ class Backend:
     name = "mlx"
     setup = ""
     compiles_kernels = False
+    narrows_kv_cache = False
     first_draft_budget = 8
     overlaps_python = False
     prefers_wide_steps = False

@@ -20,6 +20,7 @@ from mlx_spec.loading.options import LoadOptions
 from mlx_spec.loading.probe import RECORDS_FOLDER
 from mlx_spec.model import Model
 from mlx_spec.targets.build import build_target
+from mlx_spec.targets.native.float16 import ReadAgain
 
 BuildTarget = Callable[[nn.Module, Backend], Target]
 
@@ -50,18 +51,12 @@ def open_model(
     )
     with engine_stream():
         mlx_lm_model, config = read()
-        overflow_record = _overflow_record_path(folder, options)
-
-        def read_after_overflow() -> nn.Module:
-            with suppress(MlxSpecError):  # A read-only cache only costs the same overflow in a later process.
-                write_record(overflow_record, RECORD_VERSION, {"model": name, "overflows_float16": True})
-            return read()[0]
-
-        if build is None:
-            has_overflowed = bool(read_record(overflow_record, RECORD_VERSION))
-            build = partial(build_target, read_again=None if has_overflowed else read_after_overflow)
         has_own_caches = hasattr(mlx_lm_model, "make_cache")
         backend = select_backend(options.backend, activation_dtype(mlx_lm_model), options.precise, options.exact)
+        variant = _variant(options)
+        if build is None:
+            read_again = None if backend.in_float16() is None else _reader_after_overflow(name, folder, variant, read)
+            build = partial(build_target, read_again=read_again)
         try:
             target = build(mlx_lm_model, backend)
         except (ArithmeticError, TypeError, ValueError) as error:
@@ -80,14 +75,26 @@ def open_model(
         context_length(config),
         target,
         has_own_caches=has_own_caches,
-        variant=_variant(options),
+        variant=variant,
     )
     return model, config
 
 
-def _overflow_record_path(folder: Path, options: LoadOptions) -> Path:
-    """Return the file that exists if this model has overflowed float16 on this machine."""
-    return cache_folder() / RECORDS_FOLDER / f"float16-{repr_digest((identity(folder), _variant(options)))}.json"
+def _reader_after_overflow(
+    name: str, folder: Path, variant: str, read: Callable[[], tuple[nn.Module, dict[str, Any]]]
+) -> ReadAgain | None:
+    """Return the function that reads the model again after float16 has overflowed, and records that it has.
+
+    The result is None if there is such a record already. The model then starts in bfloat16.
+    """
+    record_path = cache_folder() / RECORDS_FOLDER / f"float16-{repr_digest((identity(folder), variant))}.json"
+
+    def read_again() -> nn.Module:
+        with suppress(MlxSpecError):  # A read-only cache only costs the same overflow in a later process.
+            write_record(record_path, RECORD_VERSION, {"model": name, "overflows_float16": True})
+        return read()[0]
+
+    return None if read_record(record_path, RECORD_VERSION) else read_again
 
 
 def _variant(options: LoadOptions) -> str:

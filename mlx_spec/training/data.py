@@ -18,10 +18,10 @@ from mlx_spec.training.migration import old_replies
 from mlx_spec.training.plan import MIN_REPLIES, MIN_ROUND_SHARE, Budget, Plan
 from mlx_spec.training.prompts import GIVEN_PREFIX, PromptSet, Task
 from mlx_spec.training.requirements import Requirements, SequenceBytes
-from mlx_spec.training.run import CORPUS_FOLDER, RunNote, TrainingRun
+from mlx_spec.training.run import RunNote, TrainingRun
 from mlx_spec.training.window import most_replies_worth_reading
 from mlx_spec.training.writer import ReplyWriter
-from mlx_spec.zoo.run_folders import find_work_folder
+from mlx_spec.zoo.run_folders import CORPUS_FOLDER, find_work_folder
 
 MAX_ROUND_REPLIES = 4096  # The speed of writing is measured again after each round of at most so many replies.
 TYPICAL_PROMPT_TOKENS = 64

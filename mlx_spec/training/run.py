@@ -24,12 +24,11 @@ from mlx_spec.files import (
     remove,
     write_record,
 )
-from mlx_spec.zoo.run_folders import OLD_WORK_FOLDER, RUN_FILE, find_work_folder, work_folder_beside
+from mlx_spec.zoo.run_folders import CORPUS_FOLDER, OLD_WORK_FOLDER, RUN_FILE, find_work_folder, work_folder_beside
 
 FORMAT_VERSION = 4
 # These have their work folder inside the result, and know a model by its name. `migration.py` converts format 2.
 OLDER_FORMAT_VERSIONS = (2, 3)
-CORPUS_FOLDER = "corpus"  # in the work folder
 LOCK_FILE = "lock"  # in the work folder
 # A folder without a `run.json` counts as empty if it holds only these and partial files. A killed run may leave them.
 IGNORED_NAMES = (OLD_WORK_FOLDER, LOCK_FILE, ".DS_Store")

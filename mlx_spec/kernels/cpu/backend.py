@@ -45,6 +45,7 @@ class CpuBackend(Backend):
     """
 
     name = "cpu"
+    narrows_kv_cache = True
     first_draft_budget = 4
 
     def __init__(self, library: CpuLibrary, precise: bool = False, exact: bool = False) -> None:

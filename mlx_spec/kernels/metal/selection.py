@@ -119,7 +119,7 @@ class Selection:
     def ranked(self, choice: Choice) -> list[KernelCase]:
         """Return the variants that should run in place of the reference implementation, the best first."""
         usable = self.usable(choice)
-        raced = sorted((case for case in usable if case in self.results), key=self._milliseconds)
+        raced = sorted(self._raced(choice), key=self._milliseconds)
         if choice.default.is_tiled:  # The reference implementation would first have to copy the matrix.
             return raced or usable
         if raced:

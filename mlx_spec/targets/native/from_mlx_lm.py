@@ -185,7 +185,8 @@ def _read_mixer(layer: nn.Module, backend: Backend) -> Mixer:
     module = layer.self_attn
     qkv_proj = _read_linear(module, backend, "q_proj", "k_proj", "v_proj")
     spec = read_attention(layer, backend)
-    spec = replace(spec, fits_float16=fits_float16(module, norm.weight, spec))
+    if backend.narrows_kv_cache and not backend.precise:
+        spec = replace(spec, fits_float16=fits_float16(module, norm.weight, spec))
     return SelfAttention(norm, qkv_proj, backend.attention(spec), _read_linear(module, backend, "o_proj"), spec)
 
 
