@@ -20,7 +20,7 @@ from typing import Any
 import openai
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
-from mlx_spec import Chat, Model, generate, load
+from mlx_spec import Chat, Model, batch_generate, load
 from mlx_spec.chat.prompt_files import read_prompts
 from mlx_spec.formats.reply_format import Message
 from tests.support.serving import Server
@@ -165,7 +165,8 @@ def run_mixed_load(model: Model, tokenizer: TokenizerWrapper) -> None:
     for opening in ("The square of", "In Python, the number"):
         for number in range(12):
             prompt = f"{opening} {number} is"
-            expected_replies[prompt] = generate(model, tokenizer, prompt, max_tokens=MIXED_MAX_TOKENS)
+            # The server keeps the space before the first word, as `batch_generate` does. `generate` drops it.
+            (expected_replies[prompt],) = batch_generate(model, tokenizer, [prompt], max_tokens=MIXED_MAX_TOKENS).texts
 
     outcomes: Counter[str] = Counter()
     memory = []
