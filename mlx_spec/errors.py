@@ -12,6 +12,10 @@ class ArgumentError(MlxSpecError, ValueError):
     """An argument is of the wrong kind or out of range."""
 
 
+class ImageError(ArgumentError):
+    """An image is damaged, too large or in an unknown format."""
+
+
 class ContextLengthError(ArgumentError):
     """A prompt does not fit in the model's context. `prompt_tokens` is its length."""
 

@@ -15,6 +15,7 @@ from mlx_spec.engine.protocols import Drafter, Target, TreeTarget
 from mlx_spec.engine.tree_size.policy import PolicyHistory
 from mlx_spec.errors import ArgumentError
 from mlx_spec.targets.native.eviction import TriAttentionBudget
+from mlx_spec.vision.model_vision import Vision
 
 MAX_VOCAB_PADDING = 1024  # The vocabularies of one family's models may differ by this many unused tokens.
 MODULE_ATTRIBUTES = ("args", "layers", "model", "model_type", "eval", "train", "freeze", "parameters", "set_dtype")
@@ -78,6 +79,7 @@ class Model:
     has_own_caches: bool = field(default=True, repr=False)  # If it has, mlx-lm ignores `max_kv_size`.
     variant: str = field(default="", repr=False)  # describes the adapter and the overrides of the config, if any
     head_start: Sequence[ScoredReply] = field(default=(), repr=False)  # the model's replies to our own prompts
+    vision: Vision = field(default_factory=Vision, repr=False)
     # A copy that `replace` makes gets new ones of these.
     policy_history: PolicyHistory = field(default_factory=PolicyHistory, init=False, repr=False)
     ngrams: NgramCache = field(default_factory=NgramCache, init=False, repr=False)

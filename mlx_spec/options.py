@@ -51,6 +51,7 @@ class GenerationOptions(SamplingOptions, total=False):
     tree_size: TreeSize
     acceptance: Literal["exact", "rejection"]
     kv_budget: int | None
+    max_image_tokens: int | None
 
     # These go to the chat template, so they need messages.
     enable_thinking: bool | None
@@ -114,6 +115,7 @@ class ResolvedOptions:
     penalizes_reply_only: bool = False
     stops_loops: bool = False
     stop_strings: Sequence[str] = ()
+    max_image_tokens: int | None = None
     answer_type: object = None
     schema: JsonSchema | None = None
     tools: ToolSet | None = None
@@ -174,6 +176,8 @@ def _template_variables(tokenizer: TokenizerWrapper, layer: Mapping[str, Any]) -
 def check_keywords(names: Iterable[str]) -> None:
     """Refuse a keyword that does not exist, and suggest the closest one that does."""
     for name in names:
+        if name in ("image", "images"):  # These are mlx-vlm's and Ollama's.
+            raise ArgumentError(f'There is no keyword {name!r}. Give a message the part {{"type": "image", "path": ...}}.')
         if name not in ChatOptions.__annotations__:
             closest = closest_keyword(name, ChatOptions.__annotations__)
             advice = f"Did you mean {closest}?" if closest else "See help(mlx_spec.stream_generate)."

@@ -36,14 +36,14 @@ def read_text(path: str | PathLike[str], what: str, limit: int = MAX_CHARACTERS)
     path = user_path(path)
     try:
         with path.open("rb") as file:
-            return _read_all(file, str(path), limit)
+            return read_open_file(file, str(path), limit)
     except OSError as error:
         raise MlxSpecError(f"Cannot read {what} in {path}: {error.strerror}. Check the path.") from error
 
 
 def read_stdin() -> str:
     """Return all the text on stdin."""
-    return _read_all(cast(io.BufferedReader, sys.stdin.buffer), STDIN, MAX_CHARACTERS)
+    return read_open_file(cast(io.BufferedReader, sys.stdin.buffer), STDIN)
 
 
 def stdin_lines() -> Iterator[str]:
@@ -60,7 +60,8 @@ def stdin_lines() -> Iterator[str]:
         yield line
 
 
-def _read_all(file: io.BufferedReader, source: str, limit: int) -> str:
+def read_open_file(file: io.BufferedReader, source: str, limit: int = MAX_CHARACTERS) -> str:
+    """Return the rest of a file's text. `source` names the file in an error."""
     pieces = []
     length = 0
     for piece in _decode(file, source, errors="strict"):

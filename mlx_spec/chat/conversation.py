@@ -14,6 +14,7 @@ from mlx_spec.chat.truncation import truncated_prompt
 from mlx_spec.engine.checks import whole_number
 from mlx_spec.engine.sampling_options import SamplingOptions
 from mlx_spec.errors import ArgumentError, MlxSpecError
+from mlx_spec.formats.attachments import with_inline_images
 from mlx_spec.formats.reply_format import Message
 from mlx_spec.formats.tools import ToolSchema, function_of
 from mlx_spec.generation.asynchronous import in_thread
@@ -30,7 +31,7 @@ from mlx_spec.user_input import user_path
 
 logger = logging.getLogger(__name__)
 
-Content = str | Message | Sequence[Message] | None
+Content = str | Message | Sequence[Message] | None  # A dict without a role is a part of the user's message.
 
 DEFAULT_MAX_STEPS = 10
 
@@ -146,8 +147,9 @@ class Chat:
         The turn joins `messages` with its first token, so a reply that is cut short is kept as far as it went.
 
         Args:
-            content: The user's text, or one or more messages such as a tool's results. With None, the model replies
-                to the history as it is. If the last message is the assistant's, the model continues that message.
+            content: The user's text, a list of its parts such as images, or one or more messages such as a tool's
+                results. With None, the model replies to the history as it is. If the last message is the assistant's,
+                the model continues that message.
             options: The keywords of `stream_generate`. Stop strings apply to the answer alone. Without `max_tokens`,
                 the reply runs until it ends, loops or fills the context.
 
@@ -258,7 +260,14 @@ def _as_messages(content: Content) -> list[Message]:
         if not content.strip():
             raise ArgumentError("The message is empty. Give it some text.")
         return [{"role": "user", "content": content}]
-    return check_messages([content] if isinstance(content, dict) else content)
+    items = [content] if isinstance(content, dict) else content
+    if isinstance(items, list | tuple) and items and all(map(_is_part, items)):
+        items = [{"role": "user", "content": list(items)}]
+    return with_inline_images(check_messages(items))  # The history must not change when a file does.
+
+
+def _is_part(item: object) -> bool:
+    return isinstance(item, dict) and "type" in item and "role" not in item
 
 
 def _extend_message(message: Message, response: GenerationResponse) -> None:

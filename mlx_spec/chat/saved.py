@@ -1,4 +1,4 @@
-"""A saved chat: one JSON file with the model's name, the messages and the tools."""
+"""A saved chat: one JSON file with the model's name, the messages and the tools. Images are in it as inline data."""
 
 import json
 from pathlib import Path
@@ -8,6 +8,7 @@ from mlx_spec.checkpoints.earlier_digests import tail_digest
 from mlx_spec.checkpoints.identity import weight_files, weights_identity
 from mlx_spec.errors import ArgumentError, MlxSpecError, first_line, reporting_os_errors
 from mlx_spec.files import write_json
+from mlx_spec.formats.attachments import has_outside_images, with_inline_images
 from mlx_spec.formats.reply_format import Message
 from mlx_spec.formats.tools import ToolSchema
 from mlx_spec.model import Model
@@ -25,7 +26,7 @@ def saved_form(model: Model, messages: list[Message], tools: list[ToolSchema] | 
         "kind": KIND,
         "model": model.name,
         "weights": _weights(model),
-        "messages": check_messages(messages),
+        "messages": with_inline_images(check_messages(messages)),
         "tools": tools,
     }
 
@@ -62,6 +63,8 @@ def read_saved_form(path: Path) -> dict[str, Any]:
         raise MlxSpecError(f"{path} was saved by a later mlx-spec. Upgrade it.")
     try:
         messages = check_messages(content.get("messages"))
+        if has_outside_images(messages):  # A chat that someone else has written must not read this user's files.
+            raise damaged
         return {**content, "messages": messages, "tools": tool_schemas(content.get("tools"))}
     except ArgumentError:
         raise damaged from None

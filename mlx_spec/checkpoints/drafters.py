@@ -25,6 +25,8 @@ WEAVER_PLACES = (WEAVER_FILE, "weaver.safetensors")
 BUNDLE_FOLDER = "speculator"
 # Some drafters have a trained embedding of the mask token in this file. It is downloaded so that they can be refused.
 MASK_EMBEDDING_FILE = "mask_embedding.pt"
+# A target may have added this share of tokens to the drafter's vocabulary, as SmolVLM has to SmolLM2's.
+MAX_ADDED_SHARE = 0.005
 
 # The patterns of the files to download.
 DRAFTER_FILES = ("config.json", "model*.safetensors", *WEAVER_PLACES, VOCABULARY_FILE, MASK_EMBEDDING_FILE)
@@ -68,6 +70,8 @@ def read_drafter(folder: Path, target: TargetShape, bits: int | None) -> DFlashC
     config_path = folder / "config.json"
     content = read_json(config_path)
     config = parse_drafter_config(content, config_path)
+    if 0 < target.vocab_size - config.vocab_size <= MAX_ADDED_SHARE * config.vocab_size:
+        config = replace(config, vocab_size=target.vocab_size)  # A drafter with a table of its own is refused below.
     _check_made_for(target, config, folder)
     _check_shapes_are_possible(config, folder)
     if UZU_KEY in content:

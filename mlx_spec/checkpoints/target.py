@@ -10,6 +10,7 @@ from mlx.utils import tree_flatten
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 from mlx_lm.utils import load_adapters, load_model, load_tokenizer
 
+from mlx_spec.checkpoints import smolvlm
 from mlx_spec.checkpoints.kinds import is_drafter
 from mlx_spec.checkpoints.qwen4 import is_qwen4, read_qwen4
 from mlx_spec.errors import MlxSpecError, first_line
@@ -95,6 +96,8 @@ def read_target(
     try:
         if is_qwen4(stored):
             model, config = read_qwen4(folder, stored, model_config or {})
+        elif stored.get("model_type") in smolvlm.MODEL_TYPES:
+            model, config = load_model(folder, True, model_config=model_config, get_model_classes=smolvlm.model_classes)
         else:
             model, config = load_model(folder, True, model_config=model_config, trust_remote_code=trust_remote_code)
         if adapter_path is not None:

@@ -17,6 +17,7 @@ from mlx_spec.formats.template_profile import template_profile
 from mlx_spec.learning.learned import learned_folder
 from mlx_spec.loading.user_config import config_path, default_model_name
 from mlx_spec.targets.native.families import FAMILIES
+from mlx_spec.vision.families import can_see
 from mlx_spec.zoo.cards import Capabilities, Card, Pairing, all_cards, canonical_name, small_relative
 from mlx_spec.zoo.convert import conversions_folder
 from mlx_spec.zoo.disk import stored_bytes
@@ -25,7 +26,7 @@ from mlx_spec.zoo.inventory import StoredItem, stored_items
 from mlx_spec.zoo.machine import GB, fits_comfortably, memory_bytes
 from mlx_spec.zoo.targets import is_on_disk
 
-UNKNOWN_CAPABILITIES = {"context_length": None, "tools": None, "thinking": None}
+UNKNOWN_CAPABILITIES = {"context_length": None, "tools": None, "thinking": None, "images": None}
 
 
 def list_models() -> dict[str, Any]:
@@ -131,4 +132,5 @@ def read_capabilities(folder: Path) -> Capabilities | None:
         context_length=context_length(config),
         tools=type(own_format) is not PlainFormat,
         thinking=bool(tokenizer.has_thinking) or isinstance(own_format, HarmonyFormat),
+        images=can_see(config),
     )

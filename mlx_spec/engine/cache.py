@@ -86,8 +86,8 @@ class KVBudget(Protocol):
     @property
     def size(self) -> int: ...
 
-    def evict(self, cache: TargetCache) -> None:
-        """Drop the least important keys and their values, until at most `size` are left."""
+    def evict(self, cache: TargetCache, position: int) -> None:
+        """Drop the least important keys and their values, until at most `size` are left. `position` comes next."""
 
 
 @dataclass(frozen=True)

@@ -73,7 +73,7 @@ def _verify(target: Target, sequences: list[Sequence], trees: list[Tree]) -> Non
     inputs = {}
     for sequence, tree in zip(sequences, trees, strict=True):
         if not sequence.has_pass:
-            with sequence.ending_on_error():  # This may quantize its cache, or evict from it.
+            with sequence.ending_on_error():  # This may encode an image, quantize the cache, or evict from it.
                 inputs[sequence] = sequence.verify_input(tree)
     _queue_pass(target, inputs)
     sequences = [sequence for sequence in sequences if sequence.has_pass]

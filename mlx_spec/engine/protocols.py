@@ -10,12 +10,14 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_spec.engine.cache import CacheSettings, PromptCache, TargetCache
+from mlx_spec.engine.images import ImageRows
 from mlx_spec.engine.ngrams.lookup import Lookup
 from mlx_spec.engine.tree import Tree
 from mlx_spec.engine.tree_size.calibration import Calibration
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.kv_cache import Snapshot
 from mlx_spec.kernels.linear import EmbeddingTable
+from mlx_spec.kernels.mrope import MRope
 from mlx_spec.kernels.sampling import SamplingParams
 
 # Instead of layers, a drafter's `target_layer_ids` may be one of these.
@@ -33,6 +35,8 @@ class VerifyInput(NamedTuple):
         target_layer_ids: The layers whose outputs the drafter reads.
         queued_token: `[1]`, the token of a tree with one node, if the device is still sampling it. The token in `tree`
             is then only a placeholder.
+        image: If given, all nodes are an image's tokens. Only native models are given images.
+        mrope: The positions of the sequence's tokens, if its images make them differ from their indices.
     """
 
     cache: TargetCache
@@ -40,6 +44,8 @@ class VerifyInput(NamedTuple):
     scored: int
     target_layer_ids: Sequence[int] = ()
     queued_token: mx.array | None = None
+    image: ImageRows | None = None
+    mrope: MRope | None = None
 
     @property
     def token_ids(self) -> mx.array:

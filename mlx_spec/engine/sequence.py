@@ -8,6 +8,7 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from mlx_spec.engine.acceptance import SampledToken, VerifiedTree
+from mlx_spec.engine.images import ImageRows, PromptImage, without_images
 from mlx_spec.engine.ngrams.lookup import Lookup
 from mlx_spec.engine.protocols import DraftInput, DraftRequest, PendingDraft, VerifyInput, VerifyOutput
 from mlx_spec.engine.sampler import Sampler
@@ -77,9 +78,11 @@ class Sequence:
         settings: SequenceSettings,
         backend: Backend,
         policy: TreeSizePolicy | None = None,
+        images: tuple[PromptImage, ...] = (),
     ) -> None:
         """`state` may already hold a prefix of `prompt`. A `policy` chooses tree sizes in place of the settings."""
         self.state = state
+        state.images = [image.span for image in images]
         self.settings = settings
         self.policy = policy
         self.tokens = list(prompt)
@@ -95,7 +98,9 @@ class Sequence:
         self.queued_pass: QueuedPass | None = None
         self.lookup: Lookup | None = None
         if settings.ngrams is not None:
-            self.lookup = Lookup(settings.ngrams, prompt, settings.prediction, settings.sampling)
+            text = without_images(prompt, state.images)  # So no placeholder is ever drafted.
+            self.lookup = Lookup(settings.ngrams, text, settings.prediction, settings.sampling)
+        self._images = images
         self._sampler = Sampler(settings, backend)
         self._verified: VerifiedTree | None = None  # the result of the latest pass, until that is committed
         self._path_ahead: list[int] = []  # the nodes that `look_ahead` last expected to be committed
@@ -136,13 +141,22 @@ class Sequence:
     # The draft step.
 
     def next_prompt_chunk(self) -> Tree:
+        """Return the prompt's next tokens. An image's tokens are never in one chunk with text."""
         start = len(self.state.tokens)
-        boundaries = [*self.settings.checkpoint_lengths, self.prompt_length]
+        if (image := self._next_image()) is not None:
+            return Tree.chain(self.tokens[start : image.span.pass_end(start)])
+        image_starts = [span.start for span in self.state.images]
+        boundaries = [*self.settings.checkpoint_lengths, *image_starts, self.prompt_length]
         if self.state.prefills_last_token_alone:
             boundaries.append(self.prompt_length - 1)
         next_boundary = min(boundary for boundary in boundaries if boundary > start)
         end = min(start + self.state.rows_that_fit(self.chunk_size), next_boundary)
         return Tree.chain(self.tokens[start:end])
+
+    def _next_image(self) -> PromptImage | None:
+        """Return the image to which the next token of the prompt belongs, if any."""
+        index = len(self.state.tokens)
+        return next((image for image in self._images if image.span.start <= index < image.span.end), None)
 
     def draft_input(self, tokens: list[int], batch_size: int) -> DraftInput | None:
         """Return what to ask the drafter for, or None if the next pass has only the root.
@@ -197,12 +211,13 @@ class Sequence:
     def verify_input(self, tree: Tree, queued_token: mx.array | None = None) -> VerifyInput:
         """Return this sequence's input to a pass. Of a prompt, only the last token needs logits."""
         if self.is_decoding:
-            scored = len(tree)
-        elif len(self.state.tokens) + len(tree) == self.prompt_length:
-            scored = 1
-        else:
-            scored = 0
-        return self.state.verify_input(tree, scored, queued_token)
+            return self.state.verify_input(tree, len(tree), queued_token)
+        start = len(self.state.tokens)
+        rows = None
+        if (image := self._next_image()) is not None:
+            first = start - image.span.start
+            rows = ImageRows(image.embed()[first : first + len(tree)], image.span.is_bidirectional)
+        return self.state.verify_input(tree, scored=int(start + len(tree) == self.prompt_length), image=rows)
 
     def sample_tree(self, runs_ahead: bool) -> list[mx.array]:
         """Queue the samples of the queued pass, and return the arrays to evaluate.

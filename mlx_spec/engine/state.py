@@ -7,10 +7,12 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from mlx_spec.engine.cache import FULL_CACHE, CacheCheckpoint, CacheSettings, TargetCache
+from mlx_spec.engine.images import ImageRows, ImageSpan, mrope_of, prefix_key
 from mlx_spec.engine.protocols import NEWEST_STATE, Drafter, Target, VerifyInput, VerifyOutput
 from mlx_spec.engine.tree import Tree
 from mlx_spec.kernels.kv_cache import DROP_INTERVAL, Snapshot
 from mlx_spec.kernels.memory import held_bytes
+from mlx_spec.kernels.mrope import Grid, MRope
 
 MAX_CHECKPOINTS = 4  # Each may hold a copy of all recurrent states. The latest prompt can ask for more.
 COMPARED_AT_ONCE = 512  # tokens
@@ -28,7 +30,7 @@ class ResumePoints(NamedTuple):
     """The lengths to which a state can be rewound.
 
     Attributes:
-        tokens: The state's tokens.
+        tokens: The state's `prefix_key`.
         checkpoints: The lengths of its cache checkpoints, or None if it needs none.
         earliest: The least length. A quantized cache cannot go back to before it was quantized.
     """
@@ -52,6 +54,7 @@ class SequenceState:
 
     Attributes:
         tokens: The committed tokens, without those that came in a caller's `prompt_cache`.
+        images: The spans of the images in the latest prompt. Some may lie beyond `tokens`.
         cache: The target's cache.
         drafter: The drafter that follows this sequence, if any.
         draft_state: That drafter's state.
@@ -60,6 +63,7 @@ class SequenceState:
 
     def __init__(self, target: Target, drafter: Drafter | None, settings: CacheSettings = FULL_CACHE) -> None:
         self.tokens: list[int] = []
+        self.images: Sequence[ImageSpan] = ()
         self.cache = target.make_cache(settings)
         self.drafter = drafter
         self.draft_state = None if drafter is None else drafter.start(settings.size_limit)
@@ -88,9 +92,13 @@ class SequenceState:
         return self._target.prefills_faster_without_logits and set(self.target_layer_ids) <= {NEWEST_STATE}
 
     @property
+    def prefix_key(self) -> list[int]:
+        return prefix_key(self.tokens, self.images)
+
+    @property
     def resume_points(self) -> ResumePoints:
         checkpoints = None if self.cache.can_rewind else [checkpoint.length for checkpoint in self._checkpoints]
-        return ResumePoints(self.tokens, checkpoints, self._quantized_at)
+        return ResumePoints(self.prefix_key, checkpoints, self._quantized_at)
 
     def fork(self, length: int | None = None) -> "SequenceState":
         """Return an independent copy. With `length`, which must suit `rewind`, only so many tokens are copied."""
@@ -115,6 +123,7 @@ class SequenceState:
         self.discard_pass()
         return {
             "tokens": mx.array(self.tokens, mx.int32),
+            "images": list(self.images),
             "quantized_at": self._quantized_at,
             "cache": self.cache.snapshot(),
             "checkpoints": [self.cache.snapshot(checkpoint) for checkpoint in self._checkpoints],
@@ -124,6 +133,7 @@ class SequenceState:
     def restore_snapshot(self, snapshot: Snapshot) -> None:
         """Fill this new state from the `snapshot` of one that has the same target, drafter and settings."""
         self.tokens = snapshot["tokens"].tolist()
+        self.images = [ImageSpan(*fields)._replace(grid=grid and Grid(*grid)) for *fields, grid in snapshot["images"]]
         self._quantized_at = snapshot["quantized_at"]
         self.cache = self._restored_cache(snapshot["cache"])
         self._checkpoints = [self._restored_cache(saved).checkpoint() for saved in snapshot["checkpoints"]]
@@ -174,7 +184,7 @@ class SequenceState:
         """Return the checkpoint that takes the cache back to `length`. There must be no later ones."""
         return CacheCheckpoint(length, states={}) if self.cache.can_rewind else self._checkpoints[-1]
 
-    def _compress(self) -> None:
+    def _compress(self, mrope: MRope | None) -> None:
         """Quantize the cache and cut it down to its budget, if it has reached the length for that."""
         quantization = self.settings.quantization
         if quantization is not None and not self._quantized_at and self.cache.length >= quantization.start:
@@ -182,7 +192,8 @@ class SequenceState:
             self._quantized_at = len(self.tokens)
             self._checkpoints = []
         if self.settings.budget is not None and self.cache.length % DROP_INTERVAL == 0:
-            self.settings.budget.evict(self.cache)
+            length = self.cache.length
+            self.settings.budget.evict(self.cache, length if mrope is None else length + mrope.offset_at(length))
 
     def rows_that_fit(self, rows: int) -> int:
         """Return how many of `rows` consecutive positions the next pass may take before the cache has to change."""
@@ -194,11 +205,12 @@ class SequenceState:
             self.cache.commit([])
             self._has_pending_pass = False
 
-    def verify_input(self, tree: Tree, scored: int, queued_token: mx.array | None = None) -> VerifyInput:
+    def verify_input(self, tree: Tree, scored: int, queued_token: mx.array | None = None, image: ImageRows | None = None) -> VerifyInput:
         """Begin a pass over `tree`, in which the last `scored` nodes get logits, and return its input."""
-        self._compress()
+        mrope = mrope_of(self.images)
+        self._compress(mrope)
         self._has_pending_pass = True
-        return VerifyInput(self.cache, tree, scored, self.target_layer_ids, queued_token)
+        return VerifyInput(self.cache, tree, scored, self.target_layer_ids, queued_token, image, mrope)
 
     def commit(self, tree: Tree, output: VerifyOutput, path: Sequence[int]) -> None:
         """Keep the nodes `path` of a verified tree, and show the drafter their hidden states."""

@@ -8,6 +8,7 @@ import re
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from mlx_spec.formats.attachments import images_after_results
 from mlx_spec.formats.cursor import Cursor, MalformedCall, Reading
 from mlx_spec.formats.history import with_inlined_schema
 from mlx_spec.formats.json_text import CONSTANTS, JSON_NUMBER, dump_json, parse_json, read_string_json
@@ -46,7 +47,7 @@ class GemmaFormat(ReplyFormat):
 
     def fit_history(self, messages: list[Message], tools: list[ToolSchema] | None) -> list[Message]:
         fitted: list[Message] = []
-        for message in messages:
+        for message in messages if self._reads_tool_messages else images_after_results(messages):
             if "tool_calls" in message and message["content"]:
                 # The template would put the text after the results, and would then open no turn for the reply.
                 fitted.append({key: value for key, value in message.items() if key != "tool_calls"})

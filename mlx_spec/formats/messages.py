@@ -1,16 +1,18 @@
 """Checks messages as clients write them, and fits them to a chat template."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from mlx_spec.errors import ArgumentError
+from mlx_spec.formats.attachments import IMAGE_MARK, ShowPart, describe_part
 from mlx_spec.formats.cursor import MalformedCall
 from mlx_spec.formats.history import as_user_text, join_texts, result_text
 from mlx_spec.formats.json_text import parse_json
 from mlx_spec.formats.reply_format import Message, ReplyFormat
 from mlx_spec.formats.template_profile import TemplateProfile
 from mlx_spec.formats.tools import ToolSchema, function_of
+from mlx_spec.images.parts import is_image_part
 
 TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # the key, by type
 ROLES = ("system", "user", "assistant", "tool")
@@ -21,27 +23,30 @@ OTHER_ROLE_NAMES = {
     **dict.fromkeys(("model", "gpt", "ai", "bot"), "assistant"),
     **dict.fromkeys(("function", "ipython"), "tool"),
 }
-NOT_MESSAGES = 'Messages must be a list of dicts, each with a "role" and a "content" that is text.'
+NOT_MESSAGES = 'Messages must be a list of dicts, each with a "role" and a "content" that is text or a list of parts.'
 
 
-def normalize_messages(messages: object) -> list[Message]:
+def normalize_messages(messages: object, show_part: ShowPart = describe_part) -> list[Message]:
     """Return copies of the messages in one form, or raise an `ArgumentError` if they are not messages.
 
     In that form the content is a string, and the role is in lower case and has our name. A list of
     `tool_calls` is never empty, their arguments are dicts, and a tool's result has the tool's `name`.
+    `show_part` gives the text for each part that is not text.
     """
     if not isinstance(messages, list | tuple):
         raise ArgumentError(NOT_MESSAGES)
+    if not all(isinstance(given, dict) and isinstance(given.get("role"), str) for given in messages):
+        raise ArgumentError(NOT_MESSAGES)
+    question = _open_question(messages)
     normalized = []
     names_by_call_id = {}
-    for given in messages:
-        if not isinstance(given, dict) or not isinstance(given.get("role"), str):
-            raise ArgumentError(NOT_MESSAGES)
+    for index, given in enumerate(messages):
         role = role_name(given["role"])
+        _check_images(given, role)
         if "content" not in given and role != "assistant":
             raise ArgumentError(NOT_MESSAGES)
         message = {key: value for key, value in given.items() if value is not None and key != "tool_calls"}
-        message["content"] = content_text(given.get("content"))
+        message["content"] = content_text(given.get("content"), show_part, is_just_attached=index == question)
         message["role"] = role
         if given.get("tool_calls"):
             message["tool_calls"] = _normalize_calls(given["tool_calls"])
@@ -52,30 +57,61 @@ def normalize_messages(messages: object) -> list[Message]:
     return normalized
 
 
+def _open_question(messages: Sequence[Message]) -> int | None:
+    """Return the index of the user's last message, unless the assistant has replied to it. A prefill is no reply."""
+    for index in reversed(range(len(messages))):
+        role = role_name(messages[index]["role"])
+        if role == "user":
+            return index
+        if role == "tool" or (role == "assistant" and index < len(messages) - 1):
+            break
+    return None
+
+
+def _check_images(message: Message, role: str) -> None:
+    """Refuse images in the places where a template would drop them."""
+    if message.get("images"):  # This is Ollama's place for them.
+        raise ArgumentError('A message has the key "images". Give each image as a part of its content instead.')
+    content = message.get("content")
+    if role not in ("user", "tool") and isinstance(content, list | tuple) and any(map(is_image_part, content)):
+        raise ArgumentError(f"A message of the role {role[:40]!r} has an image. Put it in a user's message.")
+
+
 def role_name(given: str) -> str:
     role = given.strip().lower()
     return OTHER_ROLE_NAMES.get(role, role)
 
 
-def content_text(content: object) -> str:
-    """Return the text of a content that is a string, None, or a list of parts. Each part starts a new line."""
+def content_text(content: object, show_part: ShowPart = describe_part, is_just_attached: bool = False) -> str:
+    """Return the text of a content that is a string, None, or a list of parts.
+
+    Each part starts a new line, except beside an image. `show_part` gives the text for a part that is not text.
+    """
     if content is None or isinstance(content, str):
         return content or ""
     if not isinstance(content, list | tuple):
         raise ArgumentError(NOT_MESSAGES)
-    return "\n".join(map(_part_text, content))
+    pieces = []
+    was_image = True
+    for part in content:
+        text = part_text(part)
+        if text is None:
+            text = show_part(part, is_just_attached)
+        is_image = IMAGE_MARK.fullmatch(text) is not None
+        pieces.append(text if is_image or was_image else f"\n{text}")
+        was_image = is_image
+    return "".join(pieces)
 
 
-def _part_text(part: object) -> str:
+def part_text(part: object) -> str | None:
+    """Return the text of a part of a content, or None if it is another kind of part."""
     if isinstance(part, str):
         return part
     if not isinstance(part, Mapping):
         raise ArgumentError(NOT_MESSAGES)
     kind = str(part.get("type", "text"))
     if kind not in TEXT_PARTS:
-        raise ArgumentError(
-            f"A message has a part of the type {kind[:40]!r}. Images, audio and files are not supported."
-        )
+        return None
     text = part.get(TEXT_PARTS[kind])
     if not isinstance(text, str):
         raise ArgumentError(NOT_MESSAGES)

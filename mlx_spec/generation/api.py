@@ -74,6 +74,8 @@ def stream_generate(
             but the text for a seed then depends on the drafter. The default is "exact".
         kv_budget: Keep only about this many positions in the KV cache, those that TriAttention finds most important.
             This changes the text once the sequence is longer than that. By default all are kept.
+        max_image_tokens: Scale each image down to at most this many tokens, or to the model's least size. By default
+            the model decides, up to 2,048.
         enable_thinking, reasoning_effort, chat_template_args: For messages, these set the chat template's variables.
         sampler, logits_processors, prompt_cache, prefill_step_size, prompt_progress_callback, kv_bits, kv_group_size,
             quantized_kv_start, max_kv_size, draft_model, num_draft_tokens: As in mlx-lm's `stream_generate`.

@@ -103,7 +103,8 @@ class Request:
         prompt = self.prompt
         self.cached_tokens = len(state.tokens)
         settings = replace(self.settings, checkpoint_lengths=sorted({*prompt.checkpoints, *checkpoints} - {0}))
-        self._sequence = Sequence(state, prompt.tokens, settings, options.model.target.backend, self._make_policy())
+        backend = options.model.target.backend
+        self._sequence = Sequence(state, prompt.tokens, settings, backend, self._make_policy(), prompt.images)
         text = ReplyText(
             make_detokenizer(options.tokenizer, prompt.keeps_first_space),
             self._plan.new_parser(),
@@ -160,10 +161,10 @@ class Request:
         return ScoredReply(tokens, likeliest, np.full(likeliest.shape, CERTAIN, np.float16))
 
     def keep_reply(self) -> None:
-        """Store the reply if the user has asked for that. The text in a caller's `prompt_cache` is not known."""
+        """Store the reply if the user has asked for that, unless the tokens lack a `prompt_cache` or an image."""
         keep = self.options.model.memo.keep_reply
         has_reply = self.has_started and self.sequence.is_decoding and self.sequence.error is None
-        if keep is not None and has_reply and not self.options.cached_positions:
+        if keep is not None and has_reply and not self.options.cached_positions and not self.prompt.images:
             keep(self.scored_reply())
 
     def update_prompt_cache(self) -> None:

@@ -73,6 +73,7 @@ def resolve(model: Model, tokenizer: Tokenizer, *layers: Layer) -> ResolvedOptio
     answer_type = options.get("json_schema")
     tools = tool_schemas(options.get("tools"))
     prompt_cache = _callers_cache(model, options)
+    image_tokens = options.get("max_image_tokens")
     # The text of rejection sampling depends on the tree sizes, so those must not depend on timings.
     is_automatic = options.get("tree_size", "auto") == "auto" and settings.tree_size > 1 and not settings.rejection
     return ResolvedOptions(
@@ -83,6 +84,7 @@ def resolve(model: Model, tokenizer: Tokenizer, *layers: Layer) -> ResolvedOptio
         penalizes_reply_only=options.get("sampling_rules") == "vllm",
         stops_loops=options.get("max_tokens") is None,
         stop_strings=_stop_strings(options),
+        max_image_tokens=None if image_tokens is None else whole_number("max_image_tokens", image_tokens, 1),
         answer_type=answer_type,
         schema=None if answer_type is None else prepared_schema(answer_type),
         tools=checked_tools(tools, options.get("tool_choice"), options.get("parallel_tool_calls")),

@@ -212,4 +212,4 @@ def _is_prefilling_prefix(other: Request, request: Request) -> bool:
     end = len(other.sequence.state.tokens) + LONG_STRETCH
     if end >= min(len(request.prompt), len(other.prompt)):
         return False
-    return request.prompt.tokens[:end] == other.prompt.tokens[:end]
+    return request.prompt.prefix_key[:end] == other.prompt.prefix_key[:end]

@@ -4,7 +4,7 @@ In tree attention, each row attends to the committed positions and to the pendin
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 import mlx.core as mx
@@ -50,6 +50,20 @@ class Rope(NamedTuple):
         return mx.fast.rope(
             x, dims, traditional=self.interleaved, base=None, scale=1.0, offset=offset, freqs=self.periods
         )
+
+    def rotate_pairs(self, x: mx.array, positions: mx.array) -> mx.array:
+        """Rotate `x [..., dim]` by `positions [..., 1 or pairs]`. The channels of a pair must not be neighbors."""
+        pairs = self.periods.size
+        first, second, rest = mx.split(x, [pairs, 2 * pairs], axis=-1)
+        return mx.concatenate([*_turn(first, second, positions, self.periods, self.scale), rest], axis=-1)
+
+
+@compiled(shapeless=True)
+def _turn(first: mx.array, second: mx.array, positions: mx.array, periods: mx.array, scale: float) -> list[mx.array]:
+    angles = positions * (1 / periods)
+    cos = mx.cos(angles) * scale
+    sin = mx.sin(angles) * scale
+    return [(first * cos - second * sin).astype(first.dtype), (first * sin + second * cos).astype(first.dtype)]
 
 
 @dataclass(frozen=True)
@@ -167,19 +181,21 @@ def _dense_mask(layout: TreeLayout, committed: int, window: SlidingWindow) -> mx
         return mask
     # This is the slot in which plain decoding would have each key. It follows from the visible keys before that key.
     key_slots = mx.arange(committed + rows) if layout.is_chain else mx.cumsum(mask.astype(mx.int32), axis=1) - 1
-    is_near = mx.abs(key_slots - (committed + layout.depths)[:, None]) < window.size
+    distances = (committed + layout.depths)[:, None] - key_slots
+    is_near = (distances if layout.sees_ahead else mx.abs(distances)) < window.size
     return mask & (is_near | (key_slots < window.sinks) if window.sinks else is_near)
 
 
 def _selected_keys(layout: TreeLayout, selected: mx.array) -> mx.array:
     """Return `[rows, keys]`, which is true for the keys that a row sees and whose positions it has selected."""
     rows, pending = layout.mask.shape
-    end = layout.start + pending
+    committed = layout.first_index
+    end = committed + pending
     nothing = mx.zeros((rows, end + 1), mx.bool_)  # The last column takes the padding.
     by_position = mx.put_along_axis(nothing, mx.minimum(selected, end), mx.array(True), axis=1)
-    pending_positions = layout.start + mx.cumsum(layout.mask.astype(mx.int32), axis=1, inclusive=False)
+    pending_positions = committed + mx.cumsum(layout.mask.astype(mx.int32), axis=1, inclusive=False)
     selected_pending = layout.mask & mx.take_along_axis(by_position, pending_positions, axis=1)
-    return mx.concatenate([by_position[:, : layout.start], selected_pending], axis=1)
+    return mx.concatenate([by_position[:, :committed], selected_pending], axis=1)
 
 
 def index_scores(queries: mx.array, keys: mx.array) -> mx.array:
@@ -232,6 +248,20 @@ def _prepare_heads(
     return _norm_and_rotate(queries, query_norm, rope, positions), keys, values
 
 
+def rotate_grid(qkv: mx.array, spec: AttentionSpec, layout: TreeLayout) -> tuple[mx.array, AttentionSpec]:
+    """Apply the head norms and M-RoPE to an image's rows. Return them with the spec of the attention that is left."""
+    assert spec.rope is not None and spec.norms is not None
+    positions = layout.grid_positions(spec.rope.periods.size)[:, None]
+    kv_size = spec.kv_heads * spec.head_dim
+    queries_and_gates, keys, values = mx.split(qkv, [qkv.shape[1] - 2 * kv_size, qkv.shape[1] - kv_size], axis=1)
+    queries_and_gates = mx.unflatten(queries_and_gates, 1, (spec.heads, -1))
+    queries = spec.rope.rotate_pairs(rms_norm(queries_and_gates[..., : spec.head_dim], spec.norms[0]), positions)
+    queries_and_gates = mx.concatenate([queries, queries_and_gates[..., spec.head_dim :]], axis=-1)
+    keys = spec.rope.rotate_pairs(rms_norm(mx.unflatten(keys, 1, (spec.kv_heads, -1)), spec.norms[1]), positions)
+    rotated = mx.concatenate([queries_and_gates.flatten(1), keys.flatten(1), values], axis=1)
+    return rotated, replace(spec, rope=None, norms=None)
+
+
 def _gated_rows(output: mx.array, qkv: mx.array) -> mx.array:
     """Multiply `output [1, heads, rows, head_dim]` by the gates in `qkv`. Return `[rows, heads * head_dim]`."""
     _, heads, rows, head_dim = output.shape
@@ -266,6 +296,9 @@ class ReferenceAttention:
         return QuantizedReferenceKVCache(spec.kv_heads, spec.head_dim, self._dtype, window, quantization)
 
     def __call__(self, qkv: mx.array, caches: Sequence[LayerKVCache], layouts: Sequence[TreeLayout]) -> mx.array:
+        if layouts[0].is_image:  # No Metal kernel knows an image's positions or its mask.
+            qkv, spec = rotate_grid(qkv, self._spec, layouts[0]) if layouts[0].is_grid else (qkv, self._spec)
+            return ReferenceAttention(spec, self._dtype)._attend(qkv, caches[0], layouts[0])
         if len(caches) == 1:
             return self._attend(qkv, caches[0], layouts[0])
         outputs = []

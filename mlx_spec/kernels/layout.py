@@ -11,6 +11,8 @@ from itertools import accumulate
 import mlx.core as mx
 import numpy as np
 
+from mlx_spec.kernels.mrope import MRope
+
 MAX_NODES = 64  # The most nodes in a tree that branches. A chain may be longer.
 
 
@@ -33,6 +35,9 @@ class TreeLayout:
         selected: In sparse attention, `[rows, n]` int32: the positions that each row attends to, in ascending order.
             Those beyond the row's own position are padding. The cache must not have dropped any position.
         attention_inputs: The arrays that attention has made from this layout, which all layers share.
+        mrope: The sequence's positions, if it has images that take fewer positions than tokens.
+        position_offset: What those images have added to `start`.
+        is_image: Whether the rows are an image's. They then have the pass to themselves.
     """
 
     start: int
@@ -43,6 +48,9 @@ class TreeLayout:
     _conv_indices: dict[int, mx.array] = field(default_factory=dict)  # The results of `conv_indices`, by width.
     selected: mx.array | None = None
     attention_inputs: dict[Hashable, mx.array] = field(default_factory=dict)
+    mrope: MRope | None = None
+    position_offset: int = 0
+    is_image: bool = False
 
     @classmethod
     def tree(cls, start: int, parents: Sequence[int]) -> "TreeLayout":
@@ -80,6 +88,30 @@ class TreeLayout:
     def is_chain(self) -> bool:
         """Whether the rows are known to be a tree without branches."""
         return len(self.parents) == self.height + 1
+
+    @property
+    def first_index(self) -> int:
+        """The number of tokens before a row at depth 0."""
+        return self.start - self.position_offset
+
+    @property
+    def is_grid(self) -> bool:
+        """Whether the rows have rows and columns for positions, so that `start` and `depths` do not give those."""
+        return self.is_image and self.mrope is not None
+
+    @property
+    def sees_ahead(self) -> bool:
+        """Whether the rows are an image's block, in which a sliding window hides only earlier rows."""
+        return self.is_image and not self.parents
+
+    def grid_positions(self, pairs: int) -> mx.array:
+        """Return `[rows, pairs]`, the position for each pair of channels that RoPE rotates, if `is_grid`."""
+        assert self.mrope is not None
+        key = ("grid", pairs)
+        if key not in self.attention_inputs:
+            indices = range(self.first_index, self.first_index + self.depths.size)
+            self.attention_inputs[key] = self.mrope.pair_positions(indices, pairs)
+        return self.attention_inputs[key]
 
     def conv_indices(self, width: int) -> mx.array:
         """Return the indices of each node's inputs to a causal convolution of this width, as `[rows, width]`.

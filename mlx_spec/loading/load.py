@@ -14,6 +14,7 @@ from mlx_spec.loading.drafter import add_drafter
 from mlx_spec.loading.options import LoadOptions
 from mlx_spec.loading.target import BuildTarget, open_model
 from mlx_spec.loading.user_config import with_user_defaults
+from mlx_spec.loading.vision import with_vision
 from mlx_spec.loading.warm_up import warm_up
 from mlx_spec.model import Model
 from mlx_spec.zoo.cards import Card
@@ -178,7 +179,8 @@ def open_target(located: LocatedTarget, options: LoadOptions, build: BuildTarget
 def finish_loading(loaded: LoadedTarget, options: LoadOptions) -> tuple[Model, TokenizerWrapper]:
     """Do the last step of `load`: read the tokenizer, add the drafter and the stored replies, and warm up."""
     tokenizer = read_tokenizer(loaded.model.folder, loaded.config, _tokenizer_config(options))
-    model = add_drafter(loaded.model, tokenizer, loaded.cards, options)
+    model = with_vision(loaded.model, loaded.config, tokenizer)
+    model = add_drafter(model, tokenizer, loaded.cards, options)
     model = with_stored_replies(model, tokenizer, bool(options.learn))
     warm_up(model)
     return model, tokenizer

@@ -26,7 +26,7 @@ class _Entry(NamedTuple):
     """A kept state.
 
     Attributes:
-        stable_prefix: A prompt that starts with these tokens continues the same conversation.
+        stable_prefix: A prompt whose `prefix_key` starts with this continues the same conversation.
         priority: The entry with the lowest one is evicted first.
     """
 
@@ -35,8 +35,8 @@ class _Entry(NamedTuple):
     nbytes: int
     priority: int
 
-    def is_continued_by(self, tokens: list[int]) -> bool:
-        return tokens[: len(self.stable_prefix)] == self.stable_prefix
+    def is_continued_by(self, key: list[int]) -> bool:
+        return key[: len(self.stable_prefix)] == self.stable_prefix
 
 
 class PrefixCache:
@@ -84,10 +84,10 @@ class PrefixCache:
         """
         states = [entry.state for entry in self._entries] + list(running if self._max_entries else ())
         # The next prompt may well differ from this one at the same place as an earlier one does.
-        others = [state.tokens for state in states] + [other.tokens for other in waiting]
+        others = [state.prefix_key for state in states] + [other.prefix_key for other in waiting]
         if empty.cache.can_rewind:
             others = []
-        shared = {min(common_prefix_length(prompt.tokens, other), len(prompt) - 1, len(other) - 1) for other in others}
+        shared = {min(common_prefix_length(prompt.prefix_key, other), len(prompt) - 1, len(other) - 1) for other in others}
         with engine_stream():
             state = self._best_state(prompt, empty, states)
         branch_points = [len(state.tokens)]
@@ -98,12 +98,12 @@ class PrefixCache:
 
     def _best_state(self, prompt: Prompt, empty: SequenceState, states: list[SequenceState]) -> SequenceState:
         alike = [state for state in states if state.drafter is empty.drafter and state.settings == empty.settings]
-        best = max(alike, key=lambda state: state.resume_points.reusable(prompt.tokens), default=empty)
-        reusable = best.resume_points.reusable(prompt.tokens)
+        best = max(alike, key=lambda state: state.resume_points.reusable(prompt.prefix_key), default=empty)
+        reusable = best.resume_points.reusable(prompt.prefix_key)
         if self._store is not None and self._store.fill(empty, prompt, better_than=reusable):
             return empty
         entry = next((entry for entry in self._entries if entry.state is best), None)
-        if reusable and entry is not None and entry.is_continued_by(prompt.tokens):
+        if reusable and entry is not None and entry.is_continued_by(prompt.prefix_key):
             self._entries.remove(entry)  # The request's state will replace it, so no copy is needed.
             best.rewind(reusable)
             return best
@@ -118,10 +118,11 @@ class PrefixCache:
         """Take over the state of a request that has ended. Call `evict` afterwards."""
         if len(state.tokens) < SHORTEST_PREFIX and not self._is_one_conversation:
             return
-        self._entries = [old for old in self._entries if not old.is_continued_by(state.tokens)]
+        key = state.prefix_key
+        self._entries = [old for old in self._entries if not old.is_continued_by(key)]
         stable_length = 0 if self._is_one_conversation else max(len(prompt) - TEMPLATE_SLACK, len(prompt) * 9 // 10)
         priority = self._evicted_priority + len(state.tokens)
-        self._entries.append(_Entry(state, prompt.tokens[:stable_length], state.nbytes, priority))
+        self._entries.append(_Entry(state, prompt.prefix_key[:stable_length], state.nbytes, priority))
 
     def evict(self) -> None:
         """Get back within the limits. With a store this takes some time, so deliver any tokens first."""

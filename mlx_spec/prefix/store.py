@@ -20,7 +20,7 @@ from mlx_spec.prompting.prompt import Prompt
 
 logger = logging.getLogger(__name__)
 
-FORMAT = SnapshotFormat("mlx-spec prefix", version=1)
+FORMAT = SnapshotFormat("mlx-spec prefix", version=2)
 # No other file in the folder is ever read or deleted. A process that is killed while it writes leaves a partial one.
 FILE_NAME = re.compile(r"(\.partial-.*)?prefix-[0-9a-f]{32}\.safetensors")
 # Reading this many bytes takes about as long as the prefill of one token, at 1 GB/s and 2,000 tokens/s.
@@ -82,7 +82,7 @@ class PrefixStore:
         """
         gains = {}
         for path, stored in self._prefixes.items():
-            gain = stored.resume_points.reusable(prompt.tokens) - better_than
+            gain = stored.resume_points.reusable(prompt.prefix_key) - better_than
             if stored.settings == repr(state.settings) and gain * BYTES_PER_SAVED_TOKEN >= stored.nbytes:
                 gains[path] = gain
         for path in sorted(gains, key=gains.__getitem__, reverse=True):
@@ -95,7 +95,7 @@ class PrefixStore:
             with suppress(OSError):
                 os.utime(path)
             state.restore_snapshot(snapshot)
-            state.rewind(state.resume_points.reusable(prompt.tokens))
+            state.rewind(state.resume_points.reusable(prompt.prefix_key))
             return True
         return False
 
@@ -107,7 +107,7 @@ class PrefixStore:
             logger.warning(f"A conversation could not be stored in {self._folder}: {first_line(error)}.")
 
     def _save(self, state: SequenceState, stable_length: int) -> None:
-        tokens = state.tokens
+        tokens = state.prefix_key
         snapshot = state.snapshot()
         nbytes = sum(getattr(leaf, "nbytes", 0) for _, leaf in tree_flatten(snapshot))
         if nbytes > len(tokens) * BYTES_PER_SAVED_TOKEN:

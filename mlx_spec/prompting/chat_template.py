@@ -5,10 +5,11 @@ The command checks its flags with this module, so the module avoids the slow imp
 
 import logging
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakSet
 
 from mlx_spec.errors import ArgumentError, first_line
+from mlx_spec.formats.attachments import with_image_parts
 from mlx_spec.formats.messages import (
     ROLES,
     PrefilledThought,
@@ -38,9 +39,16 @@ THINK_TAG_REACH = 8  # A think tag bears on the reply only if it is among this m
 _reported_without_template: WeakSet[object] = WeakSet()
 
 
-def user_turn(prompt: str, system: str | None = None) -> list[Message]:
+class RenderedPrompt(NamedTuple):
+    """The tokens of a chat's prompt, with one placeholder for each image, and the numbers of those images in order."""
+
+    tokens: list[int]
+    image_numbers: list[int]
+
+
+def user_turn(prompt: str | list[dict[str, Any]], system: str | None = None) -> list[Message]:
     """Return the messages of a conversation that has only just begun."""
-    messages = [{"role": "system", "content": system}] if system else []
+    messages: list[Message] = [{"role": "system", "content": system}] if system else []
     messages.append({"role": "user", "content": prompt})
     return messages
 
@@ -77,7 +85,8 @@ def tool_schemas(tools: object) -> list[ToolSchema] | None:
 
 def prompt_tokens(tokenizer: "TokenizerWrapper", messages: Sequence[Message], /, **variables: Any) -> list[int]:
     """Return the tokens of some messages, for comparing or counting them. A request's prompt comes from `prepare`."""
-    return apply_template(tokenizer, normalize_messages(messages), template_profile(tokenizer).own_format, variables)
+    own_format = template_profile(tokenizer).own_format
+    return apply_template(tokenizer, normalize_messages(messages), own_format, variables).tokens
 
 
 def apply_template(
@@ -86,7 +95,7 @@ def apply_template(
     reply_format: ReplyFormat,
     variables: dict[str, Any],
     context_length: int | None = None,
-) -> list[int]:
+) -> RenderedPrompt:
     """Return the prompt after which the assistant speaks. If the last message is the assistant's, it goes on with it.
 
     Only the template writes control tokens. One that a message or a tool spells out is encoded as ordinary text.
@@ -116,11 +125,14 @@ def apply_template(
         if profile.template_for_calls is not None and any("tool_calls" in message for message in fitted):
             variables.setdefault("chat_template", profile.template_for_calls)
         _check_texts(tokenizer, fitted, variables, context_length)
+        with_parts, image_numbers = with_image_parts(fitted)
         if tokenizer.has_chat_template:
-            tokens = _rendered(tokenizer, fitted, variables)
+            tokens = _rendered(tokenizer, with_parts, variables)
+        elif image_numbers:
+            raise ArgumentError("Images need a chat template, and this model has none. Use an instruct model.")
         else:
             tokens = _joined_contents(tokenizer, fitted)
-        return tokens if thought is None else _with_thought(tokenizer, tokens, thought)
+        return RenderedPrompt(tokens if thought is None else _with_thought(tokenizer, tokens, thought), image_numbers)
     except ArgumentError:
         raise
     except TEMPLATE_ERRORS as error:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import takewhile
 from typing import NamedTuple, TypeGuard
 
@@ -10,9 +11,11 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_spec.engine.checks import whole_number
+from mlx_spec.engine.images import PromptImage, prefix_key
 from mlx_spec.engine.state import common_prefix_length
 from mlx_spec.errors import ArgumentError
-from mlx_spec.formats.history import join_texts, with_system_text
+from mlx_spec.formats.attachments import before_question
+from mlx_spec.formats.history import with_system_text
 from mlx_spec.formats.json_schema import schema_as_given
 from mlx_spec.formats.messages import PrefilledThought, is_prefill, normalize_messages, prefilled_thought
 from mlx_spec.formats.reply_format import Message, ReplyFormat
@@ -20,7 +23,8 @@ from mlx_spec.formats.template_profile import template_profile
 from mlx_spec.formats.thinking import requested_thinking
 from mlx_spec.kernels.stream import engine_stream
 from mlx_spec.options import ResolvedOptions
-from mlx_spec.prompting.chat_template import PLACEHOLDER, apply_template, check_text
+from mlx_spec.prompting.chat_template import PLACEHOLDER, RenderedPrompt, apply_template, check_text
+from mlx_spec.prompting.images import PromptImages
 from mlx_spec.prompting.length_guard import check_length, check_text_length
 
 PromptInput = str | Sequence[int] | mx.array | np.ndarray | Sequence[Message]
@@ -61,6 +65,7 @@ class Prompt:
             before its first word, which mlx-lm drops.
         is_reused: Whether later prompts, which are not known yet, are likely to start with much of this one.
         checkpoints: The lengths at which they will probably differ from it, if the cache needs a checkpoint there.
+        images: The spans of `tokens` that stand for images.
     """
 
     tokens: list[int]
@@ -68,9 +73,14 @@ class Prompt:
     keeps_first_space: bool
     is_reused: bool
     checkpoints: Sequence[int]
+    images: tuple[PromptImage, ...] = ()
 
     def __len__(self) -> int:
         return len(self.tokens)
+
+    @cached_property
+    def prefix_key(self) -> list[int]:
+        return prefix_key(self.tokens, [image.span for image in self.images])
 
 
 def prepare(
@@ -93,12 +103,15 @@ def prepare(
     turn = None
     messages: list[Message] = []
     tokens: object = given
+    images = PromptImages(options)
+    spans: tuple[PromptImage, ...] = ()
     if is_conversation(given):
         check_length(len(given), context_length)
-        messages = normalize_messages(given)
+        messages = normalize_messages(given, images.text_for)
         turn = _chat_turn(messages, options)
         keeps_first_space = bool(turn.prefill) or turn.continues_thought
-        tokens = _chat_tokens(_with_schema(messages, options.answer_type), turn, options, context_length)
+        rendered = _render(_with_schema(messages, options.answer_type), turn, options, context_length)
+        tokens, spans = images.expand(rendered)
     elif options.template_keyword is not None:
         raise ArgumentError(
             f"{options.template_keyword} is for the chat template. Give a list of messages as the prompt."
@@ -110,11 +123,12 @@ def prepare(
     )
     checkpoints = []
     if is_reused and _needs_checkpoints(options):
-        lengths = (
-            [len(tokens), *_near_end(tokens)] if turn is None else _chat_checkpoints(tokens, messages, turn, options)
-        )
+        lengths = [len(tokens), *_near_end(tokens)]
+        if turn is not None:
+            lengths = _chat_checkpoints(tokens, messages, turn, images, options)
+        lengths += [image.span.end for image in spans[-1:]]  # Another question about the same image resumes there.
         checkpoints = [min(length, len(tokens) - 1) for length in lengths]  # The last token always needs a pass.
-    return Prompt(tokens, turn, keeps_first_space, is_reused, checkpoints)
+    return Prompt(tokens, turn, keeps_first_space, is_reused, checkpoints, spans)
 
 
 def is_conversation(given: object) -> TypeGuard[Sequence[Message]]:
@@ -155,9 +169,9 @@ def _chat_turn(messages: list[Message], options: ResolvedOptions) -> ChatTurn:
     return ChatTurn(reply_format, prefill, requested_thinking(options.variables) is not False, thought)
 
 
-def _chat_tokens(
+def _render(
     messages: list[Message], turn: ChatTurn, options: ResolvedOptions, context_length: int | None = None
-) -> list[int]:
+) -> RenderedPrompt:
     tools = {} if options.tools is None else {"tools": options.tools.schemas}
     return apply_template(options.tokenizer, messages, turn.reply_format, options.variables | tools, context_length)
 
@@ -176,7 +190,7 @@ def _with_schema(messages: list[Message], schema: object) -> list[Message]:
     if not questions:
         return with_system_text(messages, text)
     last = questions[-1]
-    question = {**messages[last], "content": join_texts(text, messages[last]["content"])}
+    question = {**messages[last], "content": before_question(text, messages[last]["content"])}
     return [*messages[:last], question, *messages[last + 1 :]]
 
 
@@ -187,13 +201,13 @@ def _needs_checkpoints(options: ResolvedOptions) -> bool:
 
 
 def _chat_checkpoints(
-    tokens: list[int], messages: list[Message], turn: ChatTurn, options: ResolvedOptions
+    tokens: list[int], messages: list[Message], turn: ChatTurn, images: PromptImages, options: ResolvedOptions
 ) -> list[int]:
     """Return how much of a chat's prompt the likely later prompts will share."""
 
     def shared_with(later: list[Message]) -> int:
         try:
-            return common_prefix_length(tokens, _chat_tokens(later, turn, options))
+            return common_prefix_length(tokens, images.expand(_render(later, turn, options))[0])
         except ArgumentError:  # The template does not allow such a conversation.
             return 0
 

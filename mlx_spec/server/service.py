@@ -70,7 +70,7 @@ class Service:
 
     @cached_property
     def uploads(self) -> Uploads:
-        return Uploads(self.model.context_length, self.worker.check_running)
+        return Uploads(self.worker.check_running)
 
     def count_tokens(self, inference: InferenceRequest) -> int:
         """Return the length of a conversation's prompt. It may be over the context length, but not by far."""

@@ -1,6 +1,7 @@
 """Reads the bodies of requests, and refuses those that would cost too much before that cost is paid."""
 
 import asyncio
+import re
 from collections.abc import Callable, Iterator
 
 from starlette.requests import Request as HTTPRequest
@@ -13,9 +14,10 @@ UPLOAD_BUDGET_BYTES = 72 * 10**6
 BODY_TIMEOUT_SECONDS = 60
 POLL_SECONDS = 0.5
 
-# A body may have so many bytes for each token of the context length, plus the slack.
+# A body may have so many bytes for each token of the context length, plus the slack. Inline images do not count.
 MAX_BYTES_PER_TOKEN = 64
 BODY_SLACK_BYTES = 2**21
+INLINE_DATA = re.compile(rb'(?:;base64,|"data"\s{0,4}:\s{0,4}")[\w+/=\\-]*')
 # Parsed JSON takes about 1 KB for each object, however short it is. A prompt of token ids may add to the values.
 MAX_CONTAINERS = 25_000
 MAX_VALUES = 300_000
@@ -25,9 +27,8 @@ SCAN_BYTES = 2**16
 class Uploads:
     """The bodies that are arriving. Only the event loop may use this."""
 
-    def __init__(self, context_length: int | None, check_running: Callable[[], None]) -> None:
+    def __init__(self, check_running: Callable[[], None]) -> None:
         """`check_running` raises an `APIError` once the server is shutting down."""
-        self._context_length = context_length
         self._check_running = check_running
         self._reserved_bytes: dict[int, int] = {}  # by the id of the request
 
@@ -53,10 +54,6 @@ class Uploads:
     def _reserve(self, http_request: HTTPRequest, size: int) -> None:
         if size > MAX_BODY_BYTES:
             raise APIError(413, f"The request is over the limit of {MAX_BODY_BYTES // 10**6} MB. Shorten it.")
-        limit = self._context_length
-        if limit is not None and size > MAX_BYTES_PER_TOKEN * limit + BODY_SLACK_BYTES:
-            message = f"The request is far beyond the model's context length, {limit} tokens. Shorten it."
-            raise ContextOverflow(message, size // MAX_BYTES_PER_TOKEN, limit)
         self._reserved_bytes.pop(id(http_request), None)
         if size > (UPLOAD_BUDGET_BYTES - sum(self._reserved_bytes.values())) / 2:
             message = "Too many large requests are arriving at once. Try again in a moment."
@@ -79,7 +76,12 @@ class Uploads:
 
 
 def check_structure(raw_body: bytes, context_length: int | None) -> None:
-    """Refuse a body that has too many JSON values, without parsing it."""
+    """Refuse a body that has too many JSON values or far too much text, without parsing it."""
+    if context_length is not None and len(raw_body) > BODY_SLACK_BYTES:
+        text_bytes = len(raw_body) - sum(match.end() - match.start() for match in INLINE_DATA.finditer(raw_body))
+        if text_bytes > MAX_BYTES_PER_TOKEN * context_length + BODY_SLACK_BYTES:
+            message = f"The request is far beyond the model's context length, {context_length} tokens. Shorten it."
+            raise ContextOverflow(message, text_bytes // MAX_BYTES_PER_TOKEN, context_length)
     max_values = MAX_VALUES + (context_length or MAX_VALUES)
     containers = 0
     values = 0

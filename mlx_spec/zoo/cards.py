@@ -47,6 +47,7 @@ class Capabilities:
     context_length: int | None
     tools: bool  # whether its chat template has a format for tool calls
     thinking: bool
+    images: bool
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,7 @@ def read_card(path: Path) -> Card:
         quantize=target.get("quantize"),
         download_gb=target["download_gb"],
         memory_gb=target["memory_gb"],
-        capabilities=Capabilities(target["context_length"], target["tools"], target["thinking"]),
+        capabilities=Capabilities(target["context_length"], target["tools"], target["thinking"], target.get("images", False)),
         trust_remote_code=target.get("trust_remote_code", False),
         packages=tuple(target.get("packages", ())),
         structure=content["structure"],

@@ -5,11 +5,12 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from mlx_spec.cli.attachments import read_attachment
+from mlx_spec.cli.attachments import read_attachments
 from mlx_spec.cli.flags.groups import expand_flag_groups
 from mlx_spec.cli.flags.shared import (
     DrafterFlags,
     FilesFlag,
+    ImagesFlag,
     GenerationFlags,
     MaxTokensFlag,
     ModelArgument,
@@ -32,6 +33,7 @@ def chat(
     ] = False,
     pick: Annotated[bool, Option("--pick", help="List the latest conversations, and ask which to resume.")] = False,
     files: FilesFlag = None,
+    images: ImagesFlag = None,
     raw: Annotated[bool, Option("--raw", help="Show replies as they are written, and not as Markdown.")] = False,
     system_prompt: SystemPromptFlag = None,
     max_tokens: MaxTokensFlag = None,
@@ -42,7 +44,7 @@ def chat(
 ) -> None:
     """Talk with a model."""
     model_flags = model_flags.with_name(name)
-    attachments = {path: read_attachment(path) for path in files or ()}
+    attachments = dict(read_attachments(files, images))
     variables = generation_flags.template_variables()
     tokenizer_config = generation_flags.tokenizer_config()
     with import_spinner(model_flags.model):

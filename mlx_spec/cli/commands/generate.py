@@ -61,7 +61,9 @@ def generate(
         raise ArgumentError("--json prints no text to trace. Leave out one of the two flags.")
     schema = None if json_schema is None else parse_json_object("--json-schema", json_schema)
     tokenizer_config = generation_flags.tokenizer_config()
-    text = prompt_flags.text()
+    content = prompt_flags.content()
+    if ignore_chat_template and not isinstance(content, str):
+        raise ArgumentError("An image needs the chat template. Leave out the image or --ignore-chat-template.")
     variables = generation_flags.template_variables(think_by_default=False)
 
     with import_spinner(model_flags.model):
@@ -82,7 +84,7 @@ def generate(
 
     options: dict[str, object] = {**generation_flags.options(), "stop": stop, "json_schema": schema}
     options["max_tokens"] = token_limit(max_tokens)
-    messages = user_turn(text, system_prompt)
+    messages = user_turn(content, system_prompt)
     if mlx_lm_flags.prefill_response:
         messages.append({"role": "assistant", "content": mlx_lm_flags.prefill_response})
     if not ignore_chat_template:
@@ -101,7 +103,7 @@ def generate(
         monitor = ReplyMonitor(max_tokens, is_chat=False)
         with PrefillBar(model.name) as bar:
             resolved = resolve(model, tokenizer, options, {"prompt_progress_callback": bar})
-            prompt = prepare(text if ignore_chat_template else messages, resolved, keeps_first_space=True)
+            prompt = prepare(content if ignore_chat_template else messages, resolved, keeps_first_space=True)
             if cached is not None and not ignore_chat_template:
                 prompt = without_opening(prompt, resolved)
             responses = monitor.follow(run_alone(Request(prompt, resolved)))

@@ -10,7 +10,7 @@ from mlx_spec.cli.flags.shared import JsonFlag
 from mlx_spec.cli.output.terminal import format_size, note, printable
 from mlx_spec.progress import spinner
 
-CAPABILITY_TITLES = ("context", "tools", "thinks", "native")
+CAPABILITY_TITLES = ("context", "tools", "thinks", "images", "native")
 LEGEND = (
     'The download and the memory include the first drafter. "tools" says whether the model was trained to call tools. '
     'A model that is not "native" is wrapped: it runs on the layers of mlx-lm, which are much slower on a CPU. '
@@ -78,7 +78,7 @@ def _name_cell(entry: dict[str, Any]) -> str:
 
 
 def _capability_cells(entry: dict[str, Any]) -> list[str]:
-    answers = [_yes_or_no(entry[key]) for key in ("tools", "thinking", "native")]
+    answers = [_yes_or_no(entry[key]) for key in ("tools", "thinking", "images", "native")]
     return [_context_cell(entry["context_length"]), *answers]
 
 

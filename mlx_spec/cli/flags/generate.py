@@ -9,8 +9,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from mlx_spec.cli.attachments import join_message, read_attachment
-from mlx_spec.cli.flags.shared import FilesFlag
+from mlx_spec.cli.attachments import MessageContent, join_message, read_attachments
+from mlx_spec.cli.flags.shared import FilesFlag, ImagesFlag
 from mlx_spec.cli.output.terminal import note
 from mlx_spec.distributed.environment import is_under_launcher
 from mlx_spec.errors import ArgumentError
@@ -34,13 +34,14 @@ class PromptFlags:
         Option("--prompt", "-p", help="Answer this message, and leave stdin alone. Give - to take it from stdin."),
     ] = None
     files: FilesFlag = None
+    images: ImagesFlag = None
 
-    def text(self) -> str:
+    def content(self) -> MessageContent:
         """Return the checked message: the files, any piped text, and then the prompt."""
         if self.message is not None and self.prompt is not None:
             raise ArgumentError("There are two prompts. Give either the argument or --prompt, in quotes.")
         typed = self.prompt if self.message is None else self.message
-        parts = [read_attachment(path) for path in self.files or ()]
+        parts = [attachment for _, attachment in read_attachments(self.files, self.images)]
         # mlx.launch never closes the stdin of its ranks, so they do not wait for its end unless they are told to.
         if typed == "-" and is_under_launcher():
             note("Waiting for the end of stdin. mlx.launch never sends one, so use -f FILE with it.", "yellow")
@@ -49,11 +50,11 @@ class PromptFlags:
         elif self.prompt is None and not sys.stdin.isatty() and not is_under_launcher():
             parts.append(_read_piped_text())
         if typed is not None and typed != "-":
-            parts.append(typed)
-        text = join_message(parts)
-        if not text:
+            parts.append(check_text(typed))
+        content = join_message(parts)
+        if not content:
             raise ArgumentError('The prompt is empty. Give it as in `mlx-spec generate "Hello"`, or with --prompt.')
-        return check_text(text)
+        return check_text(content) if isinstance(content, str) else content
 
 
 @dataclass(frozen=True)

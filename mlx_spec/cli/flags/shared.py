@@ -39,8 +39,9 @@ def _parse_max_tokens(text: str) -> int:
 
 ModelArgument = Annotated[str | None, Argument(metavar="MODEL", help="The same as --model.")]
 FilesFlag = Annotated[
-    list[Path] | None, Option("--file", "-f", help="Put this text file before the message. May be repeated.")
+    list[Path] | None, Option("--file", "-f", help="Put this text file or image before the message. May be repeated.")
 ]
+ImagesFlag = Annotated[list[Path] | None, Option("--image", help="Put this image before the message. May be repeated.")]
 JsonFlag = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 MaxTokensFlag = Annotated[
     int | None,
@@ -192,6 +193,10 @@ class GenerationFlags:
             "It is also called --chat-template-config.",
         ),
     ] = None
+    max_image_tokens: Annotated[
+        int | None,
+        _prompt_flag(help="Scale each image down to at most this many tokens. By default the model decides, up to 2048."),
+    ] = None
     prefill_step_size: Annotated[int, _prompt_flag(help="Prefill at most this many prompt tokens in one pass.")] = 512
     kv_bits: Annotated[int | None, _prompt_flag(help="Quantize the KV cache to 2, 4 or 8 bits.")] = None
     kv_group_size: Annotated[
@@ -225,6 +230,7 @@ class GenerationFlags:
             **self.sampling.options(),
             "tree_size": self._requested_tree_size(),
             "acceptance": cast(Literal["exact", "rejection"], self.acceptance),  # The request checks it.
+            "max_image_tokens": self.max_image_tokens,
             "prefill_step_size": self.prefill_step_size,
             "kv_bits": self.kv_bits,
             "kv_group_size": self.kv_group_size,

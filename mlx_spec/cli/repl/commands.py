@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mlx_spec.chat.saved import messages_in
-from mlx_spec.cli.attachments import read_attachment
+from mlx_spec.cli.attachments import is_image_path, read_attachment
 from mlx_spec.cli.loading import describe_model, note_speed_hint
 from mlx_spec.cli.output.terminal import note
 from mlx_spec.cli.repl.history import Autosave, is_start_of, note_last_turn
@@ -18,7 +18,7 @@ from mlx_spec.cli.repl.line_editor import ask, is_in_terminal
 from mlx_spec.cli.repl.replies import Replies
 from mlx_spec.cli.repl.settings import SETTING_NAMES, setting_name
 from mlx_spec.cli.repl.state import ChatState
-from mlx_spec.errors import ArgumentError
+from mlx_spec.errors import ArgumentError, MlxSpecError
 from mlx_spec.formats.reply_format import Message
 from mlx_spec.formats.thinking import is_thinking
 from mlx_spec.formats.tools import ToolSchema
@@ -26,7 +26,7 @@ from mlx_spec.prompting.chat_template import check_text, has_thinking_switch
 from mlx_spec.user_input import user_path
 
 HELP = """\
-/file PATH       Put a text file before your next message.
+/file PATH       Put a text file or an image before your next message.
 /undo            Take back the last turn, or the last /file, /clear or /load.
 /retry           Answer the last message again.
 /clear           Start a new conversation. So does /reset.
@@ -41,13 +41,29 @@ HELP = """\
 Ctrl-C stops a reply. Alt-Enter, or \\ and Enter, starts a new line."""
 COMMAND = re.compile(r"(?P<name>/[A-Za-z][\w-]*)(?:\s+(?P<argument>.*))?", re.DOTALL)
 SETTING = re.compile(r"(?P<name>[^\s=]*)[\s=]*(?P<value>.*)", re.DOTALL)
+MAX_DROPPED_CHARACTERS = 20_000
 SWITCH_POSITIONS = {"on": True, "true": True, "off": False, "false": False}
 
 
 def parse_command(line: str) -> tuple[str, str] | None:
     """Return the command's name and the text after it, or None if the line is a message."""
     match = COMMAND.fullmatch(line)
-    return None if match is None else (match["name"].lower(), match["argument"] or "")
+    if match is not None:
+        return match["name"].lower(), match["argument"] or ""
+    # An image that was dropped on an empty line is attached. As text, it would make the model invent an answer.
+    paths = dropped_files(line) if line.lstrip("'\"").startswith("/") else []
+    return ("/file", line) if paths and all(map(is_image_path, paths)) else None
+
+
+def dropped_files(text: str) -> list[Path]:
+    """Return the files that a terminal has written as `text`, with quotes or backslashes. It is empty for other text."""
+    if len(text) > MAX_DROPPED_CHARACTERS or "\0" in text or os.path.exists(text):
+        return [Path(text)] if os.path.isfile(text) else []
+    with suppress(ValueError):
+        paths = [user_path(word) for word in shlex.split(text)]
+        if all(map(os.path.isfile, paths)):
+            return paths
+    return []
 
 
 class _Replaced(NamedTuple):
@@ -137,9 +153,16 @@ class Commands:
             raise ArgumentError("There is nothing to undo. Write a message first.")
 
     def _attach(self, argument: str) -> None:
-        path = _path_argument("/file", argument, example="notes.txt")
-        length = self._state.attach(path.name, read_attachment(path))
-        note(f"{path.name} is attached to your next message, which has {length:,} tokens so far.")
+        state = self._state
+        paths = dropped_files(argument) or [_path_argument("/file", argument, example="notes.txt")]
+        before = state.attachments
+        try:
+            lengths = [state.attach(path.name, read_attachment(path)) for path in paths]
+        except MlxSpecError:
+            state.attachments = before
+            raise
+        for path, length in zip(paths, lengths, strict=True):
+            note(f"{path.name} is attached to your next message, which has {length:,} tokens so far.")
 
     def _switch_model(self, name: str) -> None:
         if name:

@@ -11,12 +11,11 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing, contextmanager
 from itertools import chain
 
-from mlx_spec.cli.attachments import join_message
+from mlx_spec.cli.attachments import MessageContent, join_message, split_message
 from mlx_spec.cli.output.display import PrefillBar, ReplyMonitor, choose_display, show_reply
 from mlx_spec.cli.output.terminal import note
 from mlx_spec.cli.repl.state import ChatState
 from mlx_spec.errors import ArgumentError
-from mlx_spec.formats.messages import content_text
 from mlx_spec.formats.reply_format import Message
 from mlx_spec.generation.open_streams import Responses
 from mlx_spec.generation.response import GenerationResponse
@@ -82,7 +81,7 @@ class Replies:
         """Answer a message. If the last one has no reply, the two are joined: many templates refuse two in a row."""
         state = self._state
         history = list(state.chat.messages)
-        unanswered = [content_text(history.pop()["content"])] if history and history[-1]["role"] == "user" else []
+        unanswered = split_message(history.pop()["content"]) if history and history[-1]["role"] == "user" else []
         content = join_message([*unanswered, *state.attachments, text])
         has_reply = self._answer(history, content)
         state.attachments = []
@@ -125,7 +124,7 @@ class Replies:
     def close(self) -> None:
         self._prefill_thread.shutdown()
 
-    def _answer(self, history: list[Message], content: str | None) -> bool:
+    def _answer(self, history: list[Message], content: MessageContent | None) -> bool:
         """Show the reply to `content` after `history`, and return whether it has begun. If not, nothing is changed."""
         state = self._state
         before = state.chat.messages

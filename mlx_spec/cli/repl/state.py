@@ -7,7 +7,7 @@ import mlx.core as mx
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from mlx_spec.chat.conversation import Chat
-from mlx_spec.cli.attachments import join_message
+from mlx_spec.cli.attachments import Attachment, join_message
 from mlx_spec.cli.loading import load_model
 from mlx_spec.cli.output.terminal import note
 from mlx_spec.cli.repl.settings import ChatSettings
@@ -40,7 +40,7 @@ class ChatState:
 
     def __init__(self, loaded: tuple[Model, TokenizerWrapper], options: LoadOptions, settings: ChatSettings) -> None:
         self.settings = settings
-        self.attachments: list[str] = []
+        self.attachments: list[Attachment] = []
         self._first_options = options
         self._use(loaded, options)
 
@@ -59,12 +59,13 @@ class ChatState:
         others = self.chat.messages[0 if self.system_message is None else 1 :]
         self.chat.messages = others if text is None else [{"role": "system", "content": text}, *others]
 
-    def attach(self, name: str, attachment: str) -> int:
+    def attach(self, name: str, attachment: Attachment) -> int:
         """Add the file `name` to the next message if the model can take it. Return the length of its prompt so far."""
         attachments = [*self.attachments, attachment]
         limit = self.model.context_length
         messages = user_turn(join_message(attachments))
-        length = len(prepare(messages, resolve(self.model, self.tokenizer), may_overflow=True))
+        options = resolve(self.model, self.tokenizer, {"max_image_tokens": self.turn_options().get("max_image_tokens")})
+        length = len(prepare(messages, options, may_overflow=True))
         if limit is not None and length > limit:
             raise ArgumentError(
                 f"With {name} the message has {length} tokens, and the model's context length is {limit}. "

@@ -31,6 +31,7 @@ struct AttentionJob {
     int bits, group_size;   // The cache's format.
     const int32_t* depths;  // [rows]
     const bool* visible;    // [rows, pending]
+    int sees_ahead;         // Whether the window hides only earlier rows.
     int selected_count;     // It is 0 unless the attention is sparse.
     const int32_t* selected;  // [rows, selected_count]
     void* cache;
@@ -68,7 +69,8 @@ struct AttentionJob {
     sequences.resize(args.integer());
     for (auto& s : sequences) {
       s = {rows, args.integer(), args.integer(), args.integer(), args.integer(), args.integer(), args.integer(),
-           args.integer(), args.integer(), args.buffer<int32_t>(), args.buffer<bool>(), args.integer(), nullptr, nullptr};
+           args.integer(), args.integer(), args.buffer<int32_t>(), args.buffer<bool>(), args.integer(), args.integer(),
+           nullptr, nullptr};
       s.selected = args.buffer_if<int32_t>(s.selected_count);
       rows += s.rows;
     }
@@ -167,7 +169,8 @@ struct AttentionJob {
       scores[slot] = -INFINITY;
     for (int slot = s.length, plain_slot = s.length; slot < end; slot++) {
       bool seen = visible[slot - s.length];
-      bool is_outside = s.window && !anchored && plain_slot >= s.sinks && std::abs(here - plain_slot) >= s.window;
+      int distance = s.sees_ahead ? here - plain_slot : std::abs(here - plain_slot);
+      bool is_outside = s.window && !anchored && plain_slot >= s.sinks && distance >= s.window;
       if (!seen || is_outside) scores[slot] = -INFINITY;
       plain_slot += seen;
     }

@@ -5,7 +5,7 @@ from typing import cast
 
 import mlx.core as mx
 
-from mlx_spec.kernels.attention import AttentionSpec
+from mlx_spec.kernels.attention import AttentionSpec, rotate_grid
 from mlx_spec.kernels.cpu.kv_cache import CpuKVCache
 from mlx_spec.kernels.cpu.library import CpuKernel, CpuLibrary
 from mlx_spec.kernels.kv_cache import LayerKVCache, RowQuantization, SlidingWindow
@@ -27,6 +27,7 @@ class CpuAttention:
 
     def __init__(self, library: CpuLibrary, spec: AttentionSpec, precise: bool) -> None:
         self._library = library
+        self._precise = precise
         self._cache_dtype = mx.float16 if spec.fits_float16 and not precise else mx.float32
         self._spec = spec
         self._kernel = library["attention"]
@@ -72,7 +73,11 @@ class CpuAttention:
 
     def __call__(self, qkv: mx.array, caches: Sequence[LayerKVCache], layouts: Sequence[TreeLayout]) -> mx.array:
         shape = (qkv.shape[0], self._spec.heads * self._spec.head_dim)
-        return self.launch(self._kernel, [qkv], [], caches, layouts, shape)[0]
+        attention = self
+        if layouts[0].is_grid:
+            qkv, spec = rotate_grid(qkv, self._spec, layouts[0])
+            attention = CpuAttention(self._library, spec, self._precise)
+        return attention.launch(self._kernel, [qkv], [], caches, layouts, shape)[0]
 
     def append(self, kv: mx.array, cache: LayerKVCache, layout: TreeLayout) -> None:
         self.launch(self._kernel, [kv], [], [cache], [layout], output_shape=None)
@@ -100,7 +105,7 @@ class CpuAttention:
             arrays += (layout.depths, layout.mask)
             buffers.append(cache.reserve(pending))
             numbers += (rows, cache.length, pending, layout.start, *cache.window, cache.bits, cache.group_size)
-            numbers.append(0 if layout.selected is None else layout.selected.shape[1])
+            numbers += (layout.sees_ahead, 0 if layout.selected is None else layout.selected.shape[1])
             if layout.selected is not None:
                 arrays.append(layout.selected)
         outputs = [(output_shape, mx.float32)] if output_shape else []

@@ -156,7 +156,7 @@ class MetalAttention(ReferenceAttention):
         pending = pending_rows(layout)
         has_window = cache.window.size > 0
         # Only Weaver puts rows at positions that its context already has. That context is one block, and never grows.
-        is_weaver_step = layout.start < cache.length and not has_window and rows <= MAX_NODES
+        is_weaver_step = layout.first_index < cache.length and not has_window and rows <= MAX_NODES
         # To apply a window, the split kernels need the depth of each pending row, and a layout has only its own rows'.
         lacks_depths = has_window and pending > rows
         # The kernels are compiled for the layer's own window, which has no attention sinks.

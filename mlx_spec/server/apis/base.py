@@ -13,8 +13,9 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 
 from mlx_spec.engine.sampling_options import SAMPLING_OPTIONS
 from mlx_spec.errors import ArgumentError
-from mlx_spec.formats.messages import content_text
+from mlx_spec.formats.messages import content_text, part_text
 from mlx_spec.formats.reply_format import Message
+from mlx_spec.images.parts import is_image_part
 from mlx_spec.options import ChatOptions
 from mlx_spec.prompting.prompt import PromptInput
 from mlx_spec.server.apis.dialects import refuse_unsupported, with_our_spellings
@@ -144,11 +145,32 @@ def _is_key_or_index(step: str | int) -> bool:
 
 
 def text_of(content: object, param: str) -> str:
-    """Return the text of a string or of a list of parts, which is in the body's field `param`."""
+    """Return the text of a string or of a list of parts, which is in the body's field `param`. It can have no image."""
+    text = content_of(content, param)
+    if not isinstance(text, str):
+        raise APIError(400, "Only a user's message or a tool's result can have more than text.", param=param)
+    return text
+
+
+def content_of(content: object, param: str) -> str | list[JsonObject]:
+    """Return the content of a message as the library takes it. It is a string if it has only text.
+
+    A client's part is never passed on as it is, because the library would read a file that it names.
+    """
     try:
-        return content_text(content)
+        if not isinstance(content, list) or all(part_text(part) is not None for part in content):
+            return content_text(content)
+        return [_own_part(part) for part in content]
     except ArgumentError as error:
         raise APIError(400, str(error), param=param) from error
+
+
+def _own_part(part: Any) -> JsonObject:
+    if (text := part_text(part)) is not None:
+        return {"type": "text", "text": text}
+    if is_image_part(part):
+        return {"type": "image_url", "image_url": part.get("image_url") or part.get("image") or part.get("url")}
+    return {"type": str(part["type"])}
 
 
 def function_tool(name: str, description: str | None, parameters: JsonObject | None, strict: bool | None) -> JsonObject:

@@ -21,7 +21,7 @@ from mlx_spec.server.apis.base import (
     Schema,
     function_tool,
     past_call,
-    text_of,
+    content_of,
 )
 from mlx_spec.server.apis.completions import CompletionBody, CompletionFormatter, TopLogprobsCount
 from mlx_spec.server.errors import APIError
@@ -47,11 +47,13 @@ class ChatMessage(Schema):
     tool_calls: Items[PastToolCall] = []
     reasoning: str | None = None
     reasoning_content: str | None = None
+    images: Any = None  # This is Ollama's. The library refuses it by name.
 
     def for_library(self) -> Message:
         return {
             "role": self.role,
-            "content": text_of(self.content, "messages"),
+            "content": content_of(self.content, "messages"),
+            "images": self.images,
             "name": self.name,
             "tool_call_id": self.tool_call_id,
             "tool_calls": [past_call(call.id, call.function.name, call.function.arguments) for call in self.tool_calls],

@@ -22,6 +22,8 @@ OFF_BY_DEFAULT = (
     # OpenAI's and Anthropic's
     *("audio", "functions", "suffix", "echo", "web_search_options", "mcp_servers"),
     *("previous_response_id", "conversation", "background"),
+    # Images outside the messages
+    *("images", "image_data"),
     # Constraints
     *("grammar", "json_schema", "format", "structured_outputs", "bad_words", "allowed_token_ids"),
     *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
@@ -44,6 +46,7 @@ NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "add_generation_prompt": (True,),
 }
 ADVICE = {
+    **dict.fromkeys(("images", "image_data"), "Send each image as a part of a message."),
     "functions": "Send tools instead.",
     "function_call": "Send tool_choice instead.",
     "json_schema": "Send response_format instead.",

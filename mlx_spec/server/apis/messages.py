@@ -20,6 +20,7 @@ from mlx_spec.server.apis.base import (
     NamedSchema,
     Schema,
     StopStrings,
+    content_of,
     function_tool,
     named_event,
     past_call,
@@ -51,21 +52,30 @@ class ContentBlock(Schema):
     tool_name: str = ""
     source: JsonObject = {}
 
-    def plain_text(self) -> str:
-        """Return the block's text, or raise an `APIError` if it is an image or the like."""
+    def as_part(self) -> JsonObject:
+        """Return the block as a part in OpenAI's format."""
         if self.type == "tool_reference":
-            return self.tool_name
+            return {"type": "text", "text": self.tool_name}
         if self.type == "document" and self.source.get("type") == "text":
-            return text_of(self.source.get("data"), "messages")
-        return text_of([{"type": self.type, "text": self.text}], "messages")
+            return {"type": "text", "text": self.source.get("data")}
+        if self.type == "image" and self.source.get("type") == "base64":
+            return {"type": "image_url", "image_url": f"data:;base64,{self.source.get('data')}"}
+        return {"type": self.type, "text": self.text}
 
 
 def _blocks_of(content: str | list[ContentBlock]) -> list[ContentBlock]:
     return [ContentBlock(type="text", text=content)] if isinstance(content, str) else content
 
 
-def _joined_text(blocks: list[ContentBlock]) -> str:
-    return "\n".join(block.plain_text() for block in blocks)
+def _content(blocks: list[ContentBlock]) -> str | list[JsonObject]:
+    return content_of([block.as_part() for block in blocks], "messages")
+
+
+def _result_content(block: ContentBlock) -> str | list[JsonObject]:
+    content = _content(_blocks_of(block.content))
+    if not block.is_error:
+        return content
+    return f"Error: {content}" if isinstance(content, str) else [{"type": "text", "text": "Error:"}, *content]
 
 
 class InputMessage(Schema):
@@ -80,8 +90,7 @@ class InputMessage(Schema):
         texts = []
         for block in _blocks_of(self.content):
             if block.type == "tool_result":
-                text = ("Error: " if block.is_error else "") + _joined_text(_blocks_of(block.content))
-                results.append({"role": "tool", "tool_call_id": block.tool_use_id, "content": text})
+                results.append({"role": "tool", "tool_call_id": block.tool_use_id, "content": _result_content(block)})
             elif block.type == "tool_use":
                 calls.append(past_call(block.id, block.name, block.input))
             elif block.type in ("thinking", "redacted_thinking"):
@@ -91,7 +100,7 @@ class InputMessage(Schema):
         if results and not texts:
             return list(results)
         reasoning = join_texts(*thoughts) or None
-        rest = {"role": self.role, "content": _joined_text(texts), "tool_calls": calls, "reasoning_content": reasoning}
+        rest = {"role": self.role, "content": _content(texts), "tool_calls": calls, "reasoning_content": reasoning}
         return [*results, rest]
 
 
@@ -141,7 +150,8 @@ class MessagesBody(Body):
         return content
 
     def inference(self) -> InferenceRequest:
-        system = _joined_text([block for block in _blocks_of(self.system) if not block.text.startswith(BILLING_HEADER)])
+        parts = [block.as_part() for block in _blocks_of(self.system) if not block.text.startswith(BILLING_HEADER)]
+        system = text_of(parts, "system")
         messages: list[Message] = [{"role": "system", "content": system}] if system else []
         for message in self.messages:
             messages += message.for_library()

@@ -18,6 +18,7 @@ from mlx_spec.server.apis.base import (
     JsonObject,
     MaxTokens,
     Schema,
+    content_of,
     function_tool,
     named_event,
     past_call,
@@ -90,7 +91,7 @@ class InputItem(Schema):
                 message["content"] = join_texts(message["content"], text_of(self.content, "input"))
                 message["prefix"] = self.status in ("in_progress", "incomplete")  # Only then is it continued.
             case "message" if self.role is not None:
-                messages.append({"role": self.role, "content": text_of(self.content, "input")})
+                messages.append({"role": self.role, "content": content_of(self.content, "input")})
             case "reasoning":
                 message = _assistant_message(messages)
                 message["reasoning_content"] = join_texts(message.get("reasoning_content", ""), self._reasoning())
@@ -99,7 +100,7 @@ class InputItem(Schema):
                 call = past_call(self.call_id, _flat_name(self.namespace, self.name), arguments)
                 _assistant_message(messages).setdefault("tool_calls", []).append(call)
             case "function_call_output" | "custom_tool_call_output":
-                result = text_of(self.output, "input")
+                result = content_of(self.output, "input")
                 messages.append({"role": "tool", "tool_call_id": self.call_id, "content": result})
             case "additional_tools":
                 pass  # `ResponsesBody` offers these with the others.

@@ -1,12 +1,13 @@
 """The forward pass of a native model, which verifies the trees of several sequences at once."""
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import mlx.core as mx
 
 from mlx_spec.engine.cache import FULL_CACHE, CacheSettings
+from mlx_spec.engine.images import ImageRows
 from mlx_spec.engine.protocols import NEWEST_STATE, VerifyInput, VerifyOutput
 from mlx_spec.engine.tree import Tree
 from mlx_spec.kernels.backend import Backend
@@ -28,6 +29,7 @@ class Batch(NamedTuple):
     trees: list[Tree]
     layouts: list[TreeLayout]
     caches: list[NativeCache]
+    image: ImageRows | None
 
     def states(self, index: int) -> list[MixerState]:
         """Return each sequence's state with this index."""
@@ -81,6 +83,12 @@ class NativeTarget:
         return [make_mlx_lm_cache(layer, max_kv_size) for layer in self.cached_layers]
 
     def verify(self, inputs: Sequence[VerifyInput]) -> list[VerifyOutput]:
+        """Run one pass for all text, and one for each image."""
+        texts = [part for part in inputs if part.image is None]
+        text_outputs = iter(self._run_pass(texts) if texts else [])
+        return [next(text_outputs) if part.image is None else self._run_pass([part])[0] for part in inputs]
+
+    def _run_pass(self, inputs: Sequence[VerifyInput]) -> list[VerifyOutput]:
         # Sequences with the same drafter read the same layers, and share one array of auxiliary hidden states.
         layer_id_groups = {tuple(part.target_layer_ids) for part in inputs if part.target_layer_ids}
         x, layer_outputs = self._run_layers(inputs, kept_layer_ids=set().union(*layer_id_groups))
@@ -114,9 +122,9 @@ class NativeTarget:
         for part in inputs:
             assert isinstance(part.cache, NativeCache)
             caches.append(part.cache)
-        layouts = [TreeLayout.tree(part.cache.length, part.tree.parents) for part in inputs]
+        layouts = [_layout(part) for part in inputs]
         token_ids = mx.concatenate([part.token_ids for part in inputs])
-        batch = Batch(token_ids, [part.tree for part in inputs], layouts, caches)
+        batch = Batch(token_ids, [part.tree for part in inputs], layouts, caches, inputs[0].image)
 
         layer_outputs = {}
         for index, x in self._layer_outputs(batch):
@@ -128,13 +136,14 @@ class NativeTarget:
 
     def _layer_outputs(self, batch: Batch) -> Iterator[tuple[int, mx.array]]:
         """Yield the id and the output of each layer in turn. The last output is what the final norm takes."""
-        x = self._embed(batch.token_ids)
+        x = self._embed(batch)
         for index, layer in enumerate(self.layers):
             x = layer(x, batch.states(index), batch.layouts)
             yield index, x
 
-    def _embed(self, token_ids: mx.array) -> mx.array:
-        return self.embedding.rows(token_ids)
+    def _embed(self, batch: Batch) -> mx.array:
+        x = self.embedding.rows(batch.token_ids) if batch.image is None else batch.image.embeddings
+        return x.astype(self.backend.dtype)
 
     def _logits(self, x: mx.array, inputs: Sequence[VerifyInput]) -> mx.array:
         """Run the head on the last `scored` rows of each sequence, and on no other row."""
@@ -152,3 +161,12 @@ class NativeTarget:
 
     def _head(self, x: mx.array) -> mx.array:
         return self.head.logits(x, self.norm)
+
+
+def _layout(part: VerifyInput) -> TreeLayout:
+    length = part.cache.length
+    offset = 0 if part.mrope is None else part.mrope.offset_at(length)
+    layout = TreeLayout.tree(length + offset, part.tree.parents)
+    if part.mrope is None and part.image is None:
+        return layout
+    return replace(layout, mrope=part.mrope, position_offset=offset, is_image=part.image is not None)

@@ -114,22 +114,22 @@ class TriAttentionBudget:
     calibration: str
     statistics: Mapping[int, QueryStatistics] = field(compare=False, repr=False)
 
-    def evict(self, cache: TargetCache) -> None:
+    def evict(self, cache: TargetCache, position: int) -> None:
         assert isinstance(cache, NativeCache)
         for index, statistics in self.statistics.items():
             state = cache.states[index]
             assert isinstance(state, LayerKVCache)
             if state.length > self.size:
-                state.keep(self._best_slots(state, statistics, cache.attention_layer(index).spec))
+                state.keep(self._best_slots(state, statistics, cache.attention_layer(index).spec, position))
                 cache.backend.submit(state.buffers)
 
-    def _best_slots(self, state: LayerKVCache, statistics: QueryStatistics, spec: AttentionSpec) -> mx.array:
+    def _best_slots(self, state: LayerKVCache, statistics: QueryStatistics, spec: AttentionSpec, position: int) -> mx.array:
         rows = list(state.export())
         if state.quantization is not None:
             rows = [mx.dequantize(*parts, **state.quantization._asdict()) for parts in rows]
         first_recent = state.length - int(RECENT_SHARE * self.size)
         keys, values = (part[:, ATTENTION_SINKS:first_recent].astype(mx.float32) for part in rows)
-        scores = importance(keys, values, statistics, spec, state.offset)
+        scores = importance(keys, values, statistics, spec, position)
         scores = mx.pad(scores, [(0, 0), (ATTENTION_SINKS, state.length - first_recent)], constant_values=mx.inf)
         return mx.sort(mx.argsort(scores, axis=1)[:, -self.size :].astype(mx.int32), axis=1)
 

@@ -77,9 +77,6 @@ class Float16Target(NativeTarget):
         description = "Float16 has overflowed. Reading the weights again"
         self.layers += read_layers(family.read_layer, mlx_lm_layers, self.backend, description)
 
-    def _embed(self, token_ids: mx.array) -> mx.array:
-        return super()._embed(token_ids).astype(self.backend.dtype)
-
     def _logits(self, x: mx.array, inputs: Sequence[VerifyInput]) -> mx.array:
         if self.has_overflowed or self.backend.is_dry_run:
             return super()._logits(x, inputs)

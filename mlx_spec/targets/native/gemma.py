@@ -14,7 +14,7 @@ from mlx_spec.kernels.layout import TreeLayout
 from mlx_spec.kernels.linear import EmbeddingTable, Linear
 from mlx_spec.kernels.matrix import Norm
 from mlx_spec.targets.native.decoder import Batch, NativeTarget
-from mlx_spec.targets.native.layers import MLP, DecoderLayer, MixerState, SparseMLP
+from mlx_spec.targets.native.layers import MLP, DecoderLayer, MixerState, SelfAttention, SparseMLP
 from mlx_spec.targets.native.value_range import LARGEST_FLOAT16
 
 
@@ -83,15 +83,20 @@ class GemmaLayer(DecoderLayer):
 
 @dataclass(frozen=True)
 class PerLayerInputs:
-    """Gives each layer an input for each token, from a second embedding and from a projection of the first."""
+    """Gives each layer an input for each token, from a second embedding and from a projection of the first.
+
+    An image's tokens take the row of `pad_token` in the second embedding.
+    """
 
     backend: Backend
     embedding: EmbeddingTable
     projection: Linear
     norm: Norm
+    pad_token: int
 
-    def __call__(self, token_ids: mx.array, x: mx.array) -> list[mx.array]:
+    def __call__(self, batch: Batch, x: mx.array) -> list[mx.array]:
         """Return an array `[rows, size]` for each layer. `x` is the first layer's input."""
+        token_ids = batch.token_ids if batch.image is None else mx.array([self.pad_token] * x.shape[0])
         size = self.norm.weight.size
 
         def by_layer(y: mx.array) -> mx.array:
@@ -138,11 +143,17 @@ class GemmaTarget(NativeTarget):
         return [next(filled if fills else whole) for fills in only_fills]
 
     def _layer_outputs(self, batch: Batch) -> Iterator[tuple[int, mx.array]]:
-        x = self._embed(batch.token_ids) * self.input_scale
-        inputs = None if self.per_layer_inputs is None else self.per_layer_inputs(batch.token_ids, x)
+        x = self._embed(batch)
+        sliding_layouts = batch.layouts
+        if batch.image is None:
+            x = x * self.input_scale
+        elif batch.image.is_bidirectional:
+            sliding_layouts = [replace(TreeLayout.block(batch.layouts[0].start, x.shape[0]), is_image=True)]
+        inputs = None if self.per_layer_inputs is None else self.per_layer_inputs(batch, x)
         for index, layer in enumerate(self.layers):
-            assert isinstance(layer, GemmaLayer)
-            x = layer(x, batch.states(self.cache_indices[index]), batch.layouts, inputs[index] if inputs else None)
+            assert isinstance(layer, GemmaLayer) and isinstance(layer.mixer, SelfAttention)
+            layouts = sliding_layouts if layer.mixer.spec.window else batch.layouts
+            x = layer(x, batch.states(self.cache_indices[index]), layouts, inputs[index] if inputs else None)
             yield index, x
 
     def _head(self, x: mx.array) -> mx.array:

@@ -150,7 +150,7 @@ class DecoderLayer:
     backend: Backend
 
     def __call__(self, x: mx.array, states: Sequence[MixerState], layouts: Sequence[TreeLayout]) -> mx.array:
-        if self._fused is not None:
+        if self._fused is not None and not layouts[0].is_grid:
             return self._fused(x, cast("Sequence[LayerKVCache]", states), layouts)
         x = self.mixer(x, states, layouts, x)
         return self.feed_forward(x, x)

@@ -43,12 +43,13 @@ class Family(NamedTuple):
         return text_model
 
 
+_LLAMA = Family(llama.read_spec, llama.read_layer, tries_float16=True)
 _GEMMA3 = Family(gemma3.read_spec, gemma3.read_layer, layer_windows=gemma3.layer_windows, complete=gemma3.complete)
 _GEMMA4 = Family(gemma4.read_spec, gemma4.read_layer, complete=gemma4.complete)
 _QWEN4 = Family(qwen4.read_spec, qwen4.read_layer, complete=qwen4.complete, is_in_mlx_lm=False)
 # A key is the module of `mlx_lm.models` that has the model's class, or else its model type. A Mistral's is "llama".
 FAMILIES = {
-    **dict.fromkeys(("llama", "qwen2", "smollm3"), Family(llama.read_spec, llama.read_layer, tries_float16=True)),
+    **dict.fromkeys(("llama", "qwen2", "smollm3", "smolvlm"), _LLAMA),
     **dict.fromkeys(("qwen3", "qwen3_moe"), Family(qwen3.read_spec, qwen3.read_layer, tries_float16=True)),
     **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), Family(qwen3_5.read_spec, qwen3_5.read_layer, tries_float16=True)),
     **dict.fromkeys(qwen4.MODEL_TYPES, _QWEN4),

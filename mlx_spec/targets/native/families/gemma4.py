@@ -88,6 +88,7 @@ def complete(target: NativeTarget, text_model: nn.Module) -> GemmaTarget:
             embedding=backend.embedding_table(read_matrix(body.pop("embed_tokens_per_layer"))),
             projection=read_linear(body, backend, "per_layer_model_projection"),
             norm=read_norm(body.per_layer_projection_norm, backend),
+            pad_token=text_model.args.pad_token_id,
         )
     target.embedding_scale = body.embed_scale  # Gemma 4's drafters were trained on what its first layer gets.
     return GemmaTarget(

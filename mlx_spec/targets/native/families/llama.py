@@ -1,4 +1,4 @@
-"""Llama, and the models that have its layers: Mistral, Qwen2, SmolLM2 and SmolLM3."""
+"""Llama, and the models that have its layers: Mistral, Qwen2, SmolLM2, SmolLM3 and SmolVLM."""
 
 import mlx.nn as nn
 

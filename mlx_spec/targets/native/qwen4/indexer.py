@@ -84,14 +84,6 @@ def _mean(terms: list[mx.array]) -> mx.array:
     return (total / len(terms)).astype(terms[0].dtype)
 
 
-@compiled(shapeless=True)
-def _turn(first: mx.array, second: mx.array, positions: mx.array, periods: mx.array, scale: float) -> list[mx.array]:
-    angles = positions * (1 / periods)
-    cos = mx.cos(angles) * scale
-    sin = mx.sin(angles) * scale
-    return [(first * cos - second * sin).astype(first.dtype), (first * sin + second * cos).astype(first.dtype)]
-
-
 @dataclass(frozen=True)
 class Indexer:
     """The weights of an indexer.
@@ -131,10 +123,10 @@ class Indexer:
     def select(self, heads: mx.array, state: IndexState, layout: TreeLayout) -> mx.array | None:
         """Return `TreeLayout.selected` for one sequence's projections `[rows, heads + 1, dim]`, if they select any."""
         state.pending = self._add_groups(mx.contiguous(heads[:, -1]), state, layout)
-        if (layout.start + layout.height + 1) // self.group_size <= self.budget:
+        if (layout.first_index + layout.height + 1) // self.group_size <= self.budget:
             return None
         completing = mx.array(state.pending.completing, mx.int32)
-        numbers = (layout.start + layout.depths[completing]) // self.group_size
+        numbers = (layout.first_index + layout.depths[completing]) // self.group_size
         return self.best_keys(heads[:, :-1], state.pending.groups, numbers, layout.mask[:, completing], layout)
 
     def _add_groups(self, keys: mx.array, state: IndexState, layout: TreeLayout) -> _Pending:
@@ -142,12 +134,14 @@ class Indexer:
         depths: list[int] = []
         for parent in layout.parents:
             depths.append(0 if parent < 0 else depths[parent] + 1)
-        completing = [node for node, depth in enumerate(depths) if (layout.start + depth + 1) % size == 0]
+        completing = [node for node, depth in enumerate(depths) if (layout.first_index + depth + 1) % size == 0]
         if not completing:
             return _Pending(keys, completing, state.groups)
         members = mx.concatenate([state.window, keys])[layout.conv_indices(size)[mx.array(completing)]]
-        starts = mx.array([layout.start + depths[node] + 1 - size for node in completing])
-        groups = self.norm_and_rotate(_mean(list(mx.unstack(members, axis=1))), self.key_norm, starts[:, None])
+        starts = [layout.first_index + depths[node] + 1 - size for node in completing]
+        mrope = layout.mrope
+        positions = mx.array(starts)[:, None] if mrope is None else mrope.pair_positions(starts, self.rope.periods.size)
+        groups = self.norm_and_rotate(_mean(list(mx.unstack(members, axis=1))), self.key_norm, positions)
         return _Pending(keys, completing, mx.concatenate([state.groups, groups]))
 
     def best_keys(
@@ -164,9 +158,10 @@ class Indexer:
         """
         size = self.group_size
         rows = queries.shape[0]
-        positions = layout.start + layout.depths
-        queries = self.norm_and_rotate(queries, self.query_norm, positions[:, None, None])
-        committed = layout.start // size
+        pairs = self.rope.periods.size
+        positions = layout.grid_positions(pairs) if layout.is_grid else (layout.start + layout.depths)[:, None]
+        queries = self.norm_and_rotate(queries, self.query_norm, positions[:, None])
+        committed = layout.first_index // size
         numbers = mx.concatenate([mx.arange(committed), new_numbers])
 
         parts = []
@@ -177,12 +172,10 @@ class Indexer:
             costs = mx.where(is_seen, -self.backend.index_scores(queries[some], groups), mx.inf)
             parts.append(mx.sort(numbers[mx.argsort(costs, axis=1)[:, : self.budget]], axis=1))
         in_groups = (mx.concatenate(parts)[..., None] * size + mx.arange(size)).flatten(1)
-        complete = (positions[:, None] + 1) // size
+        complete = (layout.first_index + layout.depths[:, None] + 1) // size
         selected = mx.concatenate([in_groups, complete * size + mx.arange(size - 1)], axis=1)
         return mx.where(complete > self.budget, selected, mx.arange(selected.shape[1]))
 
     def norm_and_rotate(self, x: mx.array, norm: Norm, positions: mx.array) -> mx.array:
         """Apply the norm and RoPE. MLX's own RoPE has another kernel for one row, which the exact mode cannot allow."""
-        pairs = self.rope.periods.size
-        first, second, rest = mx.split(self.backend.rms_norm(x, norm), [pairs, 2 * pairs], axis=-1)
-        return mx.concatenate([*_turn(first, second, positions, self.rope.periods, self.rope.scale), rest], axis=-1)
+        return self.rope.rotate_pairs(self.backend.rms_norm(x, norm), positions)

@@ -89,7 +89,7 @@ class Qwen4Target(NativeTarget):
         return super().make_prompt_cache() + [ArraysCache(size=2) for _ in self._parts_with_states()]
 
     def _layer_outputs(self, batch: Batch) -> Iterator[tuple[int, mx.array]]:
-        x = self._embed(batch.token_ids)
+        x = self._embed(batch)
         streams = mx.repeat(x[:, None], self.streams, axis=1)
         further_states = map(batch.states, range(len(self.layers), len(self.layers) + len(self._parts_with_states())))
         for index, layer in enumerate(self._layers):
