@@ -20,6 +20,7 @@ from mlx_spec.kernels.matrix import Matrix, Norm, stack
 from mlx_spec.kernels.rescoring import ReferenceRescorer, Rescorer
 from mlx_spec.kernels.rotation import RotatedLinear, between_rotations
 from mlx_spec.kernels.sampling import SamplingParams, argmax, gumbel, sample, top_k
+from mlx_spec.kernels.tower import TowerOps
 from mlx_spec.kernels.transformer import FusedLayer, TransformerLayer
 
 ModelPart = Matrix | AttentionSpec | DeltaSpec | ExpertsSpec  # a piece of a model that may need a kernel
@@ -262,6 +263,10 @@ class Backend:
     def training_ops(self) -> TrainingOps:
         """Return the differentiable operations with which a drafter is trained."""
         return TrainingOps()
+
+    def tower_ops(self) -> TowerOps:
+        """Return the operations of which a vision tower is made."""
+        return TowerOps(self.dtype)
 
     # These methods compute on arrays. Like MLX's own operations, they are lazy.
 
