@@ -177,7 +177,9 @@ def check_keywords(names: Iterable[str]) -> None:
     """Refuse a keyword that does not exist, and suggest the closest one that does."""
     for name in names:
         if name in ("image", "images"):  # These are mlx-vlm's and Ollama's.
-            raise ArgumentError(f'There is no keyword {name!r}. Give a message the part {{"type": "image", "path": ...}}.')
+            raise ArgumentError(
+                f'There is no keyword {name!r}. Give a message the part {{"type": "image", "path": ...}}.'
+            )
         if name not in ChatOptions.__annotations__:
             closest = closest_keyword(name, ChatOptions.__annotations__)
             advice = f"Did you mean {closest}?" if closest else "See help(mlx_spec.stream_generate)."

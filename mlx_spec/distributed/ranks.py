@@ -224,7 +224,7 @@ class LeaderTarget(WrappedTarget):
 
     def verify(self, inputs: Sequence[VerifyInput]) -> list[VerifyOutput]:
         encoded_inputs = []
-        for cache, tree, scored, target_layer_ids, _ in inputs:
+        for cache, tree, scored, target_layer_ids, *_ in inputs:
             assert isinstance(cache, LeaderCache)
             encoded_inputs.append((cache.handle.id, tree.tokens, tree.parents, scored, list(target_layer_ids)))
         with self.link.exchanging():

@@ -123,7 +123,7 @@ class SequenceState:
         self.discard_pass()
         return {
             "tokens": mx.array(self.tokens, mx.int32),
-            "images": list(self.images),
+            **({"images": list(self.images)} if self.images else {}),
             "quantized_at": self._quantized_at,
             "cache": self.cache.snapshot(),
             "checkpoints": [self.cache.snapshot(checkpoint) for checkpoint in self._checkpoints],
@@ -133,7 +133,8 @@ class SequenceState:
     def restore_snapshot(self, snapshot: Snapshot) -> None:
         """Fill this new state from the `snapshot` of one that has the same target, drafter and settings."""
         self.tokens = snapshot["tokens"].tolist()
-        self.images = [ImageSpan(*fields)._replace(grid=grid and Grid(*grid)) for *fields, grid in snapshot["images"]]
+        spans = (ImageSpan(*fields) for fields in snapshot.get("images", ()))
+        self.images = [span._replace(grid=span.grid and Grid(*span.grid)) for span in spans]
         self._quantized_at = snapshot["quantized_at"]
         self.cache = self._restored_cache(snapshot["cache"])
         self._checkpoints = [self._restored_cache(saved).checkpoint() for saved in snapshot["checkpoints"]]
@@ -205,7 +206,9 @@ class SequenceState:
             self.cache.commit([])
             self._has_pending_pass = False
 
-    def verify_input(self, tree: Tree, scored: int, queued_token: mx.array | None = None, image: ImageRows | None = None) -> VerifyInput:
+    def verify_input(
+        self, tree: Tree, scored: int, queued_token: mx.array | None = None, image: ImageRows | None = None
+    ) -> VerifyInput:
         """Begin a pass over `tree`, in which the last `scored` nodes get logits, and return its input."""
         mrope = mrope_of(self.images)
         self._compress(mrope)

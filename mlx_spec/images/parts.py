@@ -55,7 +55,10 @@ class InputImage:
             data = file.getvalue()
             check_file_size(len(data), UNNAMED)
         media_type = open_image(data, UNNAMED).get_format_mimetype()  # type: ignore[attr-defined]
-        return {"type": "image_url", "image_url": {"url": f"data:{media_type};base64,{base64.b64encode(data).decode()}"}}
+        return {
+            "type": "image_url",
+            "image_url": {"url": f"data:{media_type};base64,{base64.b64encode(data).decode()}"},
+        }
 
 
 def is_image_part(part: object) -> bool:
@@ -80,7 +83,9 @@ def read_part(part: Part) -> InputImage:
     if isinstance(given, bytes | bytearray | memoryview):
         return read_image(bytes(given))
     if not is_pillow_image(given):
-        raise ArgumentError('An image part needs a "path", or an "image" that is a Pillow image or the bytes of a file.')
+        raise ArgumentError(
+            'An image part needs a "path", or an "image" that is a Pillow image or the bytes of a file.'
+        )
     pixels = shown_pixels(given, UNNAMED)  # type: ignore[arg-type]
     return InputImage(pixels, hashlib.sha256(repr(pixels.size).encode() + pixels.tobytes()).digest(), pixels.size)
 

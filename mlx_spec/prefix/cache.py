@@ -87,7 +87,9 @@ class PrefixCache:
         others = [state.prefix_key for state in states] + [other.prefix_key for other in waiting]
         if empty.cache.can_rewind:
             others = []
-        shared = {min(common_prefix_length(prompt.prefix_key, other), len(prompt) - 1, len(other) - 1) for other in others}
+        shared = {
+            min(common_prefix_length(prompt.prefix_key, other), len(prompt) - 1, len(other) - 1) for other in others
+        }
         with engine_stream():
             state = self._best_state(prompt, empty, states)
         branch_points = [len(state.tokens)]

@@ -20,7 +20,7 @@ from mlx_spec.prompting.prompt import Prompt
 
 logger = logging.getLogger(__name__)
 
-FORMAT = SnapshotFormat("mlx-spec prefix", version=2)
+FORMAT = SnapshotFormat("mlx-spec prefix", version=1)
 # No other file in the folder is ever read or deleted. A process that is killed while it writes leaves a partial one.
 FILE_NAME = re.compile(r"(\.partial-.*)?prefix-[0-9a-f]{32}\.safetensors")
 # Reading this many bytes takes about as long as the prefill of one token, at 1 GB/s and 2,000 tokens/s.

@@ -97,7 +97,9 @@ def read_card(path: Path) -> Card:
         quantize=target.get("quantize"),
         download_gb=target["download_gb"],
         memory_gb=target["memory_gb"],
-        capabilities=Capabilities(target["context_length"], target["tools"], target["thinking"], target.get("images", False)),
+        capabilities=Capabilities(
+            target["context_length"], target["tools"], target["thinking"], target.get("images", False)
+        ),
         trust_remote_code=target.get("trust_remote_code", False),
         packages=tuple(target.get("packages", ())),
         structure=content["structure"],

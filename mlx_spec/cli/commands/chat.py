@@ -10,8 +10,8 @@ from mlx_spec.cli.flags.groups import expand_flag_groups
 from mlx_spec.cli.flags.shared import (
     DrafterFlags,
     FilesFlag,
-    ImagesFlag,
     GenerationFlags,
+    ImagesFlag,
     MaxTokensFlag,
     ModelArgument,
     ModelFlags,

@@ -195,7 +195,9 @@ class GenerationFlags:
     ] = None
     max_image_tokens: Annotated[
         int | None,
-        _prompt_flag(help="Scale each image down to at most this many tokens. By default the model decides, up to 2048."),
+        _prompt_flag(
+            help="Scale each image down to at most this many tokens. By default the model decides, up to 2048."
+        ),
     ] = None
     prefill_step_size: Annotated[int, _prompt_flag(help="Prefill at most this many prompt tokens in one pass.")] = 512
     kv_bits: Annotated[int | None, _prompt_flag(help="Quantize the KV cache to 2, 4 or 8 bits.")] = None

@@ -56,7 +56,7 @@ def parse_command(line: str) -> tuple[str, str] | None:
 
 
 def dropped_files(text: str) -> list[Path]:
-    """Return the files that a terminal has written as `text`, with quotes or backslashes. It is empty for other text."""
+    """Return the files that a terminal has written as `text`, with quotes or backslashes. Other text has none."""
     if len(text) > MAX_DROPPED_CHARACTERS or "\0" in text or os.path.exists(text):
         return [Path(text)] if os.path.isfile(text) else []
     with suppress(ValueError):

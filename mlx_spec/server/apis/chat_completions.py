@@ -19,9 +19,9 @@ from mlx_spec.server.apis.base import (
     MaxTokens,
     NamedSchema,
     Schema,
+    content_of,
     function_tool,
     past_call,
-    content_of,
 )
 from mlx_spec.server.apis.completions import CompletionBody, CompletionFormatter, TopLogprobsCount
 from mlx_spec.server.errors import APIError

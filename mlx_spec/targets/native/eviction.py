@@ -123,7 +123,9 @@ class TriAttentionBudget:
                 state.keep(self._best_slots(state, statistics, cache.attention_layer(index).spec, position))
                 cache.backend.submit(state.buffers)
 
-    def _best_slots(self, state: LayerKVCache, statistics: QueryStatistics, spec: AttentionSpec, position: int) -> mx.array:
+    def _best_slots(
+        self, state: LayerKVCache, statistics: QueryStatistics, spec: AttentionSpec, position: int
+    ) -> mx.array:
         rows = list(state.export())
         if state.quantization is not None:
             rows = [mx.dequantize(*parts, **state.quantization._asdict()) for parts in rows]

@@ -105,7 +105,7 @@ class WrappedTarget:
         return [self._verify_sequence(part) for part in inputs]
 
     def _verify_sequence(self, part: VerifyInput) -> VerifyOutput:
-        cache, tree, scored, target_layer_ids, _ = part
+        cache, tree, scored, target_layer_ids, *_ = part
         tokens = part.token_ids
         assert isinstance(cache, WrappedCache)
         context = PassContext(layout=self._layout(cache.length, tree, scored), last_row_only=scored <= 1)
