@@ -37,7 +37,9 @@ def watched(request, monkeypatch):
     embed = encoder.embed
     verify = target.verify
     monkeypatch.setattr(encoder, "embed", lambda image, limit: seen.encoded.append(image) or embed(image, limit))
-    monkeypatch.setattr(target, "verify", lambda parts: seen.prefilled.extend(p for p in parts if p.image) or verify(parts))
+    monkeypatch.setattr(
+        target, "verify", lambda parts: seen.prefilled.extend(p for p in parts if p.image) or verify(parts)
+    )
     return seen
 
 

@@ -112,3 +112,11 @@ def test_stopping_refuses_the_running_and_the_queued_without_waiting_for_the_rou
     may_go_on.set()
     worker.join()
     assert statuses == [503, 503]
+
+
+@pytest.mark.parametrize("start", ['"url": "data:image/png;base64,', '"data":"'])
+def test_inline_images_do_not_count_as_text(start):
+    digits = "Ab+\\/" * 10**6
+    uploads.check_structure(f'{{{start}{digits}"}}'.encode(), context_length=8192)
+    with pytest.raises(APIError, match="far beyond the model's context length"):
+        uploads.check_structure(f'{{{start}AAAA", "text": "{digits}"}}'.encode(), context_length=8192)
