@@ -30,6 +30,7 @@ from mlx_spec.training.data import _read_corpus
 from mlx_spec.zoo.cards import CARDS_FOLDER, all_cards
 from mlx_spec.zoo.targets import is_on_disk
 from mlx_spec.zoo.usage import used_origins
+from tests.support.images import QWEN, cases, seeing
 from tests.support.models import FIXTURES, HYBRID, QWEN4, assert_close, assert_same_bits, edit_json
 from tests.support.requests import new_request
 
@@ -51,6 +52,13 @@ def test_a_saved_chat(llama):
     chat.load(RELEASED / "chat.json")
     assert chat.messages[0] == {"role": "user", "content": "Name a prime number."}
     assert chat.messages[1]["content"].startswith("A prime number is")
+
+
+def test_a_saved_chat_with_an_image():
+    model, tokenizer = seeing()
+    chat = Chat(replace(model, name="vision"), tokenizer, max_tokens=24, enable_thinking=False)
+    chat.load(RELEASED / "chat-with-image.json")
+    assert chat.send("Say more.").text == cases(QWEN)["second_turn"]["greedy_text"]
 
 
 def test_a_stored_prefix(tmp_path):

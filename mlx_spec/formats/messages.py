@@ -12,7 +12,6 @@ from mlx_spec.formats.json_text import parse_json
 from mlx_spec.formats.reply_format import Message, ReplyFormat
 from mlx_spec.formats.template_profile import TemplateProfile
 from mlx_spec.formats.tools import ToolSchema, function_of
-from mlx_spec.images.parts import is_image_part
 
 TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # the key, by type
 ROLES = ("system", "user", "assistant", "tool")
@@ -42,7 +41,6 @@ def normalize_messages(messages: object, show_part: ShowPart = describe_part) ->
     names_by_call_id = {}
     for index, given in enumerate(messages):
         role = role_name(given["role"])
-        _check_images(given, role)
         if "content" not in given and role != "assistant":
             raise ArgumentError(NOT_MESSAGES)
         message = {key: value for key, value in given.items() if value is not None and key != "tool_calls"}
@@ -68,13 +66,13 @@ def _open_question(messages: Sequence[Message]) -> int | None:
     return None
 
 
-def _check_images(message: Message, role: str) -> None:
-    """Refuse images in the places where a template would drop them."""
-    if message.get("images"):  # This is Ollama's place for them.
-        raise ArgumentError('A message has the key "images". Give each image as a part of its content instead.')
-    content = message.get("content")
-    if role not in ("user", "tool") and isinstance(content, list | tuple) and any(map(is_image_part, content)):
-        raise ArgumentError(f"A message of the role {role[:40]!r} has an image. Put it in a user's message.")
+def check_places_of_images(messages: Sequence[Message]) -> None:
+    """Refuse normalized messages that have an image where a template would drop it."""
+    for message in messages:
+        if message.get("images"):  # This is Ollama's place for them.
+            raise ArgumentError('A message has the key "images". Give each image as a part of its content instead.')
+        if message["role"] not in ("user", "tool") and IMAGE_MARK.search(message["content"]):
+            raise ArgumentError(f"A message of the role {message['role'][:40]!r} has an image. Give it as the user's.")
 
 
 def role_name(given: str) -> str:

@@ -17,7 +17,13 @@ from mlx_spec.errors import ArgumentError
 from mlx_spec.formats.attachments import before_question
 from mlx_spec.formats.history import with_system_text
 from mlx_spec.formats.json_schema import schema_as_given
-from mlx_spec.formats.messages import PrefilledThought, is_prefill, normalize_messages, prefilled_thought
+from mlx_spec.formats.messages import (
+    PrefilledThought,
+    check_places_of_images,
+    is_prefill,
+    normalize_messages,
+    prefilled_thought,
+)
 from mlx_spec.formats.reply_format import Message, ReplyFormat
 from mlx_spec.formats.template_profile import template_profile
 from mlx_spec.formats.thinking import requested_thinking
@@ -108,6 +114,7 @@ def prepare(
     if is_conversation(given):
         check_length(len(given), context_length)
         messages = normalize_messages(given, images.text_for)
+        check_places_of_images(messages)
         turn = _chat_turn(messages, options)
         keeps_first_space = bool(turn.prefill) or turn.continues_thought
         rendered = _render(_with_schema(messages, options.answer_type), turn, options, context_length)

@@ -1,5 +1,7 @@
 """After an image, a reply has Transformers' tokens, however it is drafted, batched or cached."""
 
+import json
+import shutil
 from dataclasses import replace
 
 import mlx.core as mx
@@ -13,7 +15,7 @@ from mlx_spec.generation.scheduler import run_alone
 from mlx_spec.kernels.sampling import log_softmax
 from mlx_spec.targets.native import eviction
 from tests.support.images import GEMMA, QWEN, cases, question, seeing
-from tests.support.models import FIXTURES, HYBRID, assert_close, assert_same_bits
+from tests.support.models import FIXTURES, HYBRID, assert_close, assert_same_bits, edit_json
 from tests.support.requests import new_request
 from tests.support.trees import with_oracle
 
@@ -47,9 +49,18 @@ def test_every_case_has_transformers_prompt_and_reply(name, case):
     assert_plain_and_drafted_replies(*seeing(name), case)
 
 
+@pytest.mark.slow  # MLX's own operations are slow on a CPU. The next test covers them in every run.
 @pytest.mark.parametrize("name", NAMES)
 def test_so_it_has_with_mlxs_own_operations(name):
     assert_plain_and_drafted_replies(*seeing(name, "mlx"), cases(name)["two_images"])
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_so_have_its_first_logits_with_mlxs_own_operations(name):
+    case = cases(name)["one_image"]
+    responses = reply(*seeing(name, "mlx"), case["messages"], 2, tree_size=1)
+    assert_close(responses[0].logprobs, log_softmax(mx.array(case["first_logits"])))
+    assert tokens_of(responses) == case["greedy_ids"][:2]
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -78,8 +89,13 @@ def test_each_pair_of_channels_has_transformers_position():
         (GEMMA, "gemma4_assistant"),
     ],
 )
-def test_every_kind_of_drafter_keeps_the_reply_and_has_long_paths_committed(name, drafter):
-    model, tokenizer = load(FIXTURES / name, drafter=FIXTURES / drafter, lookup=False, precise=True)
+def test_every_kind_of_drafter_keeps_the_reply_and_has_long_paths_committed(name, drafter, tmp_path):
+    folder = FIXTURES / drafter
+    if name == GEMMA:  # The assistant was made for a target with another window.
+        folder = shutil.copytree(folder, tmp_path / drafter)
+        config = json.loads((folder / "config.json").read_text())
+        edit_json(folder / "config.json", text_config={**config["text_config"], "sliding_window": 48})
+    model, tokenizer = load(FIXTURES / name, drafter=folder, lookup=False, precise=True)
     case = cases(name)["two_images"]
     assert tokens_of(reply(model, tokenizer, case["messages"], 8, tree_size=8)) == case["greedy_ids"][:8]
 

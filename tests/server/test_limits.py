@@ -75,13 +75,12 @@ def test_unfinished_uploads_are_limited_and_keep_no_small_request_out(server):
     held = [begin_upload(server, 8 * 10**6) for _ in range(8)]
     with begin_upload(server, 8 * 10**6) as refused:
         assert refused.recv(12) == b"HTTP/1.1 429"
-    with begin_upload(server, 9 * 10**6) as beyond_context:
-        assert beyond_context.recv(12) == b"HTTP/1.1 400"
     assert server.ask("/v1/completions", {"prompt": "a", "max_tokens": 1})[0] == 200
     for connection in held:
         connection.close()
     server.ask("/health")
     assert server.ask("/v1/completions", {"prompt": "a", "max_tokens": 1, "user": "x" * 8 * 10**6})[0] == 200
+    assert server.ask("/v1/completions", {"prompt": "a", "max_tokens": 1, "user": "x" * 9 * 10**6})[0] == 400
 
 
 def test_sigterm_gives_an_unfinished_upload_503(tiny):

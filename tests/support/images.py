@@ -15,13 +15,14 @@ OTHER_PICTURE = FIXTURES / QWEN / "images/c.png"  # It has the same size.
 
 
 @cache
-def cases(name):
+def cases(name, model=None):
     """Return the cases of a fixture by name, with absolute paths in their messages."""
 
     def with_whole_path(value):
         return {**value, "path": FIXTURES / name / value["path"]} if "path" in value else value
 
-    return json.loads((FIXTURES / name / "expected.json").read_text(), object_hook=with_whole_path)["cases"]
+    content = json.loads((FIXTURES / name / "expected.json").read_text(), object_hook=with_whole_path)
+    return (content if model is None else content["models"][model])["cases"]
 
 
 @cache
