@@ -16,6 +16,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from mlx_spec.checkpoints.pth import PYTORCH_FILE
+from mlx_spec.checkpoints.tower import TOWER_FILE
 from mlx_spec.errors import MlxSpecError, reporting_os_errors
 from mlx_spec.files import cache_folder, read_json, read_record, repr_digest, tensor_locations, write_record
 from mlx_spec.progress import download_bar
@@ -42,7 +43,9 @@ def pair_identity(drafter: Path | None, weaver: Path | None) -> str | None:
 
 def config_identity(place: Path) -> str:
     configs = [read_json(place / name) for name in CONFIG_FILES if (place / name).is_file()]
-    relevant = [{key: value for key, value in config.items() if key not in IRRELEVANT_SETTINGS} for config in configs]
+    # A quantized copy keeps its identity when it is given its tower, so that what was learned for it stays valid.
+    ignored = (*IRRELEVANT_SETTINGS, "vision_config") if (place / TOWER_FILE).is_file() else IRRELEVANT_SETTINGS
+    relevant = [{key: value for key, value in config.items() if key not in ignored} for config in configs]
     return repr_digest(json.dumps(relevant, sort_keys=True), length=32)
 
 
@@ -54,7 +57,7 @@ def weights_identity(place: Path) -> str:
 @reporting_os_errors()
 def whole_identity(place: Path) -> str:
     """Return a digest of the config and of every byte of the weights. It is saved, so the files are read only once."""
-    paths = weight_files(place)
+    paths = [*weight_files(place), *place.glob(TOWER_FILE)]
     record_path = cache_folder() / "identities" / f"{repr_digest([(path, _version(path)) for path in paths])}.json"
     weights = read_record(record_path, RECORD_VERSION).get("weights")
     if weights is None:

@@ -25,6 +25,11 @@ def can_see(config: dict[str, Any]) -> bool:
     return str(config.get("model_type")) in ENCODERS and bool(config.get("vision_config"))
 
 
+def may_have_tower(config: dict[str, Any]) -> bool:
+    """Return whether a parsed config is that of a model that `can_see`, even if mlx-lm has dropped `vision_config`."""
+    return str(config.get("model_type")) in ENCODERS and "image_token_id" in config
+
+
 def open_encoder(folder: Path, config: dict[str, Any], tokenizer: TokenizerWrapper, backend: Backend) -> ImageEncoder:
     """Return the encoder of the model in `folder`. `config` is its `config.json`, as stored. No weights are read."""
     if not can_see(config):

@@ -2,8 +2,10 @@
 
 import filecmp
 import hashlib
+import shlex
 import shutil
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +21,23 @@ from mlx_spec.checkpoints.identity import whole_identity
 from mlx_spec.checkpoints.mtp import MTP_FILE, mtp_arrays
 from mlx_spec.checkpoints.qwen4 import ngram_tables
 from mlx_spec.checkpoints.target import nested_chat_template, read_target
+from mlx_spec.checkpoints.tower import TOWER_FILE, tower_arrays
 from mlx_spec.errors import MlxSpecError, first_line
-from mlx_spec.files import atomically, cache_folder, partial_copies, read_record, remove, write_record
+from mlx_spec.files import (
+    atomically,
+    cache_folder,
+    partial_copies,
+    read_json,
+    read_record,
+    remove,
+    write_json,
+    write_record,
+    write_safetensors,
+)
 from mlx_spec.kernels.stream import engine_stream
 from mlx_spec.progress import progress_bar
-from mlx_spec.zoo.hub import Source, has_all_weights
+from mlx_spec.vision.families import can_see, may_have_tower
+from mlx_spec.zoo.hub import MODEL_FILES, Source, find_on_disk, has_all_weights, is_hub_id, repository_folder
 
 FORMAT_VERSION = 1
 RECORD_FILE = "mlx_spec.json"
@@ -43,8 +57,11 @@ def conversions_folder() -> Path:
 
 def converted_folder(name: str, key: str, bits: int) -> Path:
     """Return the folder for a model's quantized copy. `key` is a text that changes whenever its weights do."""
-    digest = hashlib.sha256(key.encode()).hexdigest()[:12]
-    return conversions_folder() / f"{name}-{bits}bit-{digest}"
+    return conversions_folder() / f"{name}-{bits}bit-{_digest(key)}"
+
+
+def _digest(key: str) -> str:
+    return hashlib.sha256(key.encode()).hexdigest()[:12]
 
 
 def is_converted(folder: Path) -> bool:
@@ -95,24 +112,83 @@ def convert_once(
     """
     if is_converted(destination):
         return destination
+    with _writing(destination):
+        if is_converted(destination):  # Another process has done the work while this one waited for the lock.
+            return destination
+        for leftover in partial_copies(destination):
+            remove(leftover)
+        with engine_stream(), atomically(destination) as partial:
+            _convert(source, partial, bits, trust_remote_code)
+            files = sorted(path.name for path in partial.iterdir())
+            record = {"origin": origin, "revision": revision, "files": files, "keeps_tower": True}
+            write_record(partial / RECORD_FILE, FORMAT_VERSION, record)
+            remove(destination)  # It lacks a file, if it exists.
+    return destination
+
+
+@contextmanager
+def _writing(destination: Path) -> Iterator[None]:
+    """Keep other processes from writing a copy, and report a write that fails."""
     try:
         with FileLock(destination.with_name(f".{destination.name}.lock")):
-            if is_converted(destination):  # Another process has done the work while this one waited for the lock.
-                return destination
-            for leftover in partial_copies(destination):
-                remove(leftover)
-            with engine_stream(), atomically(destination) as partial:
-                _convert(source, partial, bits, trust_remote_code)
-                files = sorted(path.name for path in partial.iterdir())
-                record = {"origin": origin, "revision": revision, "files": files}
-                write_record(partial / RECORD_FILE, FORMAT_VERSION, record)
-                remove(destination)  # It lacks a file, if it exists.
+            yield
     except (OSError, RuntimeError) as error:  # MLX raises the second kind when a write fails.
         reason = getattr(error, "strerror", None) or first_line(error)
         raise MlxSpecError(
             f"Cannot write {destination}: {reason}. Make room there, or set HF_HOME to another folder."
         ) from error
-    return destination
+
+
+def lacks_tower(folder: Path) -> bool:
+    """Return whether this is a copy of a model that can see, which an earlier release has made without its tower."""
+    record = read_record(folder / RECORD_FILE, FORMAT_VERSION)
+    if not record or record.get("keeps_tower"):
+        return False
+    config = read_json(folder / "config.json")
+    return may_have_tower(config) and not can_see(config)
+
+
+def restore_tower(folder: Path) -> None:
+    """Give a copy that `lacks_tower` the tower of its original, which must be on disk. Leave other folders alone."""
+    if not lacks_tower(folder):
+        return
+    record = read_record(folder / RECORD_FILE, FORMAT_VERSION)
+    original = _original_of(folder, record.get("origin"))
+    with _writing(folder):
+        if not lacks_tower(folder):
+            return
+        for leftover in partial_copies(folder / TOWER_FILE):
+            remove(leftover)
+        with engine_stream():
+            additions = _write_tower(original, folder)
+        # The config changes only once the tower is there, and the record last, so this may stop at any point.
+        write_json(folder / "config.json", {**read_json(folder / "config.json"), **additions})
+        files = {*record.get("files", ESSENTIAL_FILES), *(path.name for path in folder.glob(TOWER_FILE))}
+        write_record(folder / RECORD_FILE, FORMAT_VERSION, {**record, "files": sorted(files), "keeps_tower": True})
+
+
+def _original_of(copy: Path, origin: str | None) -> Path:
+    """Return the folder with the very weights from which a copy was made. The copy's name has a digest of them."""
+    digest = copy.name.rpartition("-")[2]
+    sources = [Source(origin)] if origin else []
+    if origin and is_hub_id(origin):
+        sources = [Source(origin, snapshot.name) for snapshot in repository_folder(origin).glob("snapshots/*")]
+    on_disk = {source: folder for source in sources if (folder := find_on_disk(source, MODEL_FILES))}
+    for source, folder in on_disk.items():
+        if _digest(f"{source.location}@{source.revision}") == digest:
+            return folder
+    for folder in on_disk.values():
+        if digest in (_digest(file_times(folder)), _digest(whole_identity(folder))):
+            return folder
+    if origin is None:
+        advice = f"Delete {copy}, and load the model again"
+    elif is_hub_id(origin):
+        advice = f"Run `mlx-spec rm {shlex.quote(origin)}`, and load the model again, which downloads it"
+    else:
+        advice = f"Put the original back at {origin}, and load the model again"
+    raise MlxSpecError(
+        f"An earlier mlx-spec has quantized this model without its vision tower, and the original is gone. {advice}."
+    )
 
 
 def _other_files(folder: Path) -> dict[str, Path]:
@@ -141,7 +217,7 @@ def _update_other_files(source: Path, copy: Path) -> None:
 
 
 def _convert(source: Path, destination: Path, bits: int, trust_remote_code: bool) -> None:
-    """Write the same weights as `mlx_lm.convert` would, and also the MTP head, which mlx-lm drops."""
+    """Write the same weights as `mlx_lm.convert` would, and also the MTP head and the tower, which mlx-lm drops."""
     model, config = read_target(source, trust_remote_code=trust_remote_code)
     quantization = _quantize(model, bits)
     with progress_bar() as bar:
@@ -149,13 +225,25 @@ def _convert(source: Path, destination: Path, bits: int, trust_remote_code: bool
             mx.eval(array)
     save_model(destination, model, donate_model=True)
     _write_ngram_tables(model, destination)
-    save_config({**config, "quantization": quantization}, destination / "config.json")
+    additions = _write_tower(source, destination)
+    settings = {**config, **additions, "quantization": quantization}
+    save_config(settings, destination / "config.json", keep_vision_config=bool(additions))
     for name, path in _other_files(source).items():
         shutil.copyfile(path, destination / name)
     mtp_head = mtp_arrays(source)
     if mtp_head:
         mx.save_safetensors(str(destination / MTP_FILE), mtp_head)
     mx.clear_cache()
+
+
+def _write_tower(source: Path, destination: Path) -> dict[str, Any]:
+    """Copy a tower that we can run into a file that loading for text never opens. Return its part of the config."""
+    config = read_json(source / "config.json")
+    if not can_see(config):
+        return {}
+    if arrays := tower_arrays(source):
+        write_safetensors(destination / TOWER_FILE, arrays)
+    return {"vision_config": config["vision_config"]}
 
 
 def _write_ngram_tables(model: nn.Module, destination: Path) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mlx_spec.checkpoints.target import check_has_tokenizer, read_target_config, stored_quantization
+from mlx_spec.checkpoints.tower import is_tower_tensor
 from mlx_spec.errors import ArgumentError, MlxSpecError
 from mlx_spec.files import read_safetensors, tensor_names
 from mlx_spec.zoo.cards import Card, all_cards, card_named, matching_cards
@@ -97,11 +98,11 @@ def _locate_folder_or_hub_id(source: Source, bits: int | None, trust_remote_code
 
 
 def weight_bytes(folder: Path) -> int:
-    """Return the size of the weights in a model's folder that are loaded into memory."""
+    """Return the size of the weights in a model's folder that are loaded into memory for text."""
     total = 0
     for file in folder.glob("model*.safetensors"):
         total += file.stat().st_size
-        if on_disk := list(filter(stays_on_disk, tensor_names(file))):
+        if on_disk := [name for name in tensor_names(file) if stays_on_disk(name) or is_tower_tensor(name)]:
             lazy_arrays = read_safetensors(file)
             total -= sum(lazy_arrays[name].nbytes for name in on_disk)
     return total
