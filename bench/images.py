@@ -76,7 +76,7 @@ def time_descriptions(model: Model, tokenizer: TokenizerWrapper, pictures: list[
 
 
 def time_refusals(model: Model, tokenizer: TokenizerWrapper) -> Iterator[str]:
-    """Yield the cost of refusing a picture of 144 million pixels. It has one bit for each, so making it takes little."""
+    """Yield the cost of refusing a picture of 144 million pixels. Making it is cheap, since it has no colors."""
     with tempfile.TemporaryDirectory() as folder:
         picture = Path(folder, "large.png")
         Image.new("1", (12_000, 12_000)).save(picture)
@@ -90,12 +90,12 @@ def time_refusals(model: Model, tokenizer: TokenizerWrapper) -> Iterator[str]:
             yield f"Refused in {perf_counter() - started:.3f} s and {grown / 1000:.0f} MB"
 
 
-def main(arguments: list[str] | None = None) -> None:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pictures", type=Path, nargs="+")
     parser.add_argument("--transformers")
     parser.add_argument("--mlx-vlm")
-    options = parser.parse_args(arguments)
+    options = parser.parse_args()
     source = all_cards()[NAME].target
     model, tokenizer = load(NAME)
     rows = []

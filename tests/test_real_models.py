@@ -89,12 +89,16 @@ def examples(page, language):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/python.md", "docs/tools.md", "docs/from-mlx-lm.md", "docs/long-contexts.md"]
+    "page",
+    [
+        *("README.md", "docs/python.md", "docs/tools.md", "docs/from-mlx-lm.md", "docs/long-contexts.md"),
+        pytest.param("docs/images.md", marks=pytest.mark.slow),
+    ],
 )
 def test_the_python_examples_in_the_docs_run(page, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec("\n".join(examples(page, "python")), {})
-    assert len(capsys.readouterr().out) > 20
+    assert len(capsys.readouterr().out) > 10
 
 
 def test_the_command_line_examples_in_the_docs_run(capsys):

@@ -19,7 +19,7 @@ from mlx_spec.loading.user_config import config_path, default_model_name
 from mlx_spec.targets.native.families import FAMILIES
 from mlx_spec.vision.families import can_see
 from mlx_spec.zoo.cards import Capabilities, Card, Pairing, all_cards, canonical_name, small_relative
-from mlx_spec.zoo.convert import conversions_folder
+from mlx_spec.zoo.convert import conversions_folder, lacks_tower
 from mlx_spec.zoo.disk import stored_bytes
 from mlx_spec.zoo.hub import INDEX_FILE, Source, find_on_disk, shards_with
 from mlx_spec.zoo.inventory import StoredItem, stored_items
@@ -132,5 +132,5 @@ def read_capabilities(folder: Path) -> Capabilities | None:
         context_length=context_length(config),
         tools=type(own_format) is not PlainFormat,
         thinking=bool(tokenizer.has_thinking) or isinstance(own_format, HarmonyFormat),
-        images=can_see(config),
+        images=can_see(config) or lacks_tower(folder),
     )

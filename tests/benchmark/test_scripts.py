@@ -23,6 +23,7 @@ from bench import (
     edit,
     families,
     features,
+    images,
     kv_quality,
     limits,
     llama_cpp,
@@ -42,6 +43,8 @@ from bench import (
 from mlx_spec import load, stream_generate
 from mlx_spec.datasets.prompt_files import read_prompts
 from mlx_spec.zoo import cards
+from tests.support.images import OTHER_PICTURE, PICTURE, QWEN
+from tests.support.models import FIXTURES
 
 pytestmark = pytest.mark.cpu_kernels  # The figures of the scripts are from Linux, and several read /proc.
 
@@ -135,6 +138,17 @@ def test_the_list_in_the_package_names_every_script():
     paths = Path(bench.__file__).parent.glob("*.py")
     scripts = {path.stem for path in paths if "\ndef main()" in path.read_text()}
     assert set(re.findall(r"^    (\w+) ", bench.__doc__, re.MULTILINE)) == scripts
+
+
+@pytest.mark.slow
+def test_images_times_both_questions_the_descriptions_and_a_refusal(run, zoo):
+    (zoo / "smolvlm-500m.toml").write_text(
+        CARD.format(target=FIXTURES / QWEN).replace('bundled = "pair"', 'bundled = "none"')
+    )
+    cards.all_cards.cache_clear()
+    out = run(images, PICTURE, OTHER_PICTURE)
+    assert re.findall(r"^First token, (\w+) question", out, re.MULTILINE) == ["first", "second"]
+    assert "same text: True" in out and "Refused in" in out
 
 
 def test_families_times_one_model_under_three_labels(run):
