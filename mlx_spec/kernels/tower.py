@@ -5,18 +5,24 @@ that on a GPU, so this class is also what the Metal backend uses.
 """
 
 from collections.abc import Callable
+from typing import Protocol
 
 import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_spec.kernels.activation import Activation, activate
-from mlx_spec.kernels.linear import Linear, ReferenceLinear, rms_norm
+from mlx_spec.kernels.linear import ReferenceLinear, rms_norm
 from mlx_spec.kernels.matrix import Matrix, Norm
 
 FUSED_HEAD_DIMS = (64, 72, 80, 96, 128)  # On Metal, MLX's attention holds no scores in memory for these.
 MAX_SCORES = 2**25  # Elsewhere, the queries are taken in chunks that have at most so many scores.
 
 Layer = Callable[[mx.array], mx.array]
+
+
+class TowerLinear(Protocol):
+    def __call__(self, x: mx.array, *, residual: mx.array | None = None) -> mx.array:
+        """Return `residual + layer(x)`, for `x [rows, inputs]`."""
 
 
 class TowerOps:
@@ -29,7 +35,7 @@ class TowerOps:
     def __init__(self, dtype: mx.Dtype) -> None:
         self.dtype = mx.bfloat16 if dtype == mx.float16 else dtype
 
-    def linear(self, matrix: Matrix) -> Linear:
+    def linear(self, matrix: Matrix) -> TowerLinear:
         return ReferenceLinear(matrix, self.dtype)
 
     def layer_norm(self, weight: mx.array, bias: mx.array, eps: float) -> Layer:

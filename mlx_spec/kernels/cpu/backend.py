@@ -16,6 +16,7 @@ from mlx_spec.kernels.cpu.frontier import CpuFrontier, CpuRescorer
 from mlx_spec.kernels.cpu.gradients import CpuTrainingOps
 from mlx_spec.kernels.cpu.library import READS_INPUTS_ONLY, CpuLibrary
 from mlx_spec.kernels.cpu.linear import CpuRotatedLinear, PackedLinear, can_pack, can_pack_gated, interleave
+from mlx_spec.kernels.cpu.tower import CpuTowerOps
 from mlx_spec.kernels.cpu.transformer import CpuTransformerLayer, can_fuse
 from mlx_spec.kernels.delta import DeltaNet, DeltaSpec
 from mlx_spec.kernels.experts import Experts, ExpertsSpec
@@ -26,6 +27,7 @@ from mlx_spec.kernels.matrix import Matrix, Norm, stack
 from mlx_spec.kernels.rescoring import Rescorer
 from mlx_spec.kernels.rotation import between_rotations
 from mlx_spec.kernels.sampling import SamplingParams
+from mlx_spec.kernels.tower import TowerOps
 from mlx_spec.kernels.transformer import FusedLayer, TransformerLayer
 
 
@@ -125,6 +127,9 @@ class CpuBackend(Backend):
 
     def training_ops(self) -> TrainingOps:
         return CpuTrainingOps(self.library)
+
+    def tower_ops(self) -> TowerOps:
+        return CpuTowerOps(self.library, self.precise)
 
     def rms_norm(self, x: mx.array, norm: Norm) -> mx.array:
         inputs = [x, norm.weight] if norm.bias is None else [x, norm.weight, norm.bias]

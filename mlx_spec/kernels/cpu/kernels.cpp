@@ -11,6 +11,7 @@
 #include "linear.h"
 #include "sampling.h"
 #include "selection.h"
+#include "tower.h"
 #include "transformer.h"
 
 #if defined(__aarch64__)

@@ -113,6 +113,10 @@ class CpuLibrary:
         self._library.set_threads(min(usable_cores(), MAX_THREADS))
         self._kernels: dict[str, CpuKernel] = {}
 
+    def __contains__(self, name: str) -> bool:
+        """Return whether this build has a kernel. A few exist only for the instruction sets on which they pay."""
+        return hasattr(self._library, f"kernel_{name}")
+
     def __getitem__(self, name: str) -> CpuKernel:
         """Return the kernel that the C++ sources define as `KERNEL(name)`."""
         if name not in self._kernels:

@@ -28,6 +28,13 @@ __attribute__((noinline)) inline __m512i _mm512_dpbusd_epi32(__m512i sums, __m51
   return sums;
 }
 
+// The two int16 of each lane of `a` times those of `b`, added to the lane without saturation.
+__attribute__((noinline)) inline __m512i _mm512_dpwssd_epi32(__m512i sums, __m512i a, __m512i b) {
+  for (int i = 0; i < 16; i++)
+    for (int shift = 0; shift < 32; shift += 16) sums[i] += int16_t(a[i] >> shift) * int16_t(b[i] >> shift);
+  return sums;
+}
+
 // Converts sixteen finite float16 values.
 __attribute__((noinline)) inline __m512 _mm512_cvtph_ps(__m256i halves) {
   __m512 values;
