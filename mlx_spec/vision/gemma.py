@@ -22,6 +22,14 @@ from mlx_spec.vision.encoder import ImageTokens
 from mlx_spec.vision.settings import processor_settings, tower_settings
 
 TOKEN_BUDGETS = (70, 140, 280, 560, 1120)  # The processor scales an image to the area of one of these.
+SIZES = (
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+)
 DEFAULTS = {
     "rope_theta": 100.0,
     "rms_norm_eps": 1e-6,
@@ -44,7 +52,7 @@ class GemmaEncoder:
         self._hidden_size = text_config(config)["hidden_size"]
         self._folder = folder
         self._backend = backend
-        self._settings = tower_settings(folder, config, DEFAULTS)
+        self._settings = tower_settings(folder, config, DEFAULTS, SIZES)
         self._processor = Gemma4ImageProcessorPil(**processor_settings(folder))
         self._pool = self._settings["pooling_kernel_size"]
         self._token_side = self._settings["patch_size"] * self._pool

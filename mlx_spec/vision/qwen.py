@@ -21,6 +21,7 @@ from mlx_spec.vision.settings import processor_settings, tower_settings
 DEFAULT_MAX_TOKENS = 2048  # The processor's own limit would make 11,844 tokens of a 12-megapixel photo.
 MAX_ASPECT_RATIO = 200  # The processor refuses a thinner image, so such a one is stretched to this.
 NORM_EPS = 1e-6
+SIZES = ("hidden_size", "intermediate_size", "num_heads", "depth", "num_position_embeddings", "out_hidden_size")
 DEFAULTS = {"rope_theta": 10000.0, "patch_size": 16, "temporal_patch_size": 2, "spatial_merge_size": 2}
 
 
@@ -33,7 +34,7 @@ class QwenEncoder:
         self.image_token = config["image_token_id"]
         self._folder = folder
         self._backend = backend
-        self._settings = tower_settings(folder, config, DEFAULTS)
+        self._settings = tower_settings(folder, config, DEFAULTS, SIZES)
         self._processor = Qwen2VLImageProcessorPil(**processor_settings(folder))
         self._token_side = self._settings["patch_size"] * self._settings["spatial_merge_size"]
 

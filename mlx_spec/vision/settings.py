@@ -11,10 +11,12 @@ TANH_GELU = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast")
 PLAIN_ROPE = ("default", "axial")
 
 
-def tower_settings(folder: Path, config: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+def tower_settings(
+    folder: Path, config: dict[str, Any], defaults: dict[str, Any], sizes: tuple[str, ...]
+) -> dict[str, Any]:
     """Return a config's `vision_config` over `defaults`, after checking that the tower is there and that we can run it.
 
-    The entries of `rope_parameters` are at the top level of the result.
+    The entries of `rope_parameters` are at the top level of the result. `sizes` names the required settings.
     """
     if not tower_files(folder):
         raise MlxSpecError(
@@ -23,6 +25,9 @@ def tower_settings(folder: Path, config: dict[str, Any], defaults: dict[str, Any
         )
     stored = config["vision_config"]
     settings = {**defaults, **stored, **(stored.get("rope_parameters") or {})}
+    for name in sizes:
+        if not isinstance(settings.get(name), int) or settings[name] < 1:
+            raise MlxSpecError(f"The vision_config in {folder} has no valid {name}. Fetch or convert the model again.")
     activation = settings.get("hidden_act") or settings.get("hidden_activation") or TANH_GELU[0]
     rope_type = settings.get("rope_type", PLAIN_ROPE[0])
     for feature, is_used in (

@@ -50,7 +50,7 @@ class SmolVlmEncoder:
         self.image_token = config["image_token_id"]
         self._folder = folder
         self._backend = backend
-        self._settings = tower_settings(folder, config, DEFAULTS)
+        self._settings = tower_settings(folder, config, DEFAULTS, ("image_size",))
         self._processor = Idefics3ImageProcessorPil(**processor_settings(folder))
         self._tile_side = self._processor.max_image_size["longest_edge"]
         self._merge = config.get("scale_factor", 2)
