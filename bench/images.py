@@ -6,7 +6,6 @@ The first picture only warms up. Each flag names the Python of an environment th
 """
 
 import argparse
-import json
 import resource
 import statistics
 import subprocess
@@ -106,11 +105,13 @@ def main() -> None:
                 command = [python, "-P", PEER_SCRIPT, name, source.location, source.revision, QUESTION]
                 pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
                 peers[name] = stack.enter_context(subprocess.Popen(command, **pipes, text=True))
+                peers[name].stdout.readline()  # It has loaded.
         for picture in options.pictures:
             rows.append(first_tokens(model, tokenizer, picture))
             for name, peer in peers.items():
                 print(picture, file=peer.stdin, flush=True)
-                rows[-1][name] = json.loads(peer.stdout.readline())
+                seconds, length = peer.stdout.readline().split()
+                rows[-1][f"{name}, with {length} prompt tokens"] = float(seconds)
     print(f"Our very first token, with the reading of the tower: {rows[0]['first question']:.2f} s")
     for name in rows[0]:
         print(f"First token, {name}: {statistics.median(row[name] for row in rows[1:]):.3f} s")
