@@ -3,9 +3,11 @@
 import mlx.core as mx
 import pytest
 
-from mlx_spec.kernels import compilation
+from mlx_spec.kernels import compilation, select
 from mlx_spec.kernels.metal import library as library_module
 from mlx_spec.kernels.metal.library import MetalLibrary
+from tests.support import mac
+from tests.support.arrays import matrix, normal
 
 
 @pytest.fixture
@@ -56,3 +58,17 @@ def test_only_the_newest_traces_are_kept(launch, monkeypatch):
     assert launch.calls == calls
     launch(mx.arange(1), mx.arange(2))
     assert launch.calls == calls + 1
+
+
+def test_a_simulated_mac_can_repeat_a_launch_where_mlx_runs_on_a_gpu(monkeypatch, empty_cache):
+    monkeypatch.setattr(compilation, "should_compile", lambda: True)
+    mac.simulate(mac.M2, monkeypatch.setattr)
+    autotuner = select.metal_autotuner()
+    layer = autotuner.backend(mx.float32).linear(matrix(64, 64))
+    autotuner.prepare()
+    outputs = []
+    for _ in range(4):
+        outputs.append(layer(normal(1, 64)).tolist())
+        autotuner.prepare()
+    assert autotuner.library.launches >= 3
+    assert outputs[-1] == outputs[-2]

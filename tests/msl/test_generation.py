@@ -13,7 +13,7 @@ from mlx_spec.kernels.metal.library import MetalLibrary
 from tests.msl.kernels.common import slow
 from tests.msl.read_backs import recording_read_backs
 from tests.support.golden import target_of
-from tests.support.mac import M2, M3_MAX, stand_in_compiler
+from tests.support.mac import M2, M3_MAX, stand_in_compiler, stop_tracing_launches
 from tests.support.metal import CHIPS, UseEveryKernel, compiler, use_autotuner
 from tests.support.models import FIXTURES, HYBRID
 from tests.support.trees import with_oracle
@@ -34,6 +34,8 @@ def on_metal(monkeypatch):
     def load_on(chip, *arguments, stand_in_matmul=False, **options):
         compile_kernel = compiler()
         used = set()
+        if stand_in_matmul:
+            stop_tracing_launches(monkeypatch.setattr)
 
         def recording(**source):
             used.add(source["name"].removeprefix("mlx_spec_"))

@@ -11,14 +11,15 @@ from mlx_spec.kernels.metal.workloads import linear as linear_workloads
 from tests.msl.kernels.common import BF16, F16, assert_near, slow
 from tests.msl.kernels.test_linear import Layer, needs_tiles
 from tests.support.arrays import matrix, normal
-from tests.support.mac import M2, M3_MAX, M5, quantized_matmul_as_on_a_gpu, stand_in_compiler
+from tests.support.mac import M2, M3_MAX, M5, quantized_matmul_as_on_a_gpu, stand_in_compiler, stop_tracing_launches
 from tests.support.metal import compiler, make_autotuner
 
 pytestmark = [pytest.mark.metal, pytest.mark.usefixtures("empty_cache")]
 
 
 @pytest.fixture(autouse=True)
-def sums_in_float32(monkeypatch):
+def ready_for_stand_ins(monkeypatch):
+    stop_tracing_launches(monkeypatch.setattr)
     monkeypatch.setattr(mx, "quantized_matmul", quantized_matmul_as_on_a_gpu)
 
 

@@ -16,6 +16,7 @@ import mlx.core as mx
 
 from mlx_spec.kernels import select
 from mlx_spec.kernels.activation import Activation, activate
+from mlx_spec.kernels.metal import library as library_module
 from mlx_spec.kernels.metal.autotuner import Autotuner
 from mlx_spec.kernels.metal.chip import Chip
 from mlx_spec.kernels.metal.compare import AutotuneResult
@@ -116,8 +117,14 @@ def simulate(chip, patch, is_emulated=False):
     patch(select, "metal_autotuner", cache(make_autotuner))
     patch(mx, "quantized_matmul", quantized_matmul_as_on_a_gpu)
     patch(mx, "gather_mm", gather_mm_as_on_a_gpu)
+    stop_tracing_launches(patch)
     if is_emulated:  # A round in the emulator would look like a stall.
         patch(StallDetector, "add", lambda *_: False)
+
+
+def stop_tracing_launches(patch):
+    """The stand-ins read the values of their inputs, which a trace does not have. A GPU would trace a third launch."""
+    patch(library_module, "compiled", lambda: lambda launch: launch)
 
 
 def _dense(words, scales, biases, **quantization):
@@ -196,7 +203,10 @@ def _stand_in_finish(inputs, output_dtypes, **_):
 
 
 def stand_in_compiler(name, input_names, **_):
-    """Take the place of `mx.fast.metal_kernel` for the matmul kernels, and for those that come before and after."""
+    """Take the place of `mx.fast.metal_kernel` for the matmul kernels, and for those that come before and after.
+
+    A test that repeats a launch also needs `stop_tracing_launches`.
+    """
     source = name.removeprefix("mlx_spec_matmul_")
     if source in ("prepare", "finish"):
         return _stand_in_prepare if source == "prepare" else _stand_in_finish

@@ -17,7 +17,16 @@ from mlx_spec.kernels.metal.tiles import TiledMatrix
 from tests.drafters.test_golden import folder, load_dflash, run_blocks
 from tests.msl.kernels.common import BF16, F16, F32, assert_near, slow
 from tests.support.arrays import matrix, normal
-from tests.support.mac import EARLY_M5, M2, M3_MAX, M5, ON_MAC, quantized_matmul_as_on_a_gpu, stand_in_compiler
+from tests.support.mac import (
+    EARLY_M5,
+    M2,
+    M3_MAX,
+    M5,
+    ON_MAC,
+    quantized_matmul_as_on_a_gpu,
+    stand_in_compiler,
+    stop_tracing_launches,
+)
 from tests.support.metal import CHIPS, UseEveryKernel, compiler, make_autotuner, metal_backend
 from tests.support.models import assert_close, assert_same_bits
 
@@ -255,7 +264,10 @@ def test_the_rotations_around_the_built_in_matmul(rows, layer, monkeypatch):
 
 
 @pytest.mark.parametrize("compile_kernel", [stand_in_compiler, slow(None)], ids=["stand-in", "kernels"])
-def test_uzus_drafter_in_bfloat16_stays_near_its_golden_values(compile_kernel):
+def test_uzus_drafter_in_bfloat16_stays_near_its_golden_values(compile_kernel, monkeypatch):
+    if compile_kernel:
+        stop_tracing_launches(monkeypatch.setattr)
+
     def compile_any(name, **source):
         return (compile_kernel if compile_kernel and "matmul" in name else compiler())(name=name, **source)
 
