@@ -66,7 +66,8 @@ def center_scores(keys: mx.array, centers: mx.array, spec: AttentionSpec, positi
     """
     if spec.rope is not None:
         copies = mx.broadcast_to(centers[None, :, None], (len(DISTANCES), spec.heads, 1, spec.head_dim))
-        centers = spec.rope.rotate(copies, position + mx.array(DISTANCES)).mean(axis=(0, 2))
+        # On CUDA, MLX's RoPE would write all copies of a broadcast array to the same memory.
+        centers = spec.rope.rotate(mx.contiguous(copies), position + mx.array(DISTANCES)).mean(axis=(0, 2))
     return mx.unflatten(centers, 0, (spec.kv_heads, -1)) @ keys.swapaxes(1, 2)
 
 
