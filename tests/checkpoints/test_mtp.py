@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 
 import mlx.core as mx
 import pytest
@@ -99,7 +100,9 @@ def test_a_standalone_head_can_be_named_as_the_drafter():
     assert_drafts_as_published(model)
 
 
-def test_a_head_that_mlx_vlm_quantized_is_the_dense_one_quantized_once(backend):
+def test_a_head_that_mlx_vlm_quantized_is_the_dense_one_quantized_once(backend, monkeypatch):
+    # The fixture was quantized on a CPU, which rounds a tie to the even code. A GPU rounds it up.
+    monkeypatch.setattr(mx, "quantize", partial(mx.quantize, stream=mx.cpu))
     expected = hidden_states(SPLIT, backend, bits=4)
     assert_close(hidden_states(SPLIT_4BIT, backend), expected)
     assert_close(hidden_states(SPLIT_4BIT, backend, bits=2), expected)

@@ -4,6 +4,7 @@ import shlex
 import shutil
 import time
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -190,7 +191,10 @@ def new_trainer(loaded, bits=None):
     return trainer.Trainer(pair, batcher, is_tuning=False, bits=bits, seed=0), window
 
 
-def test_the_last_steps_run_with_the_weights_that_will_be_stored(tiny, llama, tmp_path):
+def test_the_last_steps_run_with_the_weights_that_will_be_stored(tiny, llama, tmp_path, monkeypatch):
+    # Training leaves out the vectors' rounding to bfloat16, which can change a loss as much as the quantization does.
+    as_stored = trainer.as_stored
+    monkeypatch.setattr(trainer, "as_stored", lambda x, bits: as_stored(x.astype(mx.bfloat16), bits).astype(x.dtype))
     quantizing, window = new_trainer(llama, bits=4)
     exact, _ = new_trainer(llama)
     assert [quantizing.train_step(window, 0.5) for _ in range(3)] == [exact.train_step(window, 0.5) for _ in range(3)]
@@ -200,7 +204,7 @@ def test_the_last_steps_run_with_the_weights_that_will_be_stored(tiny, llama, tm
     stored = trainer.Trainer(stored_pair, quantizing._batcher, is_tuning=True, bits=None, seed=0)
     stored.step = 3
     expected = stored.train_step(window, 0.9)
-    error = abs(quantizing.train_step(window, 0.9) - expected)  # Only the vectors' rounding to bfloat16 is left out.
+    error = abs(quantizing.train_step(window, 0.9) - expected)
     assert error < 0.1 * abs(exact.train_step(window, 0.9) - expected)
 
 
@@ -372,8 +376,9 @@ def mlx_cache_limit():
     return limit
 
 
-def test_a_run_restores_the_mlx_cache_limit_even_if_it_fails(llama, tmp_path):
-    before = mlx_cache_limit()
+def test_a_run_restores_the_mlx_cache_limit_even_if_it_fails(llama, tmp_path, request):
+    before = requirements.MLX_CACHE_LIMIT // 4  # On a GPU, `load` has left the same limit as a run sets.
+    request.addfinalizer(partial(mx.set_cache_limit, mx.set_cache_limit(before)))
     during = set()
     train(llama, tmp_path / "finished", 1, report=lambda _: during.add(mlx_cache_limit()))
     assert during == {requirements.MLX_CACHE_LIMIT} != {before}
