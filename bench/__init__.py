@@ -10,6 +10,7 @@
     long_context    The time and the memory of `kv_budget`, `kv_bits` and the prefix cache on disk
     kv_quality      What a limited KV cache costs in quality
     serving         The server's throughput, and its memory under a mix of good and bad requests
+    switching       A server's replies, memory and pauses while it loads and unloads models
     limits          What it costs to refuse an input that is too large
     llama_cpp       The speed beside llama.cpp
     peers           The drafts and tokens per pass beside two other engines for DFlash

@@ -67,7 +67,7 @@ def load_options(
 
 def load_model(options: LoadOptions) -> tuple[Model, TokenizerWrapper]:
     """Return the model and its tokenizer."""
-    with _load_spinner(options.name):
+    with load_spinner(options.name):
         return finish_loading(open_target(find_target(options), options), options)
 
 
@@ -82,7 +82,7 @@ def load_on_all_ranks(options: LoadOptions) -> Iterator[tuple[Model, TokenizerWr
     ring_sockets = open_sockets() - earlier_sockets
     with watching(ring_sockets), ExitStack() as stack:
         # The other ranks stay inside `sharded` until they exit, so their spinner would never end.
-        with _load_spinner(options.name) if group.rank() == 0 else nullcontext():
+        with load_spinner(options.name) if group.rank() == 0 else nullcontext():
             loaded = stack.enter_context(sharded(group, options))
         yield loaded
 
@@ -105,7 +105,7 @@ def warn_if_thinking_is_fixed(think: bool | None, model: Model, tokenizer: Token
         note(f"{flag} has no effect: the chat template of {model.name} has no such switch.", "yellow")
 
 
-def _load_spinner(name: str | None) -> AbstractContextManager[None]:
+def load_spinner(name: str | None) -> AbstractContextManager[None]:
     return spinner(printable(f"Loading {name}"))
 
 

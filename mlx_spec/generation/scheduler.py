@@ -79,12 +79,15 @@ class Scheduler:
         """Return the requests that have ended, also by an error, and that have not been removed."""
         return [request for request in self.running if request.is_finished]
 
-    def step(self) -> Generator[tuple[Request, GenerationResponse], None, None]:
+    def step(self, others_are_decoding: bool = False) -> Generator[tuple[Request, GenerationResponse], None, None]:
         """Run one round, and yield each new token's response with its request.
 
         Closing the generator early is safe: each sequence keeps exactly the tokens that were yielded.
+
+        Args:
+            others_are_decoding: Whether another model's replies wait for this round, so that its prefill must be short.
         """
-        batch = self._schedule()
+        batch = self._schedule(others_are_decoding)
         if not batch:
             return
         request_of = {request.sequence: request for request in batch}
@@ -103,7 +106,7 @@ class Scheduler:
             raise
         _set_in_round(batch, False)
 
-    def _schedule(self) -> list[Request]:
+    def _schedule(self, others_are_decoding: bool) -> list[Request]:
         """Return the requests of the next round: all that are decoding, and as many prefill chunks as fit."""
         self.start_waiting()
         decoding = [request for request in self._unfinished() if request.sequence.is_decoding]
@@ -112,7 +115,7 @@ class Scheduler:
             return decoding
 
         budget = self._prefill_budget
-        if not decoding:
+        if not decoding and not others_are_decoding:
             budget = max(budget, *(request.settings.prefill_step_size for request in prefilling))
         chunk_sizes = _share_out(budget, prefilling)
         for request, chunk_size in chunk_sizes.items():

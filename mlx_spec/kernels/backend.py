@@ -20,6 +20,7 @@ from mlx_spec.kernels.matrix import Matrix, Norm, stack
 from mlx_spec.kernels.rescoring import ReferenceRescorer, Rescorer
 from mlx_spec.kernels.rotation import RotatedLinear, between_rotations
 from mlx_spec.kernels.sampling import SamplingParams, argmax, gumbel, sample, top_k
+from mlx_spec.kernels.stream import give_way
 from mlx_spec.kernels.tower import TowerOps
 from mlx_spec.kernels.transformer import FusedLayer, TransformerLayer
 
@@ -192,6 +193,7 @@ class Backend:
 
         Neighboring matrices of one format, such as the query, key and value projections, are fused into one matmul.
         """
+        give_way()  # Packing the matrices is most of the time that a model takes to load.
         same_formats = groupby(matrices, key=lambda matrix: matrix.format)
         layers = [self.stacked_linear(stack(list(same_format))) for _, same_format in same_formats]
         return layers[0] if len(layers) == 1 else JoinedLinear(layers, gate=None)

@@ -1,5 +1,7 @@
 """Measures the memory that a sequence's state holds, and limits the memory that MLX keeps."""
 
+import ctypes
+import gc
 from collections.abc import Iterable
 
 import mlx.core as mx
@@ -28,3 +30,11 @@ def set_memory_limits() -> None:
     previous = mx.set_cache_limit(BUFFER_CACHE_LIMIT)
     if previous < BUFFER_CACHE_LIMIT:
         mx.set_cache_limit(previous)
+
+
+def return_freed_memory() -> None:
+    """Give the system back what a dropped model has left in cycles, in MLX's buffer cache and in the C allocator."""
+    gc.collect()
+    mx.clear_cache()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # Only glibc keeps so much, and has this.
+        trim(0)

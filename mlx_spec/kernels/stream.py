@@ -5,13 +5,28 @@ may use this stream, but only one at a time, so a lock guards it.
 """
 
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 
 import mlx.core as mx
 
-_lock = threading.RLock()
+TURN_SECONDS = 0.1  # Long work keeps the lock for at least so long at a time, or else slow rounds would starve it.
+
+_lock = threading.Lock()
+# A thread holds this while it waits for the lock. So one that has just released the lock cannot take it again first.
+_turnstile = threading.Lock()
+
+
+class _Holder(threading.local):
+    """This thread's use of the lock. `turn_end` is None unless its innermost block may give way."""
+
+    has_lock = False
+    turn_end: float | None = None
+
+
+_holder = _Holder()
 
 
 @cache
@@ -20,10 +35,42 @@ def _stream(device_type: mx.DeviceType) -> mx.Stream:
 
 
 @contextmanager
-def engine_stream() -> Iterator[None]:
+def engine_stream(gives_way: bool = False) -> Iterator[None]:
     """Take the lock, and make the shared stream MLX's default within the block.
 
     Other threads wait meanwhile, so generation holds it for one round at most. Never hold it across a `yield`.
+
+    Args:
+        gives_way: Whether other threads may take a turn at each `give_way` in the block. They never do within another.
     """
-    with _lock, mx.stream(_stream(mx.default_device().type)):
-        yield
+    is_outermost = not _holder.has_lock
+    outer_turn_end = _holder.turn_end
+    try:
+        if is_outermost:
+            _acquire()
+        _holder.turn_end = time.monotonic() + TURN_SECONDS if gives_way and is_outermost else None
+        with mx.stream(_stream(mx.default_device().type)):
+            yield
+    finally:
+        _holder.turn_end = outer_turn_end
+        if is_outermost:
+            _release()
+
+
+def give_way() -> None:
+    """Let a waiting thread run, if the block allows that and has had its turn. Loading calls this between its steps."""
+    if _holder.turn_end is not None and _turnstile.locked() and time.monotonic() >= _holder.turn_end:
+        _release()
+        _acquire()
+        _holder.turn_end = time.monotonic() + TURN_SECONDS
+
+
+def _acquire() -> None:
+    with _turnstile:
+        _holder.has_lock = _lock.acquire()
+
+
+def _release() -> None:
+    if _holder.has_lock:  # Ctrl-C may have ended the wait for it.
+        _holder.has_lock = False
+        _lock.release()

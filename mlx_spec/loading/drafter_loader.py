@@ -71,7 +71,7 @@ class DrafterLoader:
 
     def load(self, pairing: Pairing, files: DrafterFiles) -> Model:
         """Return the model with the drafter in `files`."""
-        with engine_stream():
+        with engine_stream(gives_way=True):
             drafter = self._build(pairing.name, files)
             mx.clear_cache()
         return replace(

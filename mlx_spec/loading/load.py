@@ -1,5 +1,6 @@
 """`load`: from a name to a model that is ready to run."""
 
+import os
 from os import PathLike, fspath
 from typing import Any, Literal, NamedTuple, overload
 
@@ -17,8 +18,9 @@ from mlx_spec.loading.user_config import with_user_defaults
 from mlx_spec.loading.vision import with_vision
 from mlx_spec.loading.warm_up import warm_up
 from mlx_spec.model import Model
-from mlx_spec.zoo.cards import Card
+from mlx_spec.zoo.cards import Card, canonical_name
 from mlx_spec.zoo.targets import LocatedTarget, check_requirements, locate_target
+from mlx_spec.zoo.usage import remember_use
 
 Name = str | PathLike[str] | None
 Config = dict[str, Any]
@@ -157,6 +159,12 @@ def resolved_options(options: LoadOptions) -> LoadOptions:
     return with_user_defaults(options)
 
 
+def options_for_another_model(first: LoadOptions, name: str) -> LoadOptions:
+    """Return how to load a model beside a command's first. The flags that name files or permit code do not apply."""
+    shared = ("lookup", "precise", "backend", "exact", "learn", "template_variables")
+    return resolved_options(LoadOptions(name=name, **{option: getattr(first, option) for option in shared}))
+
+
 @reporting_os_errors()
 def find_target(options: LoadOptions, ranks: int = 1) -> LocatedTarget:
     """Do the first step of `load`: download and quantize the target, if that has not been done."""
@@ -183,6 +191,8 @@ def finish_loading(loaded: LoadedTarget, options: LoadOptions) -> tuple[Model, T
     model = add_drafter(model, tokenizer, loaded.cards, options)
     model = with_stored_replies(model, tokenizer, bool(options.learn))
     warm_up(model)
+    if os.path.isabs(origin := canonical_name(model.name)):  # A hub id was recorded when it was fetched.
+        remember_use(origin)
     return model, tokenizer
 
 

@@ -16,7 +16,7 @@ from mlx_spec.errors import MlxSpecError, first_line
 from mlx_spec.files import cache_folder, read_record, repr_digest, write_record
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.select import select_backend
-from mlx_spec.kernels.stream import engine_stream
+from mlx_spec.kernels.stream import engine_stream, give_way
 from mlx_spec.loading.options import LoadOptions
 from mlx_spec.loading.probe import RECORDS_FOLDER
 from mlx_spec.model import Model
@@ -50,8 +50,9 @@ def open_model(
         adapter_path=options.adapter_path,
         trust_remote_code=options.trust_remote_code,
     )
-    with engine_stream():
+    with engine_stream(gives_way=True):
         mlx_lm_model, config = read()
+        give_way()
         has_own_caches = hasattr(mlx_lm_model, "make_cache") or is_qwen4(config)
         backend = select_backend(options.backend, activation_dtype(mlx_lm_model), options.precise, options.exact)
         variant = _variant(options)

@@ -50,6 +50,12 @@ def keeps_history() -> bool:
     return _read_config().history
 
 
+def configured_models() -> list[str]:
+    """Return the zoo names, hub ids or absolute paths of the models that the file names."""
+    config = _read_config()
+    return [canonical_name(_located(name)) for name in (config.model, *config.models) if name]
+
+
 def configured_drafters() -> dict[str, list[str]]:
     """Return the hub ids or the paths of the drafter and the Weaver that the file gives each model."""
     drafters = {}

@@ -47,13 +47,14 @@ def warm_up(model: Model, thoroughly: bool = False) -> None:
         targets += kind.warm_up_targets(model.trained_drafter)
         drafters = kind.warm_up_drafters(model.trained_drafter)
 
-    with engine_stream():
-        with backend.dry_run():
-            for target in targets:
-                for rows in ROWS + MORE_ROWS if thoroughly else ROWS:
-                    _build_pass(target, rows)
-            for drafter in drafters:
-                _build_drafts(model.target, drafter, DRAFTS + MORE_DRAFTS if thoroughly else DRAFTS)
+    for target in targets:
+        for rows in ROWS + MORE_ROWS if thoroughly else ROWS:
+            with engine_stream(), backend.dry_run():
+                _build_pass(target, rows)
+    for drafter in drafters:
+        with engine_stream(), backend.dry_run():
+            _build_drafts(model.target, drafter, DRAFTS + MORE_DRAFTS if thoroughly else DRAFTS)
+    with engine_stream(gives_way=True):
         backend.prepare_kernels(thoroughly)
         if backend.exact:
             _build_pass(model.target, rows=1)  # This raises an error if a kernel cannot run.

@@ -126,11 +126,15 @@ class PrefixCache:
         priority = self._evicted_priority + len(state.tokens)
         self._entries.append(_Entry(state, prompt.prefix_key[:stable_length], state.nbytes, priority))
 
-    def evict(self) -> None:
-        """Get back within the limits. With a store this takes some time, so deliver any tokens first."""
+    def evict(self, used_elsewhere: int = 0) -> None:
+        """Get back within the limits. With a store this takes some time, so deliver any tokens first.
+
+        Args:
+            used_elsewhere: The bytes that other models' caches take of the same limit.
+        """
         while len(self._entries) > self._max_entries:
             self._evict(self._cheapest())
-        while len(self._entries) > 1 and self.nbytes > self._max_bytes:
+        while len(self._entries) > 1 and self.nbytes + used_elsewhere > self._max_bytes:
             entry = self._cheapest()
             logger.info(
                 f"The prefix cache is over --prompt-cache-bytes, so it evicts a conversation of "

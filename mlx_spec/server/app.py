@@ -1,6 +1,7 @@
 """The FastAPI application: its routes, its middleware and its error handler."""
 
 import time
+from collections.abc import Collection
 from datetime import UTC, datetime
 from functools import partial
 
@@ -12,16 +13,18 @@ from starlette.requests import Request as HTTPRequest
 from starlette.responses import PlainTextResponse, Response
 from starlette.types import ASGIApp
 
+from mlx_spec.generation.asynchronous import off_the_loop
 from mlx_spec.server import handler
 from mlx_spec.server.apis.base import Body
 from mlx_spec.server.apis.chat_completions import ChatCompletionBody
 from mlx_spec.server.apis.completions import TextCompletionBody
 from mlx_spec.server.apis.messages import MessagesBody
 from mlx_spec.server.apis.responses import ResponsesBody
+from mlx_spec.server.catalog import CatalogEntry
 from mlx_spec.server.errors import APIError
 from mlx_spec.server.guard import LOCAL_ORIGIN, Access, Guard
+from mlx_spec.server.models import ServedModels
 from mlx_spec.server.request_log import RequestLog
-from mlx_spec.server.service import Service
 
 BODIES: dict[str, type[Body]] = {
     "/v1/chat/completions": ChatCompletionBody,
@@ -32,14 +35,14 @@ BODIES: dict[str, type[Body]] = {
 }
 
 FRONT_PAGE = """\
-mlx-spec is serving {name}.
+mlx-spec is serving {name}, and any other model on its disk that a request names.
 
   POST /v1/chat/completions       OpenAI's Chat Completions API
   POST /v1/responses              OpenAI's Responses API, without stored state
   POST /v1/completions            OpenAI's Completions API
   POST /v1/messages               Anthropic's Messages API
   POST /v1/messages/count_tokens  The length of a prompt for that API
-  GET  /v1/models                 The model's name and context length
+  GET  /v1/models                 The models, with their context lengths
   GET  /health                    The server's load
 
 The base URL is {url}/v1 for OpenAI's clients, and {url} for Anthropic's. Try this:
@@ -49,8 +52,8 @@ The base URL is {url}/v1 for OpenAI's clients, and {url} for Anthropic's. Try th
 """
 
 
-def make_app(service: Service, access: Access) -> ASGIApp:
-    """Return the application that serves the model of `service` to the clients that `access` allows."""
+def make_app(models: ServedModels, access: Access) -> ASGIApp:
+    """Return the application that serves `models` to the clients that `access` allows."""
     app = FastAPI(openapi_url=None)
     app.add_middleware(Guard, access=access)
     app.add_middleware(
@@ -63,47 +66,49 @@ def make_app(service: Service, access: Access) -> ASGIApp:
     for error_class in (APIError, HTTPException, Exception):
         app.add_exception_handler(error_class, _error_response)
     for path, body_class in BODIES.items():
-        app.add_route(path, partial(handler.generate, service, body_class=body_class), ["POST"])
-    count_tokens = partial(handler.count_tokens, service, body_class=MessagesBody)
+        app.add_route(path, partial(handler.generate, models, body_class=body_class), ["POST"])
+    count_tokens = partial(handler.count_tokens, models, body_class=MessagesBody)
     app.add_route("/v1/messages/count_tokens", count_tokens, ["POST"])
-    model_info = _model_info(service)
+    started = int(time.time())
 
     @app.api_route("/", methods=["GET", "HEAD"])
     @app.api_route("/v1", methods=["GET", "HEAD"])
     async def front_page(http_request: HTTPRequest) -> Response:
         url = str(http_request.base_url).rstrip("/")
         key = "" if access.key is None else ' -H "Authorization: Bearer YOUR_KEY"'
-        return PlainTextResponse(FRONT_PAGE.format(name=service.model.name, url=url, key=key))
+        return PlainTextResponse(FRONT_PAGE.format(name=models.catalog.default.name, url=url, key=key))
 
     @app.get("/health")
     async def health() -> dict[str, object]:
         return {
             "status": "ok",
-            "requests": service.worker.reserved_slots,
+            "requests": models.worker.reserved_slots,
+            "loaded_models": len(models.pool.names),
             "memory_bytes": mx.get_active_memory(),
-            "prompt_cache_bytes": service.worker.cached_bytes,
+            "prompt_cache_bytes": models.worker.cached_bytes,
         }
 
     @app.get("/v1/models")
-    async def models() -> dict[str, object]:
-        return {"object": "list", "data": [model_info], "has_more": False}
+    async def list_models() -> dict[str, object]:
+        entries = await off_the_loop(models.catalog.entries)
+        data = [_model_info(entry, started, models.pool.names) for entry in entries]
+        return {"object": "list", "data": data, "has_more": False, "first_id": data[0]["id"], "last_id": data[-1]["id"]}
 
     @app.get("/v1/models/{name:path}")
-    async def model(name: str) -> dict[str, object]:
-        service.check_name(name)
-        return model_info
+    async def describe_model(name: str) -> dict[str, object]:
+        return _model_info(await off_the_loop(models.catalog.find, name), started, models.pool.names)
 
     return RequestLog(app)
 
 
-def _model_info(service: Service) -> dict[str, object]:
-    """Return the model's description, with the fields of both vendors. `max_model_len` is vLLM's."""
-    name = service.model.name
-    now = int(time.time())
-    openai_fields = {"id": name, "object": "model", "created": now, "owned_by": "mlx-spec"}
-    created_at = datetime.fromtimestamp(now, UTC).isoformat()
-    anthropic_fields = {"type": "model", "display_name": name, "created_at": created_at}
-    return {**openai_fields, **anthropic_fields, "max_model_len": service.model.context_length}
+def _model_info(entry: CatalogEntry, created: int, loaded: Collection[str | None]) -> dict[str, object]:
+    """Return a model's description, with the fields of both vendors. `max_model_len` is vLLM's."""
+    return {
+        **{"id": entry.name, "object": "model", "created": created, "owned_by": "mlx-spec"},
+        **{"type": "model", "display_name": entry.name, "created_at": datetime.fromtimestamp(created, UTC).isoformat()},
+        **{"lifecycle": "active", "max_input_tokens": entry.context_length},
+        **{"max_model_len": entry.context_length, "loaded": entry.name in loaded},
+    }
 
 
 async def _error_response(http_request: HTTPRequest, error: Exception) -> Response:

@@ -3,19 +3,22 @@
 import asyncio
 import json
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing, suppress
+from contextlib import aclosing, asynccontextmanager, suppress
 from functools import partial
 
 from starlette.requests import Request as HTTPRequest
 from starlette.responses import Response, StreamingResponse
 
 from mlx_spec.generation.asynchronous import off_the_loop
+from mlx_spec.loading.pool import Lease
 from mlx_spec.server.apis.base import Body, Formatter, InferenceRequest
+from mlx_spec.server.catalog import CatalogEntry
 from mlx_spec.server.errors import APIError
+from mlx_spec.server.models import ServedModels
 from mlx_spec.server.reply import ServerReply, summarize
 from mlx_spec.server.request_log import set_log_note
 from mlx_spec.server.service import Service
-from mlx_spec.server.uploads import check_structure
+from mlx_spec.server.uploads import POLL_SECONDS, check_structure, check_text_size
 from mlx_spec.server.worker import Delivery, Job, TokenEvent
 
 KEEP_ALIVE_SECONDS = 2.0
@@ -24,58 +27,99 @@ CLIENT_CLOSED_REQUEST = 499  # This is nginx's status. No client is there to rea
 Round = tuple[int, list[TokenEvent]]  # the index of a reply, and its new tokens
 
 
-async def generate(service: Service, http_request: HTTPRequest, body_class: type[Body]) -> Response:
+async def generate(models: ServedModels, http_request: HTTPRequest, body_class: type[Body]) -> Response:
     """Return the response to a request for text, either whole or as a stream."""
-    raw_body = await service.uploads.read(http_request)
-    worker = service.worker
+    inbox, formatter = await _submit(models, http_request, body_class)
+    if formatter.body.stream:
+        stream = _server_sent_events(inbox, formatter, http_request)
+        return StreamingResponse(stream, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
+    async for new in inbox.rounds():
+        if new is not None:
+            formatter.replies[new[0]].add(new[1])
+    return _json_response(formatter.whole())
+
+
+async def _submit(
+    models: ServedModels, http_request: HTTPRequest, body_class: type[Body]
+) -> tuple["_Inbox", Formatter]:
+    """Give the worker a job for each reply. Only those jobs then hold the model, so that it can be unloaded."""
+    raw_body = await models.uploads.read(http_request)
+    worker = models.worker
     worker.reserve()
     slots = 1
     try:
-        body, inference = await off_the_loop(_translate, service, raw_body, body_class)
+        body, inference, entry = await off_the_loop(_translate, models, raw_body, body_class)
         if inference.reply_count > worker.max_slots:
             message = f"This server takes at most {worker.max_slots} replies at once. Lower n, or send fewer prompts."
             raise APIError(400, message, param="n")
         worker.reserve(inference.reply_count - 1)
         slots = inference.reply_count
-        requests = await off_the_loop(service.requests, inference)
+        async with _leased(models, entry, body, http_request) as lease:
+            requests = await off_the_loop(lease.item.requests, inference)
+            replies = [ServerReply(len(request.prompt)) for request in requests]
+            formatter = body.formatter(entry.name, lease.item.tokenizer, replies)
+            leases = [lease.share() for _ in requests]
     except BaseException:
         worker.release(slots)
         raise
 
-    replies = [ServerReply(len(request.prompt)) for request in requests]
     set_log_note(http_request.scope, lambda: summarize(replies))
-    formatter = body.formatter(service.model.name, service.tokenizer, replies)
     inbox = _Inbox(http_request)
-    for index, request in enumerate(requests):
-        inbox.jobs.append(Job(request, partial(inbox.deliver, index), inference.top_logprobs))
+    for index, (request, own_lease) in enumerate(zip(requests, leases, strict=True)):
+        inbox.jobs.append(Job(request, partial(inbox.deliver, index), inference.top_logprobs, on_end=own_lease.release))
         worker.submit(inbox.jobs[-1])
-    if body.stream:
-        stream = _server_sent_events(inbox, formatter, http_request)
-        return StreamingResponse(stream, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
-    async for new in inbox.rounds():
-        if new is not None:
-            replies[new[0]].add(new[1])
-    return _json_response(formatter.whole())
+    return inbox, formatter
 
 
-async def count_tokens(service: Service, http_request: HTTPRequest, body_class: type[Body]) -> Response:
+async def count_tokens(models: ServedModels, http_request: HTTPRequest, body_class: type[Body]) -> Response:
     """Return the length of the prompt that `generate` would make of the same body."""
-    raw_body = await service.uploads.read(http_request)
-    service.worker.reserve()  # This bounds the number of bodies that are being tokenized.
+    raw_body = await models.uploads.read(http_request)
+    models.worker.reserve()  # This bounds the number of bodies that are being tokenized.
     try:
-        _, inference = await off_the_loop(_translate, service, raw_body, body_class)
-        count = await off_the_loop(service.count_tokens, inference)
+        body, inference, entry = await off_the_loop(_translate, models, raw_body, body_class)
+        async with _leased(models, entry, body, http_request) as lease:
+            count = await off_the_loop(lease.item.count_tokens, inference)
     finally:
-        service.worker.release()
+        models.worker.release()
     set_log_note(http_request.scope, lambda: f"prompt of {count} tokens")
     return _json_response({"input_tokens": count})
 
 
-def _translate(service: Service, raw_body: bytes, body_class: type[Body]) -> tuple[Body, InferenceRequest]:
-    check_structure(raw_body, service.model.context_length)
+def _translate(
+    models: ServedModels, raw_body: bytes, body_class: type[Body]
+) -> tuple[Body, InferenceRequest, CatalogEntry]:
+    check_structure(raw_body)
     body = body_class.parse(raw_body)
-    service.check_name(body.model)
-    return body, body.inference()
+    entry = models.catalog.find(body.model)
+    check_text_size(raw_body, entry.context_length)
+    return body, body.inference(), entry
+
+
+@asynccontextmanager
+async def _leased(
+    models: ServedModels, entry: CatalogEntry, body: Body, http_request: HTTPRequest
+) -> AsyncIterator[Lease[Service]]:
+    """Wait until the model is loaded, unless the client leaves or the server stops first, and keep it for the block."""
+    lease = models.lease(entry, body.keep_alive)
+    try:
+        loaded = asyncio.Event()
+        lease.ready.add_done_callback(partial(_set_from_any_thread, asyncio.get_running_loop(), loaded))
+        while not lease.ready.done():
+            with suppress(TimeoutError):
+                await asyncio.wait_for(loaded.wait(), POLL_SECONDS)
+            models.worker.check_running()
+            if await http_request.is_disconnected():
+                raise APIError(CLIENT_CLOSED_REQUEST, "The client has disconnected.")
+        if (error := lease.ready.exception()) is not None:
+            raise APIError(400, str(error), param="model")
+        yield lease
+    finally:
+        lease.release()
+
+
+def _set_from_any_thread(loop: asyncio.AbstractEventLoop, event: asyncio.Event, _: object) -> None:
+    with suppress(RuntimeError):  # The event loop has closed.
+        loop.call_soon_threadsafe(event.set)
 
 
 def _json_response(content: object) -> Response:

@@ -10,9 +10,11 @@ from starlette.types import ASGIApp
 from uvicorn.config import LOGGING_CONFIG
 
 from mlx_spec.errors import MlxSpecError
+from mlx_spec.loading import pool
 from mlx_spec.prefix import cache as prefix_cache
 from mlx_spec.prefix import store as prefix_store
 from mlx_spec.server import request_log
+from mlx_spec.server.models import ServedModels
 from mlx_spec.server.worker import Worker
 
 MAX_CONNECTIONS = 1024
@@ -31,13 +33,15 @@ def listen(host: str, port: int) -> socket.socket:
         raise MlxSpecError(message) from error
 
 
-def run_server(app: ASGIApp, listening: socket.socket, worker: Worker, level: str, ready: Callable[[], None]) -> None:
+def run_server(
+    app: ASGIApp, listening: socket.socket, models: ServedModels, level: str, ready: Callable[[], None]
+) -> None:
     """Serve `app` until Ctrl-C or SIGTERM.
 
     Args:
         app: The application from `make_app`.
         listening: The socket from `listen`.
-        worker: The application's worker. It is started here, and has ended when this function returns.
+        models: The application's models. Their threads are started here, and have ended when this function returns.
         level: The name of uvicorn's log level, such as "INFO".
         ready: Called once the server accepts connections.
     """
@@ -52,12 +56,11 @@ def run_server(app: ASGIApp, listening: socket.socket, worker: Worker, level: st
         log_config=None,
     )
     listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Each small chunk of a stream is sent at once.
-    worker.start()
+    models.start()
     try:
-        _UvicornServer(config, worker, ready).run([listening])
+        _UvicornServer(config, models.worker, ready).run([listening])
     finally:
-        worker.stop()
-        worker.join()
+        models.stop()
 
 
 class _UvicornServer(uvicorn.Server):
@@ -84,8 +87,8 @@ class _UvicornServer(uvicorn.Server):
 
 
 def start_logging(level: str) -> None:
-    """Send uvicorn's log to stderr, and with it our logs of requests, of memory and of the prefix cache."""
+    """Send uvicorn's log to stderr, and with it our logs of requests, of models, of memory and of the prefix cache."""
     requests = {"handlers": ["default"], "level": level.upper(), "propagate": False}
-    ours = {module.logger.name: requests for module in (request_log, prefix_cache, prefix_store)}
+    ours = {module.logger.name: requests for module in (request_log, pool, prefix_cache, prefix_store)}
     ours[Worker.__module__] = requests
     logging.config.dictConfig({**LOGGING_CONFIG, "loggers": {**LOGGING_CONFIG["loggers"], **ours}})

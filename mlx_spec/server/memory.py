@@ -4,12 +4,10 @@ Sizes are measured, because they depend on the model, the drafter and each reque
 prefill, a request's growth shows what its whole prompt will take.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
-
-import mlx.core as mx
 
 from mlx_spec.generation.request import Request
 from mlx_spec.zoo.machine import COMFORTABLE_SHARE, memory_bytes
@@ -17,6 +15,11 @@ from mlx_spec.zoo.machine import COMFORTABLE_SHARE, memory_bytes
 MEASURE_EVERY = 16  # tokens
 LEAST_SHARE = 1 / 16  # of the machine's memory, even beside a model that all but fills it
 SHARE_FOR_LONE_REQUEST = 0.9
+
+
+def default_weight_bytes(prefix_cache_bytes: int) -> int:
+    """Return the memory for all models' weights. It is what the prefix cache and the least for requests leave."""
+    return int((COMFORTABLE_SHARE - LEAST_SHARE) * memory_bytes()) - prefix_cache_bytes
 
 
 class _Size(NamedTuple):
@@ -40,22 +43,28 @@ class MemoryBudget:
     """Decides which request may start, and which has to give way.
 
     Args:
-        shared_bytes: The limit on several requests together.
-        lone_bytes: The limit on a request that runs alone.
+        limit: The limit on all requests together. With None, they get what the weights and the prefix cache leave.
+        prefix_cache_bytes: The limit on the prefix cache.
+        weight_bytes: Returns the size of the models that are loaded at present.
     """
 
-    def __init__(self, shared_bytes: int, lone_bytes: int) -> None:
-        self._shared_bytes = shared_bytes
-        self._lone_bytes = lone_bytes
+    def __init__(self, limit: int | None, prefix_cache_bytes: int = 0, weight_bytes: Callable[[], int] = int) -> None:
+        self._limit = limit
+        self._prefix_cache_bytes = prefix_cache_bytes
+        self._weight_bytes = weight_bytes
+        self._memory = memory_bytes()
         self._growths: WeakKeyDictionary[Request, _Growth] = WeakKeyDictionary()
 
-    @classmethod
-    def for_this_machine(cls, prefix_cache_bytes: int) -> "MemoryBudget":
-        """Return the budget that the weights, which must have been loaded, and the prefix cache leave."""
-        memory = memory_bytes()
-        weights = mx.get_active_memory()
-        shared = int(max(COMFORTABLE_SHARE * memory - weights - prefix_cache_bytes, LEAST_SHARE * memory))
-        return cls(shared, max(shared, int(SHARE_FOR_LONE_REQUEST * memory - weights)))
+    @property
+    def _shared_bytes(self) -> float:
+        left = COMFORTABLE_SHARE * self._memory - self._weight_bytes() - self._prefix_cache_bytes
+        return max(left, LEAST_SHARE * self._memory) if self._limit is None else self._limit
+
+    @property
+    def _lone_bytes(self) -> float:
+        """The limit on a request that runs alone."""
+        left = SHARE_FOR_LONE_REQUEST * self._memory - self._weight_bytes()
+        return max(left, self._shared_bytes) if self._limit is None else self._limit
 
     def admits(self, request: Request, running: Sequence[Request]) -> bool:
         return not running or sum(map(self._expected_bytes, [request, *running])) <= self._shared_bytes

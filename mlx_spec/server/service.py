@@ -1,15 +1,13 @@
-"""Turns an `InferenceRequest` into the engine's requests, for the one model that is served."""
+"""Turns an `InferenceRequest` into the engine's requests, for one model."""
 
 import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
 
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 from transformers import PreTrainedTokenizerBase
 
-from mlx_spec.checkpoints.target import read_target_config
 from mlx_spec.errors import ContextLengthError, MlxSpecError
 from mlx_spec.generation.request import Request
 from mlx_spec.generation.resolve import resolve
@@ -18,9 +16,7 @@ from mlx_spec.options import Layer, ResolvedOptions
 from mlx_spec.prompting.prompt import prepare
 from mlx_spec.server.apis.base import InferenceRequest
 from mlx_spec.server.errors import APIError, ContextOverflow
-from mlx_spec.server.uploads import Uploads
-from mlx_spec.server.worker import Worker
-from mlx_spec.zoo.cards import Card, RecommendedSampling, all_cards, matching_cards
+from mlx_spec.zoo.cards import RecommendedSampling
 
 # A client may not set template variables with these names. They would become arguments of the function that renders
 # the template, and one of those is the template itself.
@@ -31,13 +27,12 @@ RESERVED_VARIABLES = frozenset(
 
 @dataclass(frozen=True)
 class Service:
-    """The model that is served, with the defaults for its requests.
+    """A model that is loaded, with the defaults for its requests.
 
     Its methods raise an `APIError` for a bad request. They tokenize and compile grammars, so those that take an
     `InferenceRequest` should not be called on the event loop.
 
     Attributes:
-        worker: The thread that runs the requests.
         sampling: The model's recommended sampling, for the options that neither a flag nor a body sets.
         defaults: The keywords of `stream_generate` that the command's flags set. A body overrides them.
         variables: The chat template's variables that the command's flags set. A body overrides them.
@@ -45,32 +40,12 @@ class Service:
 
     model: Model
     tokenizer: TokenizerWrapper
-    worker: Worker
     sampling: RecommendedSampling
     defaults: Mapping[str, object]
     variables: Mapping[str, object]
 
     def __post_init__(self) -> None:
-        resolve(self.model, self.tokenizer, self.defaults)  # A bad flag is refused before the server starts.
-        _ = self._own_card_names  # The model's files may be deleted while it is served.
-
-    def check_name(self, name: str | None) -> None:
-        """Refuse the name of another model of the zoo. Agents ask for their vendors' models, so other names pass."""
-        if name is None or name == self.model.name:
-            return
-        named = _cards_named(name)
-        if named and not any(card.name in self._own_card_names for card in named):
-            message = f"This server has {self.model.name}, and cannot load {name}. Start another one with --model."
-            raise APIError(404, message, param="model", code="model_not_found")
-
-    @cached_property
-    def _own_card_names(self) -> set[str]:
-        name = self.model.name
-        return {card.name for card in _cards_named(name) or matching_cards(name, read_target_config(self.model.folder))}
-
-    @cached_property
-    def uploads(self) -> Uploads:
-        return Uploads(self.worker.check_running)
+        resolve(self.model, self.tokenizer, self.defaults)  # A bad flag is refused before any request comes.
 
     def count_tokens(self, inference: InferenceRequest) -> int:
         """Return the length of a conversation's prompt. It may be over the context length, but not by far."""
@@ -112,7 +87,3 @@ class Service:
         if isinstance(seed, int):  # With the same seed, all choices would be the same.
             layers.append({"seed": seed + choice})
         return resolve(self.model, self.tokenizer, *layers)
-
-
-def _cards_named(name: str) -> list[Card]:
-    return [card for card in all_cards().values() if card.name == name.lower() or card.is_named(name)]

@@ -18,9 +18,9 @@ POLL_SECONDS = 0.5
 MAX_BYTES_PER_TOKEN = 64
 BODY_SLACK_BYTES = 2**21
 INLINE_DATA = re.compile(rb'(?:;base64,|"data"\s{0,4}:\s{0,4}")[\w+/=\\-]*')
-# Parsed JSON takes about 1 KB for each object, however short it is. A prompt of token ids may add to the values.
+# Parsed JSON takes about 1 KB for each object, however short it is. The values suffice for a long prompt of token ids.
 MAX_CONTAINERS = 25_000
-MAX_VALUES = 300_000
+MAX_VALUES = 600_000
 SCAN_BYTES = 2**16
 
 
@@ -75,23 +75,27 @@ class Uploads:
         raise APIError(408, "The request's body did not arrive whole. Send it again.")
 
 
-def check_structure(raw_body: bytes, context_length: int | None) -> None:
-    """Refuse a body that has too many JSON values or far too much text, without parsing it."""
-    if context_length is not None and len(raw_body) > BODY_SLACK_BYTES:
-        text_bytes = len(raw_body) - sum(match.end() - match.start() for match in INLINE_DATA.finditer(raw_body))
-        if text_bytes > MAX_BYTES_PER_TOKEN * context_length + BODY_SLACK_BYTES:
-            message = f"The request is far beyond the model's context length, {context_length} tokens. Shorten it."
-            raise ContextOverflow(message, text_bytes // MAX_BYTES_PER_TOKEN, context_length)
-    max_values = MAX_VALUES + (context_length or MAX_VALUES)
+def check_text_size(raw_body: bytes, context_length: int | None) -> None:
+    """Refuse a body that has far too much text for its model, before that model is loaded."""
+    if context_length is None or len(raw_body) <= BODY_SLACK_BYTES:
+        return
+    text_bytes = len(raw_body) - sum(match.end() - match.start() for match in INLINE_DATA.finditer(raw_body))
+    if text_bytes > MAX_BYTES_PER_TOKEN * context_length + BODY_SLACK_BYTES:
+        message = f"The request is far beyond the model's context length, {context_length} tokens. Shorten it."
+        raise ContextOverflow(message, text_bytes // MAX_BYTES_PER_TOKEN, context_length)
+
+
+def check_structure(raw_body: bytes) -> None:
+    """Refuse a body that has too many JSON values, without parsing it."""
     containers = 0
     values = 0
     for text in _outside_strings(raw_body):
         containers += text.count(b"{") + text.count(b"[")
         values += text.count(b",")
-        if containers > MAX_CONTAINERS or values > max_values:
+        if containers > MAX_CONTAINERS or values > MAX_VALUES:
             raise APIError(
                 400,
-                f"The request is over the limit of {MAX_CONTAINERS:,} JSON objects and arrays, or of {max_values:,} "
+                f"The request is over the limit of {MAX_CONTAINERS:,} JSON objects and arrays, or of {MAX_VALUES:,} "
                 "values. Send fewer messages, tools or prompts.",
             )
 

@@ -18,6 +18,7 @@ from mlx_spec.kernels.attention import AttentionSpec
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.delta import DeltaSpec
 from mlx_spec.kernels.layout import TreeLayout
+from mlx_spec.kernels.stream import give_way
 from mlx_spec.targets.native.decoder import NativeTarget
 from mlx_spec.targets.native.families import Family, family_of
 from mlx_spec.targets.native.float16 import Float16Target, ReadAgain
@@ -68,7 +69,9 @@ def _build_native_target(
 ) -> NativeTarget:
     """Move the weights to the backend. Each module is popped and never named, so it is freed once it is packed."""
     body = text_model.model
+    give_way()
     embedding = backend.embedding_table(read_matrix(body.pop("embed_tokens")))
+    give_way()
     if text_model.get("lm_head") is None:
         head = embedding
     else:

@@ -34,7 +34,7 @@ from mlx_spec.files import (
     write_record,
     write_safetensors,
 )
-from mlx_spec.kernels.stream import engine_stream
+from mlx_spec.kernels.stream import engine_stream, give_way
 from mlx_spec.progress import progress_bar
 from mlx_spec.vision.families import can_see, may_have_tower
 from mlx_spec.zoo.hub import MODEL_FILES, Source, find_on_disk, has_all_weights, is_hub_id, repository_folder
@@ -117,7 +117,7 @@ def convert_once(
             return destination
         for leftover in partial_copies(destination):
             remove(leftover)
-        with engine_stream(), atomically(destination) as partial:
+        with engine_stream(gives_way=True), atomically(destination) as partial:
             _convert(source, partial, bits, trust_remote_code)
             files = sorted(path.name for path in partial.iterdir())
             record = {"origin": origin, "revision": revision, "files": files, "keeps_tower": True}
@@ -223,6 +223,7 @@ def _convert(source: Path, destination: Path, bits: int, trust_remote_code: bool
     with progress_bar() as bar:
         for _, array in bar.track(tree_flatten(model.parameters()), description=f"Quantizing to {bits} bits"):
             mx.eval(array)
+            give_way()
     save_model(destination, model, donate_model=True)
     _write_ngram_tables(model, destination)
     additions = _write_tower(source, destination)

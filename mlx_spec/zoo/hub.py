@@ -4,7 +4,9 @@ import errno
 import logging
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from fnmatch import fnmatch
 from pathlib import Path
@@ -40,6 +42,24 @@ DISK_ERRORS = (errno.EACCES, errno.EDQUOT, errno.EFBIG, errno.ENOENT, errno.ENOS
 # How long to wait for the hub's list of a repository's files. The wait is short if a copy on disk can be used instead.
 TIMEOUT_SECONDS = 15
 SHORT_TIMEOUT_SECONDS = 3
+
+_may_download = ContextVar("may_download", default=True)
+
+
+@contextmanager
+def without_downloads() -> Iterator[None]:
+    """Make this thread use only what is on disk, as if the hub could not be reached."""
+    token = _may_download.set(False)
+    try:
+        yield
+    finally:
+        _may_download.reset(token)
+
+
+def check_may_download() -> None:
+    """Raise one of `HUB_ERRORS` within `without_downloads`. Call this before each use of the network."""
+    if not _may_download.get():
+        raise errors.OfflineModeIsEnabled
 
 
 @dataclass(frozen=True)
@@ -238,6 +258,7 @@ def _fallback_commits(source: Source) -> list[str]:
 
 def _download(candidates: list[Source], files: tuple[str, ...], memory_fraction: float, timeout: float) -> Path:
     """Download the first candidate if the repository has a config in its folder, and otherwise the last."""
+    check_may_download()
     first = candidates[0]
     info = model_info(first.location, revision=first.revision, files_metadata=True, timeout=timeout)
     sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
@@ -266,6 +287,8 @@ def _matches_any(name: str, patterns: Sequence[str]) -> bool:
 
 def _explain_failure(source: Source, error: Exception) -> str:
     name = source.location
+    if not _may_download.get():
+        return f"{name} is not downloaded, and a request never starts a download. Run `mlx-spec pull` for its model."
     if isinstance(error, errors.GatedRepoError):
         return f"{name} is gated. Ask for access at https://huggingface.co/{name}, then run `hf auth login`."
     if isinstance(error, errors.RevisionNotFoundError):
@@ -303,6 +326,7 @@ def fetch_json(source: Source, name: str = "config.json") -> dict[str, Any]:
     try:
         # The hub is not asked about a source whose weights are all on disk.
         if cached is None and find_on_disk(source, ("*",)) is None:
+            check_may_download()
             with showing_download(source.location) as bar:
                 downloaded = hf_hub_download(source.location, file, revision=source.revision, tqdm_class=bar)
                 return read_json(Path(downloaded))

@@ -9,7 +9,7 @@ from mlx_spec.checkpoints.target import check_has_tokenizer, read_target_config,
 from mlx_spec.checkpoints.tower import is_tower_tensor
 from mlx_spec.errors import ArgumentError, MlxSpecError
 from mlx_spec.files import read_safetensors, tensor_names
-from mlx_spec.zoo.cards import Card, all_cards, card_named, matching_cards
+from mlx_spec.zoo.cards import Card, all_cards, card_named, matching_cards, small_relative
 from mlx_spec.zoo.convert import convert_once, converted_folder, copies_of, copy_by_content, is_converted
 from mlx_spec.zoo.hub import MODEL_FILES, Source, fetch, find_on_disk
 from mlx_spec.zoo.machine import GB, check_fits, stays_on_disk
@@ -106,6 +106,14 @@ def weight_bytes(folder: Path) -> int:
             lazy_arrays = read_safetensors(file)
             total -= sum(lazy_arrays[name].nbytes for name in on_disk)
     return total
+
+
+def loaded_bytes(folder: Path, cards: list[Card]) -> int:
+    """Return about how much memory a model takes with the drafter that is tried first."""
+    drafters_gb = [pairing.memory_gb for card in cards for pairing in card.pairings]
+    if (small := small_relative(read_target_config(folder))) is not None and is_on_disk(small):
+        drafters_gb.append(small.memory_gb)
+    return weight_bytes(folder) + int(sum(drafters_gb[:1]) * GB)
 
 
 def cards_of(name: str, folder: Path) -> list[Card]:

@@ -1,4 +1,4 @@
-"""Records which repositories and trained drafters mlx-spec has used, so that `mlx-spec models` can list them.
+"""Records which repositories and folders mlx-spec has used, so that `mlx-spec models` and a server can list them.
 
 The hub's cache alone cannot tell, because other programs download into it too.
 """
@@ -14,7 +14,7 @@ RECORDS_FOLDER = "used"
 
 
 def remember_use(origin: str) -> None:
-    """Record a hub id, or the absolute path of a drafter. A cache that cannot be written is no error."""
+    """Record a hub id, or the absolute path of a model or a drafter. A cache that cannot be written is no error."""
     path = _record_path(origin)
     if not read_record(path, FORMAT_VERSION):
         with suppress(MlxSpecError):

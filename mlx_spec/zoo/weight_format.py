@@ -5,7 +5,7 @@ from fnmatch import filter as matching
 from huggingface_hub import model_info
 
 from mlx_spec.checkpoints.pth import PYTORCH_FILE
-from mlx_spec.zoo.hub import HUB_ERRORS, TIMEOUT_SECONDS, Source, find_on_disk
+from mlx_spec.zoo.hub import HUB_ERRORS, TIMEOUT_SECONDS, Source, check_may_download, find_on_disk
 
 SAFETENSORS_FILES = "model*.safetensors"
 
@@ -24,6 +24,7 @@ def _file_names(source: Source) -> list[str]:
         if folder is not None and (any(folder.glob(weights)) or source.local is not None):
             return [path.name for path in folder.iterdir()]
     try:
+        check_may_download()
         info = model_info(source.location, revision=source.revision, timeout=TIMEOUT_SECONDS)
     except HUB_ERRORS:  # `fetch` then finds another revision on disk, or explains the failure.
         return []

@@ -1,6 +1,5 @@
 """The chat's commands and --resume. The conversation is read back from the file that the chat keeps."""
 
-import gc
 import io
 import json
 import os
@@ -21,6 +20,7 @@ from mlx_spec.cli.main import run
 from mlx_spec.cli.output.terminal import printable
 from mlx_spec.cli.repl import commands, line_editor, loop, state
 from mlx_spec.generation import scheduler
+from mlx_spec.loading import pool
 from tests.support.models import FIXTURES
 
 
@@ -154,18 +154,17 @@ def test_model_frees_the_old_model_first_and_keeps_the_conversation(chat, llama,
 
     used = []
     use = state.ChatState._use
-    load_model = state.load_model
+    open_target = pool.open_target
 
-    def load_when_freed(options):
-        gc.collect()
+    def open_when_freed(*arguments):
         assert [model() for model in used] == [None] * len(used)
-        return load_model(options)
+        return open_target(*arguments)
 
-    def record_use(self, loaded, options):
-        used.append(weakref.ref(loaded[0].target))
-        use(self, loaded, options)
+    def record_use(self, model, *arguments):
+        used.append(weakref.ref(model.target))
+        use(self, model, *arguments)
 
-    monkeypatch.setattr(state, "load_model", load_when_freed)
+    monkeypatch.setattr(pool, "open_target", open_when_freed)
     monkeypatch.setattr(state.ChatState, "_use", record_use)
     out, err = chat("one", f"/model {other}", "two", "/model no-such-model", f"/model {damaged}", "three")
     assert out == printable("\n".join(replies)) + "\n"

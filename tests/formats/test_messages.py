@@ -180,12 +180,6 @@ def test_a_prefill_with_an_empty_thought_gives_the_prompt_without_thinking(famil
     assert (reply.reasoning, reply.text) == ("", "Yes.")
 
 
-def test_an_image_is_refused_by_name(family):
-    picture = message("user", [{"type": "image_url", "image_url": {"url": "cat.png"}}])
-    with pytest.raises(MlxSpecError, match="Images, audio and files are not supported"):
-        Chat(*family("qwen3.5")).send(picture)
-
-
 @pytest.mark.parametrize(
     ("name", "effort", "level"),
     [

@@ -19,7 +19,7 @@ from tests.support.golden import target_of
 from tests.support.mac import M2, M3_MAX, M5, TrustingAutotuner, gather_mm_as_on_a_gpu, zeros_compiler
 from tests.support.metal import compiler, metal_backend, use_autotuner
 from tests.support.models import FIXTURES, GEMMA4_EXPERTS, HYBRID, QWEN4_DENSE, QWEN4_MLX
-from tests.support.serving import AMPLE_MEMORY
+from tests.support.serving import worker_for
 
 pytestmark = [pytest.mark.metal, pytest.mark.usefixtures("empty_cache")]
 
@@ -194,7 +194,7 @@ def often_used(monkeypatch, tiny):
 def test_an_idle_server_tunes(often_used, monkeypatch):
     model, is_done = often_used
     monkeypatch.setattr(worker, "IDLE_SECONDS", 0.001)
-    thread = worker.Worker(model, PrefixCache(1, 2**20), AMPLE_MEMORY, max_running=1, max_prefilling=1, max_waiting=1)
+    thread = worker_for(model, PrefixCache(1, 2**20), max_running=1, max_waiting=1)
     thread.start()
     assert is_done.wait(120)
     thread.stop()

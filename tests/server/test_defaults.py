@@ -1,11 +1,8 @@
 """The defaults for the options that a body leaves out."""
 
-import shutil
-
 import pytest
 
 from mlx_spec import load
-from mlx_spec.server.errors import APIError
 from mlx_spec.server.service import Service
 from mlx_spec.zoo.cards import all_cards
 from tests.support import reciter as script
@@ -43,17 +40,6 @@ def loaded(reciter):
 )
 def test_the_body_wins_over_a_flag_and_a_flag_over_the_card(loaded, flags, body, expected):
     recommended = all_cards()["qwen3.5-9b"].sampling
-    service = Service(*loaded, worker=None, sampling=recommended, defaults=flags, variables={})
+    service = Service(*loaded, sampling=recommended, defaults=flags, variables={})
     sampling = request_for(service, body).settings.sampling
     assert (sampling.temperature, sampling.top_p, sampling.top_k) == expected
-
-
-def test_another_zoo_name_is_refused_after_the_served_files_are_gone(tiny, tmp_path):
-    folder = shutil.copytree(tiny(), tmp_path / "model")
-    service = Service(
-        *load(folder), worker=None, sampling=all_cards()["qwen3.5-9b"].sampling, defaults={}, variables={}
-    )
-    shutil.rmtree(folder)
-    with pytest.raises(APIError) as caught:
-        service.check_name("qwen3.5-9b")
-    assert caught.value.status == 404

@@ -14,9 +14,9 @@ from mlx_spec.prefix.cache import PrefixCache
 from mlx_spec.server import uploads
 from mlx_spec.server.apis.chat_completions import ChatCompletionBody
 from mlx_spec.server.errors import APIError
-from mlx_spec.server.worker import Job, Worker
+from mlx_spec.server.worker import Job
 from tests.support.requests import new_request
-from tests.support.serving import AMPLE_MEMORY, HOST, Server
+from tests.support.serving import HOST, Server, worker_for
 
 ROUTES = {
     "/v1/chat/completions": "messages",
@@ -65,10 +65,10 @@ def test_brackets_within_strings_do_not_count(monkeypatch, text, count):
     monkeypatch.setattr(uploads, "SCAN_BYTES", 7)
     body = json.dumps({text: text * 9, "list": [{"a": text}] * count}).encode()
     if 2 + count <= 5:
-        assert uploads.check_structure(body, 100) is None
+        assert uploads.check_structure(body) is None
     else:
         with pytest.raises(APIError):
-            uploads.check_structure(body, 100)
+            uploads.check_structure(body)
 
 
 def test_unfinished_uploads_are_limited_and_keep_no_small_request_out(server):
@@ -99,7 +99,7 @@ def test_stopping_refuses_the_running_and_the_queued_without_waiting_for_the_rou
         may_go_on.wait(60)
         return logits
 
-    worker = Worker(llama[0], PrefixCache(0, 0), AMPLE_MEMORY, max_running=2, max_prefilling=2, max_waiting=0)
+    worker = worker_for(llama[0], PrefixCache(0, 0), max_running=2)
     deliveries = queue.SimpleQueue()
     worker.start()
     for _ in range(2):
@@ -116,6 +116,6 @@ def test_stopping_refuses_the_running_and_the_queued_without_waiting_for_the_rou
 @pytest.mark.parametrize("start", ['"url": "data:image/png;base64,', '"data":"'])
 def test_inline_images_do_not_count_as_text(start):
     digits = "Ab+\\/" * 10**6
-    uploads.check_structure(f'{{{start}{digits}"}}'.encode(), context_length=8192)
+    uploads.check_text_size(f'{{{start}{digits}"}}'.encode(), context_length=8192)
     with pytest.raises(APIError, match="far beyond the model's context length"):
-        uploads.check_structure(f'{{{start}AAAA", "text": "{digits}"}}'.encode(), context_length=8192)
+        uploads.check_text_size(f'{{{start}AAAA", "text": "{digits}"}}'.encode(), context_length=8192)

@@ -8,9 +8,10 @@ from mlx_spec.loading.load import load
 from mlx_spec.prefix.cache import PrefixCache
 from mlx_spec.server.errors import APIError
 from mlx_spec.server.memory import MemoryBudget
-from mlx_spec.server.worker import Job, Worker
+from mlx_spec.server.worker import Job
 from tests.support.models import EOS
 from tests.support.requests import new_request
+from tests.support.serving import worker_for
 
 OPTIONS = {"logit_bias": {EOS: -99}, "prefill_step_size": 32, "tree_size": 4}  # Buffers grow by the trees too.
 
@@ -28,7 +29,7 @@ def state_after(loaded, prompt, cache=None):
 
 def serve(loaded, limit, *prompts_and_lengths):
     """Run the requests together. Return the deliveries to each, and the most bytes that they took at once."""
-    worker = Worker(loaded[0], PrefixCache(0, 0), MemoryBudget(limit, limit), 8, 8, 0)
+    worker = worker_for(loaded[0], PrefixCache(0, 0), 8, memory=MemoryBudget(limit))
     deliveries = [[] for _ in prompts_and_lengths]
     for (prompt, max_tokens), own in zip(prompts_and_lengths, deliveries, strict=True):
         worker.reserve()
@@ -36,7 +37,7 @@ def serve(loaded, limit, *prompts_and_lengths):
     worker._add_submitted_jobs()
     peak = 0
     while worker.reserved_slots:
-        worker._run_round()
+        worker._run_rounds()
         peak = max(peak, sum(request.sequence.state.nbytes for request in worker._scheduler.running))
     return deliveries, peak
 

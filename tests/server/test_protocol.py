@@ -43,8 +43,8 @@ def chat(server, messages=HELLO, **options):
 
 
 def test_models_and_health(server, folder):
-    assert [model.id for model in server.client().models.list()] == [str(folder)]
-    assert [model.display_name for model in server.anthropic_client().models.list()] == [str(folder)]
+    assert [model.id for model in server.client().models.list()][0] == str(folder)
+    assert [model.display_name for model in server.anthropic_client().models.list()][0] == str(folder)
     assert server.ask("/health")[1]["status"] == "ok"
 
 
@@ -203,7 +203,7 @@ def test_a_system_prompt_and_a_history_are_prefilled_once_on_a_hybrid_model(serv
         ({"reasoning_effort": "{{ x }}"}, "reasoning_effort"),
         ({"extra_body": {"adapters": "/somewhere"}}, "adapters"),
         ({"extra_body": {"chat_template_kwargs": {"chat_template": "x"}}}, "chat_template_kwargs"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]}, "messages"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]}, None),
         ({"messages": []}, "messages"),
         ({"logit_bias": {999: 1}}, None),
         ({"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": {"type": "x"}}}}, None),
@@ -218,11 +218,10 @@ def test_an_unsupported_parameter_or_value_is_refused(server, options, param):
     assert server.wait_for(0)
 
 
-def test_it_answers_to_any_name_but_that_of_another_model_of_the_zoo(server, folder, tiny):
+def test_it_answers_to_an_agents_name_and_not_to_that_of_a_missing_model(server, folder):
     create = server.client().completions.create
-    for name in ("gpt-4o-mini", str(tiny())):
-        assert create(model=name, prompt="a").model == str(folder)
-    for name in ("smollm2-135m", "mlx-community/Qwen3.5-9B-4bit"):
+    assert create(model="gpt-4o-mini", prompt="a").model == str(folder)
+    for name in ("kimi-k2.5", "owner/missing"):
         with pytest.raises(openai.NotFoundError) as caught:
             create(model=name, prompt="a")
         assert caught.value.code == "model_not_found"

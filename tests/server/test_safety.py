@@ -15,9 +15,9 @@ from mlx_spec.prefix.cache import PrefixCache
 from mlx_spec.server.errors import APIError
 from mlx_spec.server.guard import Access
 from mlx_spec.server.listening import listen
-from mlx_spec.server.worker import Job, Worker
+from mlx_spec.server.worker import Job
 from tests.support.requests import new_request
-from tests.support.serving import AMPLE_MEMORY, Server
+from tests.support.serving import Server, worker_for
 
 KEY = "secret"
 PAGE = "https://editor.example"
@@ -142,7 +142,7 @@ def test_it_shuts_down_cleanly_in_mid_reply(folder):
 
 
 def make_worker(model, prefix_cache):
-    return Worker(model, prefix_cache, AMPLE_MEMORY, max_running=4, max_prefilling=4, max_waiting=0)
+    return worker_for(model, prefix_cache, max_running=4)
 
 
 def serve_on_this_thread(worker, *requests):
@@ -155,7 +155,7 @@ def serve_on_this_thread(worker, *requests):
         worker.submit(Job(request, deliveries.append))
     worker._add_submitted_jobs()
     while worker.reserved_slots:
-        worker._run_round()
+        worker._run_rounds()
     return all_deliveries
 
 

@@ -18,7 +18,7 @@ CHAT = {"messages": [{"role": "user", "content": "Hello"}]}
 
 @pytest.fixture(scope="module")
 def service(llama):
-    return Service(*llama, worker=None, sampling=RecommendedSampling({}, {}), defaults={}, variables={})
+    return Service(*llama, sampling=RecommendedSampling({}, {}), defaults={}, variables={})
 
 
 @pytest.mark.parametrize("body", [TEXT, CHAT], ids=["text", "chat"])

@@ -15,9 +15,10 @@ import openai
 from mlx_spec.server.apis.chat_completions import ChatCompletionBody
 from mlx_spec.server.apis.completions import TextCompletionBody
 from mlx_spec.server.memory import MemoryBudget
+from mlx_spec.server.worker import Worker
 from tests.support import mac
 
-AMPLE_MEMORY = MemoryBudget(2**40, 2**40)
+AMPLE_MEMORY = MemoryBudget(2**40)
 HOST = "127.0.0.1"
 SCRIPTED_LAUNCHER = Path(__file__).with_name("scripted_launcher.py")
 
@@ -117,3 +118,9 @@ def request_for(service, body):
     body_class = ChatCompletionBody if "messages" in body else TextCompletionBody
     (request,) = service.requests(body_class.parse(json.dumps(body).encode()).inference())
     return request
+
+
+def worker_for(model, prefix_cache, max_running, max_waiting=0, memory=AMPLE_MEMORY):
+    worker = Worker(memory, max_running, max_running, max_waiting)
+    worker.add_model(model, prefix_cache)
+    return worker

@@ -110,7 +110,7 @@ def test_no_two_cards_share_a_repository_that_rm_would_delete():
     owners = {}
     for card in all_cards().values():
         for source in (card.target, *(each for p in card.pairings for each in (p.drafter, p.weaver) if each)):
-            assert owners.setdefault(source.location, card.name) == card.name
+            assert source.local is not None or owners.setdefault(source.location, card.name) == card.name
 
 
 def test_the_users_own_folders_are_listed_and_never_deleted(caches, tiny, tmp_path, capsys):
@@ -121,6 +121,7 @@ def test_the_users_own_folders_are_listed_and_never_deleted(caches, tiny, tmp_pa
     load(HYBRID, drafter=drafter)
     assert {name: entry["kind"] for name, entry in stored(capsys).items()} == {
         str(model): "model",
+        str(HYBRID): "model",
         str(drafter): "drafter",
     }
     assert run(["rm", str(model), "--yes"]) == 0

@@ -11,8 +11,8 @@ from tests.support.models import edit_json, write_model
 def test_the_table_of_models_has_a_legend(capsys):
     models()
     table, notes = capsys.readouterr()
-    assert "stand-ins" in table
-    assert '"tiny stand-ins only" means' in notes
+    assert {line.split()[-1] for line in table.splitlines()} == {"tested", "real", "tiny"}
+    assert "…" not in table and '"tiny" if only' in notes
     assert "kimi-k2.5 needs --trust-remote-code and the Python package tiktoken." in notes
 
 

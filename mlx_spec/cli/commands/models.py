@@ -14,7 +14,7 @@ CAPABILITY_TITLES = ("context", "tools", "thinks", "images", "native")
 LEGEND = (
     'The download and the memory include the first drafter. "tools" says whether the model was trained to call tools. '
     'A model that is not "native" is wrapped: it runs on the layers of mlx-lm, which are much slower on a CPU. '
-    '"tiny stand-ins only" means tested with small random checkpoints, and never with the real weights.'
+    '"tested" is "real" for the real weights, and "tiny" if only small random checkpoints have been run.'
 )
 
 
@@ -51,10 +51,11 @@ def models(as_json: JsonFlag = False) -> None:
 
 
 def _zoo_table(entries: list[dict[str, Any]]) -> Table:
-    table = _table(Column("name", no_wrap=True), "download", "memory", "fits", *CAPABILITY_TITLES, "checked")
+    table = _table(Column("name", no_wrap=True), "download", "memory", "fits", *CAPABILITY_TITLES, "tested")
     for entry in entries:
         sizes = [f"{size:.{1 if size < 100 else 0}f} GB" for size in (entry["download_gb"], entry["memory_gb"])]
-        table.add_row(_name_cell(entry), *sizes, _yes_or_no(entry["fits"]), *_capability_cells(entry), entry["checked"])
+        tested = entry["checked"].split()[0]
+        table.add_row(_name_cell(entry), *sizes, _yes_or_no(entry["fits"]), *_capability_cells(entry), tested)
     return table
 
 

@@ -1,6 +1,7 @@
 """The `mlx-spec serve` command, which puts the server together from its flags and runs it."""
 
 import logging
+import math
 import os
 from dataclasses import dataclass
 from functools import partial
@@ -80,7 +81,7 @@ class CapacityFlags:
         int, _load_flag(min=0, help="Let this many more requests wait for their turn, and refuse the rest.")
     ] = 64
     prompt_cache_size: Annotated[
-        int, _load_flag(min=0, help="Keep at most this many earlier prompts in the prefix cache.")
+        int, _load_flag(min=0, help="Keep at most this many earlier prompts of each model in the prefix cache.")
     ] = 10
     prompt_cache_bytes: Annotated[
         int | None,
@@ -93,9 +94,19 @@ class CapacityFlags:
         int | None,
         _size_flag(
             help="Let the running requests use at most this much memory. Further ones wait.",
-            show_default="what the model and the prefix cache leave",
+            show_default="what the models and the prefix cache leave",
         ),
     ] = None
+    weight_bytes: Annotated[
+        int | None,
+        _size_flag(
+            help="Let the loaded models use at most this much memory together. One model may always be loaded.",
+            show_default="about half of the machine's",
+        ),
+    ] = None
+    idle_minutes: Annotated[
+        float, _load_flag(help="Unload a model that has had no request for this long. -1 never does.")
+    ] = 30
     prompt_cache_dir: Annotated[
         Path | None,
         _load_flag(help="Keep the prompts that leave the prefix cache in this folder, where they survive a restart."),
@@ -125,7 +136,7 @@ def serve(
     drafter_flags: DrafterFlags,
     generation_flags: GenerationFlags,
 ) -> None:
-    """Serve a model over OpenAI's and Anthropic's HTTP APIs."""
+    """Serve your models over OpenAI's and Anthropic's HTTP APIs."""
     model_flags = model_flags.with_name(name)
     try:
         with import_spinner(model_flags.model):
@@ -137,15 +148,11 @@ def serve(
                 warn_if_thinking_is_fixed,
             )
             from mlx_spec.files import check_writable
-            from mlx_spec.prefix.cache import PrefixCache, default_prefix_cache_bytes
-            from mlx_spec.prefix.store import PrefixStore, state_identity
+            from mlx_spec.prefix.cache import default_prefix_cache_bytes
             from mlx_spec.server.app import make_app
             from mlx_spec.server.guard import Access
             from mlx_spec.server.listening import listen, run_server, start_logging
-            from mlx_spec.server.memory import MemoryBudget
-            from mlx_spec.server.service import Service
-            from mlx_spec.server.worker import Worker
-            from mlx_spec.zoo.sampling import recommended_sampling
+            from mlx_spec.server.models import Capacity, ServedModels
     except ModuleNotFoundError as error:
         advice = "Install mlx-spec again with its serve extra, as the README shows"
         raise MlxSpecError(f"The server needs {error.name}. {advice}.") from error
@@ -158,10 +165,23 @@ def serve(
     variables = generation_flags.template_variables()
     tokenizer_config = generation_flags.tokenizer_config()
     cache_bytes = default_prefix_cache_bytes() if capacity.prompt_cache_bytes is None else capacity.prompt_cache_bytes
-    kv_bytes = capacity.kv_cache_bytes
     store_folder = None if capacity.prompt_cache_dir is None else user_path(capacity.prompt_cache_dir)
     if store_folder is not None:
         check_writable(store_folder, is_private=True)
+    if math.isnan(capacity.idle_minutes):
+        raise ArgumentError("--idle-minutes must be a number.")
+    limits = Capacity(
+        max_running=capacity.decode_concurrency,
+        max_prefilling=capacity.prompt_concurrency,
+        max_waiting=capacity.max_queue,
+        prefix_entries=capacity.prompt_cache_size,
+        prefix_bytes=cache_bytes,
+        kv_bytes=capacity.kv_cache_bytes,
+        weight_bytes=capacity.weight_bytes,
+        store_folder=store_folder,
+        store_bytes=capacity.disk_cache_bytes,
+        idle_seconds=60 * capacity.idle_minutes,
+    )
 
     with listen(host, access_flags.port) as socket:
         access = Access(socket, host, api_key, access_flags.allowed_origins, access_flags.allowed_hosts)
@@ -177,25 +197,14 @@ def serve(
         warn_if_thinking_is_fixed(generation_flags.think, model, tokenizer)
 
         start_logging(log_level)
-        store = (
-            None
-            if store_folder is None
-            else PrefixStore(store_folder, capacity.disk_cache_bytes, state_identity(model))
-        )
-        prefix_cache = PrefixCache(capacity.prompt_cache_size, cache_bytes, store)
-        memory = MemoryBudget.for_this_machine(cache_bytes) if kv_bytes is None else MemoryBudget(kv_bytes, kv_bytes)
-        worker = Worker(
-            model, prefix_cache, memory, capacity.decode_concurrency, capacity.prompt_concurrency, capacity.max_queue
-        )
-        service = Service(model, tokenizer, worker, recommended_sampling(model.name, model.folder), defaults, variables)
-        url = _base_url(host, port=socket.getsockname()[1])
-
-        def announce() -> None:
-            note_speed_hint(model, options)
-            note(f"{describe_model(model)}, at {url}", style="none", wraps=False)
+        models = ServedModels(limits, defaults, variables)
+        models.set_default(model, tokenizer, options)
+        note_speed_hint(model, options)
+        description = f"{describe_model(model)}, at {_base_url(host, port=socket.getsockname()[1])}"
+        del model, tokenizer  # Only the pool holds them now, so it can free them.
 
         raise_on_interrupt()
-        run_server(make_app(service, access), socket, worker, log_level, announce)
+        run_server(make_app(models, access), socket, models, log_level, partial(note, description, "none", wraps=False))
 
 
 def _base_url(host: str, port: int) -> str:

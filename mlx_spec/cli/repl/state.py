@@ -1,22 +1,21 @@
 """What a chat consists of: a model, a conversation, and the settings of its replies."""
 
-import gc
 from dataclasses import replace
 
-import mlx.core as mx
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from mlx_spec.chat.conversation import Chat
 from mlx_spec.cli.attachments import Attachment, join_message
-from mlx_spec.cli.loading import load_model
+from mlx_spec.cli.loading import load_spinner
 from mlx_spec.cli.output.terminal import note
 from mlx_spec.cli.repl.settings import ChatSettings
 from mlx_spec.distributed.ranks import LeaderTarget
 from mlx_spec.errors import ArgumentError, MlxSpecError
 from mlx_spec.formats.reply_format import Message
 from mlx_spec.generation.resolve import resolve
-from mlx_spec.loading.load import find_target, resolved_options
+from mlx_spec.loading.load import options_for_another_model
 from mlx_spec.loading.options import LoadOptions
+from mlx_spec.loading.pool import ModelPool
 from mlx_spec.model import Model
 from mlx_spec.options import ChatOptions
 from mlx_spec.prompting.chat_template import user_turn
@@ -42,7 +41,9 @@ class ChatState:
         self.settings = settings
         self.attachments: list[Attachment] = []
         self._first_options = options
-        self._use(loaded, options)
+        self._pool = ModelPool(max_bytes=0, on_load=self._use, on_unload=self._drop)  # It holds one model at a time.
+        self._pool.add(*loaded, options)
+        self._lease = self._pool.lease(options)
 
     @property
     def has_model(self) -> bool:
@@ -81,48 +82,39 @@ class ChatState:
         """Go on with another model. If that fails, the present one stays, or is loaded again."""
         if isinstance(self.model.target, LeaderTarget):
             raise ArgumentError("A model that is split over several ranks cannot be switched. Launch the other one.")
-        options = self._options_for(name)
-        find_target(options)  # A wrong name or a failed download is noticed while the present model is still loaded.
+        options = self._first_options
+        if canonical_name(name) != canonical_name(str(options.name)):
+            options = options_for_another_model(replace(options, template_variables=self.settings.variables), name)
         previous_options = self.load_options
         messages = self.chat.messages
         tools = self.chat.tools
-        failure = self._try_to_load(options)
+        failure = self._try_to_use(options)
         if failure is not None:
-            note(f"Going back to {previous_options.name}.")
-            second_failure = self._try_to_load(previous_options)
-            if second_failure is not None:
+            if not self.has_model:
+                note(f"Going back to {previous_options.name}.")
+            if (second_failure := self._try_to_use(previous_options)) is not None:
                 raise ModelLost(f"{second_failure} To go on with the conversation, run `mlx-spec chat MODEL --resume`.")
         self.chat.messages = messages
         self.chat.tools = tools
         if failure is not None:
-            raise MlxSpecError(failure)
+            raise failure
 
-    def _options_for(self, name: str) -> LoadOptions:
-        """Return how to load another model. The flags that name files or permit code apply to the first model only."""
-        first = self._first_options
-        if canonical_name(name) == canonical_name(str(first.name)):
-            return first
-        shared = LoadOptions(lookup=first.lookup, precise=first.precise, backend=first.backend, exact=first.exact)
-        shared = replace(shared, learn=first.learn, template_variables=self.settings.variables)
-        return resolved_options(replace(shared, name=name))
+    def _try_to_use(self, options: LoadOptions) -> BaseException | None:
+        """Give the present model up for another, and return the error if that cannot be loaded."""
+        self._lease.release()
+        self._lease = self._pool.lease(options)
+        with load_spinner(options.name):
+            while not self._lease.ready.done():
+                self._pool.work()
+        return self._lease.ready.exception()
 
-    def _try_to_load(self, options: LoadOptions) -> str | None:
-        """Free the model, because two may not fit in memory, and load another. Return the reason of any failure."""
-        for name in ("model", "tokenizer", "chat"):
-            vars(self).pop(name, None)
-        gc.collect()
-        mx.clear_cache()
-        try:
-            self._use(load_model(options), options)
-        except MlxSpecError as error:
-            return str(error)
-        except KeyboardInterrupt:
-            return f"The loading of {options.name} was stopped."
-        return None
-
-    def _use(self, loaded: tuple[Model, TokenizerWrapper], options: LoadOptions) -> None:
-        resolve(*loaded, self.settings.from_flags)  # A bad flag is refused before the user types anything.
-        self.model, self.tokenizer = loaded
+    def _use(self, model: Model, tokenizer: TokenizerWrapper, options: LoadOptions) -> None:
+        resolve(model, tokenizer, self.settings.from_flags)  # A bad flag is refused before the user types anything.
+        self._recommended = recommended_sampling(model.name, model.folder)
+        self.model = model
+        self.tokenizer = tokenizer
         self.load_options = options
-        self.chat = Chat(*loaded, truncate=True)
-        self._recommended = recommended_sampling(self.model.name, self.model.folder)
+        self.chat = Chat(model, tokenizer, truncate=True)
+
+    def _drop(self, _: None) -> None:
+        del self.model, self.tokenizer, self.chat

@@ -41,6 +41,7 @@ from mlx_spec.kernels.metal.workloads import WORKLOADS, check_case
 from mlx_spec.kernels.metal.workloads.base import CHECK_LIMITS, RACE_LIMITS, Workload, WorkloadLimits
 from mlx_spec.kernels.metal.workloads.experts import experts_race
 from mlx_spec.kernels.metal.workloads.linear import matmul_race, rotating_matrices
+from mlx_spec.kernels.stream import engine_stream, give_way
 from mlx_spec.progress import progress_bar
 
 logger = logging.getLogger(__name__)
@@ -212,11 +213,13 @@ class Autotuner(KernelSelector):
                 bar.update(shown, description=tasks[0].description, completed=done, total=done + len(tasks))
                 self._run(tasks[0])
                 done += 1
+                give_way()
                 tasks = self._tasks(should_race)
 
     def _run(self, task: _TuningTask) -> None:
         results_before = dict(self._selection.results)
-        task.run()
+        with engine_stream():  # No other thread may take a turn within a check or a race.
+            task.run()
         self._selection.update()
         if self._selection.results != results_before:
             self._save()

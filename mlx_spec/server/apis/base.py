@@ -20,6 +20,7 @@ from mlx_spec.options import ChatOptions
 from mlx_spec.prompting.prompt import PromptInput
 from mlx_spec.server.apis.dialects import refuse_unsupported, with_our_spellings
 from mlx_spec.server.errors import APIError
+from mlx_spec.server.keep_alive import KeepAlive
 from mlx_spec.server.reply import ServerReply
 from mlx_spec.server.worker import TokenEvent
 
@@ -103,6 +104,7 @@ class Body(Schema):
 
     model: str | None = None
     stream: bool = False
+    keep_alive: KeepAlive | None = None
 
     @model_validator(mode="before")
     @classmethod
