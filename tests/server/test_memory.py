@@ -38,7 +38,7 @@ def serve(loaded, limit, *prompts_and_lengths):
     peak = 0
     while worker.reserved_slots:
         worker._run_rounds()
-        peak = max(peak, sum(request.sequence.state.nbytes for request in worker._scheduler.running))
+        peak = max(peak, sum(request.sequence.state.nbytes for request in worker._running()))
     return deliveries, peak
 
 

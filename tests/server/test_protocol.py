@@ -43,8 +43,8 @@ def chat(server, messages=HELLO, **options):
 
 
 def test_models_and_health(server, folder):
-    assert [model.id for model in server.client().models.list()][0] == str(folder)
-    assert [model.display_name for model in server.anthropic_client().models.list()][0] == str(folder)
+    assert server.client().models.list().data[0].id == str(folder)
+    assert server.anthropic_client().models.list().data[0].display_name == str(folder)
     assert server.ask("/health")[1]["status"] == "ok"
 
 

@@ -11,7 +11,7 @@ from tests.support.models import edit_json, write_model
 def test_the_table_of_models_has_a_legend(capsys):
     models()
     table, notes = capsys.readouterr()
-    assert {line.split()[-1] for line in table.splitlines()} == {"tested", "real", "tiny"}
+    assert {line.split()[-1] for line in table.split("\n\n")[0].splitlines()} == {"tested", "real", "tiny"}
     assert "…" not in table and '"tiny" if only' in notes
     assert "kimi-k2.5 needs --trust-remote-code and the Python package tiktoken." in notes
 
