@@ -101,6 +101,7 @@ class ResolvedOptions:
         policy_history: The timings from which the tree sizes are chosen, or None if the size is fixed.
         penalizes_reply_only: Whether the presence and frequency penalties leave out the prompt.
         stops_loops: Whether a reply that loops is cut. It is, if `max_tokens` was not given.
+        only_prefills: Whether the request ends with its prefill, in one response that has no text and counts no token.
         answer_type: The `json_schema` as it was given, which may be a type.
         schema: The same, in the form that a grammar needs.
         variables: The chat template's variables, apart from the tools.
@@ -114,6 +115,7 @@ class ResolvedOptions:
     policy_history: PolicyHistory | None = None
     penalizes_reply_only: bool = False
     stops_loops: bool = False
+    only_prefills: bool = False
     stop_strings: Sequence[str] = ()
     max_image_tokens: int | None = None
     answer_type: object = None

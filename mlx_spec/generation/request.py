@@ -82,6 +82,11 @@ class Request:
         """Whether the sequence's state can be used again. A round that broke off leaves it half written."""
         return self.has_started and not self.is_in_round and self.sequence.error is None
 
+    @property
+    def has_filled_context(self) -> bool:
+        context_length = self.options.model.context_length
+        return context_length is not None and self.options.cached_positions + len(self.sequence.tokens) >= context_length
+
     def new_state(self) -> SequenceState:
         """Return the state before the prompt. If it will be reused, the drafter follows it even in plain decoding."""
         options = self.options
@@ -134,6 +139,8 @@ class Request:
         """Return the response for the sequence's newest token. Its text may end the request."""
         assert self._responses is not None, "The request has not been started."
         response = self._responses.build(sampled)
+        if self.options.only_prefills:  # The prefill's last pass has given a token in any case.
+            response = replace(response, text="", parts=[], generation_tokens=0, finish_reason="length")
         if response.finish_reason is not None:
             self.sequence.finish_reason = response.finish_reason
         return response
@@ -164,7 +171,8 @@ class Request:
         """Store the reply if the user has asked for that, unless the tokens lack a `prompt_cache` or an image."""
         keep = self.options.model.memo.keep_reply
         has_reply = self.has_started and self.sequence.is_decoding and self.sequence.error is None
-        if keep is not None and has_reply and not self.options.cached_positions and not self.prompt.images:
+        is_whole = not self.options.cached_positions and not self.prompt.images
+        if keep is not None and has_reply and is_whole and not self.options.only_prefills:
             keep(self.scored_reply())
 
     def update_prompt_cache(self) -> None:

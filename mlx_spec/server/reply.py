@@ -48,7 +48,7 @@ class ServerReply:
 
     Attributes:
         prompt_tokens: The length of its prompt.
-        tokens: An event for each of its tokens.
+        tokens: An event for each of its tokens. Under a limit of 0 tokens, one event ends it all the same.
         blocks: Its blocks, in order.
     """
 
@@ -63,6 +63,10 @@ class ServerReply:
         """None until the reply has ended. Then it is "stop", "length" or "tool_calls"."""
         reason = self.tokens[-1].finish_reason if self.tokens else None
         return "tool_calls" if reason == "stop" and self.blocks_of(PartKind.CALL) else reason
+
+    @property
+    def generation_tokens(self) -> int:
+        return self.tokens[-1].generation_tokens if self.tokens else 0
 
     @property
     def cached_tokens(self) -> int:
@@ -113,7 +117,7 @@ def summarize(replies: Sequence[ServerReply]) -> str:
     """Return what the log says about the replies to one request."""
     prompt_tokens = sum(reply.prompt_tokens for reply in replies)
     cached_tokens = sum(reply.cached_tokens for reply in replies)
-    generated = sum(len(reply.tokens) for reply in replies)
+    generated = sum(reply.generation_tokens for reply in replies)
     summary = f"prompt of {prompt_tokens} tokens ({cached_tokens} cached), {generated} generated"
     last_tokens = [reply.tokens[-1] for reply in replies if reply.tokens]
     if last_tokens:

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from mlx_lm.tokenizer_utils import TokenizerWrapper
@@ -111,6 +111,8 @@ class Service:
         seed = inference.options.get("seed", self.defaults.get("seed"))
         if isinstance(seed, int):  # With the same seed, all choices would be the same.
             layers.append({"seed": seed + choice})
+        if inference.options.get("max_tokens") == 0:
+            return replace(resolve(self.model, self.tokenizer, *layers, {"max_tokens": 1}), only_prefills=True)
         return resolve(self.model, self.tokenizer, *layers)
 
 

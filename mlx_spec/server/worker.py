@@ -37,6 +37,7 @@ class TokenEvent(NamedTuple):
     """A `GenerationResponse` without its arrays, so that a client that has stopped reading holds little memory.
 
     Attributes:
+        generation_tokens: The length of the reply so far. It is 0 in the one event of a request that only prefills.
         logprobs: The sampled token, and then the likeliest tokens. It is empty unless the client asked for them.
     """
 
@@ -46,6 +47,8 @@ class TokenEvent(NamedTuple):
     from_draft: bool
     finish_reason: str | None
     stop_string: str | None
+    has_filled_context: bool
+    generation_tokens: int
     generation_tps: float
     stats: GenerationStats
     logprobs: list[TokenLogprob]
@@ -259,6 +262,8 @@ class Worker(threading.Thread):
             from_draft=response.from_draft,
             finish_reason=response.finish_reason,
             stop_string=response.stop_string,
+            has_filled_context=request.has_filled_context,
+            generation_tokens=response.generation_tokens,
             generation_tps=response.generation_tps,
             stats=response.stats,
             logprobs=[] if top_logprobs is None else self._logprobs(response, top_logprobs),

@@ -101,6 +101,32 @@ def test_reasoning_is_returned_apart_from_the_content(server, library, effort):
     assert (message.reasoning, message.content) == (expected(library, enable_thinking=True).reasoning, "")
 
 
+def test_a_limit_of_no_tokens_only_warms_the_prefix_cache(server, library):
+    messages = [{"role": "user", "content": "Warm this up. " * 5}]
+    warming = server.anthropic_client().messages.create(model=MODEL, messages=messages, max_tokens=0)
+    assert (warming.content, warming.stop_reason, warming.usage.output_tokens) == ([], "max_tokens", 0)
+    later = chat(server, messages)
+    assert later.choices[0].message.content == expected(library, messages).text
+    assert later.usage.prompt_tokens_details.cached_tokens == later.usage.prompt_tokens - 1
+
+    options = {"model": MODEL, "prompt": "one", "logprobs": 1, "extra_body": {"n_predict": 0}}
+    completion = server.client().completions.create(**options)
+    (choice,) = completion.choices
+    assert (choice.text, choice.logprobs.tokens, completion.usage.completion_tokens) == ("", [], 0)
+    (chunk,) = chat(server, max_completion_tokens=0, stream=True)
+    assert (chunk.choices[0].delta.content, chunk.choices[0].finish_reason) == ("", "length")
+    response = server.client().responses.create(model=MODEL, input="one", max_output_tokens=0)
+    assert (response.output, response.usage.output_tokens) == ([], 0)
+
+
+def test_a_message_that_fills_the_context_says_so(server):
+    options = {"model": MODEL, "messages": [{"role": "user", "content": "X" * 990}]}
+    client = server.anthropic_client()
+    room = 1000 - client.messages.count_tokens(**options).input_tokens
+    assert client.messages.create(**options, max_tokens=room).stop_reason == "max_tokens"
+    assert client.messages.create(**options, max_tokens=room + 1).stop_reason == "model_context_window_exceeded"
+
+
 def test_response_format(server):
     class Review(BaseModel):
         is_fine: bool
@@ -194,7 +220,7 @@ def test_a_system_prompt_and_a_history_are_prefilled_once_on_a_hybrid_model(serv
     [
         ({"n": 1000}, "n"),
         ({"temperature": -1}, "temperature"),
-        ({"max_tokens": 0}, "max_tokens"),
+        ({"max_tokens": -2}, "max_tokens"),
         ({"modalities": ["audio"]}, "modalities"),
         ({"tool_choice": "required"}, None),
         ({"extra_body": {"xtc_probability": 0.5}}, "xtc_probability"),

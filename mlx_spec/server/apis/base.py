@@ -31,7 +31,7 @@ Item = TypeVar("Item")
 # Without `fail_fast`, Pydantic makes an error for every bad item, which takes gigabytes for a small body.
 Items = Annotated[list[Item], Field(fail_fast=True)]
 JsonObject = dict[str, Any]
-MaxTokens = Annotated[int, Field(ge=1)]
+MaxTokens = Annotated[int, Field(ge=0)]  # With 0, the prompt is only prefilled, which warms the prefix cache.
 StopString = Annotated[str, Field(max_length=1000)]
 StopStrings = Annotated[Items[StopString], Field(max_length=16)]
 Effort = Annotated[str, Field(pattern="^[a-z]{1,10}$")]

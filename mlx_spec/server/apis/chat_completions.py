@@ -137,7 +137,7 @@ class ChatCompletionBody(CompletionBody):
         effort = self.reasoning_effort or self.reasoning.effort or (self.think if isinstance(self.think, str) else None)
         options = self.completion_options(
             **apply_tool_choice([function_tool(**dict(tool.function)) for tool in self.tools], self.tool_choice),
-            max_tokens=self.max_completion_tokens or self.max_tokens,
+            max_tokens=self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens,
             parallel_tool_calls=self.parallel_tool_calls,
             json_schema=self.response_format.reply_schema("response_format"),
             reasoning_effort=effort,

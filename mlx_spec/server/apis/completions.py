@@ -116,10 +116,11 @@ class CompletionFormatter(Formatter):
         first_choices = self.replies[:: self.body.n]  # A prompt counts once, however many choices it has.
         prompt_tokens = sum(reply.prompt_tokens for reply in first_choices)
         tokens = [token for reply in self.replies for token in reply.tokens]
+        generated = sum(reply.generation_tokens for reply in self.replies)
         return {
             "prompt_tokens": prompt_tokens,
-            "completion_tokens": len(tokens),
-            "total_tokens": prompt_tokens + len(tokens),
+            "completion_tokens": generated,
+            "total_tokens": prompt_tokens + generated,
             "prompt_tokens_details": {"cached_tokens": sum(reply.cached_tokens for reply in first_choices)},
             "completion_tokens_details": {
                 "accepted_prediction_tokens": sum(token.from_draft for token in tokens),
@@ -129,7 +130,8 @@ class CompletionFormatter(Formatter):
 
     def logprob_entries(self, tokens: Sequence[TokenEvent]) -> list[tuple[TokenEvent, list[JsonObject]]]:
         """Return each token with entries for itself and then for the likeliest. EOS is no part of the text."""
-        return [(event, [self._entry(*pair) for pair in event.logprobs]) for event in tokens if not event.is_eos]
+        written = [event for event in tokens if event.generation_tokens and not event.is_eos]
+        return [(event, [self._entry(*pair) for pair in event.logprobs]) for event in written]
 
     def _entry(self, token: int, logprob: float) -> JsonObject:
         data = token_bytes(self.tokenizer, token)

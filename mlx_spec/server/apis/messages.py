@@ -188,6 +188,8 @@ class MessagesBody(Body):
 
 
 class MessagesFormatter(Formatter):
+    body: MessagesBody
+
     def whole(self) -> JsonObject:
         (reply,) = self.replies
         return {
@@ -220,6 +222,9 @@ class MessagesFormatter(Formatter):
         (reply,) = self.replies
         stop_string = reply.tokens[-1].stop_string if reply.finish_reason == "stop" else None
         reason = "stop_sequence" if stop_string else STOP_REASONS.get(str(reply.finish_reason))
+        is_within_limit = reply.generation_tokens and reply.generation_tokens != self.body.max_tokens
+        if reason == "max_tokens" and is_within_limit and reply.tokens[-1].has_filled_context:
+            reason = "model_context_window_exceeded"
         return {"stop_reason": reason, "stop_sequence": stop_string}
 
     def _usage(self) -> JsonObject:
@@ -228,7 +233,7 @@ class MessagesFormatter(Formatter):
             "input_tokens": reply.prompt_tokens - reply.cached_tokens,
             "cache_read_input_tokens": reply.cached_tokens,
             "cache_creation_input_tokens": 0,
-            "output_tokens": len(reply.tokens),
+            "output_tokens": reply.generation_tokens,
         }
 
 

@@ -226,9 +226,9 @@ class ResponsesFormatter(Formatter):
         usage = {
             "input_tokens": reply.prompt_tokens,
             "input_tokens_details": {"cached_tokens": reply.cached_tokens, "cache_write_tokens": 0},
-            "output_tokens": len(reply.tokens),
+            "output_tokens": reply.generation_tokens,
             "output_tokens_details": {"reasoning_tokens": reply.reasoning_tokens},
-            "total_tokens": reply.prompt_tokens + len(reply.tokens),
+            "total_tokens": reply.prompt_tokens + reply.generation_tokens,
         }
         output = [self._item(block, is_empty=False) for block in reply.blocks]
         if reply.finish_reason != "length":
