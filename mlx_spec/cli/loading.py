@@ -144,4 +144,4 @@ def note_speed_hint(model: Model, options: LoadOptions) -> None:
         if remedies:
             advice += ["This model has no drafter.", *remedies]
     if advice:
-        note(" ".join(advice), wraps=False)
+        note(" ".join(advice))

@@ -260,3 +260,13 @@ def test_ctrl_c_does_not_wait_for_a_prefills_chunk_and_keeps_the_message(chat, q
     out, err = chat("a paste", "/raw", "and more")
     assert "The message is kept" in err
     assert (questions(), out) == (["a paste\n\nand more"], printable(expected) + "\n")
+
+
+def test_file_takes_a_glob_and_a_cut_reply_names_the_chat_s_own_setting(chat, questions, tmp_path):
+    for name in ("b.md", "a.md", "c.txt"):
+        (tmp_path / name).write_text(f"text of {name}")
+    _, err = chat(f"/file {tmp_path}/*.py", f"/file {tmp_path}/*.md", "Hi")
+    (question,) = questions()
+    assert question.index("text of a.md") < question.index("text of b.md") and "c.txt" not in question
+    assert "No file matches" in err
+    assert "/set max_tokens" in err and "--max-tokens" not in err

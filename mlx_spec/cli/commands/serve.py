@@ -147,7 +147,7 @@ def serve(
             from mlx_spec.server.worker import Worker
             from mlx_spec.zoo.sampling import recommended_sampling
     except ModuleNotFoundError as error:
-        advice = "Install mlx-spec again with its serve extra, as the README shows"
+        advice = "Run `pip install fastapi uvicorn` in mlx-spec's environment"
         raise MlxSpecError(f"The server needs {error.name}. {advice}.") from error
 
     host = access_flags.host

@@ -166,7 +166,10 @@ class ReplyMonitor:
     def _explanation(self) -> str:
         if self._last is not None and self._last.cut_reason == "loop":
             remedy = "Try /temp 0.8 and /retry" if self._is_chat else "Try --temp 0.7 or --repetition-penalty 1.2"
-            return f"The reply was stopped because it kept repeating itself. {remedy}. --max-tokens -1 lets it go on."
+            no_limit = "/set max_tokens -1" if self._is_chat else "--max-tokens -1"
+            return f"The reply was stopped because it kept repeating itself. {remedy}. {no_limit} lets it go on."
+        if self.reached_max_tokens and self._is_chat:
+            return f"The reply was cut at {self._max_tokens} tokens. Raise that with /set max_tokens N, and /retry."
         if self.reached_max_tokens:
             return f"The reply was cut at --max-tokens {self._max_tokens}. Raise the limit, or leave it out."
         remedy = "The next message will leave out the oldest turns" if self._is_chat else "Try a shorter prompt"

@@ -14,6 +14,7 @@ INTERRUPTED_EXIT_STATUS = 130  # what a shell reports for a process that SIGINT 
 STDERR_DESCRIPTOR = 2
 SHOW_CURSOR = b"\x1b[?25h"
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but tab and newline
+QUOTED_COMMAND = re.compile(r"`[^`\n]*`")
 
 _notes_on_interrupt: list[str] = []
 
@@ -26,12 +27,14 @@ def printable(text: str) -> str:
 def note(text: str, style: str = "dim", wraps: bool = True) -> None:
     """Print a line to stderr, above any progress bar. `style` is one of Rich's, and `text` is never read as markup.
 
-    In a terminal, long lines are broken between words. Switch `wraps` off for a line that has a command to copy.
+    In a terminal, long lines are broken between words, but never within backticks. Switch `wraps` off for a line
+    that has a command to copy without those.
     """
     text = printable(text)
     if wraps and stderr_console.is_terminal:
         wrapper = TextWrapper(stderr_console.width, break_long_words=False, break_on_hyphens=False)
-        text = "\n".join(map(wrapper.fill, text.split("\n")))
+        text = QUOTED_COMMAND.sub(lambda command: command[0].replace(" ", "\0"), text)
+        text = "\n".join(map(wrapper.fill, text.split("\n"))).replace("\0", " ")
     stderr_console.print(text, style=style, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 

@@ -1,5 +1,6 @@
 """The chat's slash commands."""
 
+import glob
 import os
 import re
 import shlex
@@ -26,7 +27,7 @@ from mlx_spec.prompting.chat_template import check_text, has_thinking_switch
 from mlx_spec.user_input import user_path
 
 HELP = """\
-/file PATH       Put a text file or an image before your next message.
+/file PATH       Put a text file or an image before your next message. PATH may have * and ?.
 /undo            Take back the last turn, or the last /file, /clear or /load.
 /retry           Answer the last message again.
 /clear           Start a new conversation. So does /reset.
@@ -38,9 +39,10 @@ HELP = """\
 /save FILE       Save the conversation.
 /load FILE       Continue a saved conversation.
 /bye             Leave the chat. So do /quit and Ctrl-D.
-Ctrl-C stops a reply. Alt-Enter, or \\ and Enter, starts a new line."""
+Ctrl-C stops a reply. Alt-Enter, or \\ and Enter, starts a new line. Tab completes a command."""
 COMMAND = re.compile(r"(?P<name>/[A-Za-z][\w-]*)(?:\s+(?P<argument>.*))?", re.DOTALL)
 SETTING = re.compile(r"(?P<name>[^\s=]*)[\s=]*(?P<value>.*)", re.DOTALL)
+WILDCARD = re.compile(r"[*?[]")
 MAX_DROPPED_CHARACTERS = 20_000
 SWITCH_POSITIONS = {"on": True, "true": True, "off": False, "false": False}
 
@@ -154,7 +156,7 @@ class Commands:
 
     def _attach(self, argument: str) -> None:
         state = self._state
-        paths = dropped_files(argument) or [_path_argument("/file", argument, example="notes.txt")]
+        paths = dropped_files(argument) or _matching_files(_path_argument("/file", argument, example="notes.txt"))
         before = state.attachments
         try:
             lengths = [state.attach(path.name, read_attachment(path)) for path in paths]
@@ -244,6 +246,16 @@ def _path_argument(command: str, argument: str, example: str) -> Path:
     if not typed_path:
         raise ArgumentError(f"{command} needs a file, as in {command} {example}.")
     return user_path(typed_path)
+
+
+def _matching_files(pattern: Path) -> list[Path]:
+    """Return the files that a glob matches. A path that exists, or that has no wildcard, stands for itself."""
+    if os.path.exists(pattern) or not WILDCARD.search(str(pattern)):
+        return [pattern]
+    paths = [Path(name) for name in sorted(glob.glob(str(pattern), recursive=True)) if os.path.isfile(name)]
+    if not paths:
+        raise ArgumentError(f"No file matches {pattern}. Check the pattern.")
+    return paths
 
 
 def _unquoted(argument: str) -> str:

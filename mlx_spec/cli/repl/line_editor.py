@@ -7,11 +7,11 @@ from contextlib import contextmanager, suppress
 from functools import partial
 
 from prompt_toolkit import PromptSession
-from prompt_toolkit.completion import WordCompleter
 from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.layout.processors import TabsProcessor
 
+from mlx_spec.cli.repl.completion import CommandCompleter
 from mlx_spec.errors import MlxSpecError
 from mlx_spec.files import OWNER_ONLY, atomically, cache_folder
 from mlx_spec.loading.user_config import keeps_history
@@ -33,7 +33,7 @@ def line_reader(commands: Iterable[str]) -> Callable[[], str | None]:
         prompt_continuation=".. ",
         key_bindings=_key_bindings(),
         history=_history(),
-        completer=WordCompleter(list(commands), sentence=True),
+        completer=CommandCompleter(commands),
         complete_while_typing=False,
         reserve_space_for_menu=0,
         input_processors=[TabsProcessor(char1=" ", char2=" ")],
