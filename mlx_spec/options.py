@@ -83,6 +83,18 @@ class ChatOptions(GenerationOptions, total=False):
     max_tokens: int | None
 
 
+class LineLimits(NamedTuple):
+    """The lines at which an editor wants a reply to end. Either limit is off if it is 0.
+
+    Attributes:
+        indent: The reply ends before a line, other than its first, that starts with fewer spaces and tabs than this.
+        seconds: It ends with the line that is being written so long after its first token.
+    """
+
+    indent: int
+    seconds: float
+
+
 class CallersCache(NamedTuple):
     """A caller's `prompt_cache`. It starts with the target's `layers`. As in mlx-lm, a draft model's may follow."""
 

@@ -55,8 +55,12 @@ class Request:
         penalties = options.settings.penalties
         if penalties is not None and options.penalizes_reply_only:
             penalties = replace(penalties, reply_start=len(self.prompt))
+        step_size = options.settings.prefill_step_size
+        if self.prompt.gap is not None:  # An editor drops most of its requests, and nothing can stop a pass.
+            step_size = min(step_size, options.model.target.backend.prefill_budget)
         return replace(
             options.settings,
+            prefill_step_size=step_size,
             max_tokens=max_tokens,
             penalties=penalties,
             eos_ids=self._plan.eos_ids,
@@ -85,7 +89,9 @@ class Request:
     @property
     def has_filled_context(self) -> bool:
         context_length = self.options.model.context_length
-        return context_length is not None and self.options.cached_positions + len(self.sequence.tokens) >= context_length
+        return (
+            context_length is not None and self.options.cached_positions + len(self.sequence.tokens) >= context_length
+        )
 
     def new_state(self) -> SequenceState:
         """Return the state before the prompt. If it will be reused, the drafter follows it even in plain decoding."""
@@ -116,6 +122,7 @@ class Request:
             options.stop_strings,
             is_chat=prompt.turn is not None,
             ends_at_first_call=options.tools is not None and not options.tools.allows_parallel,
+            line_limits=None if prompt.gap is None else prompt.gap.line_limits,
         )
         answer_start = "" if prompt.turn is None else prompt.turn.prefill
         parse = None if options.schema is None else partial(parse_answer, options.answer_type, answer_start)

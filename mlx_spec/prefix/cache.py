@@ -8,7 +8,7 @@ from typing import NamedTuple
 from mlx_spec.engine.state import SequenceState, common_prefix_length
 from mlx_spec.kernels.stream import engine_stream
 from mlx_spec.prefix.store import PrefixStore
-from mlx_spec.prompting.prompt import TEMPLATE_SLACK, Prompt
+from mlx_spec.prompting.prompt import Prompt
 from mlx_spec.zoo.machine import memory_bytes
 
 logger = logging.getLogger(__name__)
@@ -122,7 +122,7 @@ class PrefixCache:
             return
         key = state.prefix_key
         self._entries = [old for old in self._entries if not old.is_continued_by(key)]
-        stable_length = 0 if self._is_one_conversation else max(len(prompt) - TEMPLATE_SLACK, len(prompt) * 9 // 10)
+        stable_length = 0 if self._is_one_conversation else prompt.stable_length
         priority = self._evicted_priority + len(state.tokens)
         self._entries.append(_Entry(state, prompt.prefix_key[:stable_length], state.nbytes, priority))
 

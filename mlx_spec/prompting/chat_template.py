@@ -3,6 +3,7 @@
 The command checks its flags with this module, so the module avoids the slow imports of mlx-lm and Transformers.
 """
 
+import copy
 import logging
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -178,16 +179,21 @@ def _joined_contents(tokenizer: "TokenizerWrapper", messages: list[Message]) -> 
             "of answering. Use an instruct model, or put a template in its folder as chat_template.jinja."
         )
     start = tokenizer.encode("")  # This is the BOS token, if the model has one.
-    return start + _as_plain_text(tokenizer, messages)
+    return start + as_plain_text(tokenizer, messages)
 
 
-def _as_plain_text(tokenizer: "TokenizerWrapper", messages: list[Message]) -> list[int]:
+def as_plain_text(tokenizer: "TokenizerWrapper", messages: list[Message], controls: Sequence[str] = ()) -> list[int]:
     """Return the tokens of the messages' texts, in which no control token counts as one.
 
-    `split_special_tokens` would do that too. But it sets a flag on the tokenizer, which other threads are using.
+    The special tokens are control tokens, and so are the added tokens in `controls`. `split_special_tokens` would
+    cover the former too. But it sets a flag on the tokenizer, which other threads are using.
     """
+    inner = tokenizer._tokenizer
+    if controls:
+        inner = copy.copy(inner)
+        inner.chat_control_tokens = [*(inner.chat_control_tokens or ()), *controls]
     arguments = {"chat_template": JOIN_CONTENTS, "sanitize_control_tokens": True, "return_dict": False}
-    return tokenizer._tokenizer.apply_chat_template(messages, **arguments)
+    return inner.apply_chat_template(messages, **arguments)
 
 
 def trailing_think_tags(tokenizer: "TokenizerWrapper", prompt: list[int]) -> list[int]:
@@ -224,7 +230,7 @@ def _with_thought(tokenizer: "TokenizerWrapper", prompt: list[int], thought: Pre
     """Return `prompt` followed by `thought`, which replaces any think tags that the template has put at its end."""
     prompt = prompt[: len(prompt) - len(trailing_think_tags(tokenizer, prompt))]
     start = tokenizer.encode(tokenizer.think_start, add_special_tokens=False)
-    text = _as_plain_text(tokenizer, [{"role": "assistant", "content": check_text(thought.text)}])
+    text = as_plain_text(tokenizer, [{"role": "assistant", "content": check_text(thought.text)}])
     closing = tokenizer.encode(thought.closing, add_special_tokens=False)
     return prompt + start + text + closing
 

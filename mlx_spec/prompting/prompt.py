@@ -31,6 +31,7 @@ from mlx_spec.kernels.stream import engine_stream
 from mlx_spec.options import ResolvedOptions
 from mlx_spec.prompting.chat_template import PLACEHOLDER, RenderedPrompt, apply_template, check_text
 from mlx_spec.prompting.images import PromptImages
+from mlx_spec.prompting.infill import Gap, Infill, infill_prompt
 from mlx_spec.prompting.length_guard import check_length, check_text_length
 
 PromptInput = str | Sequence[int] | mx.array | np.ndarray | Sequence[Message]
@@ -39,6 +40,8 @@ SCHEMA_INSTRUCTION = "Answer with JSON that follows this schema:\n"
 TEMPLATE_SLACK = 16  # The chat template may rewrite this many tokens at the end of a prompt in the next turn.
 CHECKPOINT_INTERVAL = 256  # tokens
 REGULAR_CHECKPOINTS = 4
+CURSOR_INTERVAL = 8  # Just before an editor's cursor, the checkpoints are so many tokens apart.
+CURSOR_CHECKPOINTS = 4
 
 
 class ChatTurn(NamedTuple):
@@ -72,6 +75,7 @@ class Prompt:
         is_reused: Whether later prompts, which are not known yet, are likely to start with much of this one.
         checkpoints: The lengths at which they will probably differ from it, if the cache needs a checkpoint there.
         images: The spans of `tokens` that stand for images.
+        gap: It is None unless the model is to fill in the middle.
     """
 
     tokens: list[int]
@@ -80,6 +84,7 @@ class Prompt:
     is_reused: bool
     checkpoints: Sequence[int]
     images: tuple[PromptImage, ...] = ()
+    gap: Gap | None = None
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -88,25 +93,32 @@ class Prompt:
     def prefix_key(self) -> list[int]:
         return prefix_key(self.tokens, [image.span for image in self.images])
 
+    @property
+    def stable_length(self) -> int:
+        """A later prompt that shares so many tokens continues the same conversation, or edits at the same place."""
+        end = len(self) if self.gap is None else self.gap.cursor
+        return max(end - TEMPLATE_SLACK, end * 9 // 10)
+
 
 def prepare(
-    given: PromptInput,
+    given: PromptInput | Infill,
     options: ResolvedOptions,
     *,
     keeps_first_space: bool = False,
     is_reused: bool = False,
     may_overflow: bool = False,
 ) -> Prompt:
-    """Return the prompt for a string, token ids or messages, or raise an `ArgumentError` if the model cannot take it.
+    """Return the prompt for a string, token ids, messages or an `Infill`, or raise an `ArgumentError`.
 
     Args:
         given: The chat template is applied only to messages.
         options: Those of the request.
-        keeps_first_space, is_reused: As in `Prompt`. Messages decide the first by themselves.
+        keeps_first_space, is_reused: As in `Prompt`. Messages and an `Infill` decide the first by themselves.
         may_overflow: Refuse only a prompt that is far beyond the context length, because it is only to be counted.
     """
     context_length = options.model.context_length
     turn = None
+    gap = None
     messages: list[Message] = []
     tokens: object = given
     images = PromptImages(options)
@@ -125,6 +137,9 @@ def prepare(
         )
     elif isinstance(given, str):
         tokens = _encode(given, options)
+    elif isinstance(given, Infill):
+        tokens, gap = infill_prompt(given, options)
+        keeps_first_space = True
     tokens = checked_tokens(
         tokens, options.model.vocab_size, None if may_overflow else context_length, options.cached_positions
     )
@@ -133,9 +148,11 @@ def prepare(
         lengths = [len(tokens), *_near_end(tokens)]
         if turn is not None:
             lengths = _chat_checkpoints(tokens, messages, turn, images, options)
+        if gap is not None:
+            lengths = _gap_checkpoints(gap)
         lengths += [image.span.end for image in spans[-1:]]  # Another question about the same image resumes there.
         checkpoints = [min(length, len(tokens) - 1) for length in lengths]  # The last token always needs a pass.
-    return Prompt(tokens, turn, keeps_first_space, is_reused, checkpoints, spans)
+    return Prompt(tokens, turn, keeps_first_space, is_reused, checkpoints, spans, gap)
 
 
 def is_conversation(given: object) -> TypeGuard[Sequence[Message]]:
@@ -231,6 +248,16 @@ def _chat_checkpoints(
     if messages[-1]["role"] == "user":
         lengths += [length for length in _near_end(tokens) if length > other_question]
     return lengths
+
+
+def _gap_checkpoints(gap: Gap) -> list[int]:
+    """Return where an editor's next prompt may resume: after a keystroke, higher up in the file, or in another file.
+
+    Most of the lengths are multiples of an interval. So the next prompt has them already, and needs no pass for each.
+    """
+    at_cursor = range(CURSOR_INTERVAL, gap.cursor + 1, CURSOR_INTERVAL)[-CURSOR_CHECKPOINTS:]
+    higher_up = range(CHECKPOINT_INTERVAL, gap.cursor, CHECKPOINT_INTERVAL)[-REGULAR_CHECKPOINTS // 2 :]
+    return [length for length in (gap.snippets_end, *higher_up, *at_cursor) if length >= CURSOR_INTERVAL]
 
 
 def _near_end(tokens: list[int]) -> range:

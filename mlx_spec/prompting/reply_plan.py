@@ -56,6 +56,8 @@ def plan_reply(prompt: Prompt, options: ResolvedOptions) -> ReplyPlan:
     rules = ReplyRules(opening, tools, schema, has_grammar, continues_thought)
 
     eos_ids = frozenset(tokenizer.eos_token_ids)
+    if prompt.gap is not None:
+        eos_ids |= prompt.gap.end_ids
     if tools is not None:
         encoded = [tokenizer.encode(text, add_special_tokens=False) for text in reply_format.end_tokens]
         eos_ids |= {tokens[0] for tokens in encoded if len(tokens) == 1}

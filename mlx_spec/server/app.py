@@ -16,6 +16,7 @@ from mlx_spec.server import handler
 from mlx_spec.server.apis.base import Body
 from mlx_spec.server.apis.chat_completions import ChatCompletionBody
 from mlx_spec.server.apis.completions import TextCompletionBody
+from mlx_spec.server.apis.infill import InfillBody
 from mlx_spec.server.apis.messages import MessagesBody
 from mlx_spec.server.apis.responses import ResponsesBody
 from mlx_spec.server.errors import APIError
@@ -29,6 +30,7 @@ BODIES: dict[str, type[Body]] = {
     "/v1/completions": TextCompletionBody,
     "/v1/responses": ResponsesBody,
     "/v1/messages": MessagesBody,
+    "/infill": InfillBody,
 }
 
 FRONT_PAGE = """\
@@ -39,6 +41,7 @@ mlx-spec is serving {name}.
   POST /v1/completions            OpenAI's Completions API
   POST /v1/messages               Anthropic's Messages API
   POST /v1/messages/count_tokens  The length of a prompt for that API
+  POST /infill                    llama.cpp's completion for editors
   GET  /v1/models                 The model's name and context length
   GET  /health                    The server's load
 

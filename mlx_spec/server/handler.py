@@ -80,7 +80,8 @@ def _translate(service: Service, raw_body: bytes, body_class: type[Body]) -> tup
 
 def _json_response(content: object) -> Response:
     # The text is ASCII, because a model can write half of a surrogate pair into an argument, and UTF-8 has none.
-    return Response(json.dumps(content), media_type="application/json")
+    # It has no spaces, because llama.vim drops a response in which one follows `"content":`.
+    return Response(json.dumps(content, separators=(",", ":")), media_type="application/json")
 
 
 class _Inbox:

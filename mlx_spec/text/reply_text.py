@@ -6,7 +6,9 @@ from typing import NamedTuple
 from mlx_spec.formats.cursor import start_of_partial_match
 from mlx_spec.formats.output_parser import OutputParser
 from mlx_spec.formats.parts import Part, PartKind
+from mlx_spec.options import LineLimits
 from mlx_spec.text.detokenizer import Detokenizer
+from mlx_spec.text.line_limits import LineFilter
 
 
 class StopFilter:
@@ -59,12 +61,14 @@ class ReplyText:
         stop_strings: Sequence[str],
         is_chat: bool,
         ends_at_first_call: bool,
+        line_limits: LineLimits | None = None,
     ) -> None:
         self._detokenizer = detokenizer
         self._parser = parser
         self._stops = StopFilter(stop_strings)
         self._filters_answer = is_chat and bool(stop_strings)
         self._ends_at_first_call = ends_at_first_call
+        self._lines = None if line_limits is None else LineFilter(line_limits)
         self._held_text = ""
 
     def add(self, token: int | None, finish_reason: str | None) -> TokenText:
@@ -72,6 +76,10 @@ class ReplyText:
         text = "" if token is None else self._detokenizer.add(token)
         if finish_reason is not None:
             text += self._detokenizer.finish()
+        if self._lines is not None:
+            text = self._lines.add(text)
+            if self._lines.has_ended:
+                finish_reason = "stop"
         if self._filters_answer:
             parts = self._filter_answer(self._parser.add(text, finish_reason), is_last=finish_reason is not None)
             text = self._text_up_to_stop(text, is_last=finish_reason is not None)

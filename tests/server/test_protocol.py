@@ -52,7 +52,7 @@ def test_the_front_page_names_the_model_and_only_routes_that_exist(server, folde
     _, page = server.ask_for_text("/")
     assert str(folder) in page
     routes = re.findall(r"(GET|POST) +(/\S+)", page)
-    assert len(routes) == 7
+    assert len(routes) == 8
     for method, path in routes:
         assert server.ask(path, {} if method == "POST" else None)[0] == (400 if method == "POST" else 200)
 

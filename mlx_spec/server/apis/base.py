@@ -17,6 +17,7 @@ from mlx_spec.formats.messages import content_text, part_text
 from mlx_spec.formats.reply_format import Message
 from mlx_spec.images.parts import is_image_part
 from mlx_spec.options import ChatOptions
+from mlx_spec.prompting.infill import Infill
 from mlx_spec.prompting.prompt import PromptInput
 from mlx_spec.server.apis.dialects import refuse_unsupported, with_our_spellings
 from mlx_spec.server.errors import APIError
@@ -53,7 +54,7 @@ class InferenceRequest:
 
     options: ChatOptions
     messages: Sequence[Message] = ()
-    prompts: Sequence[PromptInput] = ()
+    prompts: Sequence[PromptInput | Infill] = ()
     choices: int = 1
     top_logprobs: int | None = None
     thinks_by_default: bool | None = None
@@ -109,7 +110,7 @@ class Body(Schema):
     def _understand_other_servers_fields(cls, content: object) -> object:
         if not isinstance(content, dict):
             return content
-        refuse_unsupported(content)
+        refuse_unsupported(content, cls.model_fields)
         return with_our_spellings(content)
 
     @classmethod
@@ -199,7 +200,7 @@ class Formatter:
         self.id = uuid.uuid4().hex
         self.created = int(time.time())
 
-    def whole(self) -> JsonObject:
+    def whole(self) -> JsonObject | list[JsonObject]:
         raise NotImplementedError
 
     def opening(self) -> str:

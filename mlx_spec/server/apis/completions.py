@@ -8,6 +8,7 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 from pydantic import Field
 
 from mlx_spec.options import ChatOptions
+from mlx_spec.prompting.infill import Infill
 from mlx_spec.prompting.prompt import PromptInput
 from mlx_spec.server.apis.base import (
     Body,
@@ -57,16 +58,27 @@ class CompletionBody(Body):
 
 
 class TextCompletionBody(CompletionBody):
-    """A prompt is text or token ids, and `prompt` is one prompt or a list of them."""
+    """A prompt is text or token ids, and `prompt` is one prompt or a list of them.
+
+    With a `suffix`, the model writes what belongs between each prompt and that text.
+    """
 
     prompt: str | Annotated[list[Any], Field(min_length=1)]
+    suffix: str = ""
     logprobs: TopLogprobsCount | None = None
 
     def inference(self) -> InferenceRequest:
         is_batch = isinstance(self.prompt, list) and isinstance(self.prompt[0], str | list)
-        prompts: Sequence[PromptInput] = self.prompt if is_batch else [self.prompt]
+        prompts: Sequence[PromptInput | Infill] = self.prompt if is_batch else [self.prompt]
+        if self.suffix:
+            prompts = [self._before_suffix(prompt) for prompt in prompts]
         options = self.completion_options(max_tokens=self.max_tokens)
         return InferenceRequest(options, prompts=prompts, choices=self.n, top_logprobs=self.logprobs)
+
+    def _before_suffix(self, prompt: object) -> Infill:
+        if not isinstance(prompt, str):
+            raise APIError(400, "With a suffix, the prompt must be text, and not token ids.", param="suffix")
+        return Infill(prompt, self.suffix)
 
     def formatter(self, model_name: str, tokenizer: TokenizerWrapper, replies: list[ServerReply]) -> Formatter:
         return TextCompletionFormatter(self, model_name, tokenizer, replies)

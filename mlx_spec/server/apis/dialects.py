@@ -4,6 +4,7 @@ An unknown field is ignored, because agents add fields with each of their releas
 the text is never ignored: it is either translated or refused.
 """
 
+from collections.abc import Container
 from typing import Any
 
 from mlx_spec.server.errors import APIError
@@ -58,8 +59,8 @@ ADVICE = {
 }
 
 
-def refuse_unsupported(body: dict[str, Any]) -> None:
-    refused = [name for name in OFF_BY_DEFAULT if body.get(name)]
+def refuse_unsupported(body: dict[str, Any], supported: Container[str]) -> None:
+    refused = [name for name in OFF_BY_DEFAULT if body.get(name) and name not in supported]
     refused += [name for name, values in NEUTRAL_VALUES.items() if body.get(name) not in (None, *values)]
     if body.get("continue_final_message") is True and "add_generation_prompt" in refused:
         refused.remove("add_generation_prompt")  # vLLM's clients ask for a prefill in this way.
