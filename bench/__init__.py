@@ -5,6 +5,7 @@
     verify_cost     The time to draft and to verify a tree of each size
     families        Our own layers against mlx-lm's, and the memory of Qwen4's n-gram table
     edit            The speedup on an edit of a file
+    keystrokes      The tokens that are prefilled for each keystroke in an editor
     images          The first token after a picture beside two other engines, and the speedup in describing it
     features        What a cached history, a JSON schema, Markdown and other features cost
     long_context    The time and the memory of `kv_budget`, `kv_bits` and the prefix cache on disk
