@@ -83,6 +83,18 @@ class ChatOptions(GenerationOptions, total=False):
     max_tokens: int | None
 
 
+class LineLimits(NamedTuple):
+    """The lines at which an editor wants a reply to end. Either limit is off if it is 0.
+
+    Attributes:
+        indent: The reply ends before a line, other than its first, that starts with fewer spaces and tabs than this.
+        seconds: It ends with the line that is being written so long after its first token.
+    """
+
+    indent: int
+    seconds: float
+
+
 class CallersCache(NamedTuple):
     """A caller's `prompt_cache`. It starts with the target's `layers`. As in mlx-lm, a draft model's may follow."""
 
@@ -101,6 +113,7 @@ class ResolvedOptions:
         policy_history: The timings from which the tree sizes are chosen, or None if the size is fixed.
         penalizes_reply_only: Whether the presence and frequency penalties leave out the prompt.
         stops_loops: Whether a reply that loops is cut. It is, if `max_tokens` was not given.
+        only_prefills: Whether the request ends with its prefill, in one response that has no text and counts no token.
         answer_type: The `json_schema` as it was given, which may be a type.
         schema: The same, in the form that a grammar needs.
         variables: The chat template's variables, apart from the tools.
@@ -114,6 +127,7 @@ class ResolvedOptions:
     policy_history: PolicyHistory | None = None
     penalizes_reply_only: bool = False
     stops_loops: bool = False
+    only_prefills: bool = False
     stop_strings: Sequence[str] = ()
     max_image_tokens: int | None = None
     answer_type: object = None

@@ -18,6 +18,7 @@ from mlx_spec.server import handler
 from mlx_spec.server.apis.base import Body
 from mlx_spec.server.apis.chat_completions import ChatCompletionBody
 from mlx_spec.server.apis.completions import TextCompletionBody
+from mlx_spec.server.apis.infill import InfillBody
 from mlx_spec.server.apis.messages import MessagesBody
 from mlx_spec.server.apis.responses import ResponsesBody
 from mlx_spec.server.catalog import CatalogEntry
@@ -32,6 +33,7 @@ BODIES: dict[str, type[Body]] = {
     "/v1/completions": TextCompletionBody,
     "/v1/responses": ResponsesBody,
     "/v1/messages": MessagesBody,
+    "/infill": InfillBody,
 }
 
 FRONT_PAGE = """\
@@ -42,6 +44,7 @@ mlx-spec is serving {name}, and any other model on its disk that a request names
   POST /v1/completions            OpenAI's Completions API
   POST /v1/messages               Anthropic's Messages API
   POST /v1/messages/count_tokens  The length of a prompt for that API
+  POST /infill                    llama.cpp's completion for editors
   GET  /v1/models                 The models, with their context lengths
   GET  /health                    The server's load
 

@@ -137,6 +137,25 @@ def test_sampling_at_4_bits_has_the_same_bits_with_and_without_drafts(name, cach
     assert_same_bits(*(mx.stack([each.logprobs for each in both]) for both in (drafted, plain)))
 
 
+@pytest.mark.slow  # It is for `--mac` and for a GPU, where the activations have 16 bits.
+@pytest.mark.parametrize("name", NAMES)
+def test_the_default_precision_is_close_to_transformers(name):
+    case = cases(name)["two_images"]
+    (response,) = reply(*load(FIXTURES / name, drafter=None), case["messages"], 1)
+    assert np.corrcoef(response.logprobs.tolist(), case["first_logits"])[0, 1] > 0.98
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [QWEN, GEMMA])
+def test_the_exact_mode_has_the_same_bits_with_and_without_drafts(name):
+    model, tokenizer = load(FIXTURES / name, drafter=None, bits=4, exact=True)
+    case = cases(name)["one_image"]
+    plain = reply(model, tokenizer, case["messages"], 8, tree_size=1)
+    drafting = with_oracle(model, case["prompt_ids"] + tokens_of(plain))
+    drafted = reply(drafting, tokenizer, case["messages"], 8, tree_size=4, prefill_step_size=9)
+    assert_same_bits(*(mx.stack([each.logprobs for each in both]) for both in (drafted, plain)))
+
+
 def test_the_ngram_cache_never_drafts_a_placeholder():
     model, tokenizer = seeing()
     start, placeholder = tokenizer.convert_tokens_to_ids(["<|vision_start|>", "<|image_pad|>"])

@@ -154,7 +154,7 @@ def serve(
             from mlx_spec.server.listening import listen, run_server, start_logging
             from mlx_spec.server.models import Capacity, ServedModels
     except ModuleNotFoundError as error:
-        advice = "Install mlx-spec again with its serve extra, as the README shows"
+        advice = "Run `pip install fastapi uvicorn` in mlx-spec's environment"
         raise MlxSpecError(f"The server needs {error.name}. {advice}.") from error
 
     host = access_flags.host

@@ -8,6 +8,7 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 from pydantic import Field
 
 from mlx_spec.options import ChatOptions
+from mlx_spec.prompting.infill import Infill
 from mlx_spec.prompting.prompt import PromptInput
 from mlx_spec.server.apis.base import (
     Body,
@@ -57,16 +58,27 @@ class CompletionBody(Body):
 
 
 class TextCompletionBody(CompletionBody):
-    """A prompt is text or token ids, and `prompt` is one prompt or a list of them."""
+    """A prompt is text or token ids, and `prompt` is one prompt or a list of them.
+
+    With a `suffix`, the model writes what belongs between each prompt and that text.
+    """
 
     prompt: str | Annotated[list[Any], Field(min_length=1)]
+    suffix: str = ""
     logprobs: TopLogprobsCount | None = None
 
     def inference(self) -> InferenceRequest:
         is_batch = isinstance(self.prompt, list) and isinstance(self.prompt[0], str | list)
-        prompts: Sequence[PromptInput] = self.prompt if is_batch else [self.prompt]
+        prompts: Sequence[PromptInput | Infill] = self.prompt if is_batch else [self.prompt]
+        if self.suffix:
+            prompts = [self._before_suffix(prompt) for prompt in prompts]
         options = self.completion_options(max_tokens=self.max_tokens)
         return InferenceRequest(options, prompts=prompts, choices=self.n, top_logprobs=self.logprobs)
+
+    def _before_suffix(self, prompt: object) -> Infill:
+        if not isinstance(prompt, str):
+            raise APIError(400, "With a suffix, the prompt must be text, and not token ids.", param="suffix")
+        return Infill(prompt, self.suffix)
 
     def formatter(self, model_name: str, tokenizer: TokenizerWrapper, replies: list[ServerReply]) -> Formatter:
         return TextCompletionFormatter(self, model_name, tokenizer, replies)
@@ -116,10 +128,11 @@ class CompletionFormatter(Formatter):
         first_choices = self.replies[:: self.body.n]  # A prompt counts once, however many choices it has.
         prompt_tokens = sum(reply.prompt_tokens for reply in first_choices)
         tokens = [token for reply in self.replies for token in reply.tokens]
+        generated = sum(reply.generation_tokens for reply in self.replies)
         return {
             "prompt_tokens": prompt_tokens,
-            "completion_tokens": len(tokens),
-            "total_tokens": prompt_tokens + len(tokens),
+            "completion_tokens": generated,
+            "total_tokens": prompt_tokens + generated,
             "prompt_tokens_details": {"cached_tokens": sum(reply.cached_tokens for reply in first_choices)},
             "completion_tokens_details": {
                 "accepted_prediction_tokens": sum(token.from_draft for token in tokens),
@@ -129,7 +142,8 @@ class CompletionFormatter(Formatter):
 
     def logprob_entries(self, tokens: Sequence[TokenEvent]) -> list[tuple[TokenEvent, list[JsonObject]]]:
         """Return each token with entries for itself and then for the likeliest. EOS is no part of the text."""
-        return [(event, [self._entry(*pair) for pair in event.logprobs]) for event in tokens if not event.is_eos]
+        written = [event for event in tokens if event.generation_tokens and not event.is_eos]
+        return [(event, [self._entry(*pair) for pair in event.logprobs]) for event in written]
 
     def _entry(self, token: int, logprob: float) -> JsonObject:
         data = token_bytes(self.tokenizer, token)
