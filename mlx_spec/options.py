@@ -1,7 +1,8 @@
 """The keywords that the generation functions share, how defaults are layered under them, and their checked form."""
 
+import hashlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from types import UnionType
 from typing import Any, Literal, NamedTuple, cast
@@ -9,6 +10,7 @@ from typing import Any, Literal, NamedTuple, cast
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from mlx_spec.engine.cache import PromptCache
+from mlx_spec.engine.ngrams.cache import NgramCache
 from mlx_spec.engine.protocols import Drafter
 from mlx_spec.engine.sampling_options import SamplingOptions
 from mlx_spec.engine.settings import LogitsProcessor, SamplerFunction, SequenceSettings, TreeSize
@@ -31,6 +33,7 @@ OTHER_NAMES = {
     "seed": ("random_seed",),
     "repetition_penalty": ("repeat_penalty",),
     "json_schema": ("schema", "response_format", "format", "guided_json"),
+    "thinking_budget": ("budget_tokens", "thinking_token_budget", "reasoning_budget"),
     "enable_thinking": ("think", "thinking"),
     "chat_template_args": ("chat_template_kwargs", "chat_template_config"),
 }
@@ -52,6 +55,7 @@ class GenerationOptions(SamplingOptions, total=False):
     acceptance: Literal["exact", "rejection"]
     kv_budget: int | None
     max_image_tokens: int | None
+    thinking_budget: int | None
 
     # These go to the chat template, so they need messages.
     enable_thinking: bool | None
@@ -102,6 +106,7 @@ class ResolvedOptions:
         penalizes_reply_only: Whether the presence and frequency penalties leave out the prompt.
         stops_loops: Whether a reply that loops is cut. It is, if `max_tokens` was not given.
         only_prefills: Whether the request ends with its prefill, in one response that has no text and counts no token.
+        salt: A request shares caches only with those that have the same one.
         answer_type: The `json_schema` as it was given, which may be a type.
         schema: The same, in the form that a grammar needs.
         variables: The chat template's variables, apart from the tools.
@@ -116,6 +121,8 @@ class ResolvedOptions:
     penalizes_reply_only: bool = False
     stops_loops: bool = False
     only_prefills: bool = False
+    salt: bytes = b""
+    thinking_budget: int | None = None
     stop_strings: Sequence[str] = ()
     max_image_tokens: int | None = None
     answer_type: object = None
@@ -135,6 +142,11 @@ class ResolvedOptions:
     def holds_calls(self) -> bool:
         """Whether the reply's tool calls need constrained decoding."""
         return self.tools is not None and (self.tools.is_required or self.tools.has_strict or self.schema is not None)
+
+    def with_salt(self, salt: str) -> "ResolvedOptions":
+        """Return the options of a request that is kept apart from others. It gets an empty n-gram cache of its own."""
+        settings = self.settings if self.settings.ngrams is None else replace(self.settings, ngrams=NgramCache())
+        return replace(self, settings=settings, salt=hashlib.sha256(salt.encode()).digest())
 
 
 def merge(tokenizer: TokenizerWrapper, *layers: Layer) -> ChatOptions:

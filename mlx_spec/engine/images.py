@@ -1,5 +1,6 @@
 """Images as the engine sees them: spans of a prompt's tokens, whose embeddings come from a vision encoder."""
 
+import hashlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from mlx_spec.kernels.mrope import Grid, MRope
 
 # A span's passes do not depend on the batch or on `prefill_step_size`, so its rounding does not either.
 MAX_PASS_ROWS = 1024
+DIGEST_BYTES = 16
 
 
 class ImageSpan(NamedTuple):
@@ -51,18 +53,26 @@ class ImageRows(NamedTuple):
     is_bidirectional: bool
 
 
-def prefix_key(tokens: list[int], spans: Sequence[ImageSpan]) -> list[int]:
+def prefix_key(tokens: list[int], spans: Sequence[ImageSpan], salt: bytes = b"") -> list[int]:
     """Return the tokens as the prefix cache compares them. An image's first token is replaced by minus its digest.
 
-    So a common prefix ends where two images differ, although their placeholders are the same.
+    So a common prefix ends where two images differ, although their placeholders are the same. With a `salt`, the
+    very first token is replaced by a hash too, so that prompts with different salts have no common prefix.
     """
-    if not spans:
+    if not spans and not salt:
         return tokens
     key = list(tokens)
     for span in spans:
         if span.start < len(key):
             key[span.start] = -span.digest
+    if salt and key:
+        key[0] = -digest_of((salt, key[0]))
     return key
+
+
+def digest_of(value: object) -> int:
+    """Return a positive hash of the `repr` of `value`."""
+    return 1 + int.from_bytes(hashlib.sha256(repr(value).encode()).digest()[:DIGEST_BYTES])
 
 
 def without_images(tokens: list[int], spans: Iterable[ImageSpan]) -> list[int]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from mlx_spec.engine.acceptance import SampledToken, VerifiedTree
-from mlx_spec.engine.images import ImageRows, PromptImage, without_images
+from mlx_spec.engine.images import ImageRows, PromptImage
 from mlx_spec.engine.ngrams.lookup import Lookup
 from mlx_spec.engine.protocols import DraftInput, DraftRequest, PendingDraft, VerifyInput, VerifyOutput
 from mlx_spec.engine.sampler import Sampler
@@ -98,8 +98,7 @@ class Sequence:
         self.queued_pass: QueuedPass | None = None
         self.lookup: Lookup | None = None
         if settings.ngrams is not None:
-            text = without_images(prompt, state.images)  # So no placeholder is ever drafted.
-            self.lookup = Lookup(settings.ngrams, text, settings.prediction, settings.sampling)
+            self.lookup = Lookup(settings.ngrams, settings.known_text, settings.sampling)
         self._images = images
         self._sampler = Sampler(settings, backend)
         self._verified: VerifiedTree | None = None  # the result of the latest pass, until that is committed

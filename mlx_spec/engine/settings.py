@@ -10,6 +10,7 @@ import mlx.core as mx
 from mlx_spec.engine.cache import FULL_CACHE, CacheSettings
 from mlx_spec.engine.checks import whole_number
 from mlx_spec.engine.ngrams.cache import NgramCache
+from mlx_spec.engine.ngrams.lookup import KnownText
 from mlx_spec.engine.penalties import Penalties
 from mlx_spec.engine.protocols import GrammarMatcher
 from mlx_spec.engine.sampling_options import checked_values
@@ -23,6 +24,7 @@ TreeSize = int | Literal["auto"]
 MAX_TEMPERATURE = 1e30  # Sampling is uniform long before this, and a higher one would overflow float32.
 DEFAULT_MAX_TOKENS = 256
 DEFAULT_PREFILL_STEP_SIZE = 512
+NO_TEXT = KnownText([])
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class SequenceSettings:
         matcher: The grammar's state before the reply's first token, if there is a grammar.
         ngrams: The n-gram cache, if it adds to the drafts and learns from the reply.
         prediction: The tokens of a further text from which it drafts.
+        known_text: That text with the prompt. The sequences that continue one prompt share it.
         rejection: Whether draft tokens are accepted by rejection sampling.
         chains_only: Whether drafts must have no branches.
         cache: How the KV cache saves memory.
@@ -61,6 +64,7 @@ class SequenceSettings:
     matcher: GrammarMatcher | None = None
     ngrams: NgramCache | None = None
     prediction: Sequence[int] = ()
+    known_text: KnownText = NO_TEXT
     rejection: bool = False
     chains_only: bool = False
     cache: CacheSettings = FULL_CACHE

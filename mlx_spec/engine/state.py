@@ -55,6 +55,7 @@ class SequenceState:
     Attributes:
         tokens: The committed tokens, without those that came in a caller's `prompt_cache`.
         images: The spans of the images in the latest prompt. Some may lie beyond `tokens`.
+        salt: The prompt's salt, which is a part of the `prefix_key`.
         cache: The target's cache.
         drafter: The drafter that follows this sequence, if any.
         draft_state: That drafter's state.
@@ -64,6 +65,7 @@ class SequenceState:
     def __init__(self, target: Target, drafter: Drafter | None, settings: CacheSettings = FULL_CACHE) -> None:
         self.tokens: list[int] = []
         self.images: Sequence[ImageSpan] = ()
+        self.salt = b""
         self.cache = target.make_cache(settings)
         self.drafter = drafter
         self.draft_state = None if drafter is None else drafter.start(settings.size_limit)
@@ -93,7 +95,7 @@ class SequenceState:
 
     @property
     def prefix_key(self) -> list[int]:
-        return prefix_key(self.tokens, self.images)
+        return prefix_key(self.tokens, self.images, self.salt)
 
     @property
     def resume_points(self) -> ResumePoints:

@@ -8,7 +8,7 @@ import mlx.core as mx
 
 from mlx_spec.engine.checks import checked_max_tokens
 from mlx_spec.engine.loop import prefill
-from mlx_spec.engine.ngrams.lookup import Lookup
+from mlx_spec.engine.ngrams.lookup import KnownText, Lookup
 from mlx_spec.engine.protocols import DraftInput, DraftRequest
 from mlx_spec.engine.settings import (
     DEFAULT_MAX_TOKENS,
@@ -74,6 +74,7 @@ def stream_generate(
             but the text for a seed then depends on the drafter. The default is "exact".
         kv_budget: Keep only about this many positions in the KV cache, those that TriAttention finds most important.
             This changes the text once the sequence is longer than that. By default all are kept.
+        thinking_budget: End the model's reasoning after this many tokens, so that it answers.
         max_image_tokens: Scale each image down to at most this many tokens, or to the model's least size. By default
             the model decides, up to 2,048.
         enable_thinking, reasoning_effort, chat_template_args: For messages, these set the chat template's variables.
@@ -188,7 +189,7 @@ def draft(model: Model, token_ids: Sequence[int] | mx.array, tree_size: int = 16
     if size == 1 or state.draft_state is None:
         return Tree.chain(tokens[-1:])
     chain = model.chains_only or not state.cache.may_branch(size)
-    lookup = Lookup(model.ngrams, tokens, (), SamplingParams()) if model.trained_drafter is None else None
+    lookup = Lookup(model.ngrams, KnownText(tokens), SamplingParams()) if model.trained_drafter is None else None
     with engine_stream():
         request = DraftRequest(size, size - 1, chain=chain, lookup=lookup, as_published=True)
         (pending,) = drafter.submit([DraftInput(state.draft_state, tokens, request, state.cache)])

@@ -1,5 +1,6 @@
 """A request: one prompt with its checked options. The scheduler starts it, and it then owns a `Sequence`."""
 
+import copy
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
@@ -8,15 +9,17 @@ import numpy as np
 
 from mlx_spec.drafters.untrained import UntrainedDrafter
 from mlx_spec.engine.acceptance import SampledToken
+from mlx_spec.engine.images import without_images
 from mlx_spec.engine.loop import prefill
 from mlx_spec.engine.ngrams.cache import LIKELIEST_TOKENS, ScoredReply
-from mlx_spec.engine.ngrams.lookup import CERTAIN
+from mlx_spec.engine.ngrams.lookup import CERTAIN, KnownText
 from mlx_spec.engine.sequence import Sequence
 from mlx_spec.engine.settings import SequenceSettings
 from mlx_spec.engine.state import SequenceState
 from mlx_spec.engine.tree_size.policy import TreeSizePolicy
 from mlx_spec.formats.python_types import parse_answer
 from mlx_spec.generation.response import CutReason, GenerationResponse, ResponseBuilder
+from mlx_spec.generation.thinking_budget import with_thinking_budget
 from mlx_spec.kernels.stream import engine_stream
 from mlx_spec.options import ResolvedOptions
 from mlx_spec.prompting.prompt import Prompt
@@ -55,14 +58,25 @@ class Request:
         penalties = options.settings.penalties
         if penalties is not None and options.penalizes_reply_only:
             penalties = replace(penalties, reply_start=len(self.prompt))
+        # The n-gram cache gets no image's placeholders, so that it never drafts one.
+        text = without_images(self.prompt.tokens, [image.span for image in self.prompt.images])
         return replace(
             options.settings,
+            known_text=KnownText(text, options.settings.prediction),
             max_tokens=max_tokens,
             penalties=penalties,
             eos_ids=self._plan.eos_ids,
-            matcher=self._plan.matcher,
+            matcher=with_thinking_budget(self._plan, options),
             keeps_state=self.prompt.is_reused,
         )
+
+    def choice(self, number: int) -> "Request":
+        """Return a request for another reply, whose seed is `number` higher. It shares all that has been prepared."""
+        assert not self.has_started, "The request has been started."
+        other = copy.copy(self)
+        sampling = self.settings.sampling
+        other.settings = replace(self.settings, sampling=replace(sampling, seed=sampling.seed + number))
+        return other
 
     @property
     def has_started(self) -> bool:
@@ -84,8 +98,8 @@ class Request:
 
     @property
     def has_filled_context(self) -> bool:
-        context_length = self.options.model.context_length
-        return context_length is not None and self.options.cached_positions + len(self.sequence.tokens) >= context_length
+        limit = self.options.model.context_length
+        return limit is not None and self.options.cached_positions + len(self.sequence.tokens) >= limit
 
     def new_state(self) -> SequenceState:
         """Return the state before the prompt. If it will be reused, the drafter follows it even in plain decoding."""
@@ -93,6 +107,7 @@ class Request:
         needs_drafter = self.prompt.is_reused or self.settings.tree_size > 1
         with engine_stream():
             state = SequenceState(options.model.target, options.drafter if needs_drafter else None, self.settings.cache)
+            state.salt = self.prompt.salt
             if options.prompt_cache is not None:
                 state.cache.copy_from(options.prompt_cache.layers)
         return state
@@ -132,7 +147,7 @@ class Request:
         if options.policy_history is None:
             return None
         has_trained_drafter = options.drafter is not None and not isinstance(options.drafter, UntrainedDrafter)
-        uses_budget = has_trained_drafter or self.settings.matcher is not None  # The n-gram cache needs none.
+        uses_budget = has_trained_drafter or self._plan.rules.has_grammar  # The n-gram cache needs none.
         return TreeSizePolicy(options.policy_history, first_budget=self.settings.tree_size if uses_budget else 1)
 
     def respond(self, sampled: SampledToken) -> GenerationResponse:
@@ -168,11 +183,11 @@ class Request:
         return ScoredReply(tokens, likeliest, np.full(likeliest.shape, CERTAIN, np.float16))
 
     def keep_reply(self) -> None:
-        """Store the reply if the user has asked for that, unless the tokens lack a `prompt_cache` or an image."""
+        """Store the reply if the user has asked for that, unless it has a salt or its tokens lack some of its input."""
         keep = self.options.model.memo.keep_reply
         has_reply = self.has_started and self.sequence.is_decoding and self.sequence.error is None
         is_whole = not self.options.cached_positions and not self.prompt.images
-        if keep is not None and has_reply and is_whole and not self.options.only_prefills:
+        if keep is not None and has_reply and is_whole and not self.options.only_prefills and not self.prompt.salt:
             keep(self.scored_reply())
 
     def update_prompt_cache(self) -> None:

@@ -74,6 +74,7 @@ def resolve(model: Model, tokenizer: Tokenizer, *layers: Layer) -> ResolvedOptio
     tools = tool_schemas(options.get("tools"))
     prompt_cache = _callers_cache(model, options)
     image_tokens = options.get("max_image_tokens")
+    budget = options.get("thinking_budget")
     # The text of rejection sampling depends on the tree sizes, so those must not depend on timings.
     is_automatic = options.get("tree_size", "auto") == "auto" and settings.tree_size > 1 and not settings.rejection
     return ResolvedOptions(
@@ -85,6 +86,7 @@ def resolve(model: Model, tokenizer: Tokenizer, *layers: Layer) -> ResolvedOptio
         stops_loops=options.get("max_tokens") is None,
         stop_strings=_stop_strings(options),
         max_image_tokens=None if image_tokens is None else whole_number("max_image_tokens", image_tokens, 1),
+        thinking_budget=None if budget is None else whole_number("thinking_budget", budget, 0),
         answer_type=answer_type,
         schema=None if answer_type is None else prepared_schema(answer_type),
         tools=checked_tools(tools, options.get("tool_choice"), options.get("parallel_tool_calls")),

@@ -65,6 +65,12 @@ def is_image_part(part: object) -> bool:
     return isinstance(part, Mapping) and part.get("type") in IMAGE_TYPES
 
 
+def has_low_detail(part: Part) -> bool:
+    """OpenAI's Chat Completions API has `detail` beside the URL, and its Responses API has it in the part itself."""
+    url = part.get("image_url")
+    return (url if isinstance(url, Mapping) and "detail" in url else part).get("detail") == "low"
+
+
 def read_part(part: Part) -> InputImage:
     """Return the image of a part. Only one of the type "image" can name a file, and none is ever downloaded.
 

@@ -1,14 +1,14 @@
 """The images of one prompt, from the parts of its messages to the spans of its tokens."""
 
-import hashlib
 import logging
+from dataclasses import replace
 from functools import partial
 from itertools import groupby
 
-from mlx_spec.engine.images import ImageSpan, PromptImage
+from mlx_spec.engine.images import ImageSpan, PromptImage, digest_of
 from mlx_spec.errors import ArgumentError, ImageError
 from mlx_spec.formats.attachments import describe_part, image_mark
-from mlx_spec.images.parts import InputImage, Part, is_image_part, read_part
+from mlx_spec.images.parts import InputImage, Part, has_low_detail, is_image_part, read_part
 from mlx_spec.options import ResolvedOptions
 from mlx_spec.prompting.chat_template import RenderedPrompt
 from mlx_spec.prompting.length_guard import check_length
@@ -16,7 +16,7 @@ from mlx_spec.vision.model_vision import CannotSee
 
 logger = logging.getLogger(__name__)
 
-DIGEST_BYTES = 16
+LOW_DETAIL_TOKENS = 256  # In Qwen, that is the 512 by 512 pixels that OpenAI gives such an image.
 CANNOT_SEE_NOTE = "[An image was here, but this model cannot see images.]"
 
 
@@ -26,7 +26,7 @@ class PromptImages:
     def __init__(self, options: ResolvedOptions) -> None:
         self._options = options
         self._vision = options.model.vision
-        self._images: list[InputImage] = []
+        self._images: list[tuple[InputImage, int | None]] = []  # each with the limit on its tokens
         self._least_tokens = 0
 
     def text_for(self, part: Part, is_just_attached: bool) -> str:
@@ -51,9 +51,12 @@ class PromptImages:
             return f"[An image was here, but it could not be shown. {error}]"
         if self._options.prompt_cache is not None:
             raise ArgumentError("A prompt_cache cannot hold images. Leave it out, or use Chat.")
-        self._least_tokens += len(encoder.tokens(*image.size, self._options.max_image_tokens).tokens)
+        limits = [self._options.max_image_tokens, *([LOW_DETAIL_TOKENS] if has_low_detail(part) else [])]
+        lengths = {limit: len(encoder.tokens(*image.size, limit).tokens) for limit in limits}
+        limit = min(lengths, key=lengths.__getitem__)
+        self._least_tokens += lengths[limit]
         check_length(self._least_tokens, self._options.model.context_length)
-        self._images.append(image)
+        self._images.append((replace(image, digest=self._options.salt + image.digest), limit))
         return image_mark(len(self._images) - 1)
 
     def expand(self, rendered: RenderedPrompt) -> tuple[list[int], tuple[PromptImage, ...]]:
@@ -72,24 +75,23 @@ class PromptImages:
         start = 0
         for place, number in zip(places, rendered.image_numbers, strict=True):
             tokens += rendered.tokens[start:place]
-            spans += self._append(self._images[number], tokens)
+            spans += self._append(*self._images[number], tokens)
             start = place + 1
         return tokens + rendered.tokens[start:], tuple(spans)
 
-    def _append(self, image: InputImage, tokens: list[int]) -> list[PromptImage]:
+    def _append(self, image: InputImage, max_tokens: int | None, tokens: list[int]) -> list[PromptImage]:
         """Add an image's tokens to `tokens`, and return a span for each of its tiles."""
         vision = self._vision
         encoder = vision.encoder()
-        max_tokens = self._options.max_image_tokens
         own = encoder.tokens(*image.size, max_tokens)
         spans = []
         row = 0
         for token, run in groupby(own.tokens):
             length = len(list(run))
             if token == encoder.image_token:
-                digest = hashlib.sha256(repr((image.digest, max_tokens, own, row)).encode()).digest()[:DIGEST_BYTES]
+                digest = digest_of((image.digest, max_tokens, own, row))
                 grid = vision.grid(own)
-                span = ImageSpan(len(tokens), length, 1 + int.from_bytes(digest), encoder.is_bidirectional, grid)
+                span = ImageSpan(len(tokens), length, digest, encoder.is_bidirectional, grid)
                 spans.append(PromptImage(span, partial(vision.embed, image, max_tokens, slice(row, row + length))))
                 row += length
             tokens += [token] * length

@@ -72,6 +72,7 @@ class Prompt:
         is_reused: Whether later prompts, which are not known yet, are likely to start with much of this one.
         checkpoints: The lengths at which they will probably differ from it, if the cache needs a checkpoint there.
         images: The spans of `tokens` that stand for images.
+        salt: Only prompts with the same salt share a prefix.
     """
 
     tokens: list[int]
@@ -80,13 +81,14 @@ class Prompt:
     is_reused: bool
     checkpoints: Sequence[int]
     images: tuple[PromptImage, ...] = ()
+    salt: bytes = b""
 
     def __len__(self) -> int:
         return len(self.tokens)
 
     @cached_property
     def prefix_key(self) -> list[int]:
-        return prefix_key(self.tokens, [image.span for image in self.images])
+        return prefix_key(self.tokens, [image.span for image in self.images], self.salt)
 
 
 def prepare(
@@ -135,7 +137,7 @@ def prepare(
             lengths = _chat_checkpoints(tokens, messages, turn, images, options)
         lengths += [image.span.end for image in spans[-1:]]  # Another question about the same image resumes there.
         checkpoints = [min(length, len(tokens) - 1) for length in lengths]  # The last token always needs a pass.
-    return Prompt(tokens, turn, keeps_first_space, is_reused, checkpoints, spans)
+    return Prompt(tokens, turn, keeps_first_space, is_reused, checkpoints, spans, options.salt)
 
 
 def is_conversation(given: object) -> TypeGuard[Sequence[Message]]:

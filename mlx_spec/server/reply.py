@@ -50,12 +50,14 @@ class ServerReply:
         prompt_tokens: The length of its prompt.
         tokens: An event for each of its tokens. Under a limit of 0 tokens, one event ends it all the same.
         blocks: Its blocks, in order.
+        hides_reasoning: Whether the reasoning gets no block.
     """
 
     def __init__(self, prompt_tokens: int) -> None:
         self.prompt_tokens = prompt_tokens
         self.tokens: list[TokenEvent] = []
         self.blocks: list[Block] = []
+        self.hides_reasoning = False
         self._open_block: Block | None = None
 
     @property
@@ -88,7 +90,8 @@ class ServerReply:
         events: list[BlockEvent] = []
         for token in tokens:
             for part in token.parts:
-                self._add_part(part, events)
+                if part.kind is not PartKind.REASONING or not self.hides_reasoning:
+                    self._add_part(part, events)
         if tokens[-1].finish_reason is not None:
             self._end_block(events)
         return events

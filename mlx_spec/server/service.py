@@ -4,11 +4,12 @@ import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 from transformers import PreTrainedTokenizerBase
 
+from mlx_spec.chat.truncation import truncated_prompt
 from mlx_spec.checkpoints.target import read_target_config
 from mlx_spec.errors import ContextLengthError, MlxSpecError
 from mlx_spec.generation.request import Request
@@ -23,9 +24,10 @@ from mlx_spec.server.worker import Worker
 from mlx_spec.zoo.cards import Card, RecommendedSampling, all_cards, matching_cards
 
 # A client may not set template variables with these names. They would become arguments of the function that renders
-# the template, and one of those is the template itself.
+# the template, and one of those is the template itself. That function only passes `documents` on.
 RESERVED_VARIABLES = frozenset(
     {*inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters, "messages", "tokenizer"}
+    - {"documents"}
 )
 
 
@@ -75,16 +77,22 @@ class Service:
     def count_tokens(self, inference: InferenceRequest) -> int:
         """Return the length of a conversation's prompt. It may be over the context length, but not by far."""
         with self._as_api_errors():
-            return len(prepare(inference.messages, self._options(inference, choice=0), may_overflow=True))
+            return len(prepare(inference.messages, self._options(inference), may_overflow=True))
 
     def requests(self, inference: InferenceRequest) -> list[Request]:
         """Return a request for each reply. The choices for one prompt are next to each other."""
-        requests = []
+        requests: list[Request] = []
         with self._as_api_errors():
+            options = self._options(inference)
+            make_prompt = partial(prepare, options=options, keeps_first_space=True, is_reused=True)
+            limit = self.model.context_length
             for given in inference.prompts or [inference.messages]:
-                choices = [self._options(inference, choice) for choice in range(inference.choices)]
-                prompt = prepare(given, choices[0], keeps_first_space=True, is_reused=True)
-                requests += [Request(prompt, options) for options in choices]
+                if inference.truncates and limit is not None:
+                    max_tokens = options.settings.max_tokens
+                    prompt, _ = truncated_prompt(list(inference.messages), [], make_prompt, limit, max_tokens)
+                else:
+                    prompt = make_prompt(given)
+                requests += map(Request(prompt, options).choice, range(inference.choices))
         return requests
 
     @contextmanager
@@ -97,8 +105,8 @@ class Service:
         except MlxSpecError as error:
             raise APIError(400, str(error)) from error
 
-    def _options(self, inference: InferenceRequest, choice: int) -> ResolvedOptions:
-        """Return the options of one reply. The body overrides the flags, which override the recommended sampling."""
+    def _options(self, inference: InferenceRequest) -> ResolvedOptions:
+        """Return the options of all replies. The body overrides the flags, which override the recommended sampling."""
         reserved = RESERVED_VARIABLES.intersection(inference.options.get("chat_template_args") or ())
         if reserved:
             message = f"{min(reserved)} is not a variable of the template. Remove it from chat_template_kwargs."
@@ -107,13 +115,12 @@ class Service:
         if not inference.prompts:
             thinking = {"enable_thinking": inference.thinks_by_default}
             layers = [self.sampling, thinking, {"chat_template_args": self.variables}]
-        layers += [{"sampling_rules": "vllm"}, self.defaults, inference.options]
-        seed = inference.options.get("seed", self.defaults.get("seed"))
-        if isinstance(seed, int):  # With the same seed, all choices would be the same.
-            layers.append({"seed": seed + choice})
-        if inference.options.get("max_tokens") == 0:
-            return replace(resolve(self.model, self.tokenizer, *layers, {"max_tokens": 1}), only_prefills=True)
-        return resolve(self.model, self.tokenizer, *layers)
+        keywords = dict(inference.options)
+        salt = keywords.pop("cache_salt", None)
+        only_prefills = keywords.get("max_tokens") == 0
+        layers += [{"sampling_rules": "vllm"}, self.defaults, keywords, {"max_tokens": 1} if only_prefills else {}]
+        options = replace(resolve(self.model, self.tokenizer, *layers), only_prefills=only_prefills)
+        return options if salt is None else options.with_salt(str(salt))
 
 
 def _cards_named(name: str) -> list[Card]:

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from mlx_spec import batch_generate, draft, load, stream_generate
 from mlx_spec.engine.ngrams import cache as cache_module
 from mlx_spec.engine.ngrams.cache import NgramCache
-from mlx_spec.engine.ngrams.lookup import Lookup
+from mlx_spec.engine.ngrams.lookup import KnownText, Lookup
 from mlx_spec.engine.ngrams.mixing import MixingWeights
 from mlx_spec.engine.ngrams.table import LEAST_SHARE, ORDERS, NgramTable, context_hashes, context_of
 from mlx_spec.engine.tree_size.policy import TreeSizePolicy
@@ -46,7 +46,7 @@ def test_a_table_has_the_counts_of_its_text(text):
 
 
 def learned(cache, prompt, reply):
-    lookup = Lookup(cache, prompt, (), SamplingParams())
+    lookup = Lookup(cache, KnownText(prompt), SamplingParams())
     for token in reply:
         lookup.learn(token, 0, [token, 5, 6, 7, 8], [0.4, 0.2, 0.1, 0.1, 0.1])
     return lookup.scored_reply()

@@ -120,7 +120,7 @@ def test_a_limit_of_no_tokens_only_warms_the_prefix_cache(server, library):
 
 
 def test_a_message_that_fills_the_context_says_so(server):
-    options = {"model": MODEL, "messages": [{"role": "user", "content": "X" * 990}]}
+    options = {"model": MODEL, "messages": [{"role": "user", "content": "X" * 970}]}
     client = server.anthropic_client()
     room = 1000 - client.messages.count_tokens(**options).input_tokens
     assert client.messages.create(**options, max_tokens=room).stop_reason == "max_tokens"
@@ -178,7 +178,7 @@ def test_a_completion_keeps_its_first_space_and_logprobs_have_the_true_bytes(ser
 @pytest.mark.parametrize(
     "fields",
     [
-        {"service_tier": "auto", "store": True, "verbosity": "low", "prompt_cache_retention": "24h", "user": "me"},
+        {"service_tier": "auto", "store": True, "verbosity": "medium", "prompt_cache_retention": "24h", "user": "me"},
         {"modalities": ["text"], "xtc_probability": 0, "typical_p": 1, "top_k": -1, "max_tokens": -1, "echo": False},
         {"cache_prompt": True, "keep_alive": "5m", "stream_options": {"continuous_usage_stats": True}, "new": [1]},
         {"tools": [], "tool_choice": "none", "prediction": {"type": "content", "content": "Hello"}},
@@ -229,7 +229,7 @@ def test_a_system_prompt_and_a_history_are_prefilled_once_on_a_hybrid_model(serv
         ({"reasoning_effort": "{{ x }}"}, "reasoning_effort"),
         ({"extra_body": {"adapters": "/somewhere"}}, "adapters"),
         ({"extra_body": {"chat_template_kwargs": {"chat_template": "x"}}}, "chat_template_kwargs"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]}, "messages"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]}, None),
         ({"messages": []}, "messages"),
         ({"logit_bias": {999: 1}}, None),
         ({"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": {"type": "x"}}}}, None),

@@ -274,7 +274,7 @@ def test_each_api_reports_a_reply_that_the_limit_has_cut(server):
     [
         ("wrong", "Hi", "authentication_error", "x-api-key"),
         (KEY, "x " * 4000, "invalid_request_error", r"prompt is too long: \d+ tokens > 4000 maximum"),
-        (KEY, [{"type": "image", "source": {}}], "invalid_request_error", "Images, audio and files are not supported"),
+        (KEY, [{"type": "image", "source": {}}], "invalid_request_error", "cannot see images"),
         (KEY, 3, "invalid_request_error", "messages.0.content"),
     ],
     ids=["key", "overflow", "image", "type"],

@@ -1,6 +1,7 @@
 """One sequence's use of the n-gram cache: it predicts the children of a draft's nodes, and learns from the reply."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from math import exp
 from typing import NamedTuple
@@ -40,26 +41,31 @@ class Child(NamedTuple):
     origin: Origin
 
 
-class Lookup:
-    """The prompt and the prediction stay in a table of this sequence's own. Only the reply goes into the cache."""
+@dataclass(frozen=True)
+class KnownText:
+    """A prompt and a prediction. Their table is built at the first draft, once for all the replies to that prompt."""
 
-    def __init__(
-        self, cache: NgramCache, prompt: list[int], prediction: Sequence[int], sampling: SamplingParams
-    ) -> None:
+    prompt: list[int]
+    prediction: Sequence[int] = ()
+
+    @cached_property
+    def table(self) -> NgramTable:
+        # With the prompt's ending before it, the start of the prediction matches the start of the reply.
+        predicted = [*self.prompt[-LONGEST_CONTEXT:], *self.prediction] if self.prediction else []
+        return NgramTable.of_texts(self.prompt, predicted)
+
+
+class Lookup:
+    """The prompt and the prediction stay in a table of their own. Only the reply goes into the cache."""
+
+    def __init__(self, cache: NgramCache, known: KnownText, sampling: SamplingParams) -> None:
         self._cache = cache
-        self._prompt = prompt
-        self._prediction = prediction
+        self._known = known
         self._sampling = sampling
-        self._context = context_of(prompt)
+        self._context = context_of(known.prompt)
         self._root_context = self._context  # the text up to the root of the latest draft
         self._mixtures: dict[tuple[int, Context], list[Mixture]] = {}  # those of the latest draft, by position
         self._reply: list[tuple[int, Sequence[int], Sequence[float]]] = []
-
-    @cached_property
-    def _own_table(self) -> NgramTable:
-        # With the prompt's ending before it, the start of the prediction matches the start of the reply.
-        predicted = [*self._prompt[-LONGEST_CONTEXT:], *self._prediction] if self._prediction else []
-        return NgramTable.of_texts(self._prompt, predicted)
 
     def start_draft(self) -> Context:
         """Return the context of the root's children."""
@@ -93,8 +99,9 @@ class Lookup:
     def _predict(self, context: Context, position: int) -> tuple[dict[int, float], int]:
         """Return the likeliest tokens with their probabilities, and the index of the longest order that is known."""
         by_order = []
+        table = self._known.table
         for context_hash in context_hashes(context):
-            found = [each for each in (*self._cache.followers(context_hash), self._own_table.get(context_hash)) if each]
+            found = [each for each in (*self._cache.followers(context_hash), table.get(context_hash)) if each]
             if not found:  # Then no longer context has occurred either.
                 break
             by_order.append(found)
@@ -144,7 +151,7 @@ class Lookup:
 
     def scored_reply(self) -> ScoredReply:
         """Return the prompt and the reply so far."""
-        tokens = np.array([*self._prompt, *(token for token, _, _ in self._reply)], np.int32)
+        tokens = np.array([*self._known.prompt, *(token for token, _, _ in self._reply)], np.int32)
         likeliest = np.array([ids for _, ids, _ in self._reply], np.int32).reshape(-1, LIKELIEST_TOKENS)
         probabilities = np.array([row for _, _, row in self._reply], np.float16).reshape(likeliest.shape)
         return ScoredReply(tokens, likeliest, probabilities)

@@ -15,7 +15,7 @@ from mlx_spec.engine.sampling_options import SAMPLING_OPTIONS
 from mlx_spec.errors import ArgumentError
 from mlx_spec.formats.messages import content_text, part_text
 from mlx_spec.formats.reply_format import Message
-from mlx_spec.images.parts import is_image_part
+from mlx_spec.images.parts import has_low_detail, is_image_part
 from mlx_spec.options import ChatOptions
 from mlx_spec.prompting.prompt import PromptInput
 from mlx_spec.server.apis.dialects import refuse_unsupported, with_our_spellings
@@ -42,13 +42,15 @@ class InferenceRequest:
     """What a client wants generated. It has either `messages` or `prompts`.
 
     Attributes:
-        options: The keywords of `Chat.send` that the client has set. The server's defaults apply to the others.
+        options: The keywords of `Chat.send` that the client has set, and its `cache_salt`. The server's defaults apply
+            to the others.
         messages: The conversation to continue.
         prompts: The texts or token ids to continue, without the chat template.
         choices: The number of replies to the conversation, or to each prompt.
         top_logprobs: How many of the likeliest tokens to report with each token, or None for no log-probabilities.
         thinks_by_default: Whether the model thinks if neither the client nor a flag decides that. With None, the chat
             template decides.
+        truncates: Whether the oldest turns are left out of a conversation that has filled the context.
     """
 
     options: ChatOptions
@@ -57,6 +59,7 @@ class InferenceRequest:
     choices: int = 1
     top_logprobs: int | None = None
     thinks_by_default: bool | None = None
+    truncates: bool = False
 
     @property
     def reply_count(self) -> int:
@@ -80,6 +83,7 @@ class NamedSchema(Schema):
     """The wrapper in which both vendors take a JSON schema. It is enforced whatever a field `strict` says."""
 
     content: JsonObject = Field(alias="schema")
+    description: str | None = None
 
 
 SchemaClass = TypeVar("SchemaClass", bound=type[Schema])
@@ -103,14 +107,16 @@ class Body(Schema):
 
     model: str | None = None
     stream: bool = False
+    cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
 
     @model_validator(mode="before")
     @classmethod
     def _understand_other_servers_fields(cls, content: object) -> object:
         if not isinstance(content, dict):
             return content
-        refuse_unsupported(content)
-        return with_our_spellings(content)
+        content = with_our_spellings(content, cls.model_fields)
+        refuse_unsupported(content, cls.model_fields)
+        return content
 
     @classmethod
     def parse(cls, raw_body: bytes) -> Self:
@@ -127,8 +133,8 @@ class Body(Schema):
             raise APIError(400, f"{'.'.join(steps)}: {problem['msg']}.", param=steps[0]) from error
 
     def options(self, **others: object) -> ChatOptions:
-        """Return the sampling options that the body sets, and those of `others` that are not None."""
-        given = {name: getattr(self, name) for name in SAMPLING_OPTIONS} | others
+        """Return the sampling options and the salt that the body sets, and those of `others` that are not None."""
+        given = {name: getattr(self, name) for name in (*SAMPLING_OPTIONS, "cache_salt")} | others
         return cast(ChatOptions, {name: value for name, value in given.items() if value is not None})
 
     def inference(self) -> InferenceRequest:
@@ -169,7 +175,8 @@ def _own_part(part: Any) -> JsonObject:
     if (text := part_text(part)) is not None:
         return {"type": "text", "text": text}
     if is_image_part(part):
-        return {"type": "image_url", "image_url": part.get("image_url") or part.get("image") or part.get("url")}
+        url = part.get("image_url") or part.get("image") or part.get("url")
+        return {"type": "image_url", "image_url": url, **({"detail": "low"} if has_low_detail(part) else {})}
     return {"type": str(part["type"])}
 
 

@@ -8,10 +8,8 @@ from pydantic import Field
 
 from mlx_spec.formats.parts import PartKind
 from mlx_spec.formats.reply_format import Message
-from mlx_spec.formats.thinking import requested_thinking
 from mlx_spec.formats.tools import function_of
 from mlx_spec.server.apis.base import (
-    Effort,
     Formatter,
     InferenceRequest,
     Items,
@@ -24,6 +22,8 @@ from mlx_spec.server.apis.base import (
     past_call,
 )
 from mlx_spec.server.apis.completions import CompletionBody, CompletionFormatter, TopLogprobsCount
+from mlx_spec.server.apis.conversation import ConversationBody, Verbosity, with_verbosity
+from mlx_spec.server.apis.dialects import unsupported
 from mlx_spec.server.errors import APIError
 from mlx_spec.server.reply import BlockEvent, ServerReply
 from mlx_spec.server.worker import TokenEvent
@@ -42,6 +42,7 @@ class PastToolCall(Schema):
 class ChatMessage(Schema):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Any = ""
+    refusal: str = ""
     name: str | None = None
     tool_call_id: str | None = None
     tool_calls: Items[PastToolCall] = []
@@ -52,7 +53,7 @@ class ChatMessage(Schema):
     def for_library(self) -> Message:
         return {
             "role": self.role,
-            "content": content_of(self.content, "messages"),
+            "content": content_of(self.content or self.refusal, "messages"),
             "images": self.images,
             "name": self.name,
             "tool_call_id": self.tool_call_id,
@@ -77,26 +78,20 @@ class ResponseFormat(Schema):
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: NamedSchema | None = None
     content: JsonObject | None = Field(None, alias="schema")  # The Responses API and llama.cpp have no wrapper.
+    description: str | None = None
 
     def reply_schema(self, param: str) -> JsonObject | None:
         """Return the JSON schema that the reply must follow, or None if it is free text."""
-        schema = self.content if self.json_schema is None else self.json_schema.content
+        named = self.json_schema or self
+        schema = named.content
+        if schema is not None and named.description:  # The model is shown the schema.
+            schema = {"description": named.description, **schema}
         if self.type == "json_object":
             return {"type": "object"} if schema is None else schema
         if (self.type == "json_schema") != (schema is not None):
             message = f"Give a schema if the type of {param} is json_schema, and leave it out otherwise."
             raise APIError(400, message, param=param)
         return schema
-
-
-class ReasoningSettings(Schema):
-    effort: Effort | None = None
-    enabled: bool | None = None  # This is OpenRouter's.
-
-
-def thinks_with(effort: str | None) -> bool | None:
-    """Return whether a reasoning effort switches thinking on. Any level does, also for a model that has no levels."""
-    return None if effort is None else effort != "none"
 
 
 def apply_tool_choice(tools: list[JsonObject], choice: str | JsonObject) -> JsonObject:
@@ -112,52 +107,43 @@ def apply_tool_choice(tools: list[JsonObject], choice: str | JsonObject) -> Json
     return {"tools": tools, "tool_choice": choice}
 
 
-class ChatCompletionBody(CompletionBody):
+class ChatCompletionBody(CompletionBody, ConversationBody):
     messages: Annotated[Items[ChatMessage], Field(min_length=1)]
     max_completion_tokens: MaxTokens | None = None
+    verbosity: Verbosity = "medium"
     logprobs: bool = False
     top_logprobs: TopLogprobsCount = 0
     tools: Items[ToolDefinition] = []
     tool_choice: Literal["auto", "none", "required"] | JsonObject = "auto"
     parallel_tool_calls: bool | None = None
     response_format: ResponseFormat = ResponseFormat.model_validate({})
-    reasoning_effort: Effort | None = None
-    chat_template_kwargs: Annotated[dict[str, bool | int | str], Field(fail_fast=True)] = {}
+    include_reasoning: bool = True  # This is vLLM's and OpenRouter's.
     # With vLLM's fields, a client can ask for a new turn after the assistant's message.
     continue_final_message: bool | None = None
-    add_generation_prompt: bool = False
-    # Other servers have these for the same purposes as `reasoning_effort`.
-    reasoning: ReasoningSettings = ReasoningSettings()
-    enable_thinking: bool | None = None
-    think: bool | Effort | None = None
+    add_generation_prompt: bool | None = None
 
     def inference(self) -> InferenceRequest:
         if self.top_logprobs > 0 and not self.logprobs:
             raise APIError(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
-        effort = self.reasoning_effort or self.reasoning.effort or (self.think if isinstance(self.think, str) else None)
+        if self.add_generation_prompt is False and not self.continue_final_message:
+            raise unsupported("add_generation_prompt")
         options = self.completion_options(
             **apply_tool_choice([function_tool(**dict(tool.function)) for tool in self.tools], self.tool_choice),
             max_tokens=self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens,
             parallel_tool_calls=self.parallel_tool_calls,
             json_schema=self.response_format.reply_schema("response_format"),
-            reasoning_effort=effort,
-            enable_thinking=self._thinks(effort),
-            chat_template_args=self.chat_template_kwargs,
+            **self.template_options(),
         )
         messages = [message.for_library() for message in self.messages]
         if self.continue_final_message is False or (self.add_generation_prompt and not self.continue_final_message):
             messages[-1]["prefix"] = False
         top_logprobs = self.top_logprobs if self.logprobs else None
+        messages = with_verbosity(self.with_kept_reasoning(messages), self.verbosity)
         return InferenceRequest(options, messages, choices=self.n, top_logprobs=top_logprobs)
 
-    def _thinks(self, effort: str | None) -> bool | None:
-        """Return whether the body switches thinking on or off. A switch overrides a level of effort."""
-        if effort != "none" and requested_thinking(self.chat_template_kwargs) is not None:
-            return None
-        switches = (self.enable_thinking, self.think, self.reasoning.enabled, thinks_with(effort))
-        return next((switch for switch in switches if isinstance(switch, bool)), None)
-
     def formatter(self, model_name: str, tokenizer: TokenizerWrapper, replies: list[ServerReply]) -> Formatter:
+        for reply in replies:
+            reply.hides_reasoning = self.reasoning.exclude or not self.include_reasoning
         return ChatCompletionFormatter(self, model_name, tokenizer, replies)
 
 

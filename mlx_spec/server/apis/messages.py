@@ -1,17 +1,14 @@
 """Anthropic's Messages API, at `/v1/messages`."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 from pydantic import Field, model_validator
 
-from mlx_spec.formats.history import join_texts
 from mlx_spec.formats.parts import PartKind
 from mlx_spec.formats.reply_format import Message
 from mlx_spec.server.apis.base import (
-    Body,
-    Effort,
     Formatter,
     InferenceRequest,
     Items,
@@ -20,11 +17,19 @@ from mlx_spec.server.apis.base import (
     NamedSchema,
     Schema,
     StopStrings,
-    content_of,
-    function_tool,
     named_event,
-    past_call,
     text_of,
+)
+from mlx_spec.server.apis.conversation import ConversationBody, without_old_reasoning
+from mlx_spec.server.apis.message_blocks import (
+    OMITTED,
+    ContentBlock,
+    InputMessage,
+    InputTool,
+    OutputConfig,
+    blocks_of,
+    offered_tools,
+    parts_of,
 )
 from mlx_spec.server.errors import APIError
 from mlx_spec.server.reply import Block, BlockEvent, ServerReply
@@ -37,104 +42,35 @@ TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 
 
-class ContentBlock(Schema):
-    """A block of any type. Which fields it has depends on that type."""
-
-    type: str
-    text: str = ""
-    thinking: str = ""
-    id: str = ""
-    name: str = ""
-    input: Any = None
-    tool_use_id: str = ""
-    content: "str | Items[ContentBlock]" = ""
-    is_error: bool = False
-    tool_name: str = ""
-    source: JsonObject = {}
-
-    def as_part(self) -> JsonObject:
-        """Return the block as a part in OpenAI's format."""
-        if self.type == "tool_reference":
-            return {"type": "text", "text": self.tool_name}
-        if self.type == "document" and self.source.get("type") == "text":
-            return {"type": "text", "text": self.source.get("data")}
-        if self.type == "image" and self.source.get("type") == "base64":
-            return {"type": "image_url", "image_url": f"data:;base64,{self.source.get('data')}"}
-        return {"type": self.type, "text": self.text}
-
-
-def _blocks_of(content: str | list[ContentBlock]) -> list[ContentBlock]:
-    return [ContentBlock(type="text", text=content)] if isinstance(content, str) else content
-
-
-def _content(blocks: list[ContentBlock]) -> str | list[JsonObject]:
-    return content_of([block.as_part() for block in blocks], "messages")
-
-
-def _result_content(block: ContentBlock) -> str | list[JsonObject]:
-    content = _content(_blocks_of(block.content))
-    if not block.is_error:
-        return content
-    return f"Error: {content}" if isinstance(content, str) else [{"type": "text", "text": "Error:"}, *content]
-
-
-class InputMessage(Schema):
-    role: Literal["user", "assistant", "system"]
-    content: str | Items[ContentBlock]
-
-    def for_library(self) -> list[Message]:
-        """Return a message for each tool's result, and then one for the other blocks."""
-        results = []
-        calls = []
-        thoughts = []
-        texts = []
-        for block in _blocks_of(self.content):
-            if block.type == "tool_result":
-                results.append({"role": "tool", "tool_call_id": block.tool_use_id, "content": _result_content(block)})
-            elif block.type == "tool_use":
-                calls.append(past_call(block.id, block.name, block.input))
-            elif block.type in ("thinking", "redacted_thinking"):
-                thoughts.append(block.thinking)
-            else:
-                texts.append(block)
-        if results and not texts:
-            return list(results)
-        reasoning = join_texts(*thoughts) or None
-        rest = {"role": self.role, "content": _content(texts), "tool_calls": calls, "reasoning_content": reasoning}
-        return [*results, rest]
-
-
-class InputTool(Schema):
-    name: str = ""
-    description: str | None = None
-    input_schema: JsonObject | None = None  # A tool without one would run on Anthropic's servers, or is built in.
-    strict: bool | None = None
-    defer_loading: bool = False
-
-
 class InputToolChoice(Schema):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str = ""
     disable_parallel_tool_use: bool = False
 
 
-class ThinkingSettings(Schema):
-    type: str
+class KeptTurns(Schema):
+    value: Annotated[int, Field(ge=1)] | None = None
 
 
-class OutputConfig(Schema):
-    effort: Effort | None = None
-    format: NamedSchema | None = None
+class ClearThinking(Schema):
+    """The only edit of the context that is supported."""
+
+    type: Annotated[str, Field(pattern="^clear_thinking_")]
+    keep: KeptTurns | Literal["all"] = "all"
 
 
-class MessagesBody(Body):
+class ContextManagement(Schema):
+    edits: Annotated[Items[ClearThinking], Field(max_length=8)] = []
+
+
+class MessagesBody(ConversationBody):
     messages: Annotated[Items[InputMessage], Field(min_length=1)]
     system: str | Items[ContentBlock] = ""
     max_tokens: MaxTokens | None = None
     stop_sequences: StopStrings | None = None
     tools: Items[InputTool] = []
     tool_choice: InputToolChoice = InputToolChoice()
-    thinking: ThinkingSettings | None = None
+    context_management: ContextManagement = ContextManagement()
     output_config: OutputConfig = OutputConfig()
     output_format: NamedSchema | None = None  # the older place of `output_config.format`
 
@@ -150,38 +86,35 @@ class MessagesBody(Body):
         return content
 
     def inference(self) -> InferenceRequest:
-        parts = [block.as_part() for block in _blocks_of(self.system) if not block.text.startswith(BILLING_HEADER)]
-        system = text_of(parts, "system")
-        messages: list[Message] = [{"role": "system", "content": system}] if system else []
-        for message in self.messages:
-            messages += message.for_library()
         choice = self.tool_choice
         output_format = self.output_config.format or self.output_format
-        thinking = None if self.thinking is None else self.thinking.type
+        configs = [self.output_config, *(message.output_config for message in self.messages)]
+        level = next((config.effort for config in reversed(configs) if config.effort), None)
         options = self.options(
             max_tokens=self.max_tokens,
             stop=self.stop_sequences,
-            tools=self._offered_tools(),
+            tools=offered_tools(self.tools, self.messages),
             tool_choice=TOOL_CHOICES.get(choice.type, {"name": choice.name}),
             parallel_tool_calls=not choice.disable_parallel_tool_use,
             json_schema=None if output_format is None else output_format.content,
-            reasoning_effort=self.output_config.effort,
-            enable_thinking={"enabled": True, "disabled": False}.get(str(thinking)),
+            **self.template_options(level),
         )
         # In this API a model thinks only when it is asked to. "adaptive" leaves that to the server.
-        return InferenceRequest(options, messages, thinks_by_default=False if thinking is None else None)
+        return InferenceRequest(options, self._conversation(), thinks_by_default=None if self.thinking.type else False)
 
-    def _offered_tools(self) -> list[JsonObject]:
-        """Return the tools that the client runs itself. A deferred one is left out until a result refers to it."""
-        referred = set()
-        for message in self.messages:
-            for block in _blocks_of(message.content):
-                referred |= {inner.tool_name for inner in _blocks_of(block.content) if inner.type == "tool_reference"}
-        return [
-            function_tool(tool.name, tool.description, tool.input_schema, tool.strict)
-            for tool in self.tools
-            if tool.input_schema is not None and (not tool.defer_loading or tool.name in referred)
-        ]
+    def _conversation(self) -> list[Message]:
+        blocks = (block for block in blocks_of(self.system) if not block.text.startswith(BILLING_HEADER))
+        system = text_of(parts_of(blocks), "system")
+        messages: list[Message] = [{"role": "system", "content": system}] if system else []
+        last_user = max((index for index, message in enumerate(self.messages) if message.role == "user"), default=0)
+        for index, message in enumerate(self.messages):
+            if message.clear_at == "never" or index >= last_user:
+                messages += message.for_library()
+        for edit in self.context_management.edits:
+            if edit.keep != "all" and edit.keep.value is not None and messages:
+                # A turn that the user has only just begun does not count.
+                messages = without_old_reasoning(messages, edit.keep.value + (messages[-1]["role"] == "user"))
+        return messages
 
     def formatter(self, model_name: str, tokenizer: TokenizerWrapper, replies: list[ServerReply]) -> Formatter:
         return MessagesFormatter(self, model_name, tokenizer, replies)
@@ -190,6 +123,10 @@ class MessagesBody(Body):
 class MessagesFormatter(Formatter):
     body: MessagesBody
 
+    @property
+    def _omits_thinking(self) -> bool:
+        return self.body.thinking.display == "omitted"
+
     def whole(self) -> JsonObject:
         (reply,) = self.replies
         return {
@@ -197,7 +134,7 @@ class MessagesFormatter(Formatter):
             "type": "message",
             "role": "assistant",
             "model": self.model_name,
-            "content": [_content_block(block, is_empty=False) for block in reply.blocks],
+            "content": [_content_block(block, self._omits_thinking, is_empty=False) for block in reply.blocks],
             **self._ending(),
             "usage": self._usage(),
         }
@@ -206,7 +143,7 @@ class MessagesFormatter(Formatter):
         return named_event({"type": "message_start", "message": self.whole()})
 
     def update(self, index: int, tokens: Sequence[TokenEvent]) -> str:
-        return "".join(map(_block_events, self.replies[index].add(tokens)))
+        return "".join(_block_events(event, self._omits_thinking) for event in self.replies[index].add(tokens))
 
     def keep_alive(self) -> str:
         return named_event({"type": "ping"})
@@ -237,31 +174,38 @@ class MessagesFormatter(Formatter):
         }
 
 
-def _content_block(block: Block, is_empty: bool) -> JsonObject:
+def _signature(block: Block, omits_thinking: bool) -> str:
+    return OMITTED + block.text if omits_thinking else SIGNATURE
+
+
+def _content_block(block: Block, omits_thinking: bool, is_empty: bool) -> JsonObject:
     """Return a block, or with `is_empty` the block that starts it in a stream."""
     text = "" if is_empty else block.text
     if block.kind is PartKind.ANSWER:
         return {"type": "text", "text": text}
     if block.kind is PartKind.REASONING:
-        return {"type": "thinking", "thinking": text, "signature": "" if is_empty else SIGNATURE}
+        signature = "" if is_empty else _signature(block, omits_thinking)
+        return {"type": "thinking", "thinking": "" if omits_thinking else text, "signature": signature}
     arguments = {} if is_empty else block.call.arguments
     return {"type": "tool_use", "id": block.call.id, "name": block.call.name, "input": arguments}
 
 
-def _block_events(event: BlockEvent) -> str:
+def _block_events(event: BlockEvent, omits_thinking: bool) -> str:
     block = event.block
 
     def delta_event(kind: str, **fields: str) -> str:
         return named_event({"type": "content_block_delta", "index": block.index, "delta": {"type": kind, **fields}})
 
     if event.step == "start":
-        start = _content_block(block, is_empty=True)
+        start = _content_block(block, omits_thinking, is_empty=True)
         return named_event({"type": "content_block_start", "index": block.index, "content_block": start})
     if event.step == "end":
-        signature = delta_event("signature_delta", signature=SIGNATURE) if block.kind is PartKind.REASONING else ""
-        return signature + named_event({"type": "content_block_stop", "index": block.index})
+        stop = named_event({"type": "content_block_stop", "index": block.index})
+        if block.kind is PartKind.REASONING:
+            return delta_event("signature_delta", signature=_signature(block, omits_thinking)) + stop
+        return stop
     if block.kind is PartKind.ANSWER:
         return delta_event("text_delta", text=event.text)
     if block.kind is PartKind.REASONING:
-        return delta_event("thinking_delta", thinking=event.text)
+        return "" if omits_thinking else delta_event("thinking_delta", thinking=event.text)
     return delta_event("input_json_delta", partial_json=event.text)

@@ -11,7 +11,6 @@ from mlx_spec.formats.history import join_texts
 from mlx_spec.formats.parts import PartKind
 from mlx_spec.formats.reply_format import Message
 from mlx_spec.server.apis.base import (
-    Body,
     Formatter,
     InferenceRequest,
     Items,
@@ -24,7 +23,8 @@ from mlx_spec.server.apis.base import (
     past_call,
     text_of,
 )
-from mlx_spec.server.apis.chat_completions import ReasoningSettings, ResponseFormat, apply_tool_choice, thinks_with
+from mlx_spec.server.apis.chat_completions import ResponseFormat, apply_tool_choice
+from mlx_spec.server.apis.conversation import ConversationBody, Verbosity, with_verbosity
 from mlx_spec.server.errors import APIError
 from mlx_spec.server.reply import Block, BlockEvent, ServerReply
 from mlx_spec.server.worker import TokenEvent
@@ -126,9 +126,14 @@ def _assistant_message(messages: list[Message]) -> Message:
 
 class TextSettings(Schema):
     format: ResponseFormat = ResponseFormat.model_validate({})
+    verbosity: Verbosity = "medium"
 
 
-class ResponsesBody(Body):
+class PromptCacheOptions(Schema):
+    prewarm: bool = False
+
+
+class ResponsesBody(ConversationBody):
     input: str | Annotated[Items[InputItem], Field(min_length=1)]
     instructions: str = ""
     max_output_tokens: MaxTokens | None = None
@@ -136,14 +141,12 @@ class ResponsesBody(Body):
     tool_choice: Literal["auto", "none", "required"] | JsonObject = "auto"
     parallel_tool_calls: bool = True
     text: TextSettings = TextSettings()
-    reasoning: ReasoningSettings = ReasoningSettings()
+    truncation: Literal["auto", "disabled"] = "disabled"
+    prompt_cache_options: PromptCacheOptions = PromptCacheOptions()
     metadata: JsonObject = {}
-    top_logprobs: int = 0
     prompt: Any = None
 
     def inference(self) -> InferenceRequest:
-        if self.top_logprobs:
-            raise APIError(400, "top_logprobs is not supported here. Use /v1/chat/completions.", param="top_logprobs")
         if self.prompt is not None:
             raise APIError(400, "This server stores no prompts. Send the text as instructions.", param="prompt")
         messages: list[Message] = [{"role": "system", "content": self.instructions}] if self.instructions else []
@@ -152,13 +155,13 @@ class ResponsesBody(Body):
         tools = [tool.as_function(name) for name, (_, tool) in self.client_tools.items()]
         options = self.options(
             **apply_tool_choice(tools, self.tool_choice),
-            max_tokens=self.max_output_tokens,
+            max_tokens=0 if self.prompt_cache_options.prewarm else self.max_output_tokens,
             parallel_tool_calls=self.parallel_tool_calls,
             json_schema=self.text.format.reply_schema("text.format"),
-            reasoning_effort=self.reasoning.effort,
-            enable_thinking=thinks_with(self.reasoning.effort),
+            **self.template_options(),
         )
-        return InferenceRequest(options, messages)
+        messages = with_verbosity(self.with_kept_reasoning(messages), self.text.verbosity)
+        return InferenceRequest(options, messages, truncates=self.truncation == "auto")
 
     def _items(self) -> list[InputItem]:
         return [InputItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
@@ -167,12 +170,15 @@ class ResponsesBody(Body):
     def client_tools(self) -> dict[str, tuple[str | None, ResponsesTool]]:
         """Each tool that the client runs, after its namespace, by the name that the model knows.
 
-        The others are left out, such as the web search that Codex offers by default.
+        The others that are not refused are left out, such as the web search that Codex offers by default.
         """
         found = {}
         for entry in [*self.tools, *(tool for item in self._items() for tool in item.tools)]:
             namespace = entry.name if entry.type == "namespace" else None
-            for tool in [entry] if namespace is None else entry.tools:
+            for index, tool in enumerate([entry] if namespace is None else entry.tools):
+                if namespace is not None and entry.description and index == 0:  # Once is enough for the model.
+                    description = join_texts(entry.description, tool.description or "")
+                    tool = tool.model_copy(update={"description": description})
                 if tool.type in ("function", "custom"):
                     found[_flat_name(namespace, tool.name)] = (namespace, tool)
         return found
