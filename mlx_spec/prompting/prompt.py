@@ -76,6 +76,7 @@ class Prompt:
         checkpoints: The lengths at which they will probably differ from it, if the cache needs a checkpoint there.
         images: The spans of `tokens` that stand for images.
         gap: It is None unless the model is to fill in the middle.
+        salt: Only prompts with the same salt share a prefix.
     """
 
     tokens: list[int]
@@ -85,13 +86,14 @@ class Prompt:
     checkpoints: Sequence[int]
     images: tuple[PromptImage, ...] = ()
     gap: Gap | None = None
+    salt: bytes = b""
 
     def __len__(self) -> int:
         return len(self.tokens)
 
     @cached_property
     def prefix_key(self) -> list[int]:
-        return prefix_key(self.tokens, [image.span for image in self.images])
+        return prefix_key(self.tokens, [image.span for image in self.images], self.salt)
 
     @property
     def stable_length(self) -> int:
@@ -152,7 +154,7 @@ def prepare(
             lengths = _gap_checkpoints(gap)
         lengths += [image.span.end for image in spans[-1:]]  # Another question about the same image resumes there.
         checkpoints = [min(length, len(tokens) - 1) for length in lengths]  # The last token always needs a pass.
-    return Prompt(tokens, turn, keeps_first_space, is_reused, checkpoints, spans, gap)
+    return Prompt(tokens, turn, keeps_first_space, is_reused, checkpoints, spans, gap, options.salt)
 
 
 def is_conversation(given: object) -> TypeGuard[Sequence[Message]]:
