@@ -12,7 +12,9 @@ from functools import cache
 
 import mlx.core as mx
 
-TURN_SECONDS = 0.1  # Long work keeps the lock for at least so long at a time, or else slow rounds would starve it.
+# Long work keeps the lock for as long as it has waited for it, within these limits. So slow rounds cannot starve it.
+SHORTEST_TURN_SECONDS = 0.05
+LONGEST_TURN_SECONDS = 0.3
 
 _lock = threading.Lock()
 # A thread holds this while it waits for the lock. So one that has just released the lock cannot take it again first.
@@ -48,7 +50,7 @@ def engine_stream(gives_way: bool = False) -> Iterator[None]:
     try:
         if is_outermost:
             _acquire()
-        _holder.turn_end = time.monotonic() + TURN_SECONDS if gives_way and is_outermost else None
+        _holder.turn_end = time.monotonic() + SHORTEST_TURN_SECONDS if gives_way and is_outermost else None
         with mx.stream(_stream(mx.default_device().type)):
             yield
     finally:
@@ -60,9 +62,11 @@ def engine_stream(gives_way: bool = False) -> Iterator[None]:
 def give_way() -> None:
     """Let a waiting thread run, if the block allows that and has had its turn. Loading calls this between its steps."""
     if _holder.turn_end is not None and _turnstile.locked() and time.monotonic() >= _holder.turn_end:
+        released_at = time.monotonic()
         _release()
         _acquire()
-        _holder.turn_end = time.monotonic() + TURN_SECONDS
+        now = time.monotonic()
+        _holder.turn_end = now + min(max(now - released_at, SHORTEST_TURN_SECONDS), LONGEST_TURN_SECONDS)
 
 
 def _acquire() -> None:

@@ -8,13 +8,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mlx_spec import Chat, MlxSpecError
+from mlx_spec import Chat, MlxSpecError, load
 from mlx_spec.kernels import stream
 from mlx_spec.kernels.stream import engine_stream, give_way
 from mlx_spec.loading import pool as pool_module
 from mlx_spec.loading.load import resolved_options
 from mlx_spec.loading.options import LoadOptions
 from mlx_spec.loading.pool import ModelPool
+from mlx_spec.targets.native import from_mlx_lm
 from mlx_spec.zoo.targets import LocatedTarget
 from tests.support import mac
 from tests.support.images import QWEN, question
@@ -154,7 +155,8 @@ def test_nothing_of_an_unloaded_model_is_left(monkeypatch, chip):
 
 @pytest.mark.parametrize(("gives_way", "is_nested"), [(True, False), (False, False), (True, True)])
 def test_only_an_outermost_block_that_allows_it_gives_way(monkeypatch, gives_way, is_nested):
-    monkeypatch.setattr(stream, "TURN_SECONDS", 0)
+    monkeypatch.setattr(stream, "SHORTEST_TURN_SECONDS", 0)
+    monkeypatch.setattr(stream, "LONGEST_TURN_SECONDS", 0)
     order = []
 
     def other():
@@ -176,10 +178,8 @@ def test_only_an_outermost_block_that_allows_it_gives_way(monkeypatch, gives_way
 
 
 def test_a_load_lets_a_waiting_thread_run_between_its_layers(monkeypatch, tiny):
-    from mlx_spec import load
-    from mlx_spec.targets.native import from_mlx_lm
-
-    monkeypatch.setattr(stream, "TURN_SECONDS", 0)
+    monkeypatch.setattr(stream, "SHORTEST_TURN_SECONDS", 0)
+    monkeypatch.setattr(stream, "LONGEST_TURN_SECONDS", 0)
     read_attention = from_mlx_lm.read_self_attention
     threads = []
     turns = []

@@ -41,7 +41,7 @@ GB = 10**9
 def service_for(folder, **options):
     defaults = {"temperature": 0, "presence_penalty": 0, "max_tokens": 8, "tree_size": 4}
     sampling = all_cards()["qwen3.5-9b"].sampling
-    return Service(*load(folder, **options), worker=None, sampling=sampling, defaults=defaults, variables={})
+    return Service(*load(folder, **options), sampling=sampling, defaults=defaults, variables={})
 
 
 @pytest.fixture(scope="module")
