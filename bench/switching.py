@@ -12,6 +12,7 @@ import subprocess
 import sys
 import threading
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count, pairwise
 from pathlib import Path
@@ -114,6 +115,7 @@ def pause() -> None:
 
 
 def main() -> None:
+    warnings.simplefilter("ignore", DeprecationWarning)  # OpenAI's client has deprecated /v1/completions.
     for part in sys.argv[1:] or ("switches", "pause"):
         {"switches": switches, "pause": pause}[part]()
 

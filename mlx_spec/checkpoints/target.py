@@ -1,5 +1,8 @@
 """Reads a target's folder with mlx-lm, and turns mlx-lm's failures into errors that say what to do."""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -132,24 +135,37 @@ def read_tokenizer(folder: Path, config: dict[str, Any], options: dict[str, Any]
         options: Keywords for Transformers' tokenizer, like mlx-lm's `tokenizer_config`.
     """
     check_has_tokenizer(folder)
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        if (folder / name).exists():
-            read_json(folder / name)  # This raises an error that names the file if it is damaged.
     try:
         if (template := nested_chat_template(folder)) is not None:
             options = {"chat_template": template.read_text(encoding="utf-8"), **options}
-        tokenizer = load_tokenizer(folder, options, eos_token_ids=config.get("eos_token_id"))
+        with _without_garbage_collection():
+            tokenizer = load_tokenizer(folder, options, eos_token_ids=config.get("eos_token_id"))
         # Without some of its files, a tokenizer can load, and then fail on any text or drop all of it.
         if len(tokenizer.encode("Hello, world.\n", add_special_tokens=False)) < 2:
             raise ValueError("it has no vocabulary")
         return tokenizer
     except Exception as error:  # The `tokenizers` library raises this very class.
+        for name in ("tokenizer.json", "tokenizer_config.json"):
+            if (folder / name).exists():
+                read_json(folder / name)  # This raises an error that names the file if it is damaged.
         advice = "Check that the folder has its tokenizer files"
         if "trust_remote_code" in str(error):
             advice = "It is custom code, so give --trust-remote-code or trust_remote_code=True if you trust it"
         elif isinstance(error, ImportError):
             advice = "Install the package that it needs"
         raise MlxSpecError(f"Cannot load the tokenizer in {folder}: {first_line(error)}. {advice}.") from error
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Parsing a vocabulary makes so many lists that collecting would take most of its time, and stop all threads."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def context_length(config: dict[str, Any]) -> int | None:

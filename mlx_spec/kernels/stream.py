@@ -43,14 +43,17 @@ def engine_stream(gives_way: bool = False) -> Iterator[None]:
     Other threads wait meanwhile, so generation holds it for one round at most. Never hold it across a `yield`.
 
     Args:
-        gives_way: Whether other threads may take a turn at each `give_way` in the block. They never do within another.
+        gives_way: Whether other threads may take a turn at each `give_way` in the block. The blocks around it must
+            allow that too.
     """
     is_outermost = not _holder.has_lock
     outer_turn_end = _holder.turn_end
     try:
         if is_outermost:
             _acquire()
-        _holder.turn_end = time.monotonic() + SHORTEST_TURN_SECONDS if gives_way and is_outermost else None
+            _holder.turn_end = time.monotonic() + SHORTEST_TURN_SECONDS
+        if not gives_way:
+            _holder.turn_end = None
         with mx.stream(_stream(mx.default_device().type)):
             yield
     finally:

@@ -32,6 +32,7 @@ from mlx_spec.drafters.weaver import Weaver
 from mlx_spec.engine.protocols import Drafter, Target, TreeTarget
 from mlx_spec.errors import MlxSpecError
 from mlx_spec.kernels.backend import Backend
+from mlx_spec.kernels.stream import give_way
 from mlx_spec.loading.options import LoadOptions
 from mlx_spec.loading.target import open_model
 from mlx_spec.model import Model
@@ -128,7 +129,9 @@ def _mtp_patterns(source: Source) -> tuple[str, ...]:
 def _build_small_model(inputs: DrafterInputs) -> SmallModelDrafter:
     config = read_target_config(inputs.folder)
     target_vocab = inputs.tokenizer.get_vocab()
+    give_way()
     small_vocab = read_tokenizer(inputs.folder, config, {"trust_remote_code": False}).get_vocab()
+    give_way()
     if len(target_vocab.items() & small_vocab.items()) < MIN_SHARED_TOKENS * len(target_vocab):
         raise MlxSpecError(
             f"{inputs.name} has another tokenizer than {inputs.model.name}. Use a small model of the same family."

@@ -153,8 +153,8 @@ def test_nothing_of_an_unloaded_model_is_left(monkeypatch, chip):
     assert [reference() for reference in references] == [None] * 6
 
 
-@pytest.mark.parametrize(("gives_way", "is_nested"), [(True, False), (False, False), (True, True)])
-def test_only_an_outermost_block_that_allows_it_gives_way(monkeypatch, gives_way, is_nested):
+@pytest.mark.parametrize(("gives_way", "is_nested"), [(True, False), (False, False), (True, True), (False, True)])
+def test_a_block_gives_way_only_if_the_outermost_allows_it(monkeypatch, gives_way, is_nested):
     monkeypatch.setattr(stream, "SHORTEST_TURN_SECONDS", 0)
     monkeypatch.setattr(stream, "LONGEST_TURN_SECONDS", 0)
     order = []
@@ -174,7 +174,7 @@ def test_only_an_outermost_block_that_allows_it_gives_way(monkeypatch, gives_way
             give_way()
         order.append("own")
     thread.join()
-    assert order == (["other", "own"] if gives_way and not is_nested else ["own", "other"])
+    assert order == (["other", "own"] if gives_way else ["own", "other"])
 
 
 def test_a_load_lets_a_waiting_thread_run_between_its_layers(monkeypatch, tiny):
