@@ -24,10 +24,13 @@ from mlx_spec.zoo.usage import remember_use
 
 logger = logging.getLogger(__name__)
 
-MODEL_FILES = ("*.json", "model*.safetensors", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py")
+# These match all that mlx-lm downloads, because offline it refuses a copy that lacks any of that.
+MODEL_FILES = ("*.json", "model*.safetensors", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py", "*.jsonl")
 # Some drafters are published with gigabytes that only training or another engine needs. A pattern's `*` also matches
 # `/`, so these are left out by name, at any depth below the folder that is asked for.
-UNWANTED_FILES = ("adapter/*", "training_state.pt")
+UNWANTED_FILES = ("adapter/*.safetensors", "adapter/*.pt", "adapter/*.pth", "adapter/*.bin", "training_state.pt")
+# We never read these. A copy that mlx-lm or an earlier release has downloaded may lack them, and is still complete.
+OPTIONAL_FILES = ("*.jsonl", "*/*.model", "adapter/*", "*/adapter/*")
 WEIGHT_FILES = ("*.safetensors", "*.pth", "*pytorch_model.bin")
 INDEX_FILE = "model.safetensors.index.json"
 HUB_ID = r"\w[\w.-]*/[\w.-]+"
@@ -113,7 +116,7 @@ def find_on_disk(source: Source, files: tuple[str, ...]) -> Path | None:
             source.location,
             revision=source.revision,
             allow_patterns=source.patterns(files),
-            ignore_patterns=source.unwanted_patterns,
+            ignore_patterns=source.unwanted_patterns + _optional_patterns(source),
             local_files_only=True,
         )
     except (errors.LocalEntryNotFoundError, errors.HFValidationError):
@@ -126,6 +129,14 @@ def find_on_disk(source: Source, files: tuple[str, ...]) -> Path | None:
     if path.is_file() or _has_named_files(path, files) or has_all_weights(path):
         return path
     return None
+
+
+def _optional_patterns(source: Source) -> list[str]:
+    """Return the patterns of the files without which a download counts as complete."""
+    folder = f"{source.path}/" if source.path else ""
+    # mlx-lm downloads a SentencePiece model only under its usual name. Beside tokenizer.json, none is read.
+    tokenizer = try_to_load_from_cache(source.location, f"{folder}tokenizer.json", revision=source.revision)
+    return [folder + pattern for pattern in (*OPTIONAL_FILES, *(["*.model"] if isinstance(tokenizer, str) else []))]
 
 
 def _has_named_files(folder: Path, files: tuple[str, ...]) -> bool:

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from huggingface_hub import constants, hf_api
+from huggingface_hub import constants, hf_api, snapshot_download
+from mlx_lm import utils as mlx_lm_utils
 from safetensors.numpy import save
 
 from mlx_spec import MlxSpecError, load
@@ -13,7 +14,7 @@ from mlx_spec.checkpoints.drafters import DRAFTER_FILES, WEAVER_FILES
 from mlx_spec.cli.main import run
 from mlx_spec.zoo import machine
 from mlx_spec.zoo.cards import all_cards
-from mlx_spec.zoo.hub import INDEX_FILE, MODEL_FILES, Source, fetch
+from mlx_spec.zoo.hub import INDEX_FILE, MODEL_FILES, Source, fetch, find_on_disk
 from mlx_spec.zoo.targets import locate_target
 from tests.support.hub import Hub
 
@@ -50,6 +51,38 @@ def weights(source):
     return (fetch(source, MODEL_FILES) / "model.safetensors").read_text()
 
 
+NEEDED = ["tokenizer.json", "preprocessor_config.json", "processor_config.json", "tokenizer-compat/chat_template.jinja"]
+OTHERS = ["original/tokenizer.model", "spiece.model", "results.jsonl", "adapter/config.json", "README.md"]
+
+
+def download_as_released(name):
+    patterns = ["*.json", "model*.safetensors", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py"]
+    snapshot_download(name, allow_patterns=patterns, ignore_patterns=["adapter/*"])
+
+
+@pytest.mark.parametrize("download", [mlx_lm_utils._download, download_as_released])
+def test_the_download_of_mlx_lm_or_of_an_earlier_release_is_complete_offline(hub, monkeypatch, download):
+    hub.publish("someone/other", files("whole") | {name: name.encode() for name in NEEDED + OTHERS})
+    download("someone/other")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    folder = fetch(Source("someone/other"), MODEL_FILES)
+    assert all((folder / name).exists() for name in NEEDED)
+
+
+def test_our_download_is_complete_for_mlx_lm_offline(hub, monkeypatch):
+    matched = [pattern.replace("*", "x") for pattern in mlx_lm_utils.DEFAULT_ALLOW_PATTERNS]
+    hub.publish("someone/other", files("whole") | {name: name.encode() for name in NEEDED + OTHERS + matched})
+    folder = fetch(Source("someone/other"), MODEL_FILES)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert mlx_lm_utils._download("someone/other") == folder
+
+
+def test_a_copy_that_lacks_its_only_tokenizer_is_not_complete(hub):
+    hub.publish("someone/other", files("whole") | {"spiece.model": b"pieces"})
+    mlx_lm_utils._download("someone/other")
+    assert find_on_disk(Source("someone/other"), MODEL_FILES) is None
+
+
 def test_a_copy_on_disk_is_updated_only_when_a_branch_is_named(hub):
     hub.requests.clear()
     assert weights(Source(NAME)) == "old"
@@ -63,10 +96,10 @@ def test_a_copy_on_disk_is_updated_only_when_a_branch_is_named(hub):
     [(DRAFTER_FILES, ""), (DRAFTER_FILES, "drafter"), (MODEL_FILES, ""), ((*DRAFTER_FILES, *WEAVER_FILES), "")],
     ids=["drafter", "subfolder", "model", "weaver"],
 )
-def test_an_adapter_and_a_training_state_are_never_downloaded(hub, patterns, folder):
+def test_an_adapters_weights_and_a_training_state_are_never_downloaded(hub, patterns, folder):
     prefix = f"{folder}/" if folder else ""
     wanted = ["config.json", "model.safetensors"]
-    unwanted = ["training_state.pt", "adapter/config.json", "adapter/model.safetensors", "adapter/heads.pth"]
+    unwanted = ["training_state.pt", "adapter/model.safetensors", "adapter/heads.pth"]
     hub.publish("someone/jetspec", {prefix + name: name.encode() for name in wanted + unwanted})
     hub.downloads.clear()
     source = Source("someone/jetspec", path=folder)
