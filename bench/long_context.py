@@ -18,6 +18,9 @@ disk: After 4,000 tokens, the first token takes 17.2 s without a cache, and 0.15
 takes 0.3 s to write. It is dropped from Linux's page cache, but the virtual machine's host may still have held it. On a
 Mac this has not been measured, and a faster prefill would lower the ratio.
 
+many_files: On AMD EPYC cores, a request takes 15 ms of processor time with 50 files in the folder, and 17 ms with
+8,050. Opening the folder, which happens once for each model that is loaded, takes 0.01 s and 3.7 s.
+
 bytes_9b: Qwen3.5-9B with its bundle holds 36 KiB for each token beyond 4,096, where the drafter's five sliding layers
 stop growing. That is 32 KiB for the target, and 4 KiB for the drafter's one full-attention layer. A buffer has up to a
 quarter more room than it uses.
@@ -50,7 +53,8 @@ from mlx_spec.kernels.kv_cache import DROP_INTERVAL
 from mlx_spec.kernels.layout import TreeLayout
 from mlx_spec.kernels.stream import engine_stream
 from mlx_spec.prefix.cache import PrefixCache
-from mlx_spec.prefix.store import PrefixStore, state_identity
+from mlx_spec.prefix.snapshot_file import write_snapshot
+from mlx_spec.prefix.store import FORMAT, PrefixStore, state_identity
 from mlx_spec.prompting.prompt import prepare
 
 BUDGET = 1024
@@ -144,7 +148,7 @@ def disk(model: Model, tokenizer: TokenizerWrapper) -> None:
         with engine_stream():
             store.save(cold.sequence.state, STORED_TOKENS)
         write_seconds = time.perf_counter() - started
-        (path,) = folder.iterdir()
+        (path,) = folder.glob("*.safetensors")
         with path.open("rb") as file:
             os.fsync(file.fileno())
             if hasattr(os, "posix_fadvise"):  # This takes the file out of Linux's page cache.
@@ -155,6 +159,37 @@ def disk(model: Model, tokenizer: TokenizerWrapper) -> None:
             f"{cold_seconds / warm_seconds:.0f}x sooner. Same token: {warm.sequence.tokens == cold.sequence.tokens}. "
             f"The file has {path.stat().st_size / 1e6:.0f} MB, and took {write_seconds:.2f} s to write."
         )
+
+
+def many_files(model: Model, tokenizer: TokenizerWrapper) -> None:
+    """Take the processor time that a request spends on the store, to look for its prompt and to write its state.
+
+    The folder is full, so each new file evicts one. All its conversations begin with the same four tokens.
+    """
+    options = resolve(model, tokenizer, {"max_tokens": 1})
+    request = Request(prepare([1] * 8, options), options)
+    list(run_alone(request))
+    state = request.sequence.state
+    for count in (50, 8050):
+        with tempfile.TemporaryDirectory(dir=".") as name, engine_stream():
+            folder = Path(name)
+            header = {"identity": "bench", "settings": repr(state.settings), "stable_length": 8}
+            for number in range(count):
+                points = state.resume_points._replace(tokens=[1] * 4 + [number + 1000] * 4)._asdict()
+                write_snapshot(folder / f"prefix-{number:032x}.safetensors", FORMAT, state.snapshot(), header | points)
+            started = time.process_time()
+            store = PrefixStore(folder, sum(path.stat().st_size for path in folder.iterdir()), "bench")
+            open_seconds = time.process_time() - started
+            seconds = []
+            for number in range(2, 32):
+                later = Request(prepare([1] * 4 + [number] * 4, options), options)
+                empty = later.new_state()
+                state.tokens[:] = later.prompt.tokens
+                started = time.process_time()
+                store.fill(empty, later.prompt, better_than=4)
+                store.save(state, 8)
+                seconds.append(time.process_time() - started)
+        print(f"{count} files: {1000 * median(seconds):.1f} ms for a request, {open_seconds:.2f} s to open the folder")
 
 
 def bytes_9b(*_: object) -> None:
@@ -177,7 +212,7 @@ def bytes_9b(*_: object) -> None:
 
 
 MEASUREMENTS: dict[str, Callable[[Model, TokenizerWrapper], None]] = {
-    measure.__name__: measure for measure in (budget, kv_bits, disk, bytes_9b)
+    measure.__name__: measure for measure in (budget, kv_bits, disk, many_files, bytes_9b)
 }
 
 

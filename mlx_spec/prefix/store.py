@@ -2,8 +2,9 @@
 
 import logging
 import os
-import re
 import uuid
+from collections import OrderedDict, defaultdict
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -15,17 +16,18 @@ from mlx_spec.engine.state import ResumePoints, SequenceState
 from mlx_spec.errors import MlxSpecError, first_line
 from mlx_spec.files import repr_digest
 from mlx_spec.model import Model
+from mlx_spec.prefix.folder import PrefixFolder
 from mlx_spec.prefix.snapshot_file import SnapshotFormat, read_header, read_snapshot, write_snapshot
+from mlx_spec.prefix.token_index import TokenIndex
 from mlx_spec.prompting.prompt import Prompt
 
 logger = logging.getLogger(__name__)
 
 FORMAT = SnapshotFormat("mlx-spec prefix", version=1)
-# No other file in the folder is ever read or deleted. A process that is killed while it writes leaves a partial one.
-FILE_NAME = re.compile(r"(\.partial-.*)?prefix-[0-9a-f]{32}\.safetensors")
 # Reading this many bytes takes about as long as the prefill of one token, at 1 GB/s and 2,000 tokens/s.
 BYTES_PER_SAVED_TOKEN = 500_000
 DIGEST_LENGTH = 32
+NEIGHBORS = 8  # Of the files that can be rewound to any length, a lookup weighs this many on either side of the prompt.
 
 
 class _StoredPrefix(NamedTuple):
@@ -63,14 +65,14 @@ class PrefixStore:
 
     def __init__(self, folder: Path, max_bytes: int, model_identity: str) -> None:
         """Open a folder for the states of one model. `model_identity` is its `state_identity`."""
-        self._folder = folder
-        self._max_bytes = max_bytes
+        self._folder = PrefixFolder(folder, max_bytes)
         self._identity = model_identity
-        self._prefixes: dict[Path, _StoredPrefix] = {}
-        self._keep_to_size()
-        for path, nbytes in self._files().items():
-            if not path.name.startswith("."):
-                self._add_to_index(path, nbytes)
+        self._prefixes: OrderedDict[Path, _StoredPrefix] = OrderedDict()  # the least recently used first
+        # For each value of `settings`, these have the files by where they can resume, and by what continues them.
+        self._by_resume_point: dict[str, TokenIndex] = defaultdict(TokenIndex)
+        self._by_stable_prefix: dict[str, TokenIndex] = defaultdict(TokenIndex)
+        for path, nbytes in self._folder.scan().items():
+            self._add_to_index(path, nbytes)
 
     def fill(self, state: SequenceState, prompt: Prompt, better_than: int) -> bool:
         """Read as much of `prompt` as any file has into `state`, if that is worth it. Return whether it was.
@@ -80,31 +82,37 @@ class PrefixStore:
             prompt: That of the state's request.
             better_than: The number of tokens that the request can reuse without the disk.
         """
-        gains = {}
-        for path, stored in self._prefixes.items():
-            gain = stored.resume_points.reusable(prompt.prefix_key) - better_than
-            if stored.settings == repr(state.settings) and gain * BYTES_PER_SAVED_TOKEN >= stored.nbytes:
-                gains[path] = gain
-        for path in sorted(gains, key=gains.__getitem__, reverse=True):
+        while (path := self._best_file(repr(state.settings), prompt.prefix_key, better_than)) is not None:
             try:
                 snapshot = read_snapshot(path, FORMAT)
             except MlxSpecError:
                 logger.warning(f"{path} is damaged or gone, so it is not used.")
-                self._delete(path)
+                self._remove_from_index(path)
+                self._folder.delete(path)
                 continue
-            with suppress(OSError):
-                os.utime(path)
+            self._prefixes.move_to_end(path)
+            self._folder.mark_used(path)
             state.restore_snapshot(snapshot)
             state.rewind(state.resume_points.reusable(prompt.prefix_key))
             return True
         return False
+
+    def _best_file(self, settings: str, tokens: list[int], better_than: int) -> Path | None:
+        index = self._by_resume_point[settings]
+        gains = {}
+        for path in {*index.nearest(tokens, NEIGHBORS), *index.prefixes_of(tokens[:-1], count=1)}:
+            stored = self._prefixes[path]
+            gain = stored.resume_points.reusable(tokens) - better_than
+            if gain * BYTES_PER_SAVED_TOKEN >= stored.nbytes:
+                gains[path] = gain
+        return max(gains, key=lambda path: (gains[path], -self._prefixes[path].nbytes), default=None)
 
     def save(self, state: SequenceState, stable_length: int) -> None:
         """Write a state, unless its prefill would be quicker than its reading. It replaces its conversation's file."""
         try:
             self._save(state, stable_length)
         except (MlxSpecError, RuntimeError) as error:  # MLX raises a RuntimeError for a full disk, or for no memory.
-            logger.warning(f"A conversation could not be stored in {self._folder}: {first_line(error)}.")
+            logger.warning(f"A conversation could not be stored in {self._folder.path}: {first_line(error)}.")
 
     def _save(self, state: SequenceState, stable_length: int) -> None:
         tokens = state.prefix_key
@@ -112,20 +120,15 @@ class PrefixStore:
         nbytes = sum(getattr(leaf, "nbytes", 0) for _, leaf in tree_flatten(snapshot))
         if nbytes > len(tokens) * BYTES_PER_SAVED_TOKEN:
             return
-        if nbytes > self._max_bytes:
+        if nbytes > self._folder.max_bytes:
             logger.info(
                 f"A conversation of {len(tokens):,} tokens ({nbytes / 1e6:,.0f} MB) is over --disk-cache-bytes, "
                 "so it is not stored."
             )
             return
         settings = repr(state.settings)
-        replaced = []
-        for path, stored in self._prefixes.items():
-            is_continued = tokens[: stored.stable_length] == stored.resume_points.tokens[: stored.stable_length]
-            if is_continued and stored.settings == settings:
-                replaced.append(path)
-
-        path = self._folder / f"prefix-{uuid.uuid4().hex}.safetensors"
+        replaced = list(self._by_stable_prefix[settings].prefixes_of(tokens))
+        path = self._folder.path / f"prefix-{uuid.uuid4().hex}.safetensors"
         header = {
             "identity": self._identity,
             "settings": settings,
@@ -134,9 +137,12 @@ class PrefixStore:
         }
         write_snapshot(path, FORMAT, snapshot, header)
         self._add_to_index(path, nbytes)
-        for old_path in replaced:  # Nothing is deleted before the new file is there.
-            self._delete(old_path)
-        self._keep_to_size()
+        self._folder.add(path, replaced)  # Nothing is deleted before the new file is there.
+        for old_path in replaced:
+            self._remove_from_index(old_path)
+        # Any store may have deleted files to make room, and those are the least recently used.
+        while self._prefixes and not os.path.exists(oldest := next(iter(self._prefixes))):
+            self._remove_from_index(oldest)
 
     def _add_to_index(self, path: Path, nbytes: int) -> None:
         """Read a file's header. One that cannot be used is left alone, since another version may be able to."""
@@ -145,29 +151,22 @@ class PrefixStore:
             if header["identity"] == self._identity:
                 checkpoints = header["checkpoints"]
                 lengths = None if checkpoints is None else [int(length) for length in checkpoints]
-                points = ResumePoints(list(header["tokens"]), lengths, int(header["earliest"]))
-                self._prefixes[path] = _StoredPrefix(header["settings"], points, int(header["stable_length"]), nbytes)
+                points = ResumePoints(list(map(int, header["tokens"])), lengths, int(header["earliest"]))
+                stored = _StoredPrefix(str(header["settings"]), points, int(header["stable_length"]), nbytes)
+                self._prefixes[path] = stored
+                for index, tokens in self._places(stored):
+                    index.add(tokens, nbytes, path)
 
-    def _files(self) -> dict[Path, int]:
-        """Return the size of each of our files that this user owns, the least recently used first."""
-        statuses = {}
-        for path in self._folder.glob("*.safetensors"):
-            with suppress(OSError):  # Another server may just have deleted it.
-                if FILE_NAME.fullmatch(path.name) and (status := path.stat()).st_uid == os.getuid():
-                    statuses[path] = status
-        return {path: statuses[path].st_size for path in sorted(statuses, key=lambda path: statuses[path].st_mtime_ns)}
+    def _remove_from_index(self, path: Path) -> None:
+        stored = self._prefixes.pop(path)
+        for index, tokens in self._places(stored):
+            index.remove(tokens, stored.nbytes, path)
 
-    def _keep_to_size(self) -> None:
-        files = self._files()
-        excess = sum(files.values()) - self._max_bytes
-        for path, size in files.items():
-            if excess <= 0:
-                return
-            logger.info(f"To stay within --disk-cache-bytes, {path} ({size / 1e6:,.0f} MB) is deleted.")
-            self._delete(path)
-            excess -= size
-
-    def _delete(self, path: Path) -> None:
-        self._prefixes.pop(path, None)
-        with suppress(OSError):
-            path.unlink()
+    def _places(self, stored: _StoredPrefix) -> Iterator[tuple[TokenIndex, list[int]]]:
+        """Yield each list of tokens under which a file is found, with the index that has it."""
+        tokens, checkpoints, earliest = stored.resume_points
+        yield self._by_stable_prefix[stored.settings], tokens[: stored.stable_length]
+        yield self._by_resume_point[stored.settings], tokens
+        for length in checkpoints or ():
+            if length >= earliest:
+                yield self._by_resume_point[stored.settings], tokens[:length]

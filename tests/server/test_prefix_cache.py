@@ -174,7 +174,7 @@ def after_restart(loaded, folder, prompt, max_bytes=GB, **options):
 def assert_resumed_from_disk(loaded, folder, **options):
     assert after_restart(loaded, folder, TOKENS[:600], **options) == 0
     assert 512 <= after_restart(loaded, folder, TOKENS[:590] + TOKENS[:99], **options) <= 590
-    assert len(list(folder.iterdir())) == 1  # The conversation's new file has replaced the old one.
+    assert len(list(folder.glob("*.safetensors"))) == 1  # The conversation's new file has replaced the old one.
 
 
 @pytest.mark.parametrize(
@@ -274,7 +274,7 @@ DAMAGE = {
 @pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
 def test_a_damaged_file_is_a_miss(models, tmp_path, damage):
     after_restart(models("dense"), tmp_path, TOKENS[:300])
-    (path,) = tmp_path.iterdir()
+    (path,) = tmp_path.glob("*.safetensors")
     path.write_bytes(damage(path.read_bytes()))
     assert after_restart(models("dense"), tmp_path, TOKENS[:300]) == 0
     assert after_restart(models("dense"), tmp_path, TOKENS[:300]) == 299
@@ -287,19 +287,19 @@ def test_the_folder_keeps_to_its_size_and_only_our_least_recently_used_files_go(
     theirs.write_bytes(bytes(10**6))
     os.utime(theirs, (0, 0))
     after_restart(loaded, tmp_path, [1] * 100)
-    max_bytes = int(2.5 * sum(path.stat().st_size for path in tmp_path.iterdir() if path != theirs))
+    max_bytes = int(2.5 * sum(path.stat().st_size for path in tmp_path.glob("*.safetensors") if path != theirs))
     cached = [after_restart(loaded, tmp_path, [token] * 100, max_bytes) for token in (2, 1, 3, 1, 2)]
     assert cached == [0, 99, 0, 99, 0]
     assert caplog.text.count("To stay within --disk-cache-bytes") == 2
     after_restart(loaded, tmp_path, TOKENS, max_bytes)
     assert "907 tokens" in caplog.text
-    assert len(list(tmp_path.iterdir())) == 3
+    assert len(list(tmp_path.glob("*.safetensors"))) == 3
     assert theirs.stat().st_size == 10**6
 
 
 def test_a_file_is_not_read_for_a_few_tokens(models, tmp_path, monkeypatch):
     after_restart(models("dense"), tmp_path, TOKENS)
-    (path,) = tmp_path.iterdir()
+    (path,) = tmp_path.glob("*.safetensors")
     monkeypatch.setattr(prefix_store, "BYTES_PER_SAVED_TOKEN", path.stat().st_size // 100)
     assert after_restart(models("dense"), tmp_path, [*TOKENS[:50], *[1] * 50]) == 0
     assert after_restart(models("dense"), tmp_path, [*TOKENS[:150], *[1] * 50]) == 150
@@ -316,10 +316,10 @@ def test_a_write_that_fails_deletes_no_file(models, tmp_path, monkeypatch):
         raise MlxSpecError("No space left on device")
 
     after_restart(models("dense"), tmp_path, TOKENS[:100])
-    (path,) = tmp_path.iterdir()
+    (path,) = tmp_path.glob("*.safetensors")
     monkeypatch.setattr(prefix_store, "write_snapshot", fill_the_disk)
     assert after_restart(models("dense"), tmp_path, TOKENS[:120], int(1.5 * path.stat().st_size)) == 100
-    assert list(tmp_path.iterdir()) == [path]
+    assert list(tmp_path.glob("*.safetensors")) == [path]
 
 
 def test_a_folder_that_has_been_deleted_comes_back_private(models, tmp_path):
@@ -339,4 +339,4 @@ def test_a_server_continues_a_conversation_after_a_restart(tiny, tmp_path):
     cold, warm = answers
     assert warm["choices"] == cold["choices"]
     assert warm["usage"]["prompt_tokens_details"]["cached_tokens"] == warm["usage"]["prompt_tokens"] - 1
-    assert [stat.S_IMODE(path.stat().st_mode) for path in (folder, *folder.iterdir())] == [0o700, 0o600]
+    assert [stat.S_IMODE(path.stat().st_mode) for path in (folder, *folder.iterdir())] == [0o700, 0o600, 0o600]
