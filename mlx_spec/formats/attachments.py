@@ -55,8 +55,11 @@ def _is_outside_image(part: object) -> bool:
     return isinstance(part, Mapping) and part.get("type") == "image"
 
 
-def with_image_parts(messages: list[Message]) -> tuple[list[Message], list[int]]:
-    """Return the messages with a list of parts for each content that has marks, and the marks' numbers in order."""
+def with_image_parts(messages: list[Message], needs_parts: bool = False) -> tuple[list[Message], list[int]]:
+    """Return the messages with a list of parts for each content that has marks, and the marks' numbers in order.
+
+    If the template `needs_parts`, every content becomes such a list.
+    """
     result = []
     numbers = []
     for message in messages:
@@ -68,7 +71,7 @@ def with_image_parts(messages: list[Message]) -> tuple[list[Message], list[int]]
                 numbers.append(int(piece))
             elif piece:
                 parts.append({"type": "text", "text": piece})
-        result.append(message if len(pieces) == 1 else {**message, "content": parts})
+        result.append(message if len(pieces) == 1 and not needs_parts else {**message, "content": parts})
     return result, numbers
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from mlx_spec.formats.attachments import images_after_results
 from mlx_spec.formats.cursor import Cursor, MalformedCall, Reading
-from mlx_spec.formats.history import with_inlined_schema
+from mlx_spec.formats.inlining import with_inlined_schema
 from mlx_spec.formats.json_text import CONSTANTS, JSON_NUMBER, dump_json, parse_json, read_string_json
 from mlx_spec.formats.lark import (
     GrammarWriter,
@@ -22,7 +22,14 @@ from mlx_spec.formats.lark import (
 )
 from mlx_spec.formats.parts import PendingCall
 from mlx_spec.formats.reply_format import Message, ReplyFormat, end_call
-from mlx_spec.formats.schema_types import ALL_TYPES, alternatives, is_constrained, is_free_form, required_names
+from mlx_spec.formats.schema_types import (
+    ALL_TYPES,
+    alternatives,
+    is_constrained,
+    is_free_form,
+    listed_properties,
+    required_names,
+)
 from mlx_spec.formats.tools import JsonSchema, Tool, ToolSchema
 
 if TYPE_CHECKING:
@@ -150,6 +157,8 @@ class _ValueGrammars:
         return self._rules[key]
 
     def _simple(self, schema: JsonSchema) -> str:
+        if "enum" not in schema and (special := self._tuple(schema) or self._patterned_object(schema)):
+            return special
         refuse_json_only_keywords(schema)
         writer = self._writer
         if "enum" in schema:
@@ -168,6 +177,32 @@ class _ValueGrammars:
                 return self._object(schema)
         return writer.json(schema, self._root)
 
+    def _tuple(self, schema: JsonSchema) -> str | None:
+        """Return the expression for an array with a schema for each of its items, or None if it is no such array."""
+        keyword = "prefixItems" if "prefixItems" in schema else "items"
+        items = schema.get(keyword)
+        if schema.get("type") != "array" or not isinstance(items, list):
+            return None
+        if not schema.get("minItems", 0) <= len(items) <= schema.get("maxItems", len(items)):
+            return None
+        refuse_json_only_keywords({key: value for key, value in schema.items() if key != keyword})
+        return '"[" ' + ' "," '.join(map(self.of, items)) + ' "]"'
+
+    def _patterned_object(self, schema: JsonSchema) -> str | None:
+        """Return the expression for an object all of whose keys follow one pattern, or None if it is no such object."""
+        patterns = schema.get("patternProperties")
+        if schema.get("type") != "object" or not isinstance(patterns, dict) or len(patterns) != 1:
+            return None
+        if listed_properties(schema) or schema.get("additionalProperties") is not False:
+            return None
+        refuse_json_only_keywords({key: value for key, value in schema.items() if key != "patternProperties"})
+        ((pattern, values),) = patterns.items()
+        return self._members(self._writer.terminal(f"{BARE_KEY} & {raw_string({'pattern': pattern})}"), values)
+
+    def _members(self, key: str, values: object) -> str:
+        member = f'{key} ":" {self.of(values)}'
+        return f'"{{" ({member} ("," {member})*)? "}}"'
+
     def _array(self, schema: JsonSchema) -> str:
         least = int(schema.get("minItems", 0))
         most = schema.get("maxItems") if alternatives(schema.get("items"), self._root) else 0
@@ -182,8 +217,7 @@ class _ValueGrammars:
     def _object(self, schema: JsonSchema) -> str:
         """Return the expression for an object. Its keys are in alphabetical order, as in the chat template."""
         if is_free_form(schema):
-            member = f'{BARE_KEY} ":" {self.of(schema.get("additionalProperties"))}'
-            return f'"{{" ({member} ("," {member})*)? "}}"'
+            return self._members(BARE_KEY, schema.get("additionalProperties"))
         properties = writable_properties(schema, self._root, LISTED_KEY)
         # These two match the members from some key on. The first is for the case that no member has come before.
         members = '""'

@@ -14,6 +14,7 @@ from mlx_spec.errors import ArgumentError, MlxSpecError, first_line
 from mlx_spec.formats.json_schema import prepared_schema
 from mlx_spec.formats.lark import GrammarWriter
 from mlx_spec.formats.reply_format import ReplyFormat, ReplyRules
+from mlx_spec.formats.schema_rewrites import locate_refusal
 from mlx_spec.formats.tools import Tool
 
 # Each optional property of an object takes four items, and the default allows 2,000.
@@ -87,13 +88,13 @@ def reply_matcher(vocabulary: GrammarVocabulary, reply_format: ReplyFormat, rule
         raise
     except SCHEMA_ERRORS as error:
         subject = "The tools' schemas" if rules.schema is None else "The JSON schema"
-        raise ArgumentError(
-            f"{subject} cannot be enforced: {first_line(error)}. Change or remove that part."
-        ) from error
+        reason = locate_refusal(rules.schema or {}, first_line(error))
+        raise ArgumentError(f"{subject} cannot be enforced: {reason}. Change or remove that part.") from error
 
 
 def _enforceable(vocabulary: GrammarVocabulary, reply_format: ReplyFormat, tool: Tool) -> Tool:
     """Return the tool with the schema to compile. One that is not strict may end up with any object as arguments."""
+    parameters = {}
     try:
         parameters = prepared_schema({"type": "object", **tool.parameters})
         if parameters.get("properties") == {} and not parameters.get("required"):
@@ -104,8 +105,9 @@ def _enforceable(vocabulary: GrammarVocabulary, reply_format: ReplyFormat, tool:
     except SCHEMA_ERRORS as error:
         if not tool.is_strict:
             return tool._replace(parameters={"type": "object"})
+        reason = locate_refusal(parameters, first_line(error))
         raise ArgumentError(
-            f"The schema of the tool {tool.name!r} cannot be enforced: {first_line(error)}. "
+            f"The schema of the tool {tool.name!r} cannot be enforced: {reason}. "
             "Change that part, or do not make the tool strict."
         ) from error
     return prepared

@@ -9,7 +9,8 @@ A call is a message whose header names a recipient, before or after the channel:
 """
 
 from mlx_spec.formats.cursor import Cursor, Reading
-from mlx_spec.formats.history import join_texts, one_call_per_message, with_inlined_schema
+from mlx_spec.formats.history import join_texts, one_call_per_message
+from mlx_spec.formats.inlining import with_inlined_schema
 from mlx_spec.formats.json_text import dump_json, read_object_json
 from mlx_spec.formats.lark import GrammarWriter
 from mlx_spec.formats.parts import PendingCall

@@ -3,7 +3,7 @@
 from typing import Any
 
 from mlx_spec.formats.cursor import Cursor, MalformedCall, Reading
-from mlx_spec.formats.history import one_call_per_message, results_as_user_text, with_system_text
+from mlx_spec.formats.history import one_call_per_message, tool_loops_as_text, with_system_text, with_user_first
 from mlx_spec.formats.json_text import dump_json, parse_json, read_object_json, read_string
 from mlx_spec.formats.lark import GrammarWriter
 from mlx_spec.formats.parts import PendingCall
@@ -21,19 +21,11 @@ from mlx_spec.formats.tools import Tool, ToolSchema, function_of
 ARGUMENT_KEYS = ("arguments", "parameters")
 CODE_FENCE = "```"
 
-# This goes before a chat template that ignores `tool_calls`, and writes each call into its message's content. It has to
-# be done in the template, because tags that came with the content would be encoded as ordinary text.
-HERMES_CALLS_INTO_CONTENT = r"""
-{%- set rewritten = namespace(messages=[]) -%}
-{%- for message in messages -%}
-    {%- set text = namespace(lines=[message.content] if message.content else []) -%}
-    {%- for call in message.tool_calls or [] -%}
-        {%- set members = {"name": call.function.name, "arguments": call.function.arguments} -%}
-        {%- set text.lines = text.lines + ["<tool_call>", members | tojson, "</tool_call>"] -%}
-    {%- endfor -%}
-    {%- set rewritten.messages = rewritten.messages + [dict(message, content=text.lines | join("\n"))] -%}
+HERMES_CALLS = r"""
+{%- for call in message.tool_calls -%}
+    {%- set members = {"name": call.function.name, "arguments": call.function.arguments} -%}
+    {{- "<tool_call>\n" }}{{ members | tojson }}{{ "\n</tool_call>" }}{{ "" if loop.last else "\n" -}}
 {%- endfor -%}
-{%- set messages = rewritten.messages %}
 """
 
 PLAIN_INSTRUCTIONS = """\
@@ -106,6 +98,7 @@ class HermesFormat(ReplyFormat):
 
     call_start = "<tool_call>"
     other_markers = ("</tool_call>",)
+    calls_template = HERMES_CALLS
 
     def call_transitions(self, rules: ReplyRules) -> list[Transition]:
         # Under a schema, such an object is the answer.
@@ -167,7 +160,8 @@ class LlamaFormat(BareJsonFormat):
     allows_parallel_calls = False
 
     def fit_history(self, messages: list[Message], tools: list[ToolSchema] | None) -> list[Message]:
-        return one_call_per_message(messages)
+        # The template writes the tools into the first turn, and takes that for the user's.
+        return one_call_per_message(with_user_first(messages) if tools else messages)
 
 
 class PlainFormat(BareJsonFormat):
@@ -183,21 +177,10 @@ class PlainFormat(BareJsonFormat):
             questions = [index for index in range(roles.index("tool")) if roles[index] == "user"]
             start = max(questions, default=1 if roles[0] == "system" else 0)
             messages = [*messages[:start], *PLAIN_EXAMPLE, *messages[start:]]
-        messages = results_as_user_text([_calls_as_text(message) for message in messages])
+        messages = tool_loops_as_text(messages)
         if not tools:
             return messages
         lines = []
         for function in map(function_of, tools):
             lines.append(dump_json({key: value for key, value in function.items() if key != "strict"}))
         return with_system_text(messages, PLAIN_INSTRUCTIONS.format(tools="\n".join(lines)))
-
-
-def _calls_as_text(message: Message) -> Message:
-    """Return the message with its calls as its content. Other text is left out, since a call must open a reply."""
-    if "tool_calls" not in message:
-        return message
-    lines = []
-    for function in map(function_of, message["tool_calls"]):
-        lines.append(dump_json({"name": function["name"], "arguments": function["arguments"]}))
-    rest = {key: value for key, value in message.items() if key != "tool_calls"}
-    return {**rest, "content": "\n".join(lines)}

@@ -6,7 +6,8 @@ from typing import Any
 
 from mlx_spec.errors import ArgumentError, first_line
 from mlx_spec.formats.python_types import is_python_type, type_schema
-from mlx_spec.formats.schema_types import INEXACT, OVERLAP, alternatives
+from mlx_spec.formats.schema_rewrites import rewrite_for_grammar
+from mlx_spec.formats.schema_types import ANNOTATIONS, INEXACT, OVERLAP, alternatives
 
 MAX_SCHEMA_BYTES = 10**6
 MAX_SCHEMA_DEPTH = 64
@@ -28,6 +29,7 @@ def prepared_schema(schema: object) -> dict[str, Any]:
     if _is_type(schema):
         for part in _all_parts(content):
             part.pop("uniqueItems", None)  # No grammar can enforce it. It comes from a set, which drops the repeats.
+    rewrite_for_grammar(content)
     return content
 
 
@@ -75,7 +77,11 @@ def _is_deeper_than(value: object, levels: int) -> bool:
 
 def _forbid_unlisted_properties(schema: object) -> None:
     """Give an object that lists its properties no others, unless it says so. A model would invent keys forever."""
-    if not isinstance(schema, dict) or schema.keys() & OPEN_KEYWORDS:
+    if not isinstance(schema, dict):
+        return
+    if schema.get("patternProperties") and schema.keys() <= {"type", "patternProperties", *ANNOTATIONS}:
+        schema["additionalProperties"] = False  # Pydantic writes this for a dict whose keys must have a pattern.
+    if schema.keys() & OPEN_KEYWORDS:
         return
     properties = schema.get("properties")
     required = schema.get("required", [])

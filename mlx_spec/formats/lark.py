@@ -6,7 +6,8 @@ from collections.abc import Iterable, Mapping
 
 from llguidance import regex_to_lark
 
-from mlx_spec.formats.schema_types import INEXACT, alternatives, listed_properties, required_names
+from mlx_spec.formats.patterns import STANDARD_FORMATS
+from mlx_spec.formats.schema_types import INEXACT, alternatives, listed_properties, patterns_of, required_names
 from mlx_spec.formats.tools import JsonSchema
 
 # With free whitespace a model can go on forever. A schema's own "x-guidance" overrides these defaults.
@@ -15,16 +16,6 @@ ANY_TEXT = "/(?s:.*)/"
 TAG = re.compile(r"(<[^<>]+>)")  # the shape of a control token
 END_ANCHOR = re.compile(r"(?<!\\)((?:\\\\)*)\$$")  # a final dollar sign that is not escaped
 
-_DAY = "(0[1-9]|1[0-2])-(0[1-9]|[12][0-9])|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31"
-_DATE = f"[0-9]{{4}}-({_DAY})"
-_HOUR_AND_MINUTE = "([01][0-9]|2[0-3]):[0-5][0-9]"
-_TIME = rf"{_HOUR_AND_MINUTE}:[0-5][0-9](\.[0-9]+)?(Z|[+-]{_HOUR_AND_MINUTE})"
-STRING_FORMATS = {
-    "date": _DATE,
-    "time": _TIME,
-    "date-time": f"{_DATE}T{_TIME}",
-    "uuid": r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
-}
 # Only llguidance's own compiler enforces these keywords, and it writes nothing but JSON.
 JSON_ONLY_KEYWORDS = frozenset(
     {"not", "if", "contains", "prefixItems", "uniqueItems", "propertyNames", "patternProperties", "$dynamicRef"}
@@ -127,10 +118,9 @@ def raw_string(schema: JsonSchema, excluded: Iterable[str] = ()) -> str:
     The string matches none of the regular expressions `excluded`.
     """
     patterns = [f"(?s:.{{{int(schema.get('minLength', 0))},{schema.get('maxLength', '')}}})"]
-    if "pattern" in schema:
-        patterns.append(_matching_whole_string(str(schema["pattern"])))
-    if str(schema.get("format")) in STRING_FORMATS:
-        patterns.append(STRING_FORMATS[schema["format"]])
+    patterns += map(_matching_whole_string, patterns_of(schema))
+    if str(schema.get("format")) in STANDARD_FORMATS:
+        patterns.append(STANDARD_FORMATS[schema["format"]])
     terms = [f"/{regex_to_lark(pattern)}/" for pattern in patterns]
     terms += [f"~/{regex_to_lark(pattern)}/" for pattern in excluded]
     return f"({' & '.join(terms)})"

@@ -7,7 +7,15 @@ from typing import Any, NamedTuple
 from mlx_spec.errors import ArgumentError
 from mlx_spec.formats.attachments import IMAGE_MARK, ShowPart, describe_part
 from mlx_spec.formats.cursor import MalformedCall
-from mlx_spec.formats.history import as_user_text, join_texts, result_text
+from mlx_spec.formats.history import (
+    alternating,
+    as_user_text,
+    join_texts,
+    result_text,
+    system_in_last_question,
+    with_closed_loops,
+    without_empty_answers,
+)
 from mlx_spec.formats.json_text import parse_json
 from mlx_spec.formats.reply_format import Message, ReplyFormat
 from mlx_spec.formats.template_profile import TemplateProfile
@@ -178,19 +186,29 @@ def fit_messages(
     if len(messages) > 1 and _is_assistants_text(last) and not last["content"].strip():
         messages = messages[:-1]  # An empty reply has nothing to continue.
     messages = _results_first(_one_leading_system(messages))
-    messages = reply_format.fit_history([_split_reasoning(message, reply_format) for message in messages], tools)
+    messages = [_split_reasoning(message, reply_format) for message in messages]
+    messages = _hidden_as_user_text(profile.tool_loops.fit(messages, tools, reply_format), profile)
+    if profile.alternates:
+        messages = alternating(messages)
+    if profile.tool_loops.needs_answer:
+        messages = with_closed_loops(messages)
+    if not profile.takes_empty_answer:
+        messages = without_empty_answers(messages)
+    return messages if profile.keeps_system else system_in_last_question(messages)
 
+
+def _hidden_as_user_text(messages: list[Message], profile: TemplateProfile) -> list[Message]:
+    """Turn each system message and each result that the template would not show into a user's text."""
     has_user = any(message["role"] == "user" for message in messages)
     texts = {}
-    is_after_call = False
+    open_calls = 0
     for index, message in enumerate(messages):
         if message["role"] == "system":
             is_shown = profile.shows_system if index == 0 else profile.shows_late_system
             if not is_shown or not has_user:
                 texts[index] = message["content"]
-        if message["role"] != "tool":
-            is_after_call = "tool_calls" in message
-        elif not is_after_call and not profile.shows_lone_result:
+        open_calls = open_calls - 1 if message["role"] == "tool" else len(message.get("tool_calls", ()))
+        if open_calls < 0 and not profile.shows_lone_result:
             texts[index] = result_text(message)
     return as_user_text(messages, texts)
 

@@ -15,6 +15,18 @@ if TYPE_CHECKING:
 
 # What mlx-lm's tool parsers raise for text that is not a call.
 PARSE_ERRORS = (ValueError, TypeError, KeyError, AttributeError, IndexError, SyntaxError, OverflowError, RecursionError)
+# LFM2 writes its calls as a list of Python's calls.
+PYTHONIC_CALLS = """
+{{- "<|tool_call_start|>[" -}}
+{%- for call in message.tool_calls -%}
+    {{- call.function.name }}(
+    {%- for name, value in call.function.arguments | items -%}
+        {{- name }}={{ value if value is boolean or value is none else value | tojson }}{{ "" if loop.last else ", " -}}
+    {%- endfor -%}
+    ){{ "" if loop.last else ", " -}}
+{%- endfor -%}
+{{- "]<|tool_call_end|>" -}}
+"""
 
 
 class MlxLmFormat(ReplyFormat):
@@ -27,6 +39,8 @@ class MlxLmFormat(ReplyFormat):
         self.call_start = tokenizer.tool_call_start
         self._end_markers = [tokenizer.tool_call_end] if tokenizer.tool_call_end else []
         self._parse = tokenizer.tool_parser
+        if self.call_start == "<|tool_call_start|>":
+            self.calls_template = PYTHONIC_CALLS
 
     def call_transitions(self, rules: ReplyRules) -> list[Transition]:
         listed_states = [state for pairs in self._mlx_lm_transitions.values() for _, state in pairs]

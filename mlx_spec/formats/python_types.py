@@ -10,6 +10,7 @@ from pydantic import ConfigDict, PydanticUndefinedAnnotation, PydanticUserError,
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 
 from mlx_spec.errors import ArgumentError, MlxSpecError, first_line
+from mlx_spec.formats.patterns import decimal_pattern
 from mlx_spec.formats.tools import JsonSchema, ToolSchema
 
 Function = Callable[..., object]
@@ -19,7 +20,40 @@ TYPE_ERRORS = (PydanticUserError, PydanticUndefinedAnnotation, NameError, TypeEr
 CHOICES = re.compile(r"\s*\(choices:\s*(\[.*\])\)\s*$", re.IGNORECASE)
 
 
-class _ArgumentsSchema(GenerateJsonSchema):
+class _ExactSchema(GenerateJsonSchema):
+    """Adds what Pydantic demands of some values, but leaves out of their schemas."""
+
+    def decimal_schema(self, schema: Any) -> JsonSchemaValue:
+        digits = schema.get("max_digits")
+        places = schema.get("decimal_places")
+        if not schema.keys() & {"gt", "ge", "lt", "le", "multiple_of"}:
+            return {"type": "string", "pattern": decimal_pattern(digits, places)}
+        number = super().decimal_schema(schema)["anyOf"][0]  # Only a number can be held within bounds.
+        if places is not None:
+            number.setdefault("multipleOf", float(f"1e-{places}"))
+            if digits is not None:
+                limit = 10 ** (digits - places)
+                number["exclusiveMinimum"] = max(number.get("exclusiveMinimum", -limit), -limit)
+                number["exclusiveMaximum"] = min(number.get("exclusiveMaximum", limit), limit)
+        return number
+
+    def datetime_schema(self, schema: Any) -> JsonSchemaValue:
+        is_naive = schema.get("tz_constraint") == "naive"
+        return super().datetime_schema(schema) | ({"format": "date-time-local"} if is_naive else {})
+
+    def url_schema(self, schema: Any) -> JsonSchemaValue:
+        schemes = "|".join(schema.get("allowed_schemes") or ()).replace("+", r"\+")
+        has_host = schemes and "file" not in schemes
+        return super().url_schema(schema) | ({"pattern": f"^({schemes})://[a-zA-Z0-9]"} if has_host else {})
+
+    def dict_schema(self, schema: Any) -> JsonSchemaValue:
+        result = super().dict_schema(schema)
+        if schema.get("keys_schema", {}).get("type") == "int":
+            result["propertyNames"] = {"pattern": "^(0|-?[1-9][0-9]*)$"}
+        return result
+
+
+class _ArgumentsSchema(_ExactSchema):
     """Writes the schema of a function's arguments as one object, and without titles that only repeat the names."""
 
     def arguments_schema(self, schema: Any) -> JsonSchemaValue:
@@ -39,9 +73,11 @@ def is_python_type(schema: object) -> bool:
 
 def type_schema(python_type: Any) -> JsonSchema:
     try:
-        if hasattr(python_type, "model_json_schema"):
-            return python_type.model_json_schema()
-        return TypeAdapter(python_type).json_schema()
+        if not hasattr(python_type, "model_json_schema"):
+            return TypeAdapter(python_type).json_schema(schema_generator=_ExactSchema)
+        if "schema_generator" in inspect.signature(python_type.model_json_schema).parameters:
+            return python_type.model_json_schema(schema_generator=_ExactSchema)
+        return python_type.model_json_schema()
     except TYPE_ERRORS as error:
         raise ArgumentError(f"This type has no JSON schema: {first_line(error)}.") from error
 

@@ -77,6 +77,7 @@ class ReplyFormat:
         end_tokens: Tokens after which the model waits for a tool's result. Not every config lists them as EOS tokens.
         allows_parallel_calls: Whether one message can have several calls.
         can_hold_calls: Whether a grammar can constrain its calls, which takes an implementation of `call_grammar`.
+        calls_template: Jinja that writes the calls of a `message`, for a chat template that leaves them out.
     """
 
     call_start = ""
@@ -84,6 +85,7 @@ class ReplyFormat:
     end_tokens: Sequence[str] = ()
     allows_parallel_calls = True
     can_hold_calls = True
+    calls_template: str | None = None
 
     def __init__(self, tokenizer: "TokenizerWrapper") -> None:
         self.think_start: str | None = tokenizer.think_start

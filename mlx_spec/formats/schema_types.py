@@ -173,6 +173,8 @@ def _intersection(own: JsonSchema, other: JsonSchema) -> JsonSchema | None:
             both[key] = [value for value in own[key] if _key(value) in allowed]
         elif key == "required":
             both[key] = list(dict.fromkeys(required_names(own) + required_names(other)))
+        elif key == "pattern":
+            both[key] = patterns_of(own) + patterns_of(other)
         elif key == "items" and not any(isinstance(items, list) for items in pair):
             both[key] = {"allOf": pair}
         elif key in LOWER_BOUNDS + UPPER_BOUNDS and all(map(_is_number, pair)):
@@ -295,28 +297,14 @@ def required_names(schema: JsonSchema) -> list[str]:
     return [str(name) for name in required] if isinstance(required, list) else []
 
 
+def patterns_of(schema: JsonSchema) -> list[str]:
+    """Return the patterns of a simple schema. One that stands for an intersection may have several."""
+    patterns = schema.get("pattern", [])
+    return [str(pattern) for pattern in (patterns if isinstance(patterns, list) else [patterns])]
+
+
 def is_free_form(schema: JsonSchema) -> bool:
     """Return whether a simple schema of an object lets the writer choose the names of its properties."""
     if listed_properties(schema):
         return False
     return schema.get("additionalProperties", "properties" not in schema) is not False
-
-
-def inlined(schema: object, root: JsonSchema, levels: int = 4) -> JsonSchema:
-    """Return `schema` without references, and with `nullable` in place of a union with null.
-
-    The chat templates of some models show nothing of a type that is written in those ways.
-    """
-    options = alternatives(schema, root)
-    others = [option for option in options if option.get("type") != "null"]
-    if len(others) != 1 or levels == 0 or INEXACT in others[0]:
-        return dict(schema) if isinstance(schema, dict) else {}
-    result = dict(others[0])
-    if len(options) > 1:
-        result["nullable"] = True
-    if "items" in result:
-        result["items"] = inlined(result["items"], root, levels - 1)
-    if "properties" in result:
-        properties = listed_properties(result)
-        result["properties"] = {name: inlined(part, root, levels - 1) for name, part in properties.items()}
-    return result

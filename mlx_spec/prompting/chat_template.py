@@ -122,10 +122,10 @@ def apply_template(
         fitted = fit_messages(messages, tools, profile, reply_format)
         if tools:
             variables |= reply_format.tool_variables(tools)
-        if profile.template_for_calls is not None and any("tool_calls" in message for message in fitted):
-            variables.setdefault("chat_template", profile.template_for_calls)
+        if profile.tool_loops.template is not None and any("tool_calls" in message for message in fitted):
+            variables.setdefault("chat_template", profile.tool_loops.template)
         _check_texts(tokenizer, fitted, variables, context_length)
-        with_parts, image_numbers = with_image_parts(fitted)
+        with_parts, image_numbers = with_image_parts(fitted, profile.needs_parts)
         if tokenizer.has_chat_template:
             tokens = _rendered(tokenizer, with_parts, variables)
         elif image_numbers:

@@ -60,7 +60,9 @@ def download_as_released(name):
     snapshot_download(name, allow_patterns=patterns, ignore_patterns=["adapter/*"])
 
 
-@pytest.mark.parametrize("download", [mlx_lm_utils._download, download_as_released])
+@pytest.mark.parametrize(
+    "download", [mlx_lm_utils._download, pytest.param(download_as_released, marks=pytest.mark.slow)]
+)
 def test_the_download_of_mlx_lm_or_of_an_earlier_release_is_complete_offline(hub, monkeypatch, download):
     hub.publish("someone/other", files("whole") | {name: name.encode() for name in NEEDED + OTHERS})
     download("someone/other")
@@ -77,6 +79,7 @@ def test_our_download_is_complete_for_mlx_lm_offline(hub, monkeypatch):
     assert mlx_lm_utils._download("someone/other") == folder
 
 
+@pytest.mark.slow
 def test_a_copy_that_lacks_its_only_tokenizer_is_not_complete(hub):
     hub.publish("someone/other", files("whole") | {"spiece.model": b"pieces"})
     mlx_lm_utils._download("someone/other")
