@@ -1,8 +1,5 @@
 """Reads a target's folder with mlx-lm, and turns mlx-lm's failures into errors that say what to do."""
 
-import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +12,7 @@ from mlx_lm.utils import load_adapters, load_model, load_tokenizer
 
 from mlx_spec.checkpoints import smolvlm
 from mlx_spec.checkpoints.kinds import is_drafter
+from mlx_spec.checkpoints.parsing import sharing_the_interpreter
 from mlx_spec.checkpoints.qwen4 import is_qwen4, read_qwen4
 from mlx_spec.errors import MlxSpecError, first_line
 from mlx_spec.files import check_safetensors, read_json
@@ -138,7 +136,7 @@ def read_tokenizer(folder: Path, config: dict[str, Any], options: dict[str, Any]
     try:
         if (template := nested_chat_template(folder)) is not None:
             options = {"chat_template": template.read_text(encoding="utf-8"), **options}
-        with _without_garbage_collection():
+        with sharing_the_interpreter():
             tokenizer = load_tokenizer(folder, options, eos_token_ids=config.get("eos_token_id"))
         # Without some of its files, a tokenizer can load, and then fail on any text or drop all of it.
         if len(tokenizer.encode("Hello, world.\n", add_special_tokens=False)) < 2:
@@ -154,18 +152,6 @@ def read_tokenizer(folder: Path, config: dict[str, Any], options: dict[str, Any]
         elif isinstance(error, ImportError):
             advice = "Install the package that it needs"
         raise MlxSpecError(f"Cannot load the tokenizer in {folder}: {first_line(error)}. {advice}.") from error
-
-
-@contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """Parsing a vocabulary makes so many lists that collecting would take most of its time, and stop all threads."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def context_length(config: dict[str, Any]) -> int | None:

@@ -5,7 +5,7 @@ import logging
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from fnmatch import fnmatch
@@ -18,7 +18,7 @@ from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import validate_repo_id
 
 from mlx_spec.errors import DownloadError, MlxSpecError, first_line
-from mlx_spec.files import read_json
+from mlx_spec.files import atomically, read_json
 from mlx_spec.user_input import user_path
 from mlx_spec.zoo.download_bar import showing_download
 from mlx_spec.zoo.machine import check_fits, stays_on_disk
@@ -289,7 +289,18 @@ def _download(candidates: list[Source], files: tuple[str, ...], memory_fraction:
             ignore_patterns=source.unwanted_patterns,
             tqdm_class=bar,
         )
+    if source.is_pinned:
+        _record_if_main(source)
     return Path(root) / source.path
+
+
+def _record_if_main(source: Source) -> None:
+    """Let programs that ask for no revision, such as mlx-lm, find a downloaded commit offline, if it is the newest."""
+    with suppress(*HUB_ERRORS, MlxSpecError):
+        reference = repository_folder(source.location) / "refs" / constants.DEFAULT_REVISION
+        if model_info(source.location, timeout=SHORT_TIMEOUT_SECONDS).sha == source.revision and not reference.exists():
+            with atomically(reference) as partial:
+                partial.write_text(str(source.revision))
 
 
 def _matches_any(name: str, patterns: Sequence[str]) -> bool:

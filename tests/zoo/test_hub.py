@@ -1,6 +1,7 @@
 """Tests which copy of a repository is used, with the real hub client and a stand-in for the hub."""
 
 import json
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -77,6 +78,16 @@ def test_our_download_is_complete_for_mlx_lm_offline(hub, monkeypatch):
     folder = fetch(Source("someone/other"), MODEL_FILES)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert mlx_lm_utils._download("someone/other") == folder
+
+
+@pytest.mark.parametrize("is_newest", [True, False])
+def test_a_cards_commit_serves_mlx_lm_offline_only_if_it_is_main(hub, monkeypatch, is_newest):
+    hub.publish("someone/other", files("newer"))
+    hub.publish("someone/other", files("pinned"), "c" * 40, *["main"] * is_newest)
+    folder = fetch(Source("someone/other", "c" * 40), MODEL_FILES)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with nullcontext() if is_newest else pytest.raises(OSError):
+        assert mlx_lm_utils._download("someone/other") == folder
 
 
 @pytest.mark.slow
