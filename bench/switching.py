@@ -3,7 +3,7 @@
     python -m bench.switching [switches] [pause]
 
 `switches` has eight clients ask three models at random, under a budget for two. It then lets all models go idle.
-`pause` streams replies from one model while larger ones load. The models must have been pulled.
+`pause` streams a reply from one model while larger ones load. The models must have been pulled.
 """
 
 import random
@@ -14,7 +14,7 @@ import threading
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
-from itertools import count, pairwise
+from itertools import pairwise
 from pathlib import Path
 
 from mlx_spec import Chat, load
@@ -94,24 +94,20 @@ def switches() -> None:
 
 def pause() -> None:
     with Server("--model", MODELS[0], *PLAIN_SAMPLING) as server, ThreadPoolExecutor(1) as loader:
-        numbers = count()
         for model in LARGER_MODELS:
-            started = time.perf_counter()
-            # Counting tokens loads the model, and runs no round of it.
-            body = {"model": model, "messages": question(TOPICS[0])}
-            loading = loader.submit(server.ask, "/v1/messages/count_tokens", body)
-            times = []
-            while not loading.done():
-                prompt = f"{next(numbers)}, and then"
-                stream = server.client().completions.create(model=MODELS[0], prompt=prompt, max_tokens=400, stream=True)
-                with stream:
-                    for _ in stream:
-                        times.append(time.perf_counter())
-                        if loading.done():
-                            break
+            options = {"prompt": f"The story of {model}", "max_tokens": 8000, "logit_bias": {"0": -100, "2": -100}}
+            with server.client().completions.create(model=MODELS[0], stream=True, **options) as stream:
+                next(stream)
+                times = [time.perf_counter()]
+                # Counting tokens loads the model, and runs no round of it.
+                body = {"model": model, "messages": question(TOPICS[0])}
+                loading = loader.submit(server.ask, "/v1/messages/count_tokens", body)
+                while not loading.done():
+                    next(stream)
+                    times.append(time.perf_counter())
             assert loading.result()[0] == 200, loading.result()
-            longest = max(later - earlier for earlier, later in pairwise([started, *times]))
-            print(f"{model} loads in {time.perf_counter() - started:.1f} s, with a longest pause of {longest:.2f} s")
+            longest = max(later - earlier for earlier, later in pairwise(times))
+            print(f"{model} loads in {times[-1] - times[0]:.1f} s, with a longest pause of {longest:.2f} s")
 
 
 def main() -> None:

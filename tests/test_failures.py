@@ -202,7 +202,7 @@ def test_a_cache_that_cannot_be_compressed_ends_only_its_own_request(llama, monk
     expected = generate(*llama, "b", max_tokens=9)
     compress = SequenceState._compress
     monkeypatch.setattr(
-        SequenceState, "_compress", lambda state: 1 / 0 if state.tokens[:2] == [7, 7] else compress(state)
+        SequenceState, "_compress", lambda state, mrope: 1 / 0 if state.tokens[:2] == [7, 7] else compress(state, mrope)
     )
     failing = new_request(*llama, [7, 7], max_tokens=9)
     other = new_request(*llama, "b", max_tokens=9)

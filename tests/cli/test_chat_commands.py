@@ -168,7 +168,7 @@ def test_model_frees_the_old_model_first_and_keeps_the_conversation(chat, llama,
     monkeypatch.setattr(state.ChatState, "_use", record_use)
     out, err = chat("one", f"/model {other}", "two", "/model no-such-model", f"/model {damaged}", "three")
     assert out == printable("\n".join(replies)) + "\n"
-    assert (err.count("Error:"), len(used)) == (2, 3)
+    assert (err.count("\nError:"), len(used)) == (2, 3)
 
 
 def test_resume_goes_on_with_the_same_model_from_a_private_file(chat, tiny, stored, monkeypatch, capsys):

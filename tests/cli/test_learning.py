@@ -273,8 +273,8 @@ def test_a_slow_model_stops_within_a_minute_and_keeps_its_unfinished_replies(tin
     rows = []
     schedule = Scheduler._schedule
 
-    def counting(scheduler):
-        batch = schedule(scheduler)
+    def counting(scheduler, *arguments):
+        batch = schedule(scheduler, *arguments)
         rows.extend(1 if each.sequence.is_decoding else len(each.sequence.next_prompt_chunk()) for each in batch)
         return batch
 

@@ -203,7 +203,7 @@ def test_the_key_that_the_queries_point_at_survives_with_the_sinks_and_the_lates
     values = normal(2, 128, 32, seed=1)
     values[..., 0] = mx.arange(128) / 1024
     cache.states[index].restore(keys, values)
-    budget.evict(cache)
+    budget.evict(cache, position=128)
     positions = (cache.states[index].export()[1][..., 0] * 1024).tolist()
     for kept, favorite in zip(positions, (40, 70), strict=True):
         assert len(kept) == 32

@@ -141,7 +141,7 @@ def test_tools_and_their_results_reach_the_template(server, library):
     call = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
     history = [*HELLO, {"role": "assistant", "content": None, "tool_calls": [call]}]
     history.append({"role": "tool", "tool_call_id": "1", "content": [{"type": "text", "text": "wet"}]})
-    prompt = "<tools>weather<user>Hello there<assistant><tool_call>Oslo</tool_call><tool>wet<assistant>"
+    prompt = "<tools>weather<user>Hello there<assistant><tool_call>weather Oslo</tool_call><tool>wet<assistant>"
     text = "".join(response.answer for response in stream_generate(*library, prompt, 12, tools=[WEATHER]))
     assert chat(server, history, tools=[WEATHER]).choices[0].message.content == text
 

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import mlx.nn as nn
 
-from mlx_spec.checkpoints import smolvlm
 from mlx_spec.kernels.attention import AttentionSpec
 from mlx_spec.kernels.backend import Backend
 from mlx_spec.kernels.delta import DeltaSpec
@@ -50,7 +49,7 @@ _GEMMA4 = Family(gemma4.read_spec, gemma4.read_layer, complete=gemma4.complete)
 _QWEN4 = Family(qwen4.read_spec, qwen4.read_layer, complete=qwen4.complete, is_in_mlx_lm=False)
 # A key is the module of `mlx_lm.models` that has the model's class, or else its model type. A Mistral's is "llama".
 FAMILIES = {
-    **dict.fromkeys(("llama", "qwen2", "smollm3", *smolvlm.MODEL_TYPES), _LLAMA),
+    **dict.fromkeys(("llama", "qwen2", "smollm3", "smolvlm", "idefics3"), _LLAMA),
     **dict.fromkeys(("qwen3", "qwen3_moe"), Family(qwen3.read_spec, qwen3.read_layer, tries_float16=True)),
     **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), Family(qwen3_5.read_spec, qwen3_5.read_layer, tries_float16=True)),
     **dict.fromkeys(qwen4.MODEL_TYPES, _QWEN4),
