@@ -12,7 +12,7 @@ TEMPLATE = (
     "{% if tools %}<tools>{{ tools[0].function.name }}{% endif %}"
     "{% for m in messages %}<{{ m.role }}>{{ m.content }}"
     "{% for tool_call in m.tool_calls or [] %}<tool_call>{{ tool_call.name }}{{ tool_call.function.name }}"
-    " {{ tool_call.function.arguments.city }}</tool_call>{% endfor %}{% endfor %}"
+    " {{ tool_call.function.arguments.values() | join }}</tool_call>{% endfor %}{% endfor %}"
     "<assistant>{% if enable_thinking %}<think>\n{% endif %}"
 )
 WEATHER = {"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}
