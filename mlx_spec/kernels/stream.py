@@ -7,7 +7,7 @@ may use this stream, but only one at a time, so a lock guards it.
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 
 import mlx.core as mx
@@ -16,7 +16,7 @@ import mlx.core as mx
 SHORTEST_TURN_SECONDS = 0.05
 LONGEST_TURN_SECONDS = 0.3
 
-_lock = threading.Lock()
+_lock = threading.RLock()  # Unlike a plain lock, it knows its owner.
 # A thread holds this while it waits for the lock. So one that has just released the lock cannot take it again first.
 _turnstile = threading.Lock()
 
@@ -24,7 +24,7 @@ _turnstile = threading.Lock()
 class _Holder(threading.local):
     """This thread's use of the lock. `turn_end` is None unless its innermost block may give way."""
 
-    has_lock = False
+    is_in_block = False
     turn_end: float | None = None
 
 
@@ -46,10 +46,11 @@ def engine_stream(gives_way: bool = False) -> Iterator[None]:
         gives_way: Whether other threads may take a turn at each `give_way` in the block. The blocks around it must
             allow that too.
     """
-    is_outermost = not _holder.has_lock
+    is_outermost = not _holder.is_in_block
     outer_turn_end = _holder.turn_end
     try:
         if is_outermost:
+            _holder.is_in_block = True
             _acquire()
             _holder.turn_end = time.monotonic() + SHORTEST_TURN_SECONDS
         if not gives_way:
@@ -59,6 +60,7 @@ def engine_stream(gives_way: bool = False) -> Iterator[None]:
     finally:
         _holder.turn_end = outer_turn_end
         if is_outermost:
+            _holder.is_in_block = False
             _release()
 
 
@@ -74,10 +76,9 @@ def give_way() -> None:
 
 def _acquire() -> None:
     with _turnstile:
-        _holder.has_lock = _lock.acquire()
+        _lock.acquire()
 
 
 def _release() -> None:
-    if _holder.has_lock:  # Ctrl-C may have ended the wait for it.
-        _holder.has_lock = False
+    with suppress(RuntimeError):  # Ctrl-C has ended the wait for the lock.
         _lock.release()
