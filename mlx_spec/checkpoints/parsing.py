@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 LONG_CALL_SECONDS = 0.1
-PAUSE_SECONDS = 0.1  # That is enough for a round, and for sending its tokens.
+PAUSE_SECONDS = 0.2  # That is enough for a round, and for sending its tokens.
 
 
 @contextmanager

@@ -8,6 +8,8 @@ import mlx.core as mx
 from mlx.utils import tree_flatten
 from mlx_lm.utils import maybe_set_recommended_wired_limit
 
+from mlx_spec.kernels.stream import engine_stream
+
 BUFFER_CACHE_LIMIT = 2**29  # bytes
 
 
@@ -34,6 +36,8 @@ def set_memory_limits() -> None:
 
 def return_freed_memory() -> None:
     """Give the system back what a dropped model has left in cycles, in MLX's buffer cache and in the C allocator."""
+    with engine_stream():
+        mx.eval(mx.random.state)  # Each module that mlx-lm makes adds to this lazy array's graph, 1 MB for a model.
     gc.collect()
     mx.clear_cache()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # Only glibc keeps so much, and has this.
