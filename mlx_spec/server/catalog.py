@@ -62,14 +62,15 @@ class Catalog:
         entries = {self.default.name: self.default}
         for name in _known_names():
             with suppress(APIError):
-                entry = self.find(name)
+                entry = self.find(name, is_known=True)
                 entries.setdefault(entry.name, entry)
         return list(entries.values())
 
-    def find(self, name: str | None) -> CatalogEntry:
+    def find(self, name: str | None, is_known: bool = False) -> CatalogEntry:
         """Return the model that `name` means, or raise an `APIError` with the command that would fetch it.
 
         A name that is no zoo name, hub id or path means the default, because agents ask for their vendors' models.
+        `is_known` saves looking up whether the user has used or configured it.
         """
         if name is None or name in self._default_names or VENDORS_MODEL.fullmatch(name):
             return self.default
@@ -82,7 +83,8 @@ class Catalog:
             if candidate in self._found and self._is_loaded(candidate):
                 return self._found[candidate]
             with suppress(MlxSpecError, OSError):  # Its files are damaged.
-                if (entry := self._on_disk(candidate)) is not None:
+                may_open = is_known or not os.path.isabs(candidate) or candidate in _known_names()
+                if may_open and (entry := self._on_disk(candidate)) is not None:
                     self._found[candidate] = entry
                     return entry
         if "/" not in name and not any(candidate in all_cards() for candidate in candidates):
@@ -92,8 +94,6 @@ class Catalog:
         raise APIError(404, message, param="model", code="model_not_found")
 
     def _on_disk(self, name: str) -> CatalogEntry | None:
-        if not is_hub_id(name) and name not in all_cards() and name not in _known_names():
-            return None
         options = options_for_another_model(self.default.options, name)
         if (card := all_cards().get(name)) is not None:
             return CatalogEntry(options, card.capabilities.context_length) if is_on_disk(card) else None
